@@ -1,0 +1,1 @@
+"""Time pydecode beside its peers: ``python -m benchmarks``. See docs/benchmarks.md."""

@@ -1,0 +1,88 @@
+"""Time pydecode beside its peers, and print Markdown tables."""
+
+import argparse
+import importlib.util
+import inspect
+import sys
+
+import pydecode
+from benchmarks import logits, machine, report, samplers, timing
+from benchmarks.options import Options
+from benchmarks.sections import SECTIONS
+
+SMALLEST_VOCAB = 64  # Room for every workload's top_k.
+
+
+def main(argv: list[str] | None = None) -> None:
+    """Run the chosen sections, printing each table as it is finished."""
+    arguments = _parse(argv)
+    pydecode.set_num_threads(1)
+    peer_versions = {} if arguments.no_peers else samplers.installed_peers()
+    if peer_versions and importlib.util.find_spec("torch"):
+        import torch
+
+        torch.set_num_threads(1)
+    options = Options(
+        tuple(arguments.cases), tuple(peer_versions), arguments.rounds, arguments.vocab
+    )
+    print(machine.describe(options, peer_versions), flush=True)
+
+    measured: list[report.Row] = []
+    for name in arguments.sections:
+        rows = list(SECTIONS[name].rows(options))
+        if rows:
+            title, _, caption = inspect.getdoc(SECTIONS[name]).partition("\n\n")
+            print(f"\n### {title.rstrip('.')}\n\n{caption}\n\n{report.table(rows)}", flush=True)
+        measured += rows
+    if not measured:
+        sys.exit(f"No case in {', '.join(arguments.sections)} matches {arguments.cases}.")
+    print(f"\n{report.summary(measured)}")
+
+
+def _parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "-s",
+        "--sections",
+        nargs="+",
+        choices=SECTIONS,
+        default=list(SECTIONS),
+        metavar="NAME",
+        help=f"the tables to print, of: {', '.join(SECTIONS)} (default: all)",
+    )
+    parser.add_argument(
+        "-k",
+        "--cases",
+        nargs="+",
+        default=[],
+        metavar="TEXT",
+        help="only the cases whose name holds every TEXT, as in: -k zipf 'batch 32' top_p",
+    )
+    parser.add_argument("--no-peers", action="store_true", help="time only pydecode and np.argmax")
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        default=timing.ROUNDS,
+        help="rounds to take the median of (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--vocab",
+        type=int,
+        default=logits.VOCAB,
+        help="length of the zipf and flat rows (default: %(default)s)",
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
+    if arguments.vocab < SMALLEST_VOCAB:
+        parser.error(f"--vocab must be at least {SMALLEST_VOCAB}, got {arguments.vocab}")
+    return arguments
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ModuleNotFoundError as error:
+        sys.exit(f'{error}. Real logits and half precision need: pip install ".[hf]"')
+    except OSError as error:
+        sys.exit(str(error))

@@ -1,0 +1,161 @@
+"""llama.cpp's sampler chain through its C API, on given logits and without a model.
+
+The signatures are those of ``llama.h`` in build b9222.
+"""
+
+import ctypes
+import ctypes.util
+import functools
+import os
+import shlex
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable
+from ctypes import c_bool, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.logits import Logits, Tokens
+
+LIBRARY_VARIABLE = "PYDECODE_LIBLLAMA"
+CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+
+# A stage is the NAME of a llama_sampler_init_NAME function, followed by its arguments.
+Stage = tuple[str, *tuple[float, ...]]
+_STAGE_ARGUMENTS = {
+    "greedy": [],
+    "dist": [c_uint32],
+    "temp": [c_float],
+    "top_k": [c_int32],
+    "top_p": [c_float, c_size_t],
+    "min_p": [c_float, c_size_t],
+    "penalties": [c_int32, c_float, c_float, c_float],
+}
+
+
+class _ChainParams(ctypes.Structure):
+    _fields_ = (("no_perf", c_bool),)
+
+
+class _CandidateArray(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("size", c_size_t), ("selected", c_int64), ("sorted", c_bool))
+
+
+def locate() -> str | None:
+    """Return the library that the environment names, or else the system's, or else None."""
+    return os.environ.get(LIBRARY_VARIABLE) or ctypes.util.find_library("llama")
+
+
+def version() -> str:
+    """Name the library's commit, and its release if conda installed it.
+
+    The C API has no release number, and conda-forge's programs all call themselves build 1.
+    """
+    commit = f"commit {_llama().ggml_commit().decode()}"
+    prefix = Path(_llama()._name).parent.parent
+    for record in prefix.glob("conda-meta/llama.cpp-*.json"):
+        _, release, build = record.stem.split("-")
+        return f"b{release} ({commit}, conda build {build})"
+    return commit
+
+
+class Chain:
+    """One sequence's sampler chain."""
+
+    def __init__(self, stages: Iterable[Stage]) -> None:
+        llama = _llama()
+        self.pointer = llama.llama_sampler_chain_init(_ChainParams(no_perf=True))
+        weakref.finalize(self, llama.llama_sampler_free, self.pointer)
+        for name, *arguments in stages:
+            create = getattr(llama, f"llama_sampler_init_{name}")
+            create.argtypes, create.restype = _STAGE_ARGUMENTS[name], c_void_p
+            llama.llama_sampler_chain_add(self.pointer, create(*arguments))
+
+    def accept(self, tokens: Iterable[int]) -> None:
+        """Add tokens to the chain's history."""
+        accept = _llama().llama_sampler_accept
+        for token in tokens:
+            accept(self.pointer, token)
+
+    def apply(self, row: Logits) -> NDArray[np.void]:
+        """Return the ``CANDIDATE`` records that the chain leaves of a row, and accept nothing."""
+        _check(row, ndim=1)
+        scratch = _scratch(len(row)).ctypes.data
+        apply = _llama().llama_sampler_apply
+        left = _row_loop().apply_row(apply, self.pointer, row.ctypes.data, len(row), scratch)
+        return np.frombuffer(ctypes.string_at(left.data, left.size * CANDIDATE.itemsize), CANDIDATE)
+
+
+def bind(chains: list[Chain], logits: Logits) -> Callable[[], Tokens]:
+    """Return a function that draws and accepts a token for every row, in one call into C."""
+    _check(logits, ndim=2)
+    rows, vocab = logits.shape
+    if len(chains) != rows:
+        raise ValueError(f"each row needs a chain, got {len(chains)} for {rows} rows.")
+    tokens = np.empty(rows, np.int64)
+    sample_rows = functools.partial(
+        _row_loop().sample_rows,
+        _llama().llama_sampler_apply,
+        _llama().llama_sampler_accept,
+        (c_void_p * rows)(*(chain.pointer for chain in chains)),
+        logits.ctypes.data_as(c_void_p),
+        rows,
+        vocab,
+        _scratch(vocab).ctypes.data,
+        tokens.ctypes.data,
+    )
+
+    def draw(_keep_alive: object = chains) -> Tokens:
+        if not sample_rows():
+            raise ValueError("a chain selected no token: end it with 'dist' or 'greedy'.")
+        return tokens.copy()
+
+    return draw
+
+
+def _check(logits: Logits, ndim: int) -> None:
+    if logits.dtype != np.float32 or logits.ndim != ndim or not logits.flags.c_contiguous:
+        raise ValueError(f"logits must be a contiguous {ndim}-D float32 array.")
+
+
+@functools.cache
+def _scratch(vocab: int) -> NDArray[np.void]:
+    """Share one candidate array between all chains, so that it stays in the CPU's cache."""
+    return np.zeros(vocab, CANDIDATE)
+
+
+@functools.cache
+def _llama() -> ctypes.CDLL:
+    path = locate()
+    if path is None:
+        raise OSError(f"llama.cpp was not found: set {LIBRARY_VARIABLE} to the path of libllama.")
+    try:
+        llama = ctypes.CDLL(path)
+    except OSError as error:
+        raise OSError(f"{error}. Set {LIBRARY_VARIABLE} to the path of libllama.") from error
+    llama.ggml_commit.restype = ctypes.c_char_p
+    llama.llama_sampler_chain_init.argtypes = [_ChainParams]
+    llama.llama_sampler_chain_init.restype = c_void_p
+    llama.llama_sampler_chain_add.argtypes = [c_void_p, c_void_p]
+    llama.llama_sampler_accept.argtypes = [c_void_p, c_int32]
+    llama.llama_sampler_free.argtypes = [c_void_p]
+    return llama
+
+
+@functools.cache
+def _row_loop() -> ctypes.CDLL:
+    """Compile and load llama_rows.c, at the optimisation level of llama.cpp's release builds."""
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    source = Path(__file__).with_name("llama_rows.c")
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, "llama_rows.so")
+        subprocess.run([*compiler, "-O3", "-shared", "-fPIC", source, "-o", built], check=True)
+        loop = ctypes.CDLL(str(built))
+    loop.apply_row.argtypes = [c_void_p, c_void_p, c_void_p, c_int32, c_void_p]
+    loop.apply_row.restype = _CandidateArray
+    loop.sample_rows.argtypes = [*[c_void_p] * 4, c_size_t, c_int32, c_void_p, c_void_p]
+    loop.sample_rows.restype = c_bool
+    return loop

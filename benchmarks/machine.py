@@ -1,0 +1,45 @@
+"""The heading of a report: what it was measured on."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+import numpy as np
+
+import pydecode
+from benchmarks import llama_cpp
+from benchmarks.options import Options
+
+
+def describe(options: Options, peer_versions: dict[str, str]) -> str:
+    """List the CPU, pydecode's build, the threads and the version of each peer."""
+    build = ", ".join(f"{name} {value}" for name, value in pydecode.info().items())
+    lines = [
+        f"CPU: {_cpu_name()}, {os.cpu_count()} logical cores",
+        f"System: {platform.system()} {platform.machine()}, Python {platform.python_version()}",
+        f"pydecode: {build}",
+        "Threads: 1 for every library, unless a column says otherwise",
+        f"Synthetic logits (zipf, flat): {options.vocab:,} tokens. Rounds: {options.rounds}",
+    ]
+    if options.peers:
+        fixes = {
+            "transformers": 'pip install ".[hf]"',
+            "llama.cpp": f"set {llama_cpp.LIBRARY_VARIABLE} to the path of libllama",
+        }
+        lines += [f"{peer}: {version}" for peer, version in peer_versions.items()]
+        lines += [
+            f"{peer}: not found; {fixes[peer]}" for peer in fixes if peer not in options.peers
+        ]
+    else:
+        lines.append(f"NumPy: {np.__version__}. Peers were left out")
+    return "\n".join(f"- {line}" for line in lines)
+
+
+def _cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.+)$", text, re.MULTILINE))
+    name = fields.pop("model name", None) or platform.processor() or platform.machine()
+    # Virtual machines often give a name without a generation. Family and model pin it down.
+    return ", ".join([name, *(f"{key} {value}" for key, value in fields.items())])

@@ -1,0 +1,15 @@
+"""One module per table.
+
+A module's docstring is the table's title and caption. Its ``rows(options)`` yields one
+``report.Row`` for each case that ``options.wants``, with the case's name under ``"case"``.
+"""
+
+from benchmarks.sections import dtypes, log_softmax, overhead, sampling, threads
+
+SECTIONS = {
+    "sampling": sampling,
+    "dtypes": dtypes,
+    "log_softmax": log_softmax,
+    "threads": threads,
+    "overhead": overhead,
+}

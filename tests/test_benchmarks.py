@@ -1,0 +1,182 @@
+"""The benchmark compares like with like, and its command runs. Nothing here depends on a timing."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import pydecode
+from benchmarks import llama_cpp, logits, report, samplers, timing
+from benchmarks.__main__ import main
+from benchmarks.sections import SECTIONS
+from benchmarks.workloads import PENALTIES, SOFTMAX, TOP_P, WORKLOADS
+
+BUILDERS = {"pydecode": samplers.build_pydecode, **samplers.PEERS}
+DRAWS = 4000
+ROW = logits.load("zipf", 200)[0] + np.float32(3)  # Both signs, for the repetition penalty.
+# Short, but with every penalty large enough to show in a few thousand draws.
+STRONG_PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.2, "presence_penalty": 0.6}
+SHORT_HISTORY = np.argsort(-ROW)[[0, 0, 0, 0, 1, 3, 3, 20, 2]]
+
+needs_llama_cpp = pytest.mark.skipif(not llama_cpp.locate(), reason="llama.cpp is not installed")
+
+
+@pytest.fixture(params=BUILDERS)
+def build(request):
+    if request.param not in ("pydecode", *samplers.installed_peers()):
+        pytest.skip(f"{request.param} is not installed")
+    return BUILDERS[request.param]
+
+
+@pytest.fixture
+def restore_threads():
+    torch = pytest.importorskip("torch")
+    before = pydecode.get_num_threads(), torch.get_num_threads()
+    yield
+    pydecode.set_num_threads(before[0])
+    torch.set_num_threads(before[1])
+
+
+def stated_distribution(settings, history):
+    """Work out in float64, and without any contender, what ``settings`` mean on ``ROW``."""
+    values = ROW.astype(np.float64)
+    counts = np.bincount(history, minlength=len(ROW))
+    repetition = settings.get("repetition_penalty", 1)
+    penalised = np.where(values < 0, values * repetition, values / repetition)
+    penalised -= counts * settings.get("frequency_penalty", 0) + settings.get("presence_penalty", 0)
+    values = np.where(counts > 0, penalised, values)
+    order = np.argsort(-values)
+    temperature = settings.get("temperature", 1)
+    kept = order[: settings.get("top_k") if temperature else 1]
+    p = np.exp(values[kept] / (temperature or 1))
+    p /= p.sum()
+    p *= (p.cumsum() - p < settings.get("top_p", 2)) & (p >= settings.get("min_p", 0) * p[0])
+    return np.bincount(kept, p / p.sum(), minlength=len(ROW))
+
+
+def fits(tokens, p):
+    """Whether no token is impossible, and a chi-square statistic is within five sigma."""
+    counts = np.bincount(tokens, minlength=len(p))
+    seen, expected = counts[p > 0], len(tokens) * p[p > 0]
+    chi_square = ((seen - expected) ** 2 / expected).sum()
+    return not counts[p == 0].any() and chi_square <= len(seen) + 5 * np.sqrt(2 * len(seen))
+
+
+def draw(build, settings, history):
+    step = build(np.tile(ROW, (DRAWS, 1)), settings, np.tile(history, (DRAWS, 1)), 0)
+    return np.asarray(step())
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_every_contender_draws_from_the_stated_distribution(build, workload):
+    history = logits.draw_history(ROW[None], min(workload.history, 48))[0]
+    tokens = draw(build, workload.settings, history)
+    assert fits(tokens, stated_distribution(workload.settings, history))
+
+
+def test_every_contender_applies_each_of_the_three_penalties(build):
+    settings = PENALTIES.settings | STRONG_PENALTIES
+    tokens = draw(build, settings, SHORT_HISTORY)
+    assert fits(tokens, stated_distribution(settings, SHORT_HISTORY))
+    for left_out in STRONG_PENALTIES:
+        others = {name: value for name, value in settings.items() if name != left_out}
+        assert not fits(tokens, stated_distribution(others, SHORT_HISTORY))
+
+
+def test_no_contender_overlooks_a_setting(build):
+    with pytest.raises((TypeError, ValueError), match="top_q"):
+        build(ROW[None], {"top_q": 0.5}, np.empty((1, 0), np.int64), 0)()
+
+
+@pytest.mark.parametrize("batch", [1, logits.ROWS])
+def test_every_pass_covers_all_rows_with_new_noise(build, batch):
+    values = logits.load("zipf", 200)
+    contender = samplers.contenders({"it": build}, values, SOFTMAX, batch)["it"]
+    passes = set()
+    for _ in range(3):
+        contender.prepare()
+        calls = contender.run()
+        assert [len(tokens) for tokens in calls] == [batch] * contender.calls
+        passes.add(tuple(int(token) for tokens in calls for token in tokens))
+    assert [len(tokens) for tokens in passes] == [logits.ROWS] * 3
+
+
+def test_every_timed_step_with_penalties_starts_from_the_same_1024_tokens(monkeypatch):
+    made = []
+
+    def remember(*args, create=pydecode.Sampler, **kwargs):
+        made.append(create(*args, **kwargs))
+        return made[-1]
+
+    monkeypatch.setattr(pydecode, "Sampler", remember)
+    values = logits.load("zipf", 200)
+    contender = samplers.contenders(BUILDERS, values, PENALTIES, logits.ROWS)["pydecode"]
+    for _ in range(2):
+        contender.prepare()
+        np.testing.assert_array_equal(made[-1].generated, logits.draw_history(values, 1024))
+        contender.run()
+
+
+@needs_llama_cpp
+def test_a_llama_cpp_chain_shows_what_it_keeps():
+    left = llama_cpp.Chain([("temp", 0.7), ("top_p", 0.9, 0), ("dist", 0)]).apply(ROW)
+    expected = stated_distribution(TOP_P.settings, np.empty(0, np.int64))
+    np.testing.assert_allclose(np.bincount(left["id"], left["p"], len(ROW)), expected, rtol=1e-5)
+
+
+@needs_llama_cpp
+def test_a_llama_cpp_chain_that_selects_nothing_is_an_error():
+    with pytest.raises(ValueError, match="selected no token"):
+        llama_cpp.bind([llama_cpp.Chain([("top_k", 5)])], ROW[None])()
+
+
+def test_a_time_is_the_median_over_rounds_of_the_mean_call_without_its_setup(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
+    # A warm-up, then rounds of an untimed pass and two timed ones. The second round is disturbed.
+    milliseconds = iter([1, 1, 1, 7, 1, 2, 900, 1, 2, 4])
+
+    def spend(amount):
+        now[0] += amount / 1000
+
+    contender = timing.Contender(lambda: spend(next(milliseconds)), 2, lambda: spend(3))
+    assert timing.measure({"it": contender}, rounds=3) == {"it": pytest.approx(0.002)}
+    assert gc.isenabled()
+
+
+def test_a_missed_target_is_marked_and_listed():
+    rows = [
+        {"case": "near", "target": report.Target(2.5, 2.5)},
+        {"case": "far", "target": report.Target(2.51, 2.5)},
+    ]
+    assert ["missed" in line for line in report.table(rows).splitlines()[2:]] == [False, True]
+    assert report.summary(rows) == (
+        "Targets met: 1 of 2. Missed:\n\n- far: target is 2.5x, measured 2.51x"
+    )
+
+
+@pytest.mark.usefixtures("restore_threads")
+def test_the_command_prints_a_table_for_every_section(capsys, monkeypatch):
+    monkeypatch.setattr(timing, "TURN_SECONDS", 0)
+    main(["--vocab", "200", "--rounds", "1", "--cases", "zipf"])
+    heading, *tables = capsys.readouterr().out.split("\n### ")
+    assert len(tables) == len(SECTIONS)
+    assert all("| zipf, " in table and "gpt2" not in table for table in tables)
+    assert tables[0].count("| zipf, ") == 2 * len(WORKLOADS)
+    for peer, version in samplers.installed_peers().items():
+        assert f"{peer}: {version}" in heading
+        assert f"| {peer} " in tables[0]
+
+
+@pytest.mark.usefixtures("restore_threads")
+def test_the_command_narrows_to_one_case_without_peers(capsys):
+    main(["--no-peers", "--vocab=200", "--rounds=1", "-s", "sampling", "-k", "flat, batch 1", "_k"])
+    header, _, *rows = (line for line in capsys.readouterr().out.splitlines() if "|" in line)
+    assert [row.split("|")[1].strip() for row in rows] == ["flat, batch 1, 0.7, top_k 50"]
+    assert not any(peer in header for peer in samplers.PEERS)
+
+
+@pytest.mark.usefixtures("restore_threads")
+def test_a_filter_that_matches_nothing_is_an_error():
+    with pytest.raises(SystemExit, match="No case"):
+        main(["--no-peers", "-k", "no such case"])

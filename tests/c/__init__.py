@@ -1,0 +1,1 @@
+"""Tests of the C core that run without Python. `python -m tests.c` builds and runs them."""

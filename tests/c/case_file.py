@@ -1,0 +1,115 @@
+"""Write random cases, with the oracle's token for each, in the form that replay.c reads.
+
+The file is a series of little-endian 64-bit numbers and of lists: a count, then the items. The
+settings follow PD_SETTINGS in the C, so a new one that the oracle has needs no change here unless
+it is a choice, or has another form in the C.
+"""
+
+import os
+import re
+import struct
+from pathlib import Path
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+
+from tests import oracle, workloads
+from tests.oracle.settings import as_list, with_defaults
+from tests.oracle.stages import STAGES
+
+FULL = os.environ.get("PYDECODE_TEST_FULL") == "1"
+CASES_PER_ROW = 4
+
+# Vocabularies, and how many rows of them to make for each shape of logits.
+SIZES = [
+    ((1, 2, 3, 31, 63, 64, 65, 129, 257), 1500 if FULL else 60),
+    ((511, 1000, 1024, 2049, 4097, 8191), 850 if FULL else 30),
+    ((32_000, 50_257, 65_537, 151_936, 250_002, 262_144), 30 if FULL else 1),
+]
+
+# In the order of the C's enums.
+DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
+SCOPES = ["all", "generated"]
+CHOICES = {"top_k_ties": [None, "keep"], "repetition_scope": SCOPES, "frequency_scope": SCOPES}
+
+SETTINGS_HEADER = Path(__file__).parents[2] / "csrc/decode/settings.h"
+FIELDS = re.findall(r"^ +([A-Z]+)\((\w+)\)", SETTINGS_HEADER.read_text(), re.MULTILINE)
+
+
+def integer(value):
+    return struct.pack("<Q", value)
+
+
+def array(values, dtype):
+    return integer(len(values)) + np.asarray(values, dtype).tobytes()
+
+
+def tokens(ids):
+    return array(as_list(ids), np.int32)
+
+
+def several(items):
+    return integer(len(items)) + b"".join(items)
+
+
+WRITERS = {
+    "NUMBER": lambda value: struct.pack("<d", value or 0),
+    "SIZE": lambda value: integer(max(value or 0, 0)),
+    "TOKENS": tokens,
+    "SEQUENCES": lambda sequences: several([tokens(ids) for ids in sequences]),
+    "FLOATS": lambda values: array(values, np.float32),
+}
+
+
+def encode_settings(settings):
+    s = with_defaults(settings)
+    keys = sorted(s.logit_bias, key=lambda key: (as_list(key)[-1], len(as_list(key)) > 1))
+    values = vars(s) | {"logit_bias": keys, "bias_values": [s.logit_bias[key] for key in keys]}
+    values |= {name: choices.index(values[name]) for name, choices in CHOICES.items()}
+    fields = b"".join(WRITERS[kind](values[name]) for kind, name in FIELDS)
+    # XTC is listed whenever it might fire: the C tosses the coin.
+    coin = SimpleNamespace(xtc_fires=s.xtc_probability > 0)
+    stages = [name for name in s.order or STAGES if STAGES[name][1](coin, s)]
+    return fields + several([array(list(name.encode()), np.uint8) for name in stages])
+
+
+def encode_mask(mask):
+    if mask is None:
+        return integer(False) + array([], bool)
+    return integer(mask.dtype != bool) + array(mask, mask.dtype)
+
+
+def random_case(rng, row):
+    pool = workloads.token_pool(rng, row)
+    settings = workloads.settings(rng, pool)
+    masks = workloads.mask(rng, 1, len(row))
+    mask = None if masks is None else masks[0]
+    history = {name: workloads.history(rng, pool) for name in ("prompt", "generated")}
+    noise = {name: workloads.uint64(rng) for name in ("seed", "stream", "step")}
+    try:
+        token = oracle.Row(row, mask=mask, **history, **noise, **settings).token
+    except oracle.BadRowError:
+        token = -1
+    parts = [*map(tokens, history.values()), *map(integer, noise.values())]
+    return b"".join([encode_settings(settings), encode_mask(mask), *parts, integer(token + 1)])
+
+
+def rows(rng):
+    for vocabularies, count in SIZES:
+        for shape in list(workloads.SHAPES) * count:
+            vocab, dtype = workloads.pick(rng, *vocabularies), workloads.pick(rng, *DTYPES)
+            yield workloads.logits(rng, shape, 1, vocab, dtype)[0]
+    if FULL:
+        from benchmarks import logits  # It needs the hf extra, and downloads two models.
+
+        for source in ("gpt2", "xlm-roberta"):
+            yield from (row.astype(dtype) for row in logits.load(source) for dtype in DTYPES)
+
+
+def write_cases(path):
+    rng = np.random.default_rng(0)
+    with path.open("wb") as file:
+        for row in rows(rng):
+            file.write(integer(DTYPES.index(row.dtype)) + array(row, row.dtype))
+            file.write(several([random_case(rng, row) for _ in range(CASES_PER_ROW)]))

@@ -51,9 +51,9 @@ static void *read_list(FILE *file, size_t item_size, size_t *count)
 
 static pd_tokens read_tokens(FILE *file)
 {
-    pd_tokens tokens;
-    tokens.ids = read_list(file, sizeof *tokens.ids, &tokens.count);
-    return tokens;
+    size_t count = 0;
+    int32_t *ids = read_list(file, sizeof *ids, &count);
+    return (pd_tokens){ids, ids ? count : 0};
 }
 
 static pd_sequences read_sequences(FILE *file)
@@ -135,10 +135,10 @@ static int32_t draw(pd_scratch *scratch, pd_row *row, pd_logits logits, pd_mask 
 
 typedef struct {
     size_t draws, emptied, wrong;
-} tally;
+} counts;
 
 /* Draws with and without deferring a cut: both ways have to give the oracle's token. */
-static void replay_case(FILE *file, pd_scratch *scratch, pd_logits logits, tally *tally)
+static void replay_case(FILE *file, pd_scratch *scratch, pd_logits logits, counts *tally)
 {
     pd_settings settings = {0};
     read_settings(file, &settings);
@@ -160,7 +160,7 @@ static void replay_case(FILE *file, pd_scratch *scratch, pd_logits logits, tally
 
 bool replay(const pd_kernels *kernels, FILE *cases)
 {
-    tally tally = {0};
+    counts tally = {0};
     for (uint64_t dtype; !feof(cases) && fread(&dtype, sizeof dtype, 1, cases) == 1;) {
         pd_logits logits = {.dtype = (pd_dtype)dtype};
         logits.stride = (ptrdiff_t)pd_dtype_size(logits.dtype);

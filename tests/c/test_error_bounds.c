@@ -10,10 +10,10 @@ typedef struct {
     pd_curve curve;
     float values[PD_TILE];
     const float *blocks[PD_TILE_BLOCKS];
-} tile;
+} random_tile;
 
 /* Values whose log-weights spread from 0 to one of several depths, under all sorts of curves. */
-static void fill_tile(tile *tile, size_t round, uint64_t *state)
+static void fill_tile(random_tile *tile, size_t round, uint64_t *state)
 {
     static const double depths[] = {1e-3, 1, 10, 60, 800};
     static const double sizes[] = {0, 1, 20, 1e4, 1e9, 1e30};
@@ -33,7 +33,7 @@ static void fill_tile(tile *tile, size_t round, uint64_t *state)
     tile->values[random_word(state) % PD_TILE] = top;
 }
 
-static long double log_weight(const tile *tile, size_t i)
+static long double log_weight(const random_tile *tile, size_t i)
 {
     pd_curve curve = tile->curve;
     long double value = tile->values[i];
@@ -53,7 +53,7 @@ static bool float_weights_are_within_their_bound(const pd_kernels *kernels)
 {
     uint64_t state = 1;
     for (size_t round = 0; round < ROUNDS; round++) {
-        tile tile;
+        random_tile tile;
         float out[PD_TILE];
         fill_tile(&tile, round, &state);
         kernels->exp(tile.values, PD_TILE, tile.curve, out);
@@ -70,7 +70,7 @@ static bool double_weights_are_within_their_bound(const pd_kernels *kernels)
 {
     uint64_t state = 2;
     for (size_t round = 0; round < ROUNDS; round++) {
-        tile tile;
+        random_tile tile;
         double out[PD_TILE];
         fill_tile(&tile, round, &state);
         kernels->weights(tile.values, PD_TILE, tile.curve, out);
@@ -87,7 +87,7 @@ static bool sums_are_within_their_bounds(const pd_kernels *kernels)
 {
     uint64_t state = 3;
     for (size_t round = 0; round < ROUNDS; round++) {
-        tile tile;
+        random_tile tile;
         fill_tile(&tile, round, &state);
         float pivot = tile.values[random_word(&state) % PD_TILE];
         long double total = 0;
@@ -116,7 +116,7 @@ static bool race_bounds_lie_above_the_truth_and_near_it(const pd_kernels *kernel
     static const float leasts[] = {0, 1e-9F, 1e-3F, 0.3F};
     uint64_t state = 4;
     for (size_t round = 0; round < ROUNDS; round++) {
-        tile tile;
+        random_tile tile;
         uint32_t words[PD_TILE];
         float out[PD_TILE];
         fill_tile(&tile, round, &state);

@@ -1,0 +1,78 @@
+"""The ``pydecode`` command."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from pydecode._version import __version__
+from pydecode.cli import _generate, _info
+from pydecode.cli._parser import Parser, UsageError
+
+__all__ = ["main"]
+
+# Each has HELP, add_arguments(parser) and run(arguments).
+_COMMANDS = {"generate": _generate, "info": _info}
+
+_FAILED = 1
+_BAD_USAGE = 2
+_SIGNALLED = 128  # shells add the signal's number to this
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status.
+
+    Parameters
+    ----------
+    argv : sequence of str, optional
+        The arguments after the program's name; by default, those of this process.
+
+    Examples
+    --------
+    >>> from pydecode.cli import main
+    >>> status = main(["info"])
+    version: ...
+    """
+    try:
+        arguments = _build_parser().parse_args(argv)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _COMMANDS[arguments.command].run(arguments)
+        sys.stdout.flush()
+    except UsageError as error:
+        return _fail(str(error), _BAD_USAGE)
+    except KeyboardInterrupt:
+        return _fail("interrupted", _SIGNALLED + signal.SIGINT)
+    except BrokenPipeError:
+        # Python flushes stdout again as it exits, which would fail a second time.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _fail("the output pipe was closed", _SIGNALLED + signal.SIGPIPE)
+    except Exception as error:
+        if os.environ.get("PYDECODE_TRACEBACK") == "1":
+            raise
+        explains_itself = isinstance(error, ValueError | TypeError | OSError | ImportError)
+        return _fail(str(error) if explains_itself else f"{type(error).__name__}: {error}", _FAILED)
+    return 0
+
+
+def _build_parser() -> Parser:
+    parser = Parser(prog="pydecode", description="Turn a language model's logits into text.")
+    parser.add_argument("--version", action="version", version=f"pydecode {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(
+            commands.add_parser(name, help=command.HELP, description=command.HELP)
+        )
+    return parser
+
+
+def _show_warning(message: Warning | str, *where: object, **also: object) -> None:
+    print("pydecode: warning:", *str(message).split(), file=sys.stderr)
+
+
+def _fail(message: str, status: int) -> int:
+    print("pydecode: error:", *message.split(), file=sys.stderr)
+    return status

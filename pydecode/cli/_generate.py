@@ -1,0 +1,164 @@
+"""``pydecode generate``."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import json
+import secrets
+import sys
+from typing import Any
+
+from pydecode._fields import specs
+from pydecode.cli import _model_flags, _setting_flags
+from pydecode.cli._parser import UsageError
+from pydecode.config import SamplingConfig
+
+HELP = "Stream a model's text for one prompt."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    _model_flags.add_arguments(parser)
+    prompt = parser.add_argument_group("prompt")
+    prompt.add_argument("--prompt", required=True, metavar="TEXT", help="the text; - reads stdin")
+    prompt.add_argument(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="send the prompt as a user's message (default: if the model has a chat template)",
+    )
+    prompt.add_argument("--system", metavar="TEXT", help="a system message to put first")
+    prompt.add_argument(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help="""options of the chat template, like '{"enable_thinking": false}'""",
+    )
+    run = parser.add_argument_group("generation")
+    run.add_argument(
+        "--max-new-tokens", type=_count, metavar="N", help="default: the model's limit, or 256"
+    )
+    run.add_argument(
+        "--stop", action="append", type=_stop, metavar="TEXT", help="end before this; may repeat"
+    )
+    run.add_argument("--seed", type=_seed, metavar="N", help="repeat a run; turns sampling on")
+    run.add_argument(
+        "--do-sample",
+        action=argparse.BooleanOptionalAction,
+        help="sample, or take the best token (default: as the model and the other flags say)",
+    )
+    run.add_argument(
+        "--config", metavar="FILE", help="start from a saved SamplingConfig, not the model's own"
+    )
+    _setting_flags.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Check the arguments, load the model, and print its text as it comes."""
+    settings = _setting_flags.given_settings(arguments)
+    _refuse_conflicts(arguments, settings)
+    config = None
+    if arguments.config is not None:
+        config = SamplingConfig.load(arguments.config).replace(**settings)
+    text = _read_prompt(arguments.prompt)
+    model, tokenizer = _model_flags.load(arguments)
+
+    from pydecode.hf import stream_text
+    from pydecode.hf._settings import ModelDefaults
+
+    if config is None:
+        intent = {**settings, "seed": arguments.seed, "do_sample": arguments.do_sample}
+        config = ModelDefaults(model, tokenizer).config(intent).replace(**settings)
+    elif arguments.do_sample is False:
+        config = config.replace(temperature=0)
+    greedy = config.temperature == 0
+    seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
+    pieces = stream_text(
+        model,
+        tokenizer,
+        _as_prompt(text, arguments, tokenizer),
+        config,
+        max_new_tokens=arguments.max_new_tokens,
+        stop=arguments.stop,
+        chat_template_kwargs=arguments.chat_template_kwargs,
+        seed=seed,
+        **settings,
+    )
+    print("seed: none (greedy decoding)" if greedy else f"seed: {seed}", file=sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # the terminal's encoding may lack a character
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print()
+
+
+def _refuse_conflicts(arguments: argparse.Namespace, settings: dict[str, Any]) -> None:
+    if arguments.chat is False and _has_chat_options(arguments):
+        raise UsageError("--system and --chat-template-kwargs have no effect with --no-chat.")
+    if arguments.do_sample is False:
+        for name, value in settings.items():
+            agrees = value is None or (name, value) == ("temperature", 0)
+            if specs(SamplingConfig)[name].stage is not None and not agrees:
+                raise UsageError(
+                    f"{_setting_flags.flag(name)} has no effect with --no-do-sample. Drop one."
+                )
+
+
+def _has_chat_options(arguments: argparse.Namespace) -> bool:
+    return arguments.system is not None or arguments.chat_template_kwargs is not None
+
+
+def _read_prompt(argument: str) -> str:
+    text = argument
+    if argument == "-":
+        # echo and editors end a text with a line break, which would change its continuation.
+        text = sys.stdin.read().removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UsageError("the prompt is not valid text. Save or type it as UTF-8.") from None
+    return text
+
+
+def _as_prompt(text: str, arguments: argparse.Namespace, tokenizer: Any) -> Any:
+    has_template = bool(getattr(tokenizer, "chat_template", None))
+    if not (arguments.chat or _has_chat_options(arguments)):
+        if arguments.chat is False or not has_template:
+            return text
+    elif not has_template and "chat_template" not in (arguments.chat_template_kwargs or {}):
+        raise UsageError(
+            f"{arguments.model} has no chat template. "
+            "Leave out --chat, --system and --chat-template-kwargs."
+        )
+    system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+    return [*system, {"role": "user", "content": text}]
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, 1 or more, got {text!r}")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**64:
+        raise argparse.ArgumentTypeError(
+            f"must be a whole number from 0 to 2**64 - 1, got {text!r}"
+        )
+    return int(text)
+
+
+def _stop(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise argparse.ArgumentTypeError(f"is not JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"must be a JSON object, got {text}")
+    return value

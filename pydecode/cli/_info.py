@@ -1,0 +1,26 @@
+"""``pydecode info``."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+import pydecode
+
+HELP = "Show the version, instruction set, OpenBLAS build and threads in use."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Print `pydecode.info`."""
+    facts = pydecode.info()
+    if arguments.json:
+        print(json.dumps(facts))
+        return
+    for name, value in facts.items():
+        shown = ", ".join(map(str, value)) if isinstance(value, list | tuple) else value
+        print(f"{name}: {shown}")

@@ -1,0 +1,90 @@
+"""Text and chat messages to token ids."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Prompt = str | Sequence[Mapping[str, Any]]
+
+# These decide the form of the template's result, which has to be a flat list of ids.
+_RESERVED_OPTIONS = ("tokenize", "return_dict", "return_tensors", "padding")
+
+
+@dataclass(frozen=True)
+class EncodedPrompt:
+    """A prompt's ids, and whether what follows carries on its text or opens a new one."""
+
+    ids: list[int]
+    continues: bool
+
+
+def as_batch(prompts: Prompt | Iterable[Prompt]) -> list[Any]:
+    """Return a list of prompts, given one or several."""
+    if isinstance(prompts, str):
+        return [prompts]
+    if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
+        raise TypeError(
+            "prompts must be text, a list of chat messages, or a list of those, "
+            f"got {type(prompts).__name__}."
+        )
+    items = list(prompts)
+    return [items] if items and isinstance(items[0], Mapping) else items
+
+
+def encode_prompt(
+    tokenizer: Any, prompt: Any, *, chat: bool, template_options: Mapping[str, Any]
+) -> EncodedPrompt:
+    """Tokenise a text or a conversation. With `chat`, a text is a user's message."""
+    if not isinstance(prompt, str):
+        return _encode_chat(tokenizer, _checked_messages(prompt), template_options)
+    if chat:
+        return _encode_chat(tokenizer, [{"role": "user", "content": prompt}], template_options)
+    if template_options:
+        raise ValueError(
+            "chat_template_kwargs has no effect on plain text. Pass chat messages, or chat=True."
+        )
+    ids: list[int] = tokenizer.encode(prompt, verbose=False)
+    bos = tokenizer.bos_token_id
+    if bos is not None and not ids:
+        ids = [bos]
+    elif ids[:2] == [bos, bos]:  # the text may be a template's, with its own BOS
+        written = tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
+        if written[:1] == [bos] and ids[1 : len(written) + 1] == written:
+            ids = ids[1:]
+    return EncodedPrompt(ids, continues=bool(prompt))
+
+
+def _checked_messages(prompt: Any) -> list[Mapping[str, Any]]:
+    if not isinstance(prompt, Sequence) or not all(isinstance(item, Mapping) for item in prompt):
+        raise TypeError(
+            f"a prompt must be text or a list of chat messages, got {prompt!r:.60}. "
+            "For token ids, use pydecode.generate."
+        )
+    if not prompt:
+        raise ValueError("a conversation needs at least one message.")
+    for message in prompt:
+        if "role" not in message or not message.keys() & {"content", "tool_calls"}:
+            raise ValueError(f"a chat message needs 'role' and 'content', got {message!r:.60}.")
+    return list(prompt)
+
+
+def _encode_chat(
+    tokenizer: Any, messages: list[Mapping[str, Any]], given: Mapping[str, Any]
+) -> EncodedPrompt:
+    if not (given.get("chat_template") or getattr(tokenizer, "chat_template", None)):
+        raise ValueError(
+            "this tokenizer has no chat template. Pass plain text, or give a template as "
+            "'chat_template' in chat_template_kwargs."
+        )
+    for name in _RESERVED_OPTIONS:
+        if name in given:
+            raise ValueError(f"chat_template_kwargs cannot set {name!r}: leave it out.")
+    options = dict(given)
+    prefilled = messages[-1]["role"] == "assistant" and not given.get("add_generation_prompt")
+    continues = bool(options.setdefault("continue_final_message", prefilled))
+    options.setdefault("add_generation_prompt", not continues)
+    # The template writes every special token itself; this route adds none.
+    encoded = tokenizer.apply_chat_template(messages, tokenize=True, return_dict=True, **options)
+    return EncodedPrompt(list(encoded["input_ids"]), continues)

@@ -1,0 +1,160 @@
+"""A transformers model behind the `start` and `advance` protocol of the decoding loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from pydecode.hf import _steppers
+from pydecode.hf._architecture import Architecture
+
+
+class Model:
+    """Step a causal or encoder-decoder transformers model, with a KV cache.
+
+    Each row gets the logits that it would get alone, up to rounding. The common architectures
+    run as one padded batch; any other runs one row at a time, which is slower.
+
+    An instance holds the cache of one generation, and `start` begins another. Instances are
+    cheap and can share a transformers model: give each generation in progress its own.
+
+    Parameters
+    ----------
+    model : transformers.PreTrainedModel
+        A model with a language-modelling head. It runs as it is: on its device, in its dtype,
+        and with dropout if it is in training mode.
+
+    Attributes
+    ----------
+    context_length : int or None
+        The most tokens that the model can read, if it has a limit.
+    vocab_size : int or None
+        The number of token ids that it can read.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> gpt2 = GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=1, n_embd=8)).eval()
+    >>> model = pydecode.hf.Model(gpt2)
+    >>> model.start([[464, 3797], [40]]).shape
+    torch.Size([2, 50257])
+    >>> model.advance([11, 12, 13], parents=[1, 1, 0]).shape
+    torch.Size([3, 50257])
+    >>> len(pydecode.generate(model, [[464, 3797]], max_new_tokens=5)[0][0].tokens)
+    5
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._architecture = Architecture(model)
+        self.context_length = self._architecture.context_length
+        self.vocab_size = self._architecture.vocab_size
+        self._stepper: _steppers.Stepper | None = None
+        self._lengths: list[int] = []
+
+    def decoder_prompts(self, prompts: Iterable[Any]) -> list[list[int]] | None:
+        """Return the ids that the decoder starts from for each prompt; None for a causal model."""
+        if not self._architecture.is_encoder_decoder:
+            return None
+        return [[self._architecture.decoder_start()] for _ in prompts]
+
+    def start(self, prompts: Iterable[Any]) -> torch.Tensor:
+        """Read the prompts, and forget any earlier rows.
+
+        Parameters
+        ----------
+        prompts : sequence of sequences of int
+            Token ids, of any lengths. Negative ids are padding. An encoder-decoder model's
+            encoder reads them.
+
+        Returns
+        -------
+        torch.Tensor
+            The logits of each prompt's next token, ``[prompts, vocab]``.
+        """
+        rows = [self._checked_prompt(index, prompt) for index, prompt in enumerate(prompts)]
+        self._stepper = None
+        if not rows:
+            return self._no_logits()
+        with torch.no_grad():
+            self._stepper = _steppers.start(self._architecture, rows)
+        self._lengths = [len(row) for row in self.decoder_prompts(rows) or rows]
+        return self._stepper.logits
+
+    def advance(self, tokens: Any, parents: Any = None) -> torch.Tensor:
+        """Add one token to each row.
+
+        Parameters
+        ----------
+        tokens : sequence of int
+            The new token of each row.
+        parents : sequence of int, optional
+            Row r continues row ``parents[r]`` of the step before, so rows can be reordered,
+            dropped and forked. By default each row continues itself.
+
+        Returns
+        -------
+        torch.Tensor
+            The logits of each row's next token, ``[len(tokens), vocab]``.
+        """
+        stepper = self._stepper
+        if stepper is None:
+            raise ValueError("there are no rows to advance: call start(prompts) first.")
+        tokens = _integers("tokens", tokens)
+        count = len(self._lengths)
+        parents = list(range(count)) if parents is None else _integers("parents", parents)
+        if len(tokens) != len(parents):
+            raise ValueError(
+                f"tokens must hold one id for each of {len(parents)} rows, got {len(tokens)}."
+            )
+        _check_range("tokens", tokens, self.vocab_size)
+        _check_range("parents", parents, count)
+        lengths = [self._lengths[parent] + 1 for parent in parents]
+        for row, length in enumerate(lengths):
+            self._check_fits(f"row {row}", length)
+        # A model that fails part-way leaves its cache half written, so that ends the generation.
+        self._stepper = None
+        if not tokens:
+            return self._no_logits()
+        with torch.no_grad():
+            stepper.advance(tokens, parents)
+        self._stepper, self._lengths = stepper, lengths
+        return stepper.logits
+
+    def _checked_prompt(self, index: int, prompt: Any) -> list[int]:
+        name = f"prompt {index}"
+        ids = [token for token in _integers(name, prompt) if token >= 0]
+        if not ids:
+            raise ValueError(f"{name} is empty. The model needs a token to start from, like BOS.")
+        _check_range(name, ids, self.vocab_size)
+        self._check_fits(name, len(ids))
+        return ids
+
+    def _check_fits(self, name: str, length: int) -> None:
+        if self.context_length is not None and length > self.context_length:
+            raise ValueError(
+                f"{name} has {length} tokens, but the model reads at most {self.context_length}."
+            )
+
+    def _no_logits(self) -> torch.Tensor:
+        return torch.empty((0, self.vocab_size or 0))
+
+
+def _integers(name: str, values: Any) -> list[int]:
+    array = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(
+            f"{name} must be a flat sequence of integers, got {array.dtype} of shape {array.shape}."
+        )
+    integers: list[int] = array.tolist()
+    return integers
+
+
+def _check_range(name: str, values: list[int], limit: int | None) -> None:
+    for value in (min(values, default=0), max(values, default=0)):
+        if value < 0 or (limit is not None and value >= limit):
+            allowed = "0 or more" if limit is None else f"between 0 and {limit - 1}"
+            raise ValueError(f"{name} must hold values {allowed}, got {value}.")

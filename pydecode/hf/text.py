@@ -1,0 +1,155 @@
+"""Generation from text or chat messages, to text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydecode import loop
+from pydecode.config import SamplingConfig
+from pydecode.hf._detokenize import Detokenizer, TextStream
+from pydecode.hf._prompts import Prompt, as_batch
+from pydecode.hf._request import Request
+from pydecode.results import Generation, Token
+
+
+def complete(
+    model: Any,
+    tokenizer: Any,
+    prompts: Prompt | Iterable[Prompt],
+    config: SamplingConfig | Sequence[SamplingConfig] | None = None,
+    *,
+    max_new_tokens: int | Sequence[int] | None = None,
+    stop: str | Iterable[str | Sequence[int]] | None = None,
+    chat: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    skip_special_tokens: bool = True,
+    **options: Any,
+) -> list[list[Generation]]:
+    """Continue texts or answer conversations, in one batch.
+
+    Parameters
+    ----------
+    model : transformers.PreTrainedModel
+        A causal or encoder-decoder model.
+    tokenizer : transformers.PreTrainedTokenizerBase
+        Its tokenizer.
+    prompts : str, list of dict, or a list of those
+        Texts, or conversations of ``{"role": ..., "content": ...}`` messages. A conversation
+        goes through the chat template; if it ends with the assistant, that message is continued.
+    config : SamplingConfig, or one per prompt, optional
+        Replaces the model's generation config. Without it, a model that is greedy by default
+        stays greedy unless the call has `seed`, a stage's setting or ``do_sample=True``.
+    max_new_tokens : int, or one per prompt, optional
+        By default the model's own limit, or 256 if it has none.
+    stop : str or list, optional
+        Strings that end a row; the text ends before the first. The list may also hold token
+        sequences, which stay in the text. By default the model's own stop strings.
+    chat : bool
+        Send each text through the chat template, as a user's message.
+    chat_template_kwargs : dict, optional
+        Passed to ``apply_chat_template``: ``tools``, ``enable_thinking``, ``chat_template``...
+    skip_special_tokens : bool
+        Leave special tokens out of the text. The EOS token that ends a row is always left out.
+    **options
+        Any other argument of `pydecode.generate`, and any setting. A row ends on the EOS ids of
+        the config, the model and the tokenizer, unless ``eos_token_id`` is given here.
+
+    Returns
+    -------
+    list of list of Generation
+        For each prompt its generations, whose `text` is the new text alone. A single prompt is
+        a batch of one.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+    >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    >>> [[result]] = pydecode.hf.complete(model, tokenizer, "1, 2, 3, 4,", stop=" 7")
+    >>> result.text, result.finish_reason
+    (' 5, 6,', 'stop')
+    """
+    request = Request(
+        model,
+        tokenizer,
+        as_batch(prompts),
+        config,
+        max_new_tokens=max_new_tokens,
+        stop=stop,
+        chat=chat,
+        chat_template_kwargs=chat_template_kwargs,
+        skip_special_tokens=skip_special_tokens,
+        options=options,
+    )
+    results = loop.generate(request.model, request.prompts, request.config, **request.options)
+    return [
+        [_with_text(generation, detokenizer) for generation in generations]
+        for generations, detokenizer in zip(results, request.detokenizers, strict=True)
+    ]
+
+
+def stream_text(
+    model: Any,
+    tokenizer: Any,
+    prompt: Prompt,
+    config: SamplingConfig | None = None,
+    *,
+    max_new_tokens: int | None = None,
+    stop: str | Iterable[str | Sequence[int]] | None = None,
+    chat: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    skip_special_tokens: bool = True,
+    **options: Any,
+) -> Iterator[str]:
+    """Yield the text of one generation as it is made.
+
+    The arguments are those of `complete`, for one prompt and one sample, and the pieces join up
+    to its `text`. A piece holds whole characters. Text that may be the start of a stop string
+    waits until that is settled.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+    >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    >>> list(pydecode.hf.stream_text(model, tokenizer, "1, 2, 3, 4,", max_new_tokens=3))
+    [' 5', ',', ' 6']
+    """
+    prompts = as_batch(prompt)
+    if len(prompts) != 1:
+        raise ValueError(f"stream_text takes one prompt, got {len(prompts)}. Use complete.")
+    if (samples := options.get("num_return_sequences", 1)) != 1:
+        raise ValueError(
+            f"num_return_sequences must be 1 in a stream, got {samples}. Use complete."
+        )
+    request = Request(
+        model,
+        tokenizer,
+        prompts,
+        config,
+        max_new_tokens=max_new_tokens,
+        stop=stop,
+        chat=chat,
+        chat_template_kwargs=chat_template_kwargs,
+        skip_special_tokens=skip_special_tokens,
+        options=options,
+    )
+    events = loop.stream(request.model, request.prompts, request.config, **request.options)
+    return _pieces(events, TextStream(request.detokenizers[0]))
+
+
+def _with_text(generation: Generation, detokenizer: Detokenizer) -> Generation:
+    tokens = generation.tokens[:-1] if generation.finish_reason == "eos" else generation.tokens
+    return replace(generation, text=detokenizer.text(tokens))
+
+
+def _pieces(events: Iterable[Token], text: TextStream) -> Iterator[str]:
+    for event in events:
+        if event.finish_reason != "eos" and (piece := text.push(event.token)):
+            yield piece
+    if piece := text.finish():
+        yield piece

@@ -1,0 +1,223 @@
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+import pydecode
+from pydecode import cli
+from pydecode._fields import specs
+
+# No such folder exists, and an absolute path is never looked up on the Hub.
+ABSENT = "/no/such/model"
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        status = cli.main(arguments)
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Save a tiny chat model whose generation config is greedy."""
+    from tests.hf import tiny, vocabularies
+
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = vocabularies.byte_level()
+    tokenizer.chat_template = vocabularies.TEMPLATE
+    model = tiny.tiny_model("llama", vocab_size=len(tokenizer), max_position_embeddings=128)
+    model.generation_config.max_new_tokens = 16
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder), model, tokenizer
+
+
+@pytest.fixture
+def generate(run, saved):
+    return lambda *flags: run("generate", "--model", saved[0], "--prompt", "Hello", *flags)
+
+
+def expected_output(saved, prompt="Hello", **options):
+    _, model, tokenizer = saved
+    [[result]] = pydecode.hf.complete(model, tokenizer, prompt, **{"chat": True} | options)
+    assert result.text
+    return result.text + "\n"
+
+
+def assert_one_line(errors, message):
+    assert re.fullmatch(f"pydecode: error: .*{message}.*\n", errors)
+
+
+def test_info_shows_every_fact(run):
+    status, output, _ = run("info")
+    assert status == 0
+    assert [line.partition(":")[0] for line in output.splitlines()] == list(pydecode.info())
+    assert json.loads(run("info", "--json")[1])["version"] == pydecode.__version__
+
+
+def test_help_has_a_flag_for_every_setting(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["generate", "--help"])
+    flags = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    assert {"--" + name.replace("_", "-") for name in specs(pydecode.SamplingConfig)} <= flags
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ([], {}),
+        (["--seed", "7"], {"seed": 7}),
+        (["--seed", "7", "--top-p", "0.5"], {"seed": 7, "top_p": 0.5}),
+        (["--seed", "7", "--no-do-sample"], {}),
+        (["--temperature", "0"], {}),
+        (["--no-chat"], {"chat": False}),
+        (["--frequency-penalty", "-2"], {"frequency_penalty": -2}),
+        (["--max-new-tokens", "9"], {"max_new_tokens": 9}),
+        (
+            ["--chat-template-kwargs", '{"speaker": "x"}'],
+            {"chat_template_kwargs": {"speaker": "x"}},
+        ),
+        (
+            ["--system", "Hi"],
+            {"prompt": [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Hello"}]},
+        ),
+    ],
+)
+def test_generate_prints_what_complete_returns(generate, saved, flags, options):
+    seed = options.get("seed", "none (greedy decoding)")
+    assert generate(*flags) == (0, expected_output(saved, **options), f"seed: {seed}\n")
+
+
+@pytest.mark.parametrize("flags", [["--do-sample"], ["--temperature", "5"]])
+def test_the_reported_seed_repeats_the_run(generate, flags):
+    first = generate(*flags)
+    seed = re.fullmatch(r"seed: (\d+)\n", first[2])[1]
+    assert generate(*flags, "--seed", seed) == first
+    assert generate(*flags)[1] != first[1]
+
+
+def test_the_text_ends_before_a_stop_string(generate):
+    text = generate()[1]
+    stop = re.search("(?<=.)[A-Za-z]", text)[0]
+    assert generate("--stop", "never", "--stop", stop)[1] == text.partition(stop)[0] + "\n"
+
+
+def test_a_saved_config_replaces_the_models_own(generate, saved, tmp_path):
+    config = pydecode.SamplingConfig(temperature=4)
+    config.save(tmp_path / "hot.json")
+    output = generate("--config", str(tmp_path / "hot.json"), "--seed", "1", "--top-k", "99")[1]
+    assert output == expected_output(saved, config=config, seed=1, top_k=99)
+
+
+@pytest.mark.parametrize("text", ["the cat", "the cat\n", "\ufeffthe cat\r\n"])
+def test_a_dash_reads_the_prompt_from_stdin(generate, saved, monkeypatch, text):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(text))
+    assert generate("--prompt", "-")[1] == expected_output(saved, "the cat")
+
+
+def test_an_output_encoding_without_a_character_prints_a_stand_in(generate, saved, monkeypatch):
+    [token] = saved[2].encode("é", add_special_tokens=False)
+    output = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(sys, "stdout", output)
+    assert generate("--logit-bias", json.dumps({token: 100}), "--max-new-tokens", "2")[0] == 0
+    assert output.buffer.getvalue() == b"??\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--top-p", "90"], "top_p must be between 0 and 1"),
+        (["--top-k", "many"], "top.k.*many"),
+        (["--temprature", "1"], "Did you mean --temperature"),
+        (["--top_p=0.9"], "Did you mean --top-p"),
+        (["--seed", "-1"], "--seed: must be a whole number"),
+        (["--max-new-tokens", "0"], "1 or more"),
+        (["--stop", ""], "must not be empty"),
+        (["--chat-template-kwargs", "{"], "is not JSON"),
+        (["--chat-template-kwargs", "[]"], "must be a JSON object"),
+        (["--no-chat", "--system", "Hi"], "no effect with --no-chat"),
+        (["--no-do-sample", "--top-p", "0.5"], "--top-p has no effect"),
+        (["--config", "/no/such/file.json"], "/no/such/file.json"),
+        (["--prompt", "\udcff"], "not valid text"),
+    ],
+)
+def test_bad_flags_are_refused_before_the_model_loads(run, flags, message):
+    status, output, errors = run("generate", "--model", ABSENT, "--prompt", "Hello", *flags)
+    assert (status, output) == (2, "")
+    assert_one_line(errors, message)
+
+
+@pytest.mark.parametrize("arguments", [[], ["generat"], ["generate", "--prompt", "Hello"]])
+def test_an_incomplete_command_points_to_the_help(run, arguments):
+    status, _, errors = run(*arguments)
+    assert status == 2
+    assert_one_line(errors, "--help")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model", ABSENT], f"cannot load the model '{ABSENT}'"),
+        (["--device", "abacus"], "the device 'abacus' is not available"),
+        (["--prompt", "x" * 200], "128"),
+        (["--suppress-tokens", "99999"], "99999"),
+    ],
+)
+def test_what_the_model_cannot_do_is_an_error_in_one_line(generate, flags, message):
+    status, output, errors = generate(*flags)
+    assert (status, output) == (1, "")
+    assert_one_line(errors, message)
+
+
+def test_ctrl_c_ends_with_one_line(generate, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pydecode.hf.Model, "advance", interrupt)
+    status, _, errors = generate()
+    assert status == 130
+    assert errors.splitlines()[1:] == ["pydecode: error: interrupted"]
+
+
+def test_a_traceback_is_there_when_asked_for(generate, monkeypatch):
+    monkeypatch.setenv("PYDECODE_TRACEBACK", "1")
+    with pytest.raises(OSError, match="cannot load"):
+        generate("--model", ABSENT)
+
+
+def test_a_closed_pipe_ends_with_one_line():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe:
+        command = [sys.executable, "-m", "pydecode", "info"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True, check=False)
+    assert done.returncode == 141
+    assert_one_line(done.stderr, "pipe was closed")
+
+
+def test_a_missing_extra_says_what_to_install():
+    code = (
+        "import sys; sys.modules['torch'] = sys.modules['transformers'] = None;"
+        "from pydecode.cli import main; sys.exit(main())"
+    )
+    command = [sys.executable, "-c", code, "generate", "--model", ABSENT, "--prompt", "Hello"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert_one_line(done.stderr, re.escape('pip install ".[hf]"'))
+
+
+@pytest.mark.models
+def test_distilgpt2_streams_sampled_text_and_has_no_chat_template(run):
+    pytest.importorskip("transformers")
+    command = ["generate", "--model", "distilbert/distilgpt2", "--prompt", "1, 2, 3, 4,"]
+    flags = ["--temperature", "0.1", "--seed", "0", "--stop", " 7"]
+    assert run(*command, *flags) == (0, " 5, 6,\n", "seed: 0\n")
+    assert_one_line(run(*command, "--system", "Hi")[2], "has no chat template")

@@ -1,0 +1,28 @@
+/* Runs one function over many rows, on as many threads as the work is worth. */
+#ifndef PD_THREADS_H
+#define PD_THREADS_H
+
+#include "decode/scratch.h"
+
+#define PD_MAX_THREADS 1024
+/* What a row costs besides its logits, in logits. */
+#define PD_WORK_PER_ROW ((size_t)2048)
+
+/* `scratch` fits the vocabulary, or is NULL because memory ran out. */
+typedef void pd_row_task(void *context, size_t row, pd_scratch *scratch);
+
+/* Runs rows [first, end). Safe from several threads at once, and from inside a task. */
+void pd_run_rows(pd_row_task *task, void *context, size_t first, size_t end, size_t vocab,
+                 bool one_thread);
+
+/* Call once, before anything else here. */
+void pd_threads_init(void);
+void pd_set_threads(int count);
+/* 1 without OpenMP, and in a forked child. */
+int pd_get_threads(void);
+bool pd_has_openmp(void);
+
+void pd_set_kernels(const pd_kernels *kernels);
+const pd_kernels *pd_get_kernels(void);
+
+#endif

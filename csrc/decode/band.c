@@ -1,0 +1,235 @@
+#include "decode/band.h"
+
+#include <float.h>
+
+static void share_among_infinite(pd_view *view)
+{
+    for (size_t block = 0; block < view->blocks; block++) {
+        if (view->maxima[block] != INFINITY) {
+            view->maxima[block] = -INFINITY;
+            continue;
+        }
+        float *values = pd_view_own(view, block);
+        for (size_t i = 0; i < PD_BLOCK; i++) {
+            values[i] = values[i] == INFINITY ? 0 : -INFINITY;
+        }
+        view->maxima[block] = 0;
+    }
+}
+
+bool pd_band_open(pd_band *band, pd_view *view, size_t keep)
+{
+    float top = pd_view_top(view);
+    if (top == INFINITY) {
+        share_among_infinite(view);
+        top = 0;
+    }
+    *band = (pd_band){
+        .view = view, .top = top, .floor = -FLT_MAX, .temperature = 1, .keep = keep, .alone = -1};
+    return top > -INFINITY;
+}
+
+size_t pd_band_count(const pd_band *band, float low)
+{
+    size_t count = 0;
+    pd_walk walk;
+    for (pd_walk_start(&walk, band->view, low, INFINITY); pd_walk_next(&walk);) {
+        for (size_t i = 0; i < walk.count; i++) {
+            count += band->view->kernels->count(walk.blocks[i], PD_BLOCK, low);
+        }
+    }
+    return count;
+}
+
+pd_moments pd_band_moments(const pd_band *band)
+{
+    const pd_curve curve = pd_band_curve(band);
+    pd_moments sum = {0, 0};
+    pd_walk walk;
+    for (pd_walk_start(&walk, band->view, band->floor, INFINITY); pd_walk_next(&walk);) {
+        pd_moments part = band->view->kernels->moments(walk.blocks, walk.count, curve);
+        sum.total += part.total;
+        sum.weighted += part.weighted;
+    }
+    return sum;
+}
+
+size_t pd_band_collect(const pd_band *band, float low)
+{
+    uint64_t *keys = band->view->scratch->keys;
+    size_t count = 0;
+    pd_walk walk;
+    for (pd_walk_start(&walk, band->view, low, INFINITY); pd_walk_next(&walk);) {
+        for (size_t i = 0; i < walk.count; i++) {
+            const float *values = walk.blocks[i];
+            for (uint64_t bits = band->view->kernels->at_least(values, low); bits;
+                 bits &= bits - 1) {
+                int place = __builtin_ctzll(bits);
+                keys[count++] = pd_key(values[place], walk.ids[i] * 64 + place);
+            }
+        }
+    }
+    if (count == 0) { /* only when another thread changed the logits since the scan */
+        keys[count++] = pd_key(band->top, 0);
+    }
+    return count;
+}
+
+void pd_band_weigh(const pd_band *band, size_t count)
+{
+    pd_scratch *scratch = band->view->scratch;
+    for (size_t first = 0; first < count; first += PD_TILE) {
+        const size_t part = pd_min_size(count - first, PD_TILE);
+        for (size_t i = 0; i < pd_round_up(part); i++) {
+            scratch->tile[i] = i < part ? pd_key_value(scratch->keys[first + i]) : -INFINITY;
+        }
+        scratch->kernels->weights(scratch->tile, pd_round_up(part), pd_band_curve(band),
+                                  scratch->weights + first);
+    }
+}
+
+static size_t count_blocks(const pd_band *band, float low)
+{
+    return band->view->kernels->count(band->view->maxima, band->view->padded_blocks, low);
+}
+
+/* A value that at least `count` survivors reach, and not many more; or the floor. Each block whose
+ * maximum reaches it holds such a token, so while there are blocks enough no token is read. */
+static float value_with_enough(const pd_band *band, size_t count)
+{
+    if (band->view->blocks <= 4) {
+        return band->floor;
+    }
+    size_t (*count_from)(const pd_band *, float) =
+        count_blocks(band, band->floor) >= count ? count_blocks : pd_band_count;
+    float enough = band->floor;
+    float too_few = band->top;
+    size_t found = count_from(band, enough);
+    /* Step down from the top, twice as far each time, until that overshoots; then bisect. */
+    double step = 1;
+    for (int round = 0; round < 20 && found > count + count / 4 + 2; round++) {
+        float guess = (float)fmax(too_few - step, ((double)enough + too_few) / 2);
+        size_t reached = count_from(band, guess);
+        if (reached >= count) {
+            if (guess == enough || (reached == found && count_from == pd_band_count)) {
+                return guess; /* a wide tie, most likely, which no more rounds would split */
+            }
+            enough = guess;
+            found = reached;
+        } else {
+            too_few = guess;
+            step *= 2;
+        }
+    }
+    return enough;
+}
+
+/* Collects at least the first `count` ranks, and returns the key of the last of those. */
+static uint64_t key_of_rank(const pd_band *band, size_t count, size_t *collected)
+{
+    pd_scratch *scratch = band->view->scratch;
+    *collected = pd_band_collect(band, value_with_enough(band, count));
+    return pd_key_reaching(scratch, scratch->keys, NULL, *collected, (double)count);
+}
+
+size_t pd_band_best(const pd_band *band, size_t count)
+{
+    uint64_t *keys = band->view->scratch->keys;
+    size_t collected;
+    const uint64_t last = key_of_rank(band, count, &collected);
+    size_t kept = 0;
+    for (size_t i = 0; i < collected; i++) {
+        keys[kept] = keys[i];
+        kept += keys[i] >= last;
+    }
+    pd_keys_sort(keys, kept);
+    return pd_min_size(kept, count);
+}
+
+void pd_band_ban_keys(pd_band *band, size_t count, uint64_t low, uint64_t high)
+{
+    const uint64_t *keys = band->view->scratch->keys;
+    size_t block = 0;
+    uint64_t bits = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (keys[i] >= low && keys[i] <= high) {
+            const size_t token = (size_t)pd_key_token(keys[i]);
+            if (token / PD_BLOCK != block) {
+                pd_view_ban_bits(band->view, block, bits);
+                block = token / PD_BLOCK;
+                bits = 0;
+            }
+            bits |= (uint64_t)1 << token % PD_BLOCK;
+        }
+    }
+    pd_view_ban_bits(band->view, block, bits);
+}
+
+static void cut_below(pd_band *band, size_t collected, uint64_t last)
+{
+    band->floor = pd_key_value(last);
+    pd_band_ban_keys(band, collected, last >> 32 << 32, last - 1);
+}
+
+void pd_band_keep_first(pd_band *band, size_t count, bool ties)
+{
+    if (count >= band->view->vocab) {
+        return;
+    }
+    size_t collected;
+    const uint64_t last = key_of_rank(band, count, &collected);
+    cut_below(band, ties ? 0 : collected, last);
+}
+
+/* The lowest float that is at least `value`, held inside the band. */
+static float round_into(const pd_band *band, double value)
+{
+    if (!(value > band->floor)) {
+        return band->floor;
+    }
+    if (value >= band->top) {
+        return band->top;
+    }
+    float rounded = (float)value;
+    return rounded < value ? nextafterf(rounded, INFINITY) : rounded;
+}
+
+void pd_band_raise_floor(pd_band *band, double low)
+{
+    const float floor = round_into(band, low);
+    if (low > band->top || (band->keep > 1 && pd_band_count(band, floor) < band->keep)) {
+        pd_band_keep_first(band, band->keep, false);
+    } else {
+        band->floor = floor;
+    }
+}
+
+void pd_band_keep_mass(pd_band *band, double share)
+{
+    pd_scratch *scratch = band->view->scratch;
+    const double total = pd_band_moments(band).total;
+    /* Tokens lighter than this cannot fill what the cut leaves out, however many they are. */
+    const double light = (1 - share) * total / (double)band->view->vocab * (1 - 1e-6);
+    const size_t count =
+        pd_band_collect(band, round_into(band, band->top + band->temperature * log(light)));
+    pd_band_weigh(band, count);
+    const uint64_t last =
+        pd_key_reaching(scratch, scratch->keys, scratch->weights, count, share * total);
+    size_t kept = 0;
+    for (size_t i = 0; i < count && kept < band->keep; i++) {
+        kept += scratch->keys[i] >= last;
+    }
+    if (kept < band->keep) {
+        pd_band_keep_first(band, band->keep, false);
+    } else {
+        cut_below(band, count, last);
+    }
+}
+
+void pd_band_keep_best(pd_band *band)
+{
+    band->alone = pd_view_first(band->view, band->top);
+    band->floor = band->top;
+    pd_view_ban_all(band->view);
+    pd_view_set(band->view, band->alone, band->top);
+}

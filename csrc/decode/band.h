@@ -1,0 +1,64 @@
+/* The survivors of the stages so far: the view's values from a floor up, at a temperature.
+ *
+ * Most filters only raise the floor. One that splits a tie, or removes tokens from the top, bans
+ * those tokens in the view. */
+#ifndef PD_BAND_H
+#define PD_BAND_H
+
+#include <math.h>
+
+#include "decode/rank.h"
+#include "decode/view.h"
+
+/* A top-p that is left for the draw to settle: see lazy.h. */
+typedef struct {
+    bool waiting;
+    pd_curve curve; /* the band at the stage's own place in the order */
+    double share;
+} pd_deferred;
+
+typedef struct {
+    pd_view *view;
+    float top, floor; /* both finite, and `top` is a survivor's value */
+    double temperature;
+    size_t keep;   /* the fewest survivors that a filter may leave */
+    int32_t alone; /* the only survivor, where that is known; else -1 */
+    pd_deferred deferred;
+} pd_band;
+
+/* False when every token is banned. If some are +inf, they alone survive, with the value 0. */
+bool pd_band_open(pd_band *band, pd_view *view, size_t keep);
+
+static inline pd_curve pd_band_curve(const pd_band *band)
+{
+    /* At 1e300 the closest two floats are already infinitely far apart. */
+    return (pd_curve){band->top, band->floor, fmin(1 / band->temperature, 1e300)};
+}
+
+/* The logarithm of a survivor's weight, which is 1 at the top. */
+static inline double pd_band_log_weight(const pd_band *band, float value)
+{
+    return ((double)value - band->top) / band->temperature;
+}
+
+/* How many tokens have at least this value. */
+size_t pd_band_count(const pd_band *band, float low);
+pd_moments pd_band_moments(const pd_band *band);
+/* Puts the keys of the tokens from `low` up into the scratch's keys, by id. Returns how many. */
+size_t pd_band_collect(const pd_band *band, float low);
+/* Puts the weights of the first `count` keys into the scratch's weights. */
+void pd_band_weigh(const pd_band *band, size_t count);
+/* Collects the first `count` ranks, or all if there are fewer, best first. Returns how many. */
+size_t pd_band_best(const pd_band *band, size_t count);
+
+/* Keeps the values of at least `low`, or more by rank if those are too few. */
+void pd_band_raise_floor(pd_band *band, double low);
+/* Keeps the first `count` ranks, and with `ties` all that equal the last of them. */
+void pd_band_keep_first(pd_band *band, size_t count, bool ties);
+/* Keeps the tokens whose higher ranks hold less than this share of the mass. */
+void pd_band_keep_mass(pd_band *band, double share);
+void pd_band_keep_best(pd_band *band);
+/* Bans those of the first `count` collected keys that lie in [low, high]. */
+void pd_band_ban_keys(pd_band *band, size_t count, uint64_t low, uint64_t high);
+
+#endif

@@ -1,0 +1,139 @@
+#include "decode/lazy.h"
+
+typedef enum {
+    KEPT,
+    CUT,
+    TOO_CLOSE
+} verdict;
+
+/* What is known of the band's total mass, which is worked out only as far as a verdict needs. */
+typedef struct {
+    const pd_view *view;
+    pd_curve curve;
+    float summed_from; /* the blocks whose maximum is at least this are in `summed` */
+    double summed;
+    double least, most;
+} total_mass;
+
+/* Sums the blocks with a maximum in [low, high]. `above` is the mass ranked above the key. */
+static pd_mass sum_blocks(const total_mass *total, float low, float high, uint64_t key)
+{
+    const pd_kernels *kernels = total->view->kernels;
+    const float value = pd_key_value(key);
+    const int32_t own_block = pd_key_token(key) / 64;
+    pd_mass sum = {0, 0};
+    pd_walk walk;
+    for (pd_walk_start(&walk, total->view, low, high); pd_walk_next(&walk);) {
+        /* In earlier blocks an equal value ranks higher. */
+        size_t split = 0;
+        while (split < walk.count && walk.ids[split] < own_block) {
+            split++;
+        }
+        pd_mass early = {0, 0};
+        pd_mass late = {0, 0};
+        if (split > 0) {
+            early = kernels->mass(walk.blocks, split, total->curve, value);
+        }
+        if (split < walk.count) {
+            late = kernels->mass(walk.blocks + split, walk.count - split, total->curve,
+                                 nextafterf(value, INFINITY));
+        }
+        sum.total += early.total + late.total;
+        sum.above += early.above + late.above;
+    }
+    return sum;
+}
+
+static double ties_earlier_in_block(const total_mass *total, pd_runner runner)
+{
+    float buffer[PD_BLOCK];
+    const float *values = pd_view_block(total->view, (size_t)runner.token / PD_BLOCK, buffer);
+    int ties = 0;
+    for (int i = 0; i < runner.token % 64; i++) {
+        ties += values[i] == runner.value;
+    }
+    return ties ? ties * exp(((double)runner.value - total->curve.top) * total->curve.scale) : 0;
+}
+
+/* A block that was not summed weighs at least as much as its maximum, and at most 64 times that. */
+static void bound_the_rest(total_mass *total)
+{
+    const pd_view *view = total->view;
+    pd_mass maxima = {0, 0};
+    for (size_t first = 0;
+         first < view->padded_blocks && total->summed_from > total->curve.floor;) {
+        const float *blocks[PD_TILE_BLOCKS];
+        size_t count = 0;
+        for (; count < PD_TILE_BLOCKS && first < view->padded_blocks; first += PD_BLOCK) {
+            blocks[count++] = view->maxima + first;
+        }
+        pd_mass part = view->kernels->mass(blocks, count, total->curve, total->summed_from);
+        maxima.total += part.total;
+        maxima.above += part.above;
+    }
+    const double rest = maxima.total - maxima.above;
+    const double error = 2 * PD_MASS_ERROR * maxima.total;
+    total->least = total->summed * (1 - PD_MASS_ERROR) + fmax(rest - error, 0);
+    total->most = total->summed * (1 + PD_MASS_ERROR) + 64 * (rest + error);
+}
+
+static verdict judge(total_mass *total, pd_runner runner, double share)
+{
+    const pd_curve curve = total->curve;
+    const uint64_t key = pd_key(runner.value, runner.token);
+    const pd_mass head = sum_blocks(total, runner.value, INFINITY, key);
+    const double above = head.above + ties_earlier_in_block(total, runner);
+    if (above * (1 + PD_MASS_ERROR) < share * head.total * (1 - PD_MASS_ERROR)) {
+        return KEPT;
+    }
+    if (runner.value < total->summed_from) {
+        total->summed_from = runner.value;
+        total->summed = head.total;
+        bound_the_rest(total);
+    }
+    for (int round = 0;; round++) {
+        if (above * (1 + PD_MASS_ERROR) < share * total->least) {
+            return KEPT;
+        }
+        if (above * (1 - PD_MASS_ERROR) > share * total->most) {
+            return CUT;
+        }
+        if (total->summed_from <= curve.floor) {
+            return TOO_CLOSE;
+        }
+        const float high = nextafterf(total->summed_from, -INFINITY);
+        const float low =
+            round < 4 ? fmaxf((float)(high - 3 / curve.scale), curve.floor) : curve.floor;
+        total->summed += sum_blocks(total, low, high, key).total;
+        total->summed_from = low;
+        bound_the_rest(total);
+    }
+}
+
+/* Makes the deferred cut as its stage would have, under whatever floor later stages set. */
+static void cut_exactly(pd_band *band)
+{
+    pd_band earlier = *band;
+    earlier.floor = band->deferred.curve.floor;
+    earlier.temperature = 1 / band->deferred.curve.scale;
+    pd_band_keep_mass(&earlier, band->deferred.share);
+    band->floor = fmaxf(band->floor, earlier.floor);
+}
+
+pd_runner pd_race_deferred(pd_band *band, const pd_noise *noise)
+{
+    total_mass total = {.view = band->view, .curve = band->deferred.curve, .summed_from = INFINITY};
+    pd_race race = pd_race_start(band, noise);
+    pd_runner winner = {0};
+    verdict found = CUT;
+    while (found == CUT && pd_race_run(&race, &winner, 1)) {
+        found = judge(&total, winner, band->deferred.share);
+        race.lowest = pd_key(winner.value, winner.token) + 1;
+    }
+    if (found == TOO_CLOSE) {
+        cut_exactly(band);
+        race.lowest = pd_key(band->floor, INT32_MAX);
+        pd_race_run(&race, &winner, 1);
+    }
+    return winner;
+}

@@ -1,0 +1,132 @@
+#include "decode/race.h"
+
+#include <float.h>
+
+#define LOG2_E 1.4426950408889634
+#define LOG2_BLOCK 6
+
+typedef struct {
+    pd_runner *heap; /* the worst finisher on top */
+    size_t count, places;
+    float bar; /* a token whose bound from the kernel is lower cannot get in */
+} podium;
+
+static bool beats(pd_runner a, pd_runner b)
+{
+    return a.score > b.score || (a.score == b.score && a.token < b.token);
+}
+
+static void offer(podium *best, pd_runner runner)
+{
+    pd_runner *heap = best->heap;
+    size_t at = 0;
+    if (best->count < best->places) {
+        for (at = best->count++; at > 0 && beats(heap[(at - 1) / 2], runner); at = (at - 1) / 2) {
+            heap[at] = heap[(at - 1) / 2];
+        }
+    } else if (beats(runner, heap[0])) {
+        for (size_t child = 1; child < best->count; at = child, child = 2 * at + 1) {
+            child += child + 1 < best->count && beats(heap[child], heap[child + 1]);
+            if (!beats(runner, heap[child])) {
+                break;
+            }
+            heap[at] = heap[child];
+        }
+    } else {
+        return;
+    }
+    heap[at] = runner;
+    if (best->count == best->places) {
+        double bar = heap[0].score * LOG2_E;
+        best->bar = (float)fmax(bar - PD_BOUND_ERROR - 1e-6 * fabs(bar), -FLT_MAX);
+    }
+}
+
+static double exponential(uint32_t word)
+{
+    return -log1p(-pd_unit(word));
+}
+
+typedef struct {
+    size_t block;
+    const float *values;
+    uint32_t words[PD_BLOCK];
+    float bounds[PD_BLOCK];
+    int luckiest; /* the place of the token that has the block's smallest noise */
+} open_block;
+
+static void run_tokens(const pd_race *race, const open_block *open, uint64_t places, podium *best)
+{
+    for (; places; places &= places - 1) {
+        const int place = __builtin_ctzll(places);
+        const int32_t token = (int32_t)(open->block * PD_BLOCK) + place;
+        const float value = open->values[place];
+        if (open->bounds[place] >= best->bar && pd_key(value, token) >= race->lowest) {
+            double noise = exponential(race->band->view->scratch->words[open->block]) / 64 +
+                           (place == open->luckiest ? 0 : exponential(open->words[place]));
+            offer(best,
+                  (pd_runner){pd_band_log_weight(race->band, value) - log(noise), token, value});
+        }
+    }
+}
+
+static void run_block(const pd_race *race, pd_curve curve, size_t block, podium *best)
+{
+    const pd_view *view = race->band->view;
+    const pd_kernels *kernels = view->kernels;
+    if (view->maxima[block] == curve.floor &&
+        pd_key(curve.floor, (int32_t)(block * PD_BLOCK)) < race->lowest) {
+        return;
+    }
+    float buffer[PD_BLOCK];
+    open_block open;
+    open.block = block;
+    open.values = pd_view_block(view, block, buffer);
+    open.luckiest = (int)(pd_noise_word(race->noise, PD_LANE_PLACE, (uint32_t)block) % PD_BLOCK);
+    kernels->words(race->noise, PD_LANE_TOKEN, block * PD_BLOCK, PD_BLOCK, open.words);
+    open.words[open.luckiest] = 0;
+    const float least = (float)(pd_unit(view->scratch->words[block]) / 64);
+    kernels->bounds(open.values, open.words, PD_BLOCK, curve, least, open.bounds);
+
+    uint64_t done = 0;
+    if (best->count == 0) { /* the favourite goes first, and sets a bar for the rest */
+        done = kernels->at_least(open.bounds, kernels->max(open.bounds, PD_BLOCK));
+        run_tokens(race, &open, done, best);
+    }
+    run_tokens(race, &open, kernels->at_least(open.bounds, best->bar) & ~done, best);
+}
+
+pd_race pd_race_start(const pd_band *band, const pd_noise *noise)
+{
+    const pd_view *view = band->view;
+    view->kernels->words(noise, PD_LANE_BLOCK, 0, view->padded_blocks, view->scratch->words);
+    return (pd_race){band, noise, pd_key(band->floor, INT32_MAX)};
+}
+
+size_t pd_race_run(const pd_race *race, pd_runner *best, size_t places)
+{
+    const pd_view *view = race->band->view;
+    const pd_kernels *kernels = view->kernels;
+    float *bounds = view->scratch->bounds;
+    int32_t *chosen = view->scratch->chosen;
+    pd_curve curve = pd_band_curve(race->band);
+    curve.floor = pd_key_value(race->lowest);
+    kernels->bounds(view->maxima, view->scratch->words, view->padded_blocks, curve, 0x1p-33F,
+                    bounds);
+
+    /* Blocks open in a few rounds, the most promising first, so that the bar rises early. */
+    podium leaders = {.heap = best, .places = places, .bar = -FLT_MAX};
+    float high = kernels->max(bounds, view->padded_blocks);
+    for (int round = 0; high >= leaders.bar - LOG2_BLOCK; round++) {
+        float low =
+            fmaxf(round < 4 ? high - (float)(2 + round) : -FLT_MAX, leaders.bar - LOG2_BLOCK);
+        size_t count = kernels->select(bounds, view->padded_blocks, low, high, chosen);
+        for (size_t i = 0; i < count; i++) {
+            if (bounds[chosen[i]] >= leaders.bar - LOG2_BLOCK) {
+                run_block(race, curve, (size_t)chosen[i], &leaders);
+            }
+        }
+        high = nextafterf(low, -INFINITY);
+    }
+    return leaders.count;
+}

@@ -1,0 +1,28 @@
+/* The draw. Each token has noise E ~ Exp(1), and the smallest E / p wins.
+ *
+ * The stream gives each block's smallest noise first. With the block's maximum, that bounds the
+ * best that any of its tokens can do, so only the few blocks that can beat the leader are opened.
+ */
+#ifndef PD_RACE_H
+#define PD_RACE_H
+
+#include "decode/band.h"
+
+typedef struct {
+    double score; /* ln(weight / E): the highest wins, and the lowest id on a tie */
+    int32_t token;
+    float value;
+} pd_runner;
+
+typedef struct {
+    const pd_band *band;
+    const pd_noise *noise;
+    uint64_t lowest; /* survivors whose key is lower stay out; raise it to race again */
+} pd_race;
+
+pd_race pd_race_start(const pd_band *band, const pd_noise *noise);
+
+/* Writes the first `places` finishers, in no order, and returns how many there were. */
+size_t pd_race_run(const pd_race *race, pd_runner *best, size_t places);
+
+#endif

@@ -1,0 +1,86 @@
+/* Sixteen lanes: AVX-512 F and DQ. */
+#include "kernels/kernels.h"
+
+#ifdef __x86_64__
+/* The C tests define TARGET, and supply these intrinsics, on CPUs that lack them. */
+#ifndef TARGET
+#include <immintrin.h>
+#define TARGET __attribute__((target("avx512f,avx512dq,bmi,popcnt")))
+#endif
+
+#define LANES ((size_t)16)
+#include "kernels/vector.h"
+
+INLINE vf v_max(vf a, vf b)
+{
+    return _mm512_max_ps(a, b);
+}
+
+INLINE vf v_fma(vf a, vf b, vf c)
+{
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+INLINE vd vd_fma(vd a, vd b, vd c)
+{
+    return _mm512_fmadd_pd(a, b, c);
+}
+
+INLINE vf max_of_pairs(vf a, vf b)
+{
+    const vi even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return v_max(_mm512_permutex2var_ps(a, (__m512i)even, b),
+                 _mm512_permutex2var_ps(a, (__m512i)(even + 1), b));
+}
+
+INLINE vf max_of_fours(const vf *v)
+{
+    return max_of_pairs(max_of_pairs(v[0], v[1]), max_of_pairs(v[2], v[3]));
+}
+
+INLINE vf v_max_each(const vf *v)
+{
+    vf fours[4] = {max_of_fours(v), max_of_fours(v + 4), max_of_fours(v + 8), max_of_fours(v + 12)};
+    return max_of_fours(fours);
+}
+
+INLINE vi v_unordered(vf a, vf b)
+{
+    return (vi)_mm512_movm_epi32(_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q));
+}
+
+INLINE uint64_t v_at_least(vf a, vf b)
+{
+    return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ);
+}
+
+INLINE vf v_from_half(const void *from)
+{
+    __m256i halves;
+    memcpy(&halves, from, sizeof halves);
+    return _mm512_cvtph_ps(halves);
+}
+
+INLINE vd v_widen(const float *from)
+{
+    return _mm512_cvtps_pd(_mm256_loadu_ps(from));
+}
+
+INLINE vq v_multiply_low(vq a, vq b)
+{
+    return (vq)_mm512_mul_epu32((__m512i)a, (__m512i)b);
+}
+
+INLINE vq v_zip_even(vq a, vq b)
+{
+    return (vq)_mm512_unpacklo_epi64((__m512i)a, (__m512i)b);
+}
+
+INLINE vq v_zip_odd(vq a, vq b)
+{
+    return (vq)_mm512_unpackhi_epi64((__m512i)a, (__m512i)b);
+}
+
+#include "kernels/table.h"
+const pd_kernels pd_kernels_avx512 = KERNEL_TABLE("avx512");
+#endif

@@ -1,0 +1,22 @@
+/* Which instruction sets this CPU has. */
+#include "kernels/kernels.h"
+
+const pd_kernels *pd_kernels_available(size_t index)
+{
+    const pd_kernels *tables[3];
+    size_t count = 0;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
+        tables[count++] = &pd_kernels_avx512;
+    }
+    /* Every CPU with these three has F16C, which older compilers cannot ask about. */
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+        __builtin_cpu_supports("bmi")) {
+        tables[count++] = &pd_kernels_avx2;
+    }
+#elif defined(__aarch64__)
+    tables[count++] = &pd_kernels_neon;
+#endif
+    tables[count++] = &pd_kernels_portable;
+    return index < count ? tables[index] : NULL;
+}

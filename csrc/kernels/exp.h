@@ -1,0 +1,139 @@
+/* Exponentials of values below a row's top. kernels.h states the error bounds.
+ *
+ * Both precisions use e^t = 2^n * e^r, with n the integer nearest t / ln 2. Adding 1.5 * 2^mantissa
+ * rounds to n and leaves it in the low bits, from where a shift moves it into the exponent. */
+#define LOG2_E 1.4426950408889634
+
+typedef struct {
+    vf top, floor, scale;
+} float_curve;
+
+INLINE float_curve in_floats(pd_curve curve)
+{
+    double scale = curve.scale * LOG2_E;
+    double lowest = curve.top - 64 / scale;
+    float floor = lowest > curve.floor ? (float)lowest : curve.floor;
+    /* Rounded down at a large top, the floor could let in a value whose exponent is out of range.
+     */
+    floor = floor < lowest ? nextafterf(floor, INFINITY) : floor;
+    return (float_curve){v_all(curve.top), v_all(floor), v_all((float)scale)};
+}
+
+INLINE vf float_weight(vf x, const float_curve *curve)
+{
+    const vf rounder = v_all(0x1.8p23F);
+    vf drop = x - curve->top;
+    vf n = v_fma(drop, curve->scale, rounder);
+    vf r = v_fma(drop, curve->scale, rounder - n);
+    /* Minimax fit of 2^r on [-1/2, 1/2] that is exactly 1 at 0. */
+    vf p = v_fma(v_all(1.326472721e-03F), r, v_all(9.671512813e-03F));
+    p = v_fma(p, r, v_all(5.550733745e-02F));
+    p = v_fma(p, r, v_all(2.402224208e-01F));
+    p = v_fma(p, r, v_all(6.931469776e-01F));
+    p = v_fma(p, r, v_all(1));
+    return v_keep(x >= curve->floor, (vf)((vu)p + ((vu)n << 23)));
+}
+
+KERNEL pd_mass mass(const float *const *blocks, size_t count, pd_curve curve, float pivot)
+{
+    const float_curve floats = in_floats(curve);
+    vf total = {0};
+    vf above = {0};
+    for (size_t b = 0; b < count; b++) {
+        vf block_total = {0};
+        vf block_above = {0};
+        UNROLL
+        for (size_t i = 0; i < PD_BLOCK; i += LANES) {
+            vf x = v_load(blocks[b] + i);
+            vf weight = float_weight(x, &floats);
+            block_total += weight;
+            block_above += v_keep(x >= pivot, weight);
+        }
+        total += block_total;
+        above += block_above;
+    }
+    pd_mass sum = {0, 0};
+    for (size_t i = 0; i < LANES; i++) {
+        sum.total += total[i];
+        sum.above += above[i];
+    }
+    return sum;
+}
+
+KERNEL void exp_floats(const float *values, size_t count, pd_curve curve, float *out)
+{
+    const float_curve floats = in_floats(curve);
+    for (size_t first = 0; first < count; first += PD_BLOCK) {
+        UNROLL
+        for (size_t i = 0; i < PD_BLOCK; i += LANES) {
+            v_store(out + first + i, float_weight(v_load(values + first + i), &floats));
+        }
+    }
+}
+
+typedef struct {
+    vd top, floor, scale;
+} double_curve;
+
+INLINE double_curve in_doubles(pd_curve curve)
+{
+    double lowest = curve.top - 700 / curve.scale;
+    return (double_curve){vd_all(curve.top), vd_all(lowest > curve.floor ? lowest : curve.floor),
+                          vd_all(curve.scale)};
+}
+
+/* Also gives the logarithm of each weight, or 0 where the weight is 0. */
+INLINE vd double_weight(const float *from, const double_curve *curve, vd *logarithm)
+{
+    const vd rounder = vd_all(0x1.8p52);
+    vd x = v_widen(from);
+    vq live = (vq)(x >= curve->floor);
+    vd t = (vd)(live & (vq)((x - curve->top) * curve->scale));
+    vd n = vd_fma(t, vd_all(LOG2_E), rounder);
+    vd r = vd_fma(n - rounder, vd_all(-0.6931471805599453), t);
+    /* Taylor's series to r^11 leaves 9e-15 at |r| = ln 2 / 2. Even and odd terms run side by side.
+     */
+    vd square = r * r;
+    vd odd = vd_fma(vd_all(1.0 / 39916800), square, vd_all(1.0 / 362880));
+    vd even = vd_fma(vd_all(1.0 / 3628800), square, vd_all(1.0 / 40320));
+    odd = vd_fma(odd, square, vd_all(1.0 / 5040));
+    even = vd_fma(even, square, vd_all(1.0 / 720));
+    odd = vd_fma(odd, square, vd_all(1.0 / 120));
+    even = vd_fma(even, square, vd_all(1.0 / 24));
+    odd = vd_fma(odd, square, vd_all(1.0 / 6));
+    even = vd_fma(even, square, vd_all(1.0 / 2));
+    vd p = vd_fma(vd_fma(odd, r, even), square, r + 1);
+    *logarithm = t;
+    return (vd)(live & ((vq)p + ((vq)n << 52)));
+}
+
+KERNEL pd_moments moments(const float *const *blocks, size_t count, pd_curve curve)
+{
+    const double_curve doubles = in_doubles(curve);
+    vd total = {0};
+    vd weighted = {0};
+    for (size_t b = 0; b < count; b++) {
+        for (size_t i = 0; i < PD_BLOCK; i += LANES) {
+            vd logs[2];
+            vd first = double_weight(blocks[b] + i, &doubles, &logs[0]);
+            vd second = double_weight(blocks[b] + i + WIDE_LANES, &doubles, &logs[1]);
+            total += first + second;
+            weighted += vd_fma(first, logs[0], second * logs[1]);
+        }
+    }
+    pd_moments sum = {0, 0};
+    for (size_t i = 0; i < WIDE_LANES; i++) {
+        sum.total += total[i];
+        sum.weighted += weighted[i];
+    }
+    return sum;
+}
+
+KERNEL void weights(const float *values, size_t count, pd_curve curve, double *out)
+{
+    const double_curve doubles = in_doubles(curve);
+    for (size_t i = 0; i < count; i += WIDE_LANES) {
+        vd logarithm;
+        v_store(out + i, (vf)double_weight(values + i, &doubles, &logarithm));
+    }
+}

@@ -1,0 +1,78 @@
+/* Four lanes with no intrinsics: runs on any CPU that the compiler knows. */
+#define LANES ((size_t)4)
+#define TARGET
+#include "kernels/vector.h"
+
+INLINE vf v_max(vf a, vf b)
+{
+    for (size_t i = 0; i < LANES; i++) {
+        a[i] = a[i] > b[i] ? a[i] : b[i];
+    }
+    return a;
+}
+
+INLINE vf v_fma(vf a, vf b, vf c)
+{
+    return a * b + c;
+}
+
+INLINE vd vd_fma(vd a, vd b, vd c)
+{
+    return a * b + c;
+}
+
+INLINE vf max_of_pairs(vf a, vf b)
+{
+    return v_max((vf){a[0], a[2], b[0], b[2]}, (vf){a[1], a[3], b[1], b[3]});
+}
+
+INLINE vf v_max_each(const vf *v)
+{
+    return max_of_pairs(max_of_pairs(v[0], v[1]), max_of_pairs(v[2], v[3]));
+}
+
+INLINE vi v_unordered(vf a, vf b)
+{
+    return ~((a < b) | (a >= b));
+}
+
+INLINE uint64_t v_at_least(vf a, vf b)
+{
+    vi bits = (a >= b) & (vi){1, 2, 4, 8};
+    return (uint32_t)(bits[0] | bits[1] | bits[2] | bits[3]);
+}
+
+INLINE vf v_from_half(const void *from)
+{
+    uint16_t half[LANES];
+    memcpy(half, from, sizeof half);
+    vu bits = {half[0], half[1], half[2], half[3]};
+    /* Moved into place, the exponent is 112 too small; that holds for subnormals too. */
+    vu magnitude = (vu)((vf)((bits & 0x7FFFU) << 13) * 0x1p112F);
+    vu special = (vu)((bits & 0x7C00U) == 0x7C00U) & 0x7F800000U;
+    return (vf)(magnitude | special | (bits & 0x8000U) << 16);
+}
+
+INLINE vd v_widen(const float *from)
+{
+    return (vd){from[0], from[1]};
+}
+
+INLINE vq v_multiply_low(vq a, vq b)
+{
+    return (vq){(uint64_t)(uint32_t)a[0] * (uint32_t)b[0],
+                (uint64_t)(uint32_t)a[1] * (uint32_t)b[1]};
+}
+
+INLINE vq v_zip_even(vq a, vq b)
+{
+    return (vq){a[0], b[0]};
+}
+
+INLINE vq v_zip_odd(vq a, vq b)
+{
+    return (vq){a[1], b[1]};
+}
+
+#include "kernels/table.h"
+const pd_kernels pd_kernels_portable = KERNEL_TABLE("portable");

@@ -1,0 +1,23 @@
+/* The kernels, written once. An instruction set includes this after its vector operations. */
+#include "kernels/compare.h"
+#include "kernels/exp.h"
+#include "kernels/noise.h"
+#include "kernels/scan.h"
+
+#define KERNEL_TABLE(isa)                                                                          \
+    {                                                                                              \
+        .name = (isa),                                                                             \
+        .scan = scan,                                                                              \
+        .load = load,                                                                              \
+        .shift = shift,                                                                            \
+        .max = largest,                                                                            \
+        .at_least = at_least,                                                                      \
+        .count = count_at_least,                                                                   \
+        .select = select_between,                                                                  \
+        .words = words,                                                                            \
+        .bounds = bounds,                                                                          \
+        .mass = mass,                                                                              \
+        .exp = exp_floats,                                                                         \
+        .moments = moments,                                                                        \
+        .weights = weights,                                                                        \
+    }

@@ -1,0 +1,65 @@
+/* Vector types for the instruction set that defined LANES and TARGET.
+ *
+ * Arithmetic, comparisons and bit operations are the compiler's own. An instruction set adds what
+ * the compiler would do badly, and then includes "kernels/table.h":
+ *
+ *   v_max, v_fma, vd_fma   as named; the fma need not be fused
+ *   v_max_each             lane i of the result is the largest lane of vector i
+ *   v_unordered            all ones where either argument is NaN
+ *   v_at_least             one bit a lane
+ *   v_from_half, v_widen   float16 to float32 and float32 to float64, from memory
+ *   v_multiply_low         the 64-bit products of the low halves
+ *   v_zip_even, v_zip_odd  a0 b0 a2 b2 ... and a1 b1 a3 b3 ... */
+#ifndef PD_VECTOR_H
+#define PD_VECTOR_H
+
+#include <string.h>
+
+#include "kernels/kernels.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels assume a little-endian CPU");
+
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define KERNEL static TARGET
+#define UNROLL _Pragma("GCC unroll 16")
+#define WIDE_LANES (LANES / 2)
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef double vd __attribute__((vector_size(4 * LANES)));
+typedef uint64_t vq __attribute__((vector_size(4 * LANES)));
+
+INLINE vf v_load(const void *from)
+{
+    vf value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE void v_store(void *to, vf value)
+{
+    memcpy(to, &value, sizeof value);
+}
+
+INLINE vf v_all(float value)
+{
+    return value - (vf){0};
+}
+
+INLINE vd vd_all(double value)
+{
+    return value - (vd){0};
+}
+
+INLINE vf v_keep(vi where, vf value)
+{
+    return (vf)(where & (vi)value);
+}
+
+INLINE vf v_choose(vi where, vf yes, vf no)
+{
+    return (vf)((where & (vi)yes) | (~where & (vi)no));
+}
+
+#endif

@@ -1,0 +1,28 @@
+/* Rows: the state of a batch of sequences. rows.c keeps it; step.c runs it on logits. */
+#ifndef PD_PYTHON_ROWS_H
+#define PD_PYTHON_ROWS_H
+
+#include "python/binding.h"
+
+typedef struct {
+    PyObject ob_base;
+    pd_row *rows;
+    size_t count;
+    bool busy; /* a step is running, perhaps without the GIL */
+} py_rows;
+
+static inline bool py_is_idle(bool busy)
+{
+    return !busy || py_fail(PyExc_RuntimeError,
+                            "this object is in the middle of a step, in another thread or further "
+                            "up this one. Give each thread its own, or guard it with a lock.");
+}
+
+/* A row that holds a reference to its settings. py_clear_row frees it, after a failure too. */
+bool py_fill_row(pd_row *row, const pd_settings *settings, pd_tokens prompt);
+void py_clear_row(pd_row *row);
+
+PyObject *py_rows_draw(PyObject *object, PyObject *const *args, Py_ssize_t count);
+PyObject *py_rows_write(PyObject *object, PyObject *args);
+
+#endif

@@ -1,0 +1,123 @@
+/* Settings(config, values, order): a config in the form that the core reads. Immutable. */
+#include "python/binding.h"
+
+#include "decode/stages.h"
+
+PyTypeObject *py_settings_type;
+
+static bool read_number(PyObject *value, double *out)
+{
+    *out = PyFloat_AsDouble(value);
+    return !PyErr_Occurred();
+}
+
+static bool read_size(PyObject *value, size_t *out)
+{
+    *out = PyLong_AsSize_t(value);
+    return !PyErr_Occurred();
+}
+
+static bool read_integer(PyObject *value, int64_t *out)
+{
+    *out = PyLong_AsLongLong(value);
+    return !PyErr_Occurred();
+}
+
+static bool read_words(PyObject *value, pd_sequences *out)
+{
+    bool ok = py_read_sequences(value, out);
+    for (size_t i = 0; ok && i < out->count; i++) {
+        ok = out->items[i].count > 0 || py_fail(PyExc_ValueError, "a token sequence is empty");
+    }
+    return ok;
+}
+
+static bool read_floats(PyObject *value, pd_floats *out)
+{
+    PyArrayObject *array = py_vector(value, NPY_FLOAT32, -1);
+    if (!array) {
+        return false;
+    }
+    out->count = (size_t)PyArray_DIM(array, 0);
+    out->values = malloc((out->count + 1) * sizeof *out->values);
+    if (out->values) {
+        memcpy(out->values, PyArray_DATA(array), out->count * sizeof *out->values);
+    }
+    Py_DECREF(array);
+    return py_check(out->values ? PD_OK : PD_NO_MEMORY);
+}
+
+static bool read_order(PyObject *order, pd_settings *settings)
+{
+    if (PyList_Size(order) > PD_MAX_STAGES) {
+        return py_fail(PyExc_ValueError, "order has too many stages");
+    }
+    for (Py_ssize_t i = 0; i < PyList_Size(order); i++) {
+        const char *name = PyUnicode_AsUTF8AndSize(PyList_GetItem(order, i), NULL);
+        const int stage = name ? pd_stage_index(name) : -1;
+        if (stage < 0) {
+            return py_fail(PyExc_ValueError, "order names a stage that the core lacks");
+        }
+        settings->order[settings->stage_count++] = (uint8_t)stage;
+    }
+    return true;
+}
+
+static PyObject *field(PyObject *values, const char *name)
+{
+    PyObject *value = PyDict_GetItemString(values, name);
+    return value ? value : PyErr_Format(PyExc_KeyError, "%s", name);
+}
+
+static bool read_fields(PyObject *values, pd_settings *settings)
+{
+    PyObject *value = NULL;
+    bool ok = true;
+#define READ(reader, name)                                                                         \
+    value = ok ? field(values, #name) : NULL;                                                      \
+    ok = value && reader(value, &settings->name);
+#define READ_NUMBER(name) READ(read_number, name)
+#define READ_SIZE(name) READ(read_size, name)
+#define READ_TOKENS(name) READ(py_read_tokens, name)
+#define READ_SEQUENCES(name) READ(read_words, name)
+#define READ_FLOATS(name) READ(read_floats, name)
+    PD_SETTINGS(READ_NUMBER, READ_SIZE, READ_TOKENS, READ_SEQUENCES, READ_FLOATS)
+    READ(read_integer, pad_token_id)
+    return ok && (settings->bias_values.count == settings->logit_bias.count ||
+                  py_fail(PyExc_ValueError, "logit_bias needs one value for each key"));
+}
+
+static PyObject *settings_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    PyObject *config;
+    PyObject *values;
+    PyObject *order;
+    if (!PyArg_ParseTuple(args, "OO!O!", &config, &PyDict_Type, &values, &PyList_Type, &order)) {
+        return NULL;
+    }
+    py_settings *self = (py_settings *)PyType_GenericAlloc(type, 0);
+    if (!self || !read_fields(values, &self->settings) || !read_order(order, &self->settings)) {
+        Py_XDECREF((PyObject *)self);
+        return NULL;
+    }
+    pd_settings_finish(&self->settings);
+    self->config = Py_NewRef(config);
+    return (PyObject *)self;
+}
+
+static void settings_dealloc(PyObject *object)
+{
+    py_settings *self = (py_settings *)object;
+    pd_settings_free(&self->settings);
+    Py_XDECREF(self->config);
+    py_free_object(object);
+}
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, (void *)settings_new},
+    {Py_tp_dealloc, (void *)settings_dealloc},
+    {0, NULL},
+};
+
+PyType_Spec py_settings_spec = {"pydecode._core.Settings", sizeof(py_settings), 0,
+                                Py_TPFLAGS_DEFAULT, slots};

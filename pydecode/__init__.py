@@ -1,0 +1,45 @@
+"""Turn a language model's logits into tokens: exactly, and for about the price of an argmax."""
+
+import importlib
+from types import ModuleType
+
+from pydecode import _extension  # noqa: F401  (first, to explain a missing build)
+from pydecode._version import __version__
+from pydecode.config import SamplingConfig
+from pydecode.errors import LogitsError
+from pydecode.logprobs import entropy, log_softmax, logsumexp, token_logprobs, top_logprobs
+from pydecode.loop import generate, stream
+from pydecode.results import Generation, Step, Token
+from pydecode.runtime import get_num_threads, info, set_num_threads
+from pydecode.sampler import Sampler
+from pydecode.sampling import probs, process, sample
+
+__all__ = [
+    "Generation",
+    "LogitsError",
+    "Sampler",
+    "SamplingConfig",
+    "Step",
+    "Token",
+    "__version__",
+    "entropy",
+    "generate",
+    "get_num_threads",
+    "info",
+    "log_softmax",
+    "logsumexp",
+    "probs",
+    "process",
+    "sample",
+    "set_num_threads",
+    "stream",
+    "token_logprobs",
+    "top_logprobs",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import the subpackages that need extras on first use."""
+    if name == "hf":
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

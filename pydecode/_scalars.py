@@ -1,0 +1,75 @@
+"""Single values as users pass them, checked and turned into plain Python ones."""
+
+import difflib
+import math
+import numbers
+import reprlib
+from collections.abc import Collection, Iterable
+from typing import Any
+
+
+def show(value: object) -> str:
+    """Return a value as a message quotes it: short, however large it is."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"an integer of {value.bit_length()} bits"
+    return reprlib.repr(value)
+
+
+def plain(value: Any) -> Any:
+    """Turn a NumPy, torch or JAX scalar or array into Python numbers and lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def real(name: str, value: Any) -> float:
+    """Return any real number as a float, which may be infinite or NaN."""
+    value = plain(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {show(value)}.")
+    try:
+        return float(value)
+    except OverflowError:
+        return -math.inf if value < 0 else math.inf
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    """Return a whole number, such as 50 or 50.0, that lies from `low` to `high`."""
+    value = plain(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be an integer, got {show(value)}.")
+    if value % 1 != 0:
+        raise ValueError(f"{name} must be a whole number, got {show(value)}.")
+    whole = math.floor(value)
+    if whole < low:
+        raise ValueError(f"{name} must be at least {low}, got {show(value)}.")
+    if whole > high:
+        raise ValueError(f"{name} must be at most {high}, got {show(value)}.")
+    return whole
+
+
+def boolean(name: str, value: Any) -> bool:
+    """Return True or False; a string such as "false" is refused."""
+    value = plain(value)
+    if not isinstance(value, int) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {show(value)}.")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: Collection[str]) -> str:
+    """Return one of a few strings."""
+    if isinstance(value, str) and value in choices:
+        return value
+    error = ValueError if isinstance(value, str) else TypeError
+    allowed = ", ".join(map(repr, choices))
+    raise error(f"{name} must be one of {allowed}, got {show(value)}.{suggest(value, choices)}")
+
+
+def nearest(word: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Return the known name that a word most resembles, if any does."""
+    matches = difflib.get_close_matches(str(word)[:100].lower(), list(known), 1, cutoff)
+    return matches[0] if matches else None
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """Return a sentence to add to a message, or nothing."""
+    match = nearest(word, known) if isinstance(word, str) else None
+    return f" Did you mean {match!r}?" if match else ""

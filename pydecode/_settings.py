@@ -1,0 +1,122 @@
+"""From a call's `config` and keywords to each row's settings, in the form that the core reads."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydecode import _core
+from pydecode._fields import as_ids, specs
+from pydecode._scalars import show
+from pydecode._streams import flatten
+from pydecode._tokens import is_scalar
+from pydecode.config import SamplingConfig, check_names
+
+Configs = SamplingConfig | Sequence[SamplingConfig] | None
+
+PLAIN = SamplingConfig()
+
+
+class RowSettings:
+    """A call's settings: `shared` by all rows, and what differs between them.
+
+    `counts` says how many values each per-row argument holds.
+    """
+
+    def __init__(self, config: Configs, keywords: Mapping[str, Any]) -> None:
+        check_names(keywords)
+        fields = specs(SamplingConfig)
+        self.columns = {
+            name: flatten(value)
+            for name, value in keywords.items()
+            if fields[name].per_row and not is_scalar(value)
+        }
+        self.counts = {name: len(column) for name, column in self.columns.items()}
+        scalars = {name: value for name, value in keywords.items() if name not in self.columns}
+        self._scalars = tuple((name, fields[name].clean(value)) for name, value in scalars.items())
+        self._configs: Sequence[SamplingConfig] | None = None
+        self._base = PLAIN
+        if isinstance(config, list | tuple):
+            self._configs = [PLAIN if item is None else _checked(item) for item in config]
+            self.counts["config"] = len(config)
+        elif config is not None:
+            self._base = _checked(config)
+
+    @property
+    def shared(self) -> SamplingConfig:
+        """The settings without those that were given row by row."""
+        return _replaced(self._base, self._scalars)
+
+    def configs(self, count: int) -> list[SamplingConfig]:
+        """Return one config for each row, or a single one that serves all."""
+        check_counts(self.counts, count)
+        if not self.counts:
+            return [self.shared]
+        fields = specs(SamplingConfig)
+        return [
+            _replaced(
+                self._base if self._configs is None else self._configs[row],
+                self._scalars
+                + tuple((k, fields[k].clean(column[row])) for k, column in self.columns.items()),
+            )
+            for row in range(count)
+        ]
+
+
+def check_counts(counts: Mapping[str, int], rows: int) -> None:
+    """Refuse a per-row argument that does not have one value for each row."""
+    for name, count in counts.items():
+        if count != rows:
+            raise ValueError(
+                f"{name} is given for {count} row{'s' * (count != 1)}, but the batch has {rows}. "
+                "Pass one for each row."
+            )
+
+
+def _checked(config: object) -> SamplingConfig:
+    if isinstance(config, SamplingConfig):
+        return config
+    hint = " Settings go by keyword, as in temperature=0.7."
+    if isinstance(config, Mapping):
+        hint = " Use SamplingConfig.from_dict(...)."
+    raise TypeError(f"config must be a SamplingConfig, or one per row, got {show(config)}.{hint}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _replaced(config: SamplingConfig, changes: tuple[tuple[str, Any], ...]) -> SamplingConfig:
+    return config.replace(**dict(changes)) if changes else config
+
+
+@functools.lru_cache(maxsize=1024)
+def compiled(config: SamplingConfig) -> _core.Settings:
+    """Return a config as the core reads it."""
+    eos = as_ids(config.eos_token_id)
+    for name in ("min_new_tokens", "min_length"):
+        if getattr(config, name) and not eos:
+            raise ValueError(f"{name} works by banning EOS, so it needs eos_token_id too.")
+    values: dict[str, Any] = {}
+    for name, spec in specs(SamplingConfig).items():
+        values |= spec.to_core(getattr(config, name))
+    if config.pad_token_id is None:
+        values["pad_token_id"] = eos[0] if eos else -1
+    on = config._stages_on()
+    order = on if config.order is None else [stage for stage in config.order if stage in on]
+    return _core.Settings(config, values, order)
+
+
+def refuse_stage_keywords(keywords: Mapping[str, Any], why: str) -> None:
+    """Refuse a stage that is passed by keyword to a search that runs none."""
+    check_names(keywords)
+    for name, value in keywords.items():
+        spec = specs(SamplingConfig)[name]
+        values = flatten(value) if spec.per_row and not is_scalar(value) else [value]
+        harmless = (spec.default, 0) if name == "temperature" else (spec.default,)
+        if spec.stage is not None and any(spec.clean(item) not in harmless for item in values):
+            raise ValueError(
+                f"{name}={show(value)} has no effect {why}. Remove it, or pass do_sample=True."
+            )
+
+
+@functools.lru_cache(maxsize=1024)
+def without_stages(config: SamplingConfig) -> SamplingConfig:
+    """Return a config's edits alone."""
+    return config.replace(**{k: None for k, spec in specs(SamplingConfig).items() if spec.stage})

@@ -1,0 +1,64 @@
+"""Rows of token ids, as users pass them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pydecode import _core
+from pydecode._arrays import Array, read_integers
+from pydecode._scalars import show
+
+
+def token_rows(name: str, value: Any) -> list[Array]:
+    """Return each row's ids without padding. A flat list is one row; None or [] gives none."""
+    if value is None:
+        return []
+    if hasattr(value, "shape") and getattr(value, "dtype", None) != np.dtype(object):
+        array = read_integers(name, value)
+        if array.ndim == 0:
+            raise TypeError(f"{name} must be a list of token ids, got {show(array.tolist())}.")
+        if array.shape == (0,):
+            return []
+        rows = list(array.reshape(int(np.prod(array.shape[:-1])), array.shape[-1]))
+    elif isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        hint = " Encode text with the tokenizer first." if isinstance(value, str) else ""
+        hint = " Pass its input_ids." if isinstance(value, Mapping) else hint
+        raise TypeError(f"{name} must be lists of token ids, got {show(value)}.{hint}")
+    else:
+        items = value if isinstance(value, list | tuple | range) else list(value)
+        if items and is_scalar(items[0]):
+            items = [items]
+        for item in items:
+            _check_length(name, len(item) if isinstance(item, range) else 0)
+        rows = [read_integers(name, item) for item in items]
+    if any(row.ndim == 0 for row in rows):
+        raise TypeError(f"{name} mixes single ids with lists. Pass one list of ids for each row.")
+    nested = (token_rows(name, row) if row.ndim > 1 else [_clean(name, row)] for row in rows)
+    return [row for some in nested for row in some]
+
+
+def is_scalar(value: Any) -> bool:
+    """Say whether this is one value rather than a list or array of them."""
+    if hasattr(value, "ndim"):
+        return bool(value.ndim == 0)
+    return not isinstance(value, list | tuple | range)
+
+
+def _clean(name: str, row: Array) -> Array:
+    if row.size == 0:
+        return row
+    if row.min() < 0:
+        row = row[row >= 0]
+    _check_length(name, row.size)
+    if row.size and row.max() >= _core.MAX_VOCAB:
+        raise ValueError(
+            f"token id {row.max()} in {name} is outside the vocabulary, which can hold at most "
+            f"{_core.MAX_VOCAB} tokens."
+        )
+    return row
+
+
+def _check_length(name: str, length: int) -> None:
+    if length > _core.MAX_HISTORY:
+        raise ValueError(f"a row of {name} has {length} tokens; the most is {_core.MAX_HISTORY}.")

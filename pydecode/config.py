@@ -1,0 +1,245 @@
+"""SamplingConfig: every setting, checked once."""
+
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from pydecode import _config_files, dialects
+from pydecode._fields import (
+    Biases,
+    Choice,
+    Count,
+    Number,
+    Order,
+    Sequences,
+    Spec,
+    Token,
+    Tokens,
+    specs,
+)
+from pydecode.errors import unknown_setting
+
+FORMAT_VERSION = 1
+STAGES = ("temperature", "top_k", "top_p", "min_p")
+_SCOPES = ("all", "generated")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class SamplingConfig:
+    """The settings of a sampler: frozen, hashable, and checked when made.
+
+    Every argument is a keyword, and None switches a setting off. With no arguments, it samples
+    the plain softmax. docs/settings.md defines each setting.
+
+    Examples
+    --------
+    >>> from pydecode import SamplingConfig
+    >>> config = SamplingConfig(temperature=0.7, top_p=0.9)
+    >>> config.replace(top_k=40, top_p=None)
+    SamplingConfig(temperature=0.7, top_k=40)
+    >>> SamplingConfig(top_p=90)
+    Traceback (most recent call last):
+    ValueError: top_p must be between 0 and 1, got 90. For 90%, pass 0.9.
+    """
+
+    temperature: float | None = Number(
+        default=1.0,
+        low=0,
+        high=sys.float_info.max,
+        stage="temperature",
+        help="divide the logits by this; 0 is greedy",
+    ).field()
+    top_k: int | None = Count(
+        default=0,
+        also_off=(-1,),
+        fraction_hint="For a share of the probability, use top_p.",
+        stage="top_k",
+        help="keep this many of the best tokens",
+    ).field()
+    top_k_ties: str | None = Choice(
+        default="cut",
+        choices=("cut", "keep"),
+        stage="top_k",
+        switches=False,
+        help="whether top_k also keeps the tokens that tie with its last",
+    ).field()
+    top_p: float | None = Number(
+        default=1.0, low=0, high=1, stage="top_p", help="keep the best tokens, up to this mass"
+    ).field()
+    min_p: float | None = Number(
+        default=0.0,
+        low=0,
+        high=1,
+        stage="min_p",
+        help="keep the tokens with at least this share of the best one's probability",
+    ).field()
+    min_tokens_to_keep: int | None = Count(
+        default=1, low=1, stage="all", switches=False, help="no filter leaves fewer tokens"
+    ).field()
+    order: Sequence[Any] | None = Order(
+        stages=STAGES, stage="all", switches=False, help="the order of the stages"
+    ).field()
+
+    logit_bias: Mapping[Any, float] | None = Biases(
+        help="add to the logit of a token, or of the last token of a sequence"
+    ).field()
+    repetition_penalty: float | None = Number(
+        default=1.0, low=1e-45, above_low=True, help="divide the logits of seen tokens by this"
+    ).field()
+    frequency_penalty: float | None = Number(
+        default=0.0, help="subtract this for each time that a token was seen"
+    ).field()
+    presence_penalty: float | None = Number(
+        default=0.0, help="subtract this from the logits of seen tokens"
+    ).field()
+    repetition_scope: str | None = Choice(
+        default="all", choices=_SCOPES, help="which tokens the repetition penalty sees"
+    ).field()
+    frequency_scope: str | None = Choice(
+        default="generated",
+        choices=_SCOPES,
+        help="which tokens the frequency and presence penalties see",
+    ).field()
+    penalty_window: int | None = Count(
+        low=1, help="the three penalties see only this many of the last tokens"
+    ).field()
+    no_repeat_ngram_size: int | None = Count(
+        default=0, help="no n-gram of this size may occur twice"
+    ).field()
+    bad_words_ids: Sequence[Sequence[int]] | None = Sequences(
+        help="token sequences that may not be generated"
+    ).field()
+    suppress_tokens: Sequence[int] | None = Tokens(help="tokens that are banned").field()
+    begin_suppress_tokens: Sequence[int] | None = Tokens(
+        help="tokens that are banned as the first generated one"
+    ).field()
+    min_new_tokens: int | None = Count(
+        default=0, help="ban EOS until this many tokens were generated"
+    ).field()
+    min_length: int | None = Count(
+        default=0, help="ban EOS until prompt and generated tokens are this many"
+    ).field()
+    forced_bos_token_id: int | None = Token(help="forced when the history has one token").field()
+    forced_eos_token_id: int | Sequence[int] | None = Tokens(
+        bare=True, help="forced at the last step"
+    ).field()
+    eos_token_id: int | Sequence[int] | None = Tokens(
+        bare=True, help="the tokens that end a row"
+    ).field()
+    pad_token_id: int | None = Count(
+        low=-(2**31), high=2**31 - 1, help="what a finished row gives; by default the first EOS id"
+    ).field()
+
+    def __new__(cls, *args: Any, **settings: Any) -> Self:
+        """Refuse a misspelt name with the nearest right one."""
+        check_names(settings)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, spec in _specs().items():
+            value = getattr(self, name)
+            if value is not spec.default:
+                object.__setattr__(self, name, spec.clean(value))
+        if self.order is not None:
+            for stage in self._stages_on():
+                if stage not in self.order:
+                    raise ValueError(
+                        f"{stage} is switched on, but order leaves it out: {list(self.order)}. "
+                        "Add it to order, or switch it off."
+                    )
+
+    @functools.cached_property
+    def _changed(self) -> dict[str, Any]:
+        values = ((name, getattr(self, name), spec) for name, spec in _specs().items())
+        return {name: value for name, value, spec in values if value != spec.default}
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(tuple(self._changed.items()))
+
+    def _stages_on(self) -> list[str]:
+        on = {_specs()[name].stage for name in self._changed if _specs()[name].switches}
+        return [stage for stage in STAGES if stage in on]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"SamplingConfig({', '.join(f'{k}={v!r}' for k, v in self._changed.items())})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **self._changed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        settings = _config_files.without_version(state, FORMAT_VERSION, "this SamplingConfig")
+        self.__dict__.update(SamplingConfig(**settings).__dict__)
+
+    def replace(self, **settings: Any) -> Self:
+        """Return a copy with these settings changed."""
+        return type(self)(**(self._changed | settings))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return every setting, in a form that `from_dict` and strict JSON both take."""
+        return {name: spec.to_json(getattr(self, name)) for name, spec in _specs().items()}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the settings that differ from the defaults as JSON, with a format version."""
+        values = self.to_dict()
+        changed = {name: values[name] for name in self._changed}
+        _config_files.write(path, {"format_version": FORMAT_VERSION, **changed})
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, Any], dialect: str = "pydecode") -> Self:
+        """Read settings as a library spells them, with that library's defaults and order.
+
+        Keys that aren't about sampling pass. A sampling key that pydecode lacks, or a misspelt
+        one, is an error.
+
+        Parameters
+        ----------
+        mapping : dict
+            Numbers may be in quotes, and null means absent.
+        dialect : {"pydecode", "transformers"}
+
+        Examples
+        --------
+        >>> from pydecode import SamplingConfig
+        >>> SamplingConfig.from_dict({"do_sample": True, "top_p": 0.9}, dialect="transformers")
+        SamplingConfig(top_k=50, top_k_ties='keep', top_p=0.9)
+        """
+        if not isinstance(mapping, Mapping):
+            raise TypeError(f"from_dict takes a dict, got {type(mapping).__name__}.")
+        if "format_version" in mapping and dialect == "pydecode":
+            mapping = _config_files.without_version(mapping, FORMAT_VERSION, "this config")
+        return cls(**dialects.translate(mapping, dialect, _specs()))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file that `save` wrote, or a model's ``generation_config.json``."""
+        mapping = _config_files.read(path)
+        with _config_files.blame(path):
+            return cls.from_dict(mapping, dialects.of_file(path, mapping))
+
+    @classmethod
+    def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **hub_options: Any) -> Self:
+        """Read a model's generation config, from a folder or the Hugging Face Hub.
+
+        `hub_options`, such as ``revision`` or ``token``, go to ``hf_hub_download``.
+        """
+        path, mapping = _config_files.read_pretrained(name_or_folder, hub_options)
+        with _config_files.blame(path):
+            return cls.from_dict(mapping, "transformers")
+
+
+def _specs() -> dict[str, Spec]:
+    return specs(SamplingConfig)
+
+
+def check_names(names: Iterable[str]) -> None:
+    """Refuse any name that is not a setting."""
+    for name in names:
+        if name not in _specs():
+            raise unknown_setting(name, _specs())

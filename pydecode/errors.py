@@ -1,0 +1,87 @@
+"""The exceptions, and the words for what the core reports."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pydecode import _core
+from pydecode._scalars import show, suggest
+
+
+class LogitsError(ValueError):
+    """Some rows cannot be decoded: they hold NaN, or have no token left.
+
+    Attributes
+    ----------
+    rows : list of int
+        Every row that failed. The message describes the first.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> try:
+    ...     pydecode.sample([[0.0, 1.0], [0.0, float("nan")]])
+    ... except pydecode.LogitsError as error:
+    ...     print(error.rows)
+    [1]
+    """
+
+    __module__ = "pydecode"
+
+    def __init__(self, message: str, rows: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.rows = list(rows)
+
+
+class UnknownSettingError(TypeError, ValueError):
+    """A wrong type of call when the name was a keyword, and a wrong value when it was a key."""
+
+
+def unknown_setting(name: object, known: Iterable[str]) -> UnknownSettingError:
+    """Return the error for a name that is no setting."""
+    hint = suggest(name, known) or " The fields of SamplingConfig are the settings."
+    return UnknownSettingError(f"there is no setting {show(name)}.{hint}")
+
+
+def explain_rows(
+    error: _core.RowError, configs: Sequence[Any] = (), masked: bool = False
+) -> Exception:
+    """Return the exception that users see for rows that failed in the core."""
+    failures, vocab = error.args
+    # A wrong argument comes first: it may be why other rows failed.
+    row, status, token, cause = min(failures, key=lambda failure: failure[1] != "bad_token")
+    if status == "bad_token":
+        where = f"the prompt or generated tokens of row {row}" if cause == "history" else cause
+        return ValueError(
+            f"token id {token} in {where} is outside the vocabulary: the logits have {vocab} "
+            f"tokens, 0 to {vocab - 1}. Check that the tokenizer belongs to this model."
+        )
+    if status == "too_long":
+        return ValueError(f"row {row} is full: a row can hold {_core.MAX_HISTORY} tokens.")
+    if status == "nan":
+        message = (
+            f"row {row} has a NaN logit at token {token}. The model most likely overflowed: try "
+            "bfloat16 or float32 weights."
+        )
+    elif status == "infinite":
+        message = f"row {row} has +inf at token {token}, so it has no log-probabilities."
+    else:
+        config = configs[row] if configs else None
+        message = f"row {row} has no token left: {_emptied_by(cause, config, masked)}."
+    if len(failures) > 1:
+        message += f" {len(failures)} rows failed in all; the error's .rows lists them."
+    return LogitsError(message, [failure[0] for failure in failures])
+
+
+def _emptied_by(cause: str | None, config: Any, masked: bool) -> str:
+    if cause is None or cause == "logits":
+        return (
+            "the mask allows no token whose logit is above -inf"
+            if masked
+            else "every logit is -inf"
+        )
+    if cause == "penalties":
+        return "repetition_penalty, frequency_penalty or presence_penalty took the last to -inf"
+    setting = f"{cause}={show(getattr(config, cause))}"
+    if cause.startswith(("forced", "thinking")):
+        return f"{setting} forces a token that the mask bans"
+    return f"{setting} banned the last one{' that the mask allows' if masked else ''}"

@@ -1,0 +1,152 @@
+"""Log-probabilities of plain logits, in float32.
+
+Each function takes logits as `sample` does, and a `temperature` above 0. None has a gradient.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pydecode import _core
+from pydecode._arrays import Array, is_tensor, like, read_integers, read_logits, refuse_gradient
+from pydecode._scalars import integer, real
+from pydecode.errors import explain_rows
+from pydecode.runtime import open_blas
+
+
+def log_softmax(logits: Any, *, out: Any = None, temperature: float = 1.0) -> Any:
+    """Return the log-probabilities of every token.
+
+    Parameters
+    ----------
+    out : float32 array or tensor shaped like `logits`, optional
+        Where to write them. It may be `logits` itself. If the call fails, it is left as it was.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> pydecode.log_softmax([0.0, 0.0])
+    array([-0.6931472, -0.6931472], dtype=float32)
+    """
+    array = _read("log_softmax", logits)
+    if out is None:
+        return like(logits, _run(_core.log_softmax, array, temperature, np.empty(array.shape, "f")))
+    target = _writable(out, array.shape)
+    if target is not None:
+        _run(_core.check_rows, array, temperature)
+    in_place = target is not None and target.__array_interface__ == array.__array_interface__
+    if target is None or (np.may_share_memory(target, array) and not in_place):
+        result = log_softmax(logits, temperature=temperature)
+        out[...] = like(out, np.asarray(result.cpu() if is_tensor(result) else result))
+    else:
+        _run(_core.log_softmax, array, temperature, target)
+    return out
+
+
+def logsumexp(logits: Any, *, temperature: float = 1.0) -> Any:
+    """Return each row's ``log(sum(exp(logits / temperature)))``.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> pydecode.logsumexp([[0.0, 0.0], [1000.0, 0.0]]).tolist()
+    [0.693..., 1000.0]
+    """
+    return like(logits, _run(_core.logsumexp, _read("logsumexp", logits), temperature))
+
+
+def entropy(logits: Any, *, temperature: float = 1.0) -> Any:
+    """Return the entropy of each row's softmax, in nats.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> pydecode.entropy([[5.0, 5.0], [0.0, float("-inf")]])
+    array([0.6931472, 0.       ], dtype=float32)
+    """
+    return like(logits, _run(_core.entropy, _read("entropy", logits), temperature))
+
+
+def token_logprobs(logits: Any, tokens: Any, *, temperature: float = 1.0) -> Any:
+    """Return the log-probability of one token in each row.
+
+    A negative id is padding: it gives 0, and its row is not read.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> pydecode.token_logprobs([[0.0, 0.0], [1.0, 2.0]], [1, -100])
+    array([-0.6931472,  0.       ], dtype=float32)
+    """
+    array = _read("token_logprobs", logits)
+    ids = read_targets(tokens, array.shape[:-1], array.shape[-1])
+    return like(logits, _run(_core.token_logprobs, array, temperature, ids))
+
+
+def top_logprobs(logits: Any, k: int, *, temperature: float = 1.0) -> tuple[Any, Any]:
+    """Return each row's `k` best tokens and their log-probabilities, best first.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> tokens, logprobs = pydecode.top_logprobs([1.0, 3.0, 2.0], 2)
+    >>> tokens, logprobs.round(2)
+    (array([1, 2]), array([-0.41, -1.41], dtype=float32))
+    """
+    array = _read("top_logprobs", logits)
+    k = integer("k", k, 0, array.shape[-1])
+    tokens, values = _run(_core.top_logprobs, array, temperature, k)
+    return like(logits, tokens), like(logits, values)
+
+
+def read_targets(tokens: Any, shape: tuple[int, ...], vocab: int) -> Array:
+    """Return one token id for each row, as a vector."""
+    ids = read_integers("tokens", tokens)
+    if ids.shape != shape:
+        raise ValueError(f"tokens must have shape {shape}, one id for each row, got {ids.shape}.")
+    if ids.size and ids.max() >= vocab:
+        raise ValueError(
+            f"token id {ids.max()} in tokens is outside the vocabulary, which has {vocab} tokens."
+        )
+    return ids.reshape(-1)
+
+
+def read_temperature(temperature: Any) -> float:
+    """Return a temperature at which log-probabilities exist."""
+    value = real("temperature", temperature)
+    if not 0 < value < math.inf:
+        raise ValueError(f"temperature must be finite and above 0 for logprobs, got {value:g}.")
+    return value
+
+
+def _read(function: str, logits: Any) -> Array:
+    refuse_gradient(function, "logits", logits)
+    return read_logits(logits)
+
+
+def _writable(out: Any, shape: tuple[int, ...]) -> Array | None:
+    """Check `out`, and return its memory if the core can write there directly."""
+    if not (is_tensor(out) or isinstance(out, np.ndarray)) or not str(out.dtype).endswith(
+        "float32"
+    ):
+        what = getattr(out, "dtype", type(out).__name__)
+        raise TypeError(f"out must be a float32 array or tensor, got {what}.")
+    if tuple(out.shape) != shape:
+        raise ValueError(f"out must have the shape of logits, {shape}, got {tuple(out.shape)}.")
+    refuse_gradient("log_softmax", "out", out)
+    if is_tensor(out) and not out.is_cpu:
+        return None
+    array: Array = out.detach().numpy() if is_tensor(out) else out
+    if not array.flags.writeable:
+        raise ValueError("out is read-only. Pass an array that can be written.")
+    return array if array.flags.carray else None
+
+
+def _run(function: Callable[..., Any], array: Array, temperature: Any, *extra: Any) -> Any:
+    open_blas()
+    try:
+        return function(array, read_temperature(temperature), *extra)
+    except _core.RowError as error:
+        raise explain_rows(error) from None

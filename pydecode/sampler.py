@@ -1,0 +1,321 @@
+"""Sampler: many steps, with the history kept in C."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pydecode import _core
+from pydecode._arrays import NATIVE_FLOATS, Array, like, read_integers, read_logits, read_mask
+from pydecode._config_files import without_version
+from pydecode._rows import NO_LIMIT, SEED, STREAM, RowPlan
+from pydecode._scalars import choice, integer
+from pydecode._settings import Configs, RowSettings, check_counts, compiled
+from pydecode._streams import UINT64_MAX, hash_items, prompt_hashes, read_seed, unsigned
+from pydecode._tokens import is_scalar, token_rows
+from pydecode.config import SamplingConfig
+from pydecode.errors import explain_rows
+from pydecode.results import Step
+from pydecode.runtime import open_blas
+
+FORMAT_VERSION = 1
+
+
+class Sampler:
+    """Draw tokens step after step, and remember them for the penalties and the noise.
+
+    A step equals `sample` with the same history. A call that fails changes nothing. Calls from
+    several threads run one after the other. It can be pickled and copied.
+
+    Parameters
+    ----------
+    config, prompt, generated, seed, stream, **settings
+        As for `sample`. If none is given row by row, the first step fixes the number of rows.
+    max_new_tokens : int, or one per row, optional
+        A row is finished after this many tokens, as it is after an EOS token.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> sampler = pydecode.Sampler(prompt=[[0], [1]], temperature=0, no_repeat_ngram_size=1)
+    >>> logits = [[3.0, 2.0, 1.0, 0.0]] * 2
+    >>> sampler.step(logits), sampler.step(logits)
+    (array([1, 0]), array([2, 2]))
+    >>> sampler.generated
+    [array([1, 2]), array([0, 2])]
+    """
+
+    def __init__(
+        self,
+        config: Configs = None,
+        *,
+        prompt: Any = None,
+        generated: Any = None,
+        seed: Any = None,
+        stream: Any = None,
+        max_new_tokens: Any = None,
+        **settings: Any,
+    ) -> None:
+        plan = RowPlan(
+            config,
+            settings,
+            prompt=prompt,
+            generated=generated,
+            seed=seed,
+            stream=stream,
+            max_new_tokens=max_new_tokens,
+        )
+        self._lock = threading.RLock()
+        self._rows = _core.Rows()
+        self._held = 0  # rows that it has ever held; while 0, the next step makes them
+        self._forks = 0
+        # What a row starts from when it joins later.
+        self._config = plan.settings.shared
+        self._seed = int(read_seed(None) if plan.seed.ndim else plan.seed)
+        self._stream = None if plan.stream is None or plan.stream.ndim else int(plan.stream)
+        self._limit = NO_LIMIT if plan.limit.ndim else int(plan.limit)
+        self._held = len(plan.add_to(self._rows, plan.count or 0))
+
+    def step(self, logits: Any, mask: Any = None) -> Any:
+        """Draw a token for each row, and remember it.
+
+        A finished row's logits are not read, and it gives `pad_token_id`.
+        """
+        with self._lock:
+            plain = type(logits) is np.ndarray and logits.dtype in NATIVE_FLOATS
+            if plain and mask is None and self._held:
+                try:
+                    return self._rows.draw(logits, None, True)
+                except _core.RowError as error:
+                    raise explain_rows(error, self._rows.each_config()) from None
+            return like(logits, self._draw(logits, mask))
+
+    def step_with_logprobs(
+        self, logits: Any, mask: Any = None, top: int = 0, kind: str = "raw"
+    ) -> Step:
+        """Do a `step`, and also return logprobs. A finished row's is 0.
+
+        Parameters
+        ----------
+        top : int
+            How many of each row's best tokens to return too.
+        kind : {"raw", "processed"}
+            The model's own logprobs, or those of the distribution that was drawn from, which
+            importance ratios need.
+        """
+        processed = choice("kind", kind, ("raw", "processed")) == "processed"
+        top = integer("top", top, 0, _core.MAX_VOCAB)
+        if not processed:
+            open_blas()
+        return Step(*(like(logits, part) for part in self._draw(logits, mask, top, processed)))
+
+    def _draw(self, logits: Any, mask: Any, *logprob_options: Any) -> Any:
+        array = read_logits(logits)
+        mask = read_mask(mask, array.shape)
+        with self._rows_for(math.prod(array.shape[:-1])) as rows:
+            try:
+                return rows.draw(array, mask, True, *logprob_options)
+            except _core.RowError as error:
+                raise explain_rows(error, rows.each_config(), mask is not None) from None
+
+    @contextlib.contextmanager
+    def _rows_for(self, count: int) -> Iterator[_core.Rows]:
+        """Give the rows. If there were never any, make `count`, and keep them if all goes well."""
+        with self._lock:
+            if self._held:
+                yield self._rows
+                return
+            plan = RowPlan(
+                self._config, {}, seed=self._seed, stream=self._stream, max_new_tokens=self._limit
+            )
+            rows = plan.add_to(_core.Rows(), count)
+            yield rows
+            self._rows, self._held = rows, count
+
+    def accept(self, tokens: Any) -> None:
+        """Remember tokens that were chosen elsewhere.
+
+        `tokens` holds one id for each row, or a list of ids for each. Negative ids are padding.
+        Nothing is added to a row once it is finished.
+        """
+        if is_scalar(tokens) or (len(tokens) and is_scalar(tokens[0])):
+            tokens = read_integers("tokens", tokens).reshape(-1, 1)
+        per_row = token_rows("tokens", tokens)
+        with self._rows_for(len(per_row)) as rows:
+            check_counts({"tokens": len(per_row)}, len(rows))
+            rows.accept(per_row)
+
+    def rewind(self, n: Any) -> None:
+        """Forget each row's last `n` generated tokens. `n` may be one per row."""
+        counts = unsigned("n", n)
+        with self._lock:
+            if counts.ndim:
+                check_counts({"n": len(counts)}, len(self._rows))
+            elif counts and not self._held:
+                raise ValueError(f"cannot rewind {counts} tokens: none was generated yet.")
+            self._rows.rewind(np.broadcast_to(counts, len(self._rows)))
+
+    def update(self, *, rows: Any = None, **settings: Any) -> None:
+        """Change settings in mid-generation, for these `rows` or for all.
+
+        A number may be one per chosen row. A change to all rows also holds for those added later.
+        """
+        with self._lock:
+            shared = RowSettings(self._config, settings)
+            count = next(iter(shared.counts.values()), 0)
+            with self._rows_for(count) as core:
+                chosen = range(len(core)) if rows is None else self._indices(rows).tolist()
+                configs = core.each_config()
+                changes = RowSettings([configs[row] for row in chosen], settings)
+                for row, config in zip(chosen, changes.configs(len(chosen)), strict=True):
+                    configs[row] = config
+                config = shared.shared if rows is None else self._config
+                if not self._held:
+                    compiled(config)
+                core.configure([compiled(config) for config in configs])
+                self._config = config
+
+    def select(self, rows: Any, stream: Any = None) -> None:
+        """Drop, reorder or fork rows: new row i is old row ``rows[i]``.
+
+        `rows` may also be one boolean for each row. A row's first copy keeps its stream and each
+        further one gets a new stream, unless `stream` gives them all.
+        """
+        with self._lock:
+            sources = self._indices(rows)
+            forks = self._forks
+            streams = self._numbers()[sources, STREAM]
+            repeated = np.ones(len(sources), bool)
+            repeated[np.unique(sources, return_index=True)[1]] = False
+            for row in np.flatnonzero(repeated):
+                forks += 1
+                streams[row] = hash_items([int(streams[row]), forks])
+            if stream is not None:
+                given = unsigned("stream", stream)
+                check_counts({"stream": len(given)} if given.ndim else {}, len(sources))
+                streams[:] = given
+            self._rows.select(sources.astype(np.uint64), streams)
+            self._held += forks - self._forks
+            self._forks = forks
+
+    def add(
+        self,
+        config: Configs = None,
+        *,
+        prompt: Any,
+        generated: Any = None,
+        seed: Any = None,
+        stream: Any = None,
+        max_new_tokens: Any = None,
+        **settings: Any,
+    ) -> None:
+        """Let rows join the batch, after those that it has.
+
+        The arguments are the constructor's. Without `config`, `seed` or `max_new_tokens`, the new
+        rows take the one that the sampler was given for all rows.
+        """
+        with self._lock:
+            inherited = None if self._limit == NO_LIMIT else self._limit
+            plan = RowPlan(
+                self._config if config is None else config,
+                settings,
+                prompt=prompt,
+                generated=generated,
+                seed=self._seed if seed is None else seed,
+                stream=stream,
+                max_new_tokens=inherited if max_new_tokens is None else max_new_tokens,
+            )
+            count = plan.count or 0
+            if seed is None and stream is None:
+                held = np.arange(self._held, self._held + count, dtype=np.uint64)
+                plan.stream = prompt_hashes(plan.prompts, count) + held
+            plan.add_to(self._rows, count)
+            self._held += count
+
+    @property
+    def generated(self) -> list[Array]:
+        """Each row's generated tokens."""
+        with self._lock:
+            return self._rows.each_generated()
+
+    @property
+    def finished(self) -> Array:
+        """Whether each row has ended, by an EOS token or by `max_new_tokens`."""
+        with self._lock:
+            return np.array(self._rows.each_finished(), bool)
+
+    @property
+    def seed(self) -> int | Array:
+        """The seed, also when it was drawn; one per row if the rows have their own."""
+        with self._lock:
+            seeds = self._numbers()[:, SEED]
+        return self._seed if (seeds == np.uint64(self._seed)).all() else seeds
+
+    def _numbers(self) -> Array:
+        return np.array(self._rows.each_numbers(), np.uint64).reshape(-1, 4)
+
+    def _indices(self, rows: Any) -> Array:
+        count = len(self._rows)
+        flags = np.asarray(rows.tolist() if hasattr(rows, "tolist") else rows)
+        if flags.dtype == np.bool_:
+            check_counts({"rows": flags.size}, count)
+            return np.flatnonzero(flags)
+        indices = np.atleast_1d(read_integers("rows", rows))
+        if indices.ndim != 1 or ((indices < 0) | (indices >= count)).any():
+            raise ValueError(
+                f"rows must be a list of indices into the sampler's {count} rows, from 0, got "
+                f"{np.array2string(indices, threshold=20)}."
+            )
+        return indices
+
+    def __repr__(self) -> str:
+        return f"<Sampler of {len(self._rows)} rows, {self._config!r}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            return {
+                "format_version": FORMAT_VERSION,
+                "config": self._config,
+                "seed": self._seed,
+                "stream": self._stream,
+                "limit": self._limit,
+                "held": self._held,
+                "forks": self._forks,
+                "configs": self._rows.each_config(),
+                "prompts": [row.tolist() for row in self._rows.each_prompt()],
+                "generated": [row.tolist() for row in self._rows.each_generated()],
+                "numbers": self._rows.each_numbers(),
+                "finished": self._rows.each_finished(),
+            }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = without_version(state, FORMAT_VERSION, "this Sampler")
+        try:
+            configs = [state["config"], *state["configs"]]
+            count = len(configs) - 1
+            lists = ("prompts", "generated", "numbers", "finished")
+            check_counts({name: len(state[name]) for name in lists}, count)
+            if not all(isinstance(config, SamplingConfig) for config in configs):
+                raise TypeError("it holds a config that is no SamplingConfig")
+            rows = _core.Rows()
+            rows.extend(
+                [compiled(config) for config in configs[1:]],
+                token_rows("prompts", state["prompts"]),
+                token_rows("generated", state["generated"]),
+                unsigned("numbers", state["numbers"]).reshape(4 * count),
+            )
+            rows.set_finished(state["finished"])
+            numbers = {
+                f"_{name}": integer(name, state[name], count if name == "held" else 0, UINT64_MAX)
+                for name in ("seed", "limit", "held", "forks")
+            }
+            stream = state["stream"]
+            stream = None if stream is None else integer("stream", stream, 0, UINT64_MAX)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"the stored state of this Sampler is damaged: {error}") from None
+        self.__dict__.update(
+            numbers, _lock=threading.RLock(), _rows=rows, _config=configs[0], _stream=stream
+        )

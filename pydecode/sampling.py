@@ -1,0 +1,140 @@
+"""One step with no state: a token, or the distribution that it comes from."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pydecode import _core
+from pydecode._arrays import Array, like, read_logits, read_mask
+from pydecode._rows import RowPlan
+from pydecode._settings import Configs
+from pydecode.errors import explain_rows
+
+
+def sample(
+    logits: Any,
+    config: Configs = None,
+    *,
+    prompt: Any = None,
+    generated: Any = None,
+    mask: Any = None,
+    seed: Any = None,
+    stream: Any = None,
+    step: Any = None,
+    **settings: Any,
+) -> Any:
+    """Draw one token for each row of logits.
+
+    One seed, stream and step always give one noise, so a loop must not call
+    ``sample(logits, seed=0)``: every step would have the same luck. Use a `Sampler`, or pass a
+    ``numpy.random.Generator`` as the seed.
+
+    Parameters
+    ----------
+    logits : array, shape [..., vocab]
+        From NumPy, torch, JAX or any DLPack source, or a list. It is never changed.
+    config : SamplingConfig, or one per row, optional
+    prompt, generated : token ids per row, optional
+        The history that the penalties see: lists of any lengths, or an array padded with negative
+        ids. With 1-D logits, a flat list.
+    mask : array, optional
+        Booleans ``[..., vocab]``, where True allows, or a packed int32 bitmask.
+    seed : int, one per row, or a NumPy or torch generator, optional
+        By default, fresh entropy.
+    stream : int, or one per row, optional
+        Which sequence a row is. By default it comes from the prompt, and differs between rows.
+    step : int, or one per row, optional
+        By default, the number of generated tokens.
+    **settings
+        Fields of `SamplingConfig`, which override `config`. A number may be one per row.
+
+    Returns
+    -------
+    int64 array, shape ``logits.shape[:-1]``
+        A tensor on the same device if `logits` is one, else from NumPy.
+
+    Raises
+    ------
+    LogitsError
+        If a row holds NaN or has no token left.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> pydecode.sample([[4.0, 3.0, 2.0], [0.0, 1.0, 9.0]], temperature=0.7, top_p=0.5, seed=0)
+    array([0, 2])
+    """
+    plan = RowPlan(
+        config, settings, prompt=prompt, generated=generated, seed=seed, stream=stream, step=step
+    )
+    return _run(_core.Rows.draw, False, plan, logits, mask)
+
+
+def probs(
+    logits: Any,
+    config: Configs = None,
+    *,
+    prompt: Any = None,
+    generated: Any = None,
+    mask: Any = None,
+    seed: Any = None,
+    stream: Any = None,
+    step: Any = None,
+    **settings: Any,
+) -> Any:
+    """Return the float32 distribution that `sample` draws from, given the same arguments.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> pydecode.probs([4.0, 3.0, 2.0], top_k=2).round(4)
+    array([0.7311, 0.2689, 0.    ], dtype=float32)
+    """
+    plan = RowPlan(
+        config, settings, prompt=prompt, generated=generated, seed=seed, stream=stream, step=step
+    )
+    return _run(_core.Rows.write, True, plan, logits, mask)
+
+
+def process(
+    logits: Any,
+    config: Configs = None,
+    *,
+    prompt: Any = None,
+    generated: Any = None,
+    mask: Any = None,
+    seed: Any = None,
+    stream: Any = None,
+    step: Any = None,
+    **settings: Any,
+) -> Any:
+    """Return the edited logits over the temperature, in float32, with -inf where removed.
+
+    The arguments are those of `sample`, and the softmax of the result is `probs`. The row's maximum
+    is subtracted first where dividing it would overflow, and at temperature 0.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> pydecode.process([4.0, 3.0, 2.0], temperature=2, top_k=2)
+    array([ 2. ,  1.5, -inf], dtype=float32)
+    """
+    plan = RowPlan(
+        config, settings, prompt=prompt, generated=generated, seed=seed, stream=stream, step=step
+    )
+    return _run(_core.Rows.write, False, plan, logits, mask)
+
+
+def _run(
+    method: Callable[[_core.Rows, Array, Array | None, bool], Any],
+    flag: bool,
+    plan: RowPlan,
+    logits: Any,
+    mask: Any,
+) -> Any:
+    array = read_logits(logits)
+    rows = plan.add_to(_core.Rows(), math.prod(array.shape[:-1]))
+    try:
+        return like(logits, method(rows, array, read_mask(mask, array.shape), flag))
+    except _core.RowError as error:
+        raise explain_rows(error, rows.each_config(), mask is not None) from None

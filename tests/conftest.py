@@ -33,7 +33,7 @@ def rng():
 
 @pytest.fixture(scope="session")
 def real_logits():
-    """The logits of distilgpt2 at each place of a mixed text, and the text's ids."""
+    """Give the logits of distilgpt2 at each place of a mixed text, and the text's ids."""
     torch = pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
     name = "distilbert/distilgpt2"

@@ -50,18 +50,14 @@ void pd_history_push(pd_history *history, int32_t token)
     history->largest = token > history->largest ? token : history->largest;
 }
 
-int32_t pd_history_outside(pd_history *history, size_t vocab)
+int32_t pd_history_outside(const pd_history *history, size_t first, size_t vocab)
 {
-    if ((size_t)history->largest < vocab) {
-        return -1;
-    }
-    history->largest = 0; /* the token that set it may have been cut since */
-    for (size_t i = 0; i < history->length; i++) {
-        if (history->tokens[i] > history->largest) {
-            history->largest = history->tokens[i];
+    for (size_t i = first; (size_t)history->largest >= vocab && i < history->length; i++) {
+        if ((size_t)history->tokens[i] >= vocab) {
+            return history->tokens[i];
         }
     }
-    return (size_t)history->largest < vocab ? -1 : history->largest;
+    return -1;
 }
 
 bool pd_history_ends_with(const pd_history *history, const int32_t *ids, size_t count)

@@ -44,8 +44,8 @@ pd_status pd_history_reserve(pd_history *history, size_t extra);
 void pd_history_push(pd_history *history, int32_t token);
 void pd_history_cut(pd_history *history, size_t length);
 
-/* The largest token, if it is outside the vocabulary; else -1. */
-int32_t pd_history_outside(pd_history *history, size_t vocab);
+/* A token from position `first` on that is outside the vocabulary, or -1. */
+int32_t pd_history_outside(const pd_history *history, size_t first, size_t vocab);
 bool pd_history_ends_with(const pd_history *history, const int32_t *ids, size_t count);
 
 /* Brings the index up to date. NULL when memory runs out. */

@@ -39,12 +39,17 @@ void pd_row_rewind(pd_row *row, size_t count)
     }
 }
 
-pd_outcome pd_row_check(pd_row *row, size_t vocab)
+pd_outcome pd_row_check(const pd_row *row, size_t vocab)
 {
     const pd_settings *settings = row->settings;
     if ((size_t)settings->largest_token >= vocab) {
         return (pd_outcome){PD_BAD_TOKEN, settings->largest_token, settings->largest_token_field};
     }
-    int32_t outside = pd_history_outside(&row->history, vocab);
+    /* A prompt may hold ids that the model reads but never predicts, such as an image's. */
+    const bool edits_prompt_tokens =
+        settings->repetition_penalty != 1 || settings->frequency_penalty != 0 ||
+        settings->presence_penalty != 0 || settings->no_repeat_ngram_size != 0;
+    const size_t first = edits_prompt_tokens ? 0 : row->history.prompt_length;
+    int32_t outside = pd_history_outside(&row->history, first, vocab);
     return outside < 0 ? PD_SUCCESS : (pd_outcome){PD_BAD_TOKEN, outside, "history"};
 }

@@ -25,7 +25,7 @@ void pd_row_accept(pd_row *row, int32_t token);
 void pd_row_rewind(pd_row *row, size_t count);
 
 /* Refuses ids in the history or the settings that the vocabulary lacks. */
-pd_outcome pd_row_check(pd_row *row, size_t vocab);
+pd_outcome pd_row_check(const pd_row *row, size_t vocab);
 
 static inline pd_noise pd_row_noise(const pd_row *row)
 {

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import inspect
 import sys
+import time
 
 import pydecode
 from benchmarks import logits, machine, report, samplers, timing
@@ -11,6 +12,7 @@ from benchmarks.options import Options
 from benchmarks.sections import SECTIONS
 
 SMALLEST_VOCAB = 64  # Room for every workload's top_k.
+QUIET_SHARE = 0.9  # With less of a core than this, the run was competing for it.
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -23,16 +25,24 @@ def main(argv: list[str] | None = None) -> None:
 
         torch.set_num_threads(1)
     options = Options(
-        tuple(arguments.cases), tuple(peer_versions), arguments.rounds, arguments.vocab
+        words=tuple(arguments.cases),
+        peers=tuple(peer_versions),
+        rounds=arguments.rounds,
+        vocab=arguments.vocab,
+        cpu_time=arguments.cpu_time,
     )
     print(machine.describe(options, peer_versions), flush=True)
 
     measured: list[report.Row] = []
     for name in arguments.sections:
+        wall, cpu = time.perf_counter(), time.process_time()
         rows = list(SECTIONS[name].rows(options))
+        share = (time.process_time() - cpu) / (time.perf_counter() - wall)
         if rows:
             title, _, caption = inspect.getdoc(SECTIONS[name]).partition("\n\n")
             print(f"\n### {title.rstrip('.')}\n\n{caption}\n\n{report.table(rows)}", flush=True)
+            if share < QUIET_SHARE:
+                print(f"\n**Not reliable:** this table got only {share:.0%} of a core.")
         measured += rows
     if not measured:
         sys.exit(f"No case in {', '.join(arguments.sections)} matches {arguments.cases}.")
@@ -59,6 +69,11 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         help="only the cases whose name holds every TEXT, as in: -k zipf 'batch 32' top_p",
     )
     parser.add_argument("--no-peers", action="store_true", help="time only pydecode and np.argmax")
+    parser.add_argument(
+        "--cpu-time",
+        action="store_true",
+        help="count the calling thread's CPU time, for tuning on a busy machine",
+    )
     parser.add_argument(
         "--rounds",
         type=int,

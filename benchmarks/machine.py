@@ -21,6 +21,7 @@ def describe(options: Options, peer_versions: dict[str, str]) -> str:
         f"pydecode: {build}",
         "Threads: 1 for every library, unless a column says otherwise",
         f"Synthetic logits (zipf, flat): {options.vocab:,} tokens. Rounds: {options.rounds}",
+        f"Clock: {'CPU time of the calling thread' if options.cpu_time else 'wall time'}",
     ]
     if options.peers:
         fixes = {

@@ -1,8 +1,10 @@
 """What one run of the benchmarks covers."""
 
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from benchmarks import logits
+from benchmarks import logits, timing
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,12 @@ class Options:
     peers: tuple[str, ...]
     rounds: int
     vocab: int
+    cpu_time: bool
+
+    def measure(self, contenders: Mapping[str, timing.Contender]) -> dict[str, float]:
+        """Return the seconds per call of contenders that work on the calling thread."""
+        clock = time.thread_time if self.cpu_time else time.perf_counter
+        return timing.measure(contenders, self.rounds, clock)
 
     def wants(self, case: str) -> bool:
         """Whether a case's name holds every word of the filter."""

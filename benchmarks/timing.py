@@ -4,13 +4,14 @@ import gc
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from time import perf_counter
 
 ROUNDS = 15
 TURN_SECONDS = 0.01
 # A contender whose single pass outlasts SLOW_SECONDS takes a turn in every SLOW_STRIDE-th round.
 SLOW_SECONDS = 0.04
 SLOW_STRIDE = 5
+
+Clock = Callable[[], float]
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Contender:
     prepare: Callable[[], object] = lambda: None
 
 
-def measure(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float]:
+def measure(contenders: Mapping[str, Contender], rounds: int, clock: Clock) -> dict[str, float]:
     """Return each contender's seconds per call: the mean within a turn, the median over turns.
 
     The mean keeps unlucky draws in the figure. Taking turns spreads the machine's slow spells
@@ -31,29 +32,29 @@ def measure(contenders: Mapping[str, Contender], rounds: int) -> dict[str, float
     turns: dict[str, list[float]] = {name: [] for name in contenders}
     gc.disable()
     try:
-        slow = {name for name, each in contenders.items() if _time_pass(each) > SLOW_SECONDS}
+        first = {name: _time_pass(contender, clock) for name, contender in contenders.items()}
         for index in range(rounds):
             for name, contender in contenders.items():
-                if name not in slow:
-                    _time_pass(contender)  # Refill the caches that the last contender emptied.
+                if first[name] <= SLOW_SECONDS:
+                    _time_pass(contender, clock)  # Refill the caches after the last contender.
                 elif index % SLOW_STRIDE:
                     continue
-                turns[name].append(_time_turn(contender))
+                turns[name].append(_time_turn(contender, clock))
     finally:
         gc.enable()
     return {name: statistics.median(seconds) for name, seconds in turns.items()}
 
 
-def _time_turn(contender: Contender) -> float:
-    end = perf_counter() + TURN_SECONDS
-    passes = [_time_pass(contender)]
-    while perf_counter() < end:
-        passes.append(_time_pass(contender))
+def _time_turn(contender: Contender, clock: Clock) -> float:
+    end = clock() + TURN_SECONDS
+    passes = [_time_pass(contender, clock)]
+    while clock() < end:
+        passes.append(_time_pass(contender, clock))
     return statistics.fmean(passes) / contender.calls
 
 
-def _time_pass(contender: Contender) -> float:
+def _time_pass(contender: Contender, clock: Clock) -> float:
     contender.prepare()
-    start = perf_counter()
+    start = clock()
     contender.run()
-    return perf_counter() - start
+    return clock() - start

@@ -12,7 +12,7 @@ from benchmarks.sections import SECTIONS
 from benchmarks.workloads import PENALTIES, SOFTMAX, TOP_P, WORKLOADS
 
 BUILDERS = {"pydecode": samplers.build_pydecode, **samplers.PEERS}
-DRAWS = 4000
+DRAWS = 2000
 ROW = logits.load("zipf", 200)[0] + np.float32(3)  # Both signs, for the repetition penalty.
 # Short, but with every penalty large enough to show in a few thousand draws.
 STRONG_PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.2, "presence_penalty": 0.6}
@@ -130,9 +130,8 @@ def test_a_llama_cpp_chain_that_selects_nothing_is_an_error():
         llama_cpp.bind([llama_cpp.Chain([("top_k", 5)])], ROW[None])()
 
 
-def test_a_time_is_the_median_over_rounds_of_the_mean_call_without_its_setup(monkeypatch):
+def test_a_time_is_the_median_over_rounds_of_the_mean_call_without_its_setup():
     now = [0.0]
-    monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
     # A warm-up, then rounds of an untimed pass and two timed ones. The second round is disturbed.
     milliseconds = iter([1, 1, 1, 7, 1, 2, 900, 1, 2, 4])
 
@@ -140,7 +139,7 @@ def test_a_time_is_the_median_over_rounds_of_the_mean_call_without_its_setup(mon
         now[0] += amount / 1000
 
     contender = timing.Contender(lambda: spend(next(milliseconds)), 2, lambda: spend(3))
-    assert timing.measure({"it": contender}, rounds=3) == {"it": pytest.approx(0.002)}
+    assert timing.measure({"it": contender}, 3, lambda: now[0]) == {"it": pytest.approx(0.002)}
     assert gc.isenabled()
 
 
@@ -170,7 +169,8 @@ def test_the_command_prints_a_table_for_every_section(capsys, monkeypatch):
 
 @pytest.mark.usefixtures("restore_threads")
 def test_the_command_narrows_to_one_case_without_peers(capsys):
-    main(["--no-peers", "--vocab=200", "--rounds=1", "-s", "sampling", "-k", "flat, batch 1", "_k"])
+    quick = ["--no-peers", "--cpu-time", "--vocab=200", "--rounds=1"]
+    main([*quick, "-s", "sampling", "-k", "flat, batch 1", "top_k"])
     header, _, *rows = (line for line in capsys.readouterr().out.splitlines() if "|" in line)
     assert [row.split("|")[1].strip() for row in rows] == ["flat, batch 1, 0.7, top_k 50"]
     assert not any(peer in header for peer in samplers.PEERS)

@@ -11,7 +11,6 @@ from benchmarks import logits, samplers
 from benchmarks.logits import Logits, Tokens
 from benchmarks.options import Options
 from benchmarks.report import Row, Target, beside, duration
-from benchmarks.timing import measure
 from benchmarks.workloads import WORKLOADS
 
 HALVES = ("float16", "bfloat16")
@@ -26,7 +25,7 @@ def rows(options: Options) -> Iterator[Row]:
         values = logits.load(source, options.vocab)
         builders = {dtype: _builder(values, dtype) for dtype in ("float32", *HALVES)}
         contenders = samplers.contenders(builders, values, workload, logits.ROWS)
-        seconds = measure(contenders, options.rounds)
+        seconds = options.measure(contenders)
         yield {
             "case": case,
             "float32": duration(seconds["float32"]),

@@ -14,7 +14,7 @@ from benchmarks import logits
 from benchmarks.logits import Logits
 from benchmarks.options import Options
 from benchmarks.report import Row, Target, beside, duration, multiple
-from benchmarks.timing import Contender, measure
+from benchmarks.timing import Contender
 
 REUSED = "reused output"
 
@@ -29,7 +29,7 @@ def rows(options: Options) -> Iterator[Row]:
         values = logits.load(source, options.vocab)[:batch]
         out = np.empty_like(values) if output == REUSED else None
         contenders = _contenders(values, out, with_torch="transformers" in options.peers)
-        seconds = measure(contenders, options.rounds)
+        seconds = options.measure(contenders)
         ours = seconds["pydecode"]
         row: Row = {
             "case": case,

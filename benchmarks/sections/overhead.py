@@ -13,7 +13,7 @@ import pydecode
 from benchmarks import logits
 from benchmarks.options import Options
 from benchmarks.report import Row, Target, duration, multiple
-from benchmarks.timing import Contender, measure
+from benchmarks.timing import Contender
 from benchmarks.workloads import GREEDY, STAGES, Workload
 
 VOCAB = 64
@@ -33,7 +33,7 @@ def rows(options: Options) -> Iterator[Row]:
         if not options.wants(case):
             continue
         contenders = {code: _contender(code, workload) for code in (ARGMAX, STEP, SAMPLE)}
-        seconds = measure(contenders, options.rounds)
+        seconds = options.measure(contenders)
         ratio = seconds[STEP] / seconds[ARGMAX]
         yield {
             "case": case,

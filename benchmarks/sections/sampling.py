@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from benchmarks import logits, samplers
 from benchmarks.options import Options
 from benchmarks.report import Row, Target, beside, duration, multiple
-from benchmarks.timing import measure
 from benchmarks.workloads import GREEDY, PENALTIES, STAGES, WORKLOADS
 
 # The most that a full batch may cost, as a multiple of np.argmax.
@@ -30,7 +29,7 @@ def rows(options: Options) -> Iterator[Row]:
         if not options.wants(case):
             continue
         values = logits.load(source, options.vocab)
-        seconds = measure(samplers.contenders(builders, values, workload, batch), options.rounds)
+        seconds = options.measure(samplers.contenders(builders, values, workload, batch))
         ours = seconds["pydecode"]
         ratio = ours / seconds["np.argmax"]
         limit = LIMITS.get((source, workload.name))

@@ -1,10 +1,11 @@
 """Two threads.
 
-pydecode's time per call at batch 32 on float32 logits.
+pydecode's wall-clock time per call at batch 32 on float32 logits.
 """
 
 import dataclasses
 import itertools
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -26,7 +27,7 @@ def rows(options: Options) -> Iterator[Row]:
             continue
         contender = _contender(logits.load(source, options.vocab), workload)
         contenders = {"one": _on_threads(contender, 1), "two": _on_threads(contender, 2)}
-        seconds = measure(contenders, options.rounds)
+        seconds = measure(contenders, options.rounds, time.perf_counter)
         pydecode.set_num_threads(1)
         yield {
             "case": case,

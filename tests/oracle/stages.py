@@ -65,7 +65,7 @@ def top_h(v, s):
 
 
 def top_k(v, s):
-    k = min(s.top_k, len(v))
+    k = min(max(s.top_k, s.min_tokens_to_keep), len(v))
     return v.first(np.sum(v.x >= v.x[k - 1]) if s.top_k_ties == "keep" else k, s)
 
 

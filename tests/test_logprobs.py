@@ -137,13 +137,21 @@ def test_an_out_that_cannot_hold_the_result_is_refused(out):
 
 
 @each_function
-@pytest.mark.parametrize(("place", "value"), [(0, np.nan), (69, np.nan), (slice(None), -np.inf)])
-def test_a_row_with_nan_or_no_token_is_reported(isa, function, place, value):
+@pytest.mark.parametrize("place", [0, 69])
+def test_a_row_with_nan_is_reported(isa, function, place):
     logits = LOGITS[0].copy()
-    logits[1, place] = value
+    logits[1, place] = np.nan
     with pytest.raises(pydecode.LogitsError, match="row 1") as error:
         function(logits)
     assert list(error.value.rows) == [1]
+
+
+def test_a_row_with_no_token_has_a_sum_of_zero_but_no_distribution(isa):
+    logits = [[0, 0], [-np.inf, -np.inf]]
+    assert pydecode.logsumexp(logits)[1] == -np.inf
+    for function in pydecode.log_softmax, pydecode.entropy, lambda x: pydecode.top_logprobs(x, 1):
+        with pytest.raises(pydecode.LogitsError, match="row 1"):
+            function(logits)
 
 
 @each_function

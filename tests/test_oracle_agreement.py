@@ -1,6 +1,7 @@
 """The package against the float64 oracle, on every instruction set and on 1 and 2 threads."""
 
 import os
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -12,12 +13,13 @@ from tests import backends, oracle, workloads
 
 FULL = os.environ.get("PYDECODE_TEST_FULL") == "1"
 ROWS = 8
+DRAWS_PER_ROW = 6
 
-# Size: its vocabularies, and how many rows to compare for each shape of logits.
+# Size: its vocabularies, and how many draws to compare for each shape of logits.
 SIZES = {
-    "small": ((1, 2, 3, 7, 31, 33, 63, 64, 65, 127, 128, 129, 257), 5000 if FULL else 160),
-    "medium": ((511, 1000, 1024, 2049, 4097, 8191), 3200 if FULL else 64),
-    "large": ((32_000, 50_257, 65_537, 151_936, 250_002, 262_144), 200 if FULL else 6),
+    "small": ((1, 2, 3, 7, 31, 33, 63, 64, 65, 127, 128, 129, 257), 6000 if FULL else 400),
+    "medium": ((511, 1000, 1024, 2049, 4097, 8191), 2400 if FULL else 180),
+    "large": ((32_000, 50_257, 65_537, 151_936, 250_002, 262_144), 180 if FULL else 18),
 }
 
 
@@ -37,13 +39,14 @@ class Batch:
         self.logits = logits
         self.mask = workloads.mask(rng, *logits.shape)
         self.pad = (lambda rows: workloads.padded(rng, rows)) if rng.random() < 0.5 else list
-        self.settings, self.inputs, self.expected = [], [], {}
+        self.settings, self.configs, self.inputs, self.expected = [], [], [], {}
         for index, row in enumerate(logits):
             pool = workloads.token_pool(rng, row)
             settings = workloads.settings(rng, pool)
             inputs = {name: workloads.history(rng, pool) for name in ("prompt", "generated")}
             inputs |= {name: workloads.uint64(rng) for name in ("seed", "stream", "step")}
             self.settings.append(settings)
+            self.configs.append(pydecode.SamplingConfig(**settings))
             self.inputs.append(inputs)
             mask = None if self.mask is None else self.mask[index]
             try:
@@ -55,7 +58,7 @@ class Batch:
         columns = {name: [self.inputs[r][name] for r in rows] for name in self.inputs[0]}
         return columns | {
             "logits": self.logits[rows],
-            "config": [pydecode.SamplingConfig(**self.settings[r]) for r in rows],
+            "config": [self.configs[r] for r in rows],
             "mask": None if self.mask is None else self.mask[rows],
             "prompt": self.pad(columns["prompt"]),
             "generated": self.pad(columns["generated"]),
@@ -76,10 +79,12 @@ class Batch:
         if not rows:
             return 0
         arguments = self.arguments(rows)
-        wanted = [self.expected[r].token for r in rows]
+        steps = [[step ^ n for step in arguments["step"]] for n in range(DRAWS_PER_ROW)]
+        wanted = [[self.expected[r].token_at(s[i]) for s in steps] for i, r in enumerate(rows)]
+        repeated = self.arguments(rows * DRAWS_PER_ROW) | {"step": list(chain(*steps))}
         for isa, threads in backends.ALL:
             with backends.use(isa, threads):
-                tokens = pydecode.sample(**arguments)
+                tokens = pydecode.sample(**repeated).reshape(DRAWS_PER_ROW, -1).T.tolist()
                 probs, processed = pydecode.probs(**arguments), pydecode.process(**arguments)
             for place, r in enumerate(rows):
                 note = f"{isa}, {threads} threads, {self.logits.dtype}{self.logits.shape}, "
@@ -88,7 +93,7 @@ class Batch:
                 if not np.allclose(probs[place], self.expected[r].probs, rtol=2e-6, atol=1e-37):
                     assert_allclose(probs[place], self.expected[r].probs, 2e-6, 1e-37, err_msg=note)
                 check_processed(processed[place], self.expected[r], note)
-        return len(rows)
+        return len(rows) * DRAWS_PER_ROW
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -110,7 +115,7 @@ def test_tokens_from_a_real_model_equal_the_oracles(real_logits, dtype, record_p
     logits, _ = real_logits
     rng = np.random.default_rng(list(dtype.__name__.encode()))
     draws = 0
-    while draws < (500 if FULL else 14):
+    while draws < (240 if FULL else 30):
         draws += Batch(rng, rng.choice(logits, size=ROWS).astype(dtype)).check()
     record_property("draws", draws)
 

@@ -229,6 +229,15 @@ def test_accepting_eos_finishes_a_row_and_rewinding_reopens_it():
     assert sampler.step(favouring(8, 9)).tolist() == [8, 9]
 
 
+def test_an_accepted_id_outside_the_logits_fails_the_next_step_until_it_is_rewound():
+    sampler = Sampler(prompt=PROMPTS, seed=1)
+    sampler.accept([1, 2, 90])
+    with pytest.raises(ValueError, match=r"90.*vocabulary"):
+        sampler.step(LOGITS)
+    sampler.rewind(1)
+    assert_array_equal(sampler.step(LOGITS), pydecode.sample(LOGITS, prompt=PROMPTS, seed=1))
+
+
 def test_max_new_tokens_finishes_rows_and_places_the_forced_eos():
     sampler = Sampler(
         prompt=[[1], [2]],
@@ -332,7 +341,7 @@ FAILURES = {
     "kind": (ValueError, "kind", lambda s: s.step_with_logprobs(LOGITS, kind="cooked")),
     "top": (ValueError, "top", lambda s: s.step_with_logprobs(LOGITS, top=-1)),
     "accept_too_few": (ValueError, "tokens", lambda s: s.accept([1, 2])),
-    "accept_outside": (ValueError, "90", lambda s: s.accept([1, 2, 90])),
+    "accept_outside": (ValueError, "vocab", lambda s: s.accept([1, 2, 2**24])),
     "accept_floats": (TypeError, "tokens", lambda s: s.accept([1, 2, 0.5])),
     "rewind_too_far": (ValueError, "rewind|n ", lambda s: s.rewind([1, 1, 3])),
     "rewind_negative": (ValueError, "-1", lambda s: s.rewind(-1)),
@@ -342,7 +351,7 @@ FAILURES = {
     "select_streams": (ValueError, "stream", lambda s: s.select([0, 0, 1], stream=[1, 2])),
     "add_setting": (ValueError, "top_p", lambda s: s.add(prompt=[[1]], top_p=2)),
     "add_shapes": (ValueError, "generated", lambda s: s.add(prompt=[[1]], generated=[[1], [2]])),
-    "add_outside": (ValueError, "90", lambda s: s.add(prompt=[[1], [90]])),
+    "add_outside": (ValueError, "vocab", lambda s: s.add(prompt=[[1], [2**24]])),
 }
 
 

@@ -61,26 +61,34 @@ class Row:
         state=None,
         **settings,
     ):
-        s = with_defaults(settings)
+        self._settings = s = with_defaults(settings)
+        self._state = state
         past = Past(unpadded(prompt), unpadded(generated), last_step)
         self.seed = seed
         self.stream = default_streams([prompt])[0] if stream is None else stream
         self.step = len(past.generated) if step is None else step
         self.edited = edited(logits, s, past, mask)
-        v = ranked(self.edited)
-        if s.xtc_probability:
-            v.xtc_fires = xtc_coin(seed, self.stream, self.step) < s.xtc_probability
-        self.survivors, self._advance = run_last_stage(run_stages(v, s), s, state)
-        self.probs = self._spread(self.survivors.p, 0)
+        self.survivors, self._advance = self._stages(self.step)
+        self.probs = self.survivors.spread(self.survivors.p, 0)
 
-    def _spread(self, values, elsewhere):
-        row = np.full(self.survivors.vocab, elsewhere, np.float64)
-        row[self.survivors.ids] = values
-        return row
+    @np.errstate(over="ignore")
+    def _stages(self, step):
+        s, v = self._settings, ranked(self.edited)
+        if s.xtc_probability:
+            v.xtc_fires = xtc_coin(self.seed, self.stream, step) < s.xtc_probability
+        return run_last_stage(run_stages(v, s), s, self._state)
+
+    def token_at(self, step):
+        """Draw on another step's noise. Only XTC's coin makes the distribution depend on it."""
+        p = self.probs
+        if self._settings.xtc_probability:
+            v, _ = self._stages(step)
+            p = v.spread(v.p, 0)
+        return draw(p, self.seed, self.stream, step)
 
     @property
     def token(self):
-        return draw(self.probs, self.seed, self.stream, self.step)
+        return self.token_at(self.step)
 
     @property
     def next_state(self):
@@ -91,7 +99,7 @@ class Row:
         """Divide by the temperature, with or without the maximum subtracted first."""
         v = self.survivors
         x = (v.x - v.x[0] if shift else v.x) / (v.temperature or 1)
-        return self._spread(x, -np.inf).astype(np.float32)
+        return v.spread(x, -np.inf).astype(np.float32)
 
     @property
     def processed(self):

@@ -29,6 +29,11 @@ class Survivors:
     def p(self):
         return np.exp(self.log_p)
 
+    def spread(self, values, elsewhere):
+        row = np.full(self.vocab, elsewhere, np.float64)
+        row[self.ids] = values
+        return row
+
     def only(self, ranks):
         return replace(self, ids=self.ids[ranks], x=self.x[ranks])
 

@@ -141,6 +141,19 @@ def test_each_row_ends_for_its_own_reason():
     assert type(results[0][0].tokens[0]) is int
 
 
+def test_a_row_that_fills_the_context_ends_alone():
+    model = Stateful()
+    model.context_length = 4
+    prompts = [[1, 2, 3], [4], [1, 2, 3, 4]]
+    assert endings(pydecode.generate(model, prompts, max_new_tokens=2, seed=1)) == [
+        (rollout([1, 2, 3], 1, seed=1), "context"),
+        (rollout([4], 2, seed=1), "length"),
+        ([], "context"),
+    ]
+    with pytest.raises(ValueError, match="context"):
+        pydecode.generate(model, [[1] * 5], max_new_tokens=2)
+
+
 def test_nothing_to_generate_gives_empty_results():
     assert pydecode.generate(toy, [], max_new_tokens=3) == []
     results = pydecode.generate(counter, [[1], [2]], max_new_tokens=[0, 1])

@@ -1,6 +1,5 @@
 """The package against the float64 oracle, on every instruction set and on 1 and 2 threads."""
 
-import os
 from itertools import chain
 
 import numpy as np
@@ -10,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pydecode
 from tests import backends, oracle, workloads
+from tests.workloads import FULL
 
-FULL = os.environ.get("PYDECODE_TEST_FULL") == "1"
 ROWS = 8
 DRAWS_PER_ROW = 6
 

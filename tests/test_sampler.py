@@ -1,7 +1,7 @@
 """Sampler: each method, alone and in random sequences against a model built on the oracle."""
 
 import copy
-import pickle
+import FULL, pickle
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pydecode
 from pydecode import LogitsError, Sampler, SamplingConfig
 from tests import oracle, workloads
-from tests.workloads import pick
+from tests.workloads import FULL, pick
 
 LOGITS = np.random.default_rng(0).normal(size=(3, 90)).astype(np.float32)
 PROMPTS = [[1, 2], [3], [1, 2]]
@@ -136,7 +136,7 @@ class Twins:
         self.sampler = revive(self.sampler)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(300 if FULL else 25))
 def test_any_sequence_of_operations_equals_the_model(seed):
     rng = np.random.default_rng(seed)
     twins = Twins(rng)

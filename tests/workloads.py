@@ -1,8 +1,11 @@
 """Seeded random logits, histories, masks and settings."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 
+FULL = os.environ.get("PYDECODE_TEST_FULL") == "1"
 DTYPES = (np.float32, np.float16, ml_dtypes.bfloat16, np.float64)
 
 

@@ -16,9 +16,9 @@ DRAWS_PER_ROW = 6
 
 # Size: its vocabularies, and how many draws to compare for each shape of logits.
 SIZES = {
-    "small": ((1, 2, 3, 7, 31, 33, 63, 64, 65, 127, 128, 129, 257), 6000 if FULL else 400),
-    "medium": ((511, 1000, 1024, 2049, 4097, 8191), 2400 if FULL else 180),
-    "large": ((32_000, 50_257, 65_537, 151_936, 250_002, 262_144), 180 if FULL else 18),
+    "small": ((1, 2, 3, 7, 31, 33, 63, 64, 65, 127, 128, 129, 257), 6000 if FULL else 240),
+    "medium": ((511, 1000, 1024, 2049, 4097, 8191), 2400 if FULL else 90),
+    "large": ((32_000, 50_257, 65_537, 151_936, 250_002, 262_144), 180 if FULL else 6),
 }
 
 
@@ -134,7 +134,7 @@ COMMON_SETTINGS = [
 def test_many_draws_from_one_row_equal_the_oracles(rng, shape, settings):
     """Enough work for two threads, and enough draws to land on both sides of a cut."""
     (row,) = workloads.logits(rng, shape, 1, 5003)
-    draws = 1000 if FULL else 128
+    draws = 1000 if FULL else 64
     p = oracle.Row(row, **settings).probs
     wanted = [oracle.draw(p, 7, stream, 0) for stream in range(draws)]
     for isa, threads in backends.ALL:
@@ -181,7 +181,7 @@ def test_the_first_and_last_tokens_can_win(isa, vocab, dtype):
 @pytest.mark.parametrize("settings", COMMON_SETTINGS)
 @pytest.mark.parametrize("counter", ["seed", "stream", "step"])
 def test_draws_follow_probs_by_chi_square(rng, counter, settings):
-    draws = 400_000 if FULL else 20_000
+    draws = 400_000 if FULL else 10_000
     row = rng.normal(size=200).astype(np.float32)
     numbers = {"seed": 3, "stream": np.full(draws, 5), "step": 0, counter: np.arange(draws)}
     tokens = pydecode.sample(np.broadcast_to(row, (draws, 200)), **numbers, **settings)

@@ -1,7 +1,7 @@
 """Sampler: each method, alone and in random sequences against a model built on the oracle."""
 
 import copy
-import FULL, pickle
+import pickle
 from dataclasses import dataclass, field
 
 import numpy as np

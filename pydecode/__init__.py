@@ -5,6 +5,7 @@ from types import ModuleType
 
 from pydecode import _extension  # noqa: F401  (first, to explain a missing build)
 from pydecode._version import __version__
+from pydecode.beam import BeamSearch
 from pydecode.config import SamplingConfig
 from pydecode.errors import LogitsError
 from pydecode.logprobs import entropy, log_softmax, logsumexp, token_logprobs, top_logprobs
@@ -15,6 +16,7 @@ from pydecode.sampler import Sampler
 from pydecode.sampling import probs, process, sample
 
 __all__ = [
+    "BeamSearch",
     "Generation",
     "LogitsError",
     "Sampler",

@@ -103,6 +103,15 @@ def without_version(stored: Any, newest: int, what: str) -> dict[str, Any]:
     return rest
 
 
+@contextlib.contextmanager
+def damaged(what: str) -> Iterator[None]:
+    """Turn whatever goes wrong while reading a pickled state into one clear error."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"the stored state of this {what} is damaged: {error}") from None
+
+
 def read_pretrained(model: FilePath, hub_options: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
     """Return a model's generation settings, and their file. Older models have only config.json."""
     if Path(model).is_file():

@@ -1,77 +1,65 @@
 """Sampling as the decoding loop drives it: rows that fork at the start and leave when they end."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from pydecode._arrays import Array, is_tensor
-from pydecode._fields import as_ids
+from pydecode._fields import as_ids, token_sequences
+from pydecode._reporting import Reporting
+from pydecode._scalars import integer
 from pydecode._streams import sample_streams
 from pydecode.config import SamplingConfig
-from pydecode.results import FinishReason, Generation, Token
+from pydecode.results import FinishReason, Generation, StopFn, Token
 from pydecode.sampler import Sampler
-
-StopFn = Callable[[int, list[int]], bool]
-
-
-@dataclasses.dataclass(frozen=True)
-class Reporting:
-    """Which logprobs a call asks for."""
-
-    kind: str | None
-    top: int
 
 
 @dataclasses.dataclass
 class _Sample:
     prompt: int
     index: int
-    reason: FinishReason | None
+    reason: FinishReason | None = None
     tokens: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     tops: list[dict[int, float]] = dataclasses.field(default_factory=list)
 
 
 class SamplingSearch:
-    """`samples` independent rows for each prompt. The first step takes logits for each prompt."""
+    """Independent samples of each prompt, with the interface of `BeamSearch`."""
 
     def __init__(
         self,
         prompts: list[Array],
         configs: list[SamplingConfig],
         *,
-        samples: int,
-        limits: list[int],
-        seeds: Array,
-        streams: Array,
-        stop: Sequence[Sequence[int]],
+        max_new_tokens: list[int],
+        num_return_sequences: int,
+        seed: Array,
+        stream: Array,
+        stop: Any,
         stop_fn: StopFn | None,
-        reporting: Reporting,
+        logprobs: str | None,
+        top_logprobs: int,
     ) -> None:
+        samples = integer("num_return_sequences", num_return_sequences, 1, 2**24)
         self._prompts = prompts
-        self._limits = limits
+        self._limits = max_new_tokens
         self._eos = [set(as_ids(config.eos_token_id)) for config in configs]
-        self._stop = [list(sequence) for sequence in stop]
+        self._stop = [] if stop is None else list(map(list, token_sequences("stop", stop)))
         self._stop_fn = stop_fn
-        self._reporting = reporting
-        self._samples = [
-            [_Sample(prompt, index, None if limit else "length") for index in range(samples)]
-            for prompt, limit in enumerate(limits)
-        ]
-        self._live = [row for rows in self._samples for row in rows if row.reason is None]
+        self._reporting = Reporting.checked(logprobs, top_logprobs)
+        self._samples = [[_Sample(i, j) for j in range(samples)] for i in range(len(prompts))]
+        self._live = [row for rows in self._samples for row in rows]
         owners = self.prompt_indices()
-        running = np.flatnonzero(limits)
         # The model's row that each live row reads, while some still share one.
-        self._sources = np.searchsorted(running, owners) if samples > 1 else None
+        self._sources = owners if samples > 1 else None
         self._sampler = Sampler(
             [configs[owner] for owner in owners],
             prompt=[prompts[owner] for owner in owners],
-            seed=seeds[owners],
-            stream=sample_streams(streams[running], samples),
-            max_new_tokens=[limits[owner] for owner in owners],
+            seed=seed[owners],
+            stream=sample_streams(stream, samples),
+            max_new_tokens=[max_new_tokens[owner] for owner in owners],
         )
         self.events: list[Token] = []
 
@@ -133,14 +121,8 @@ class SamplingSearch:
 
     def results(self) -> list[list[Generation]]:
         """Return each prompt's samples."""
-        return [[self._generation(row) for row in rows] for rows in self._samples]
-
-    def _generation(self, row: _Sample) -> Generation:
-        asked = self._reporting.kind is not None
-        return Generation(
-            tokens=row.tokens,
-            finish_reason=row.reason or "length",
-            logprobs=row.logprobs if asked else None,
-            logprob=math.fsum(row.logprobs) if asked else None,
-            top_logprobs=row.tops if self._reporting.top else None,
-        )
+        report = self._reporting.generation
+        return [
+            [report(row.tokens, row.reason or "length", row.logprobs, row.tops) for row in rows]
+            for rows in self._samples
+        ]

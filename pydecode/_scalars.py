@@ -63,6 +63,12 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
     raise error(f"{name} must be one of {allowed}, got {show(value)}.{suggest(value, choices)}")
 
 
+def check_callable(name: str, value: object) -> None:
+    """Refuse anything but a function or None."""
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function, got {show(value)}.")
+
+
 def nearest(word: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """Return the known name that a word most resembles, if any does."""
     matches = difflib.get_close_matches(str(word)[:100].lower(), list(known), 1, cutoff)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pydecode import _core
-from pydecode._arrays import Array
-from pydecode._fields import token_sequences
-from pydecode._sampling_search import Reporting, SamplingSearch, StopFn
-from pydecode._scalars import boolean, choice, integer, show
+from pydecode._arrays import Array, read_integers
+from pydecode._beam_options import BEAM_ONLY
+from pydecode._reporting import Reporting
+from pydecode._sampling_search import SamplingSearch
+from pydecode._scalars import boolean, check_callable, integer, plain, show
 from pydecode._settings import (
     Configs,
     RowSettings,
@@ -21,8 +21,9 @@ from pydecode._settings import (
 from pydecode._stepping import Model, Prompts, check_logits, stepped
 from pydecode._streams import default_streams, read_seed, unsigned
 from pydecode._tokens import token_rows
+from pydecode.beam import BeamSearch
 from pydecode.errors import LogitsError
-from pydecode.results import Generation, Token
+from pydecode.results import Generation, StopFn, Token
 
 MaskFn = Callable[[Array, list[Array]], Any]
 
@@ -48,16 +49,19 @@ def generate(
     config : SamplingConfig, or one per prompt, optional
     max_new_tokens : int, or one per prompt
     on_token : function, optional
-        Called with each event of `stream`.
+        Called with each event of `stream`. Beam search has none, and refuses it.
     **options
         Any setting, and the following.
 
     Other Parameters
     ----------------
+    num_beams : int
+        More than 1 runs a `BeamSearch`, whose other options are then accepted too.
     do_sample : bool, optional
-        False is greedy, and leaves aside the stages in `config`. By default it samples.
+        False is greedy or plain beam search, and leaves aside the stages in `config`. By default
+        it samples when `num_beams` is 1.
     num_return_sequences : int
-        How many results each prompt gets. Asking for more leaves the first ones as they were.
+        How many results each prompt gets. Asking for more samples leaves the first as they were.
     seed, stream : int, or one per prompt, optional
         As for `sample`.
     stop : list of token sequences, optional
@@ -85,11 +89,9 @@ def generate(
     >>> [(result.tokens, result.finish_reason) for [result] in results]
     [([1, 2, 3], 'length'), ([4], 'eos')]
     """
-    _check_callable("on_token", on_token)
-    run = _Run(model, prompts, config, max_new_tokens, **options)
-    for event in run.events():
-        if on_token is not None:
-            on_token(event)
+    run = _Run(model, prompts, config, max_new_tokens, on_token=on_token, **options)
+    for _ in run.steps():
+        pass
     return run.results()
 
 
@@ -110,16 +112,9 @@ def stream(
     1 None
     2 length
     """
-    on_token = options.pop("on_token", None)
-    _check_callable("on_token", on_token)
-    events = _Run(model, prompts, config, max_new_tokens, **options).events()
-    return events if on_token is None else _announced(events, on_token)
-
-
-def _announced(events: Iterator[Token], on_token: Callable[[Token], object]) -> Iterator[Token]:
-    for event in events:
-        on_token(event)
-        yield event
+    run = _Run(model, prompts, config, max_new_tokens, **options)
+    run.refuse_beams("stream")
+    return (event for events in run.steps() for event in events)
 
 
 class _Run:
@@ -142,13 +137,14 @@ class _Run:
         mask_fn: MaskFn | None = None,
         logprobs: str | None = None,
         top_logprobs: int = 0,
+        on_token: Callable[[Token], object] | None = None,
         **settings: Any,
     ) -> None:
-        integer("num_beams", num_beams, 1, 1)
-        _check_callable("stop_fn", stop_fn)
-        _check_callable("mask_fn", mask_fn)
+        for name, function in (("stop_fn", stop_fn), ("mask_fn", mask_fn), ("on_token", on_token)):
+            check_callable(name, function)
         self._model = stepped(model)
         self._mask_fn = mask_fn
+        self._on_token = on_token
         rows = token_rows("prompts", prompts)
         count = len(rows)
         numbers = {"max_new_tokens": unsigned("max_new_tokens", max_new_tokens)}
@@ -160,67 +156,104 @@ class _Run:
         if stream is None:
             numbers["stream"] = default_streams(self._prompts.identities, count, numbers["seed"])
 
+        beams = integer("num_beams", num_beams, 1, 2**31) > 1
+        sample = not beams if do_sample is None else boolean("do_sample", do_sample)
+        beam_options = _take_beam_options(settings, beams)
         configs = RowSettings(config, settings).configs(count)
-        if do_sample is not None and not boolean("do_sample", do_sample):
-            refuse_stage_keywords(settings, "with do_sample=False, which is greedy")
+        if not sample:
+            refuse_stage_keywords(settings, "in beam search" if beams else "in greedy search")
             configs = [without_stages(config).replace(temperature=0) for config in configs]
-        self._search = SamplingSearch(
-            self._prompts.histories,
-            configs if len(configs) == count else configs * count,
-            samples=integer("num_return_sequences", num_return_sequences, 1, 2**24),
-            limits=self._prompts.limits,
-            seeds=np.broadcast_to(numbers["seed"], count),
-            streams=np.broadcast_to(numbers["stream"], count),
-            stop=() if stop is None else token_sequences("stop", stop),
-            stop_fn=stop_fn,
-            reporting=_reporting(logprobs, top_logprobs),
-        )
 
-    def events(self) -> Iterator[Token]:
-        search = self._search
-        if search.done:
+        # The search sees only the prompts that have room for a token.
+        self._running = running = np.flatnonzero(self._prompts.limits)
+        histories = [self._prompts.histories[i] for i in running]
+        configs = [configs[i % len(configs)] for i in running]
+        shared: dict[str, Any] = {
+            "max_new_tokens": [self._prompts.limits[i] for i in running],
+            "num_return_sequences": num_return_sequences,
+            "seed": np.broadcast_to(numbers["seed"], count)[running],
+            "stream": np.broadcast_to(numbers["stream"], count)[running],
+            "stop": stop,
+            "stop_fn": stop_fn and (lambda index, tokens: stop_fn(int(running[index]), tokens)),
+            "logprobs": logprobs,
+            "top_logprobs": top_logprobs,
+        }
+        self._search: BeamSearch | SamplingSearch
+        empty = Reporting.checked(logprobs, top_logprobs).generation
+        if beams:
+            self._search = BeamSearch(
+                histories, configs, num_beams=num_beams, do_sample=sample, **shared, **beam_options
+            )
+            self._no_room = lambda: [empty([], "length", [], [], 0.0)]
+        else:
+            self._search = SamplingSearch(histories, configs, **shared)
+            samples = range(int(num_return_sequences))
+            self._no_room = lambda: [empty([], "length", [], []) for _ in samples]
+        if on_token is not None:
+            self.refuse_beams("on_token")
+
+    def refuse_beams(self, what: str) -> None:
+        if isinstance(self._search, BeamSearch):
+            raise ValueError(
+                f"{what} does not work with num_beams above 1: beam search knows its tokens only "
+                "at the end. Use generate() without on_token."
+            )
+
+    def steps(self) -> Iterator[list[Token]]:
+        """Take one step at a time, and yield its events."""
+        if self._search.done:
             return
-        inputs = [self._prompts.inputs[i] for i in np.unique(search.prompt_indices())]
+        inputs = [self._prompts.inputs[i] for i in self._running]
         logits = check_logits(self._model.start(inputs), len(inputs))
         while True:
             tokens, parents = self._step(logits)
-            for event in search.events:
-                yield event._replace(finish_reason=self._reason(event.prompt, event.finish_reason))
-            if search.done:
+            yield self._events()
+            if self._search.done:
                 return
             logits = check_logits(self._model.advance(tokens, parents), len(tokens))
 
     def _step(self, logits: Any) -> tuple[Array, Array]:
-        search = self._search
-        mask = self._mask_fn and self._mask_fn(search.prompt_indices(), search.sequences())
+        search, running = self._search, self._running
+        mask = self._mask_fn and self._mask_fn(running[search.prompt_indices()], search.sequences())
         try:
-            return search.step(logits, mask)
+            tokens, parents = search.step(logits, mask)
         except LogitsError as error:
-            prompts = search.prompt_indices()[error.rows].tolist()
+            prompts = running[search.prompt_indices()[error.rows]].tolist()
             error.add_note(f"The live rows {show(error.rows)} belong to prompts {show(prompts)}.")
             raise
+        return read_integers("tokens", tokens), read_integers("parents", parents)
+
+    def _events(self) -> list[Token]:
+        events = []
+        for event in self._search.events if isinstance(self._search, SamplingSearch) else ():
+            prompt = int(self._running[event.prompt])
+            reason = self._reason(prompt, event.finish_reason)
+            events.append(event._replace(prompt=prompt, finish_reason=reason))
+            if self._on_token is not None:
+                self._on_token(events[-1])
+        return events
 
     def _reason(self, prompt: int, reason: Any) -> Any:
         return "context" if reason == "length" and self._prompts.cut_by_context[prompt] else reason
 
     def results(self) -> list[list[Generation]]:
+        found = dict(zip(self._running.tolist(), self._search.results(), strict=True))
         return [
             [
-                dataclasses.replace(g, finish_reason=self._reason(i, g.finish_reason))
-                for g in results
+                dataclasses.replace(
+                    result, finish_reason=self._reason(prompt, result.finish_reason)
+                )
+                for result in (found[prompt] if prompt in found else self._no_room())
             ]
-            for i, results in enumerate(self._search.results())
+            for prompt in range(len(self._prompts.inputs))
         ]
 
 
-def _reporting(logprobs: Any, top_logprobs: Any) -> Reporting:
-    top = integer("top_logprobs", top_logprobs, 0, _core.MAX_VOCAB)
-    if logprobs is None and top:
-        raise ValueError("top_logprobs needs logprobs='raw' or logprobs='processed'.")
-    kind = None if logprobs is None else choice("logprobs", logprobs, ("raw", "processed"))
-    return Reporting(kind, top)
-
-
-def _check_callable(name: str, value: object) -> None:
-    if value is not None and not callable(value):
-        raise TypeError(f"{name} must be a function, got {show(value)}.")
+def _take_beam_options(settings: dict[str, Any], beams: bool) -> dict[str, Any]:
+    """Remove the options that only beam search has, and refuse them if there is none."""
+    taken = {name: plain(settings.pop(name)) for name in BEAM_ONLY if name in settings}
+    options = {name: value for name, value in taken.items() if value is not None}
+    for name, value in options.items():
+        if not beams and value != BEAM_ONLY[name]:
+            raise ValueError(f"{name}={show(value)} is for beam search: pass num_beams above 1.")
+    return options

@@ -1,9 +1,12 @@
 """What the samplers and the decoding loop return."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["eos", "stop", "length", "context"]
+# Given a prompt's index and the generated tokens, says whether the sequence ends there.
+StopFn = Callable[[int, list[int]], bool]
 
 
 class Step(NamedTuple):

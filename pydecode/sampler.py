@@ -10,7 +10,7 @@ import numpy as np
 
 from pydecode import _core
 from pydecode._arrays import NATIVE_FLOATS, Array, like, read_integers, read_logits, read_mask
-from pydecode._config_files import without_version
+from pydecode._config_files import damaged, without_version
 from pydecode._rows import NO_LIMIT, SEED, STREAM, RowPlan
 from pydecode._scalars import choice, integer
 from pydecode._settings import Configs, RowSettings, check_counts, compiled
@@ -293,7 +293,7 @@ class Sampler:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = without_version(state, FORMAT_VERSION, "this Sampler")
-        try:
+        with damaged("Sampler"):
             configs = [state["config"], *state["configs"]]
             count = len(configs) - 1
             lists = ("prompts", "generated", "numbers", "finished")
@@ -314,8 +314,6 @@ class Sampler:
             }
             stream = state["stream"]
             stream = None if stream is None else integer("stream", stream, 0, UINT64_MAX)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"the stored state of this Sampler is damaged: {error}") from None
         self.__dict__.update(
             numbers, _lock=threading.RLock(), _rows=rows, _config=configs[0], _stream=stream
         )

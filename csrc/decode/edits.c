@@ -33,6 +33,21 @@ static pd_status add_biases(pd_view *view, pd_row *row)
     return PD_OK;
 }
 
+/* Hamming diversity (Vijayakumar et al. 2016). */
+static pd_status avoid_rivals(pd_view *view, pd_row *row)
+{
+    const pd_tokens tokens = row->rivals ? row->rivals->tokens : (pd_tokens){0};
+    for (size_t i = 0; i < tokens.count && (size_t)tokens.ids[i] < view->vocab;) {
+        const int32_t token = tokens.ids[i];
+        float count = 0;
+        for (; i < tokens.count && tokens.ids[i] == token; i++) {
+            count++;
+        }
+        pd_view_set(view, token, pd_view_get(view, token) - row->rivals->penalty * count);
+    }
+    return PD_OK;
+}
+
 static size_t scope_start(const pd_row *row, size_t scope)
 {
     const size_t start = scope == PD_SCOPE_GENERATED ? row->history.prompt_length : 0;
@@ -191,6 +206,7 @@ static const struct {
     pd_status (*apply)(pd_view *view, pd_row *row);
 } edits[] = {
     {"logit_bias", add_biases},
+    {"diversity_penalty", avoid_rivals},
     {"penalties", apply_penalties},
     {"no_repeat_ngram_size", ban_repeated_ngrams},
     {"bad_words_ids", ban_bad_words},

@@ -2,6 +2,8 @@
 
 #include <float.h>
 
+#include "decode/heap.h"
+
 #define LOG2_E 1.4426950408889634
 #define LOG2_BLOCK 6
 
@@ -11,31 +13,18 @@ typedef struct {
     float bar; /* a token whose bound from the kernel is lower cannot get in */
 } podium;
 
-static bool beats(pd_runner a, pd_runner b)
+static bool beats(const pd_runner *a, const pd_runner *b)
 {
-    return a.score > b.score || (a.score == b.score && a.token < b.token);
+    return a->score > b->score || (a->score == b->score && a->token < b->token);
 }
 
 static void offer(podium *best, pd_runner runner)
 {
     pd_runner *heap = best->heap;
-    size_t at = 0;
-    if (best->count < best->places) {
-        for (at = best->count++; at > 0 && beats(heap[(at - 1) / 2], runner); at = (at - 1) / 2) {
-            heap[at] = heap[(at - 1) / 2];
-        }
-    } else if (beats(runner, heap[0])) {
-        for (size_t child = 1; child < best->count; at = child, child = 2 * at + 1) {
-            child += child + 1 < best->count && beats(heap[child], heap[child + 1]);
-            if (!beats(runner, heap[child])) {
-                break;
-            }
-            heap[at] = heap[child];
-        }
-    } else {
+    if (best->count == best->places && !beats(&runner, heap)) {
         return;
     }
-    heap[at] = runner;
+    PD_HEAP_OFFER(heap, best->count, best->places, runner, beats);
     if (best->count == best->places) {
         double bar = heap[0].score * LOG2_E;
         best->bar = (float)fmax(bar - PD_BOUND_ERROR - 1e-6 * fabs(bar), -FLT_MAX);
@@ -64,8 +53,9 @@ static void run_tokens(const pd_race *race, const open_block *open, uint64_t pla
         if (open->bounds[place] >= best->bar && pd_key(value, token) >= race->lowest) {
             double noise = exponential(race->band->view->scratch->words[open->block]) / 64 +
                            (place == open->luckiest ? 0 : exponential(open->words[place]));
-            offer(best,
-                  (pd_runner){pd_band_log_weight(race->band, value) - log(noise), token, value});
+            const double log_noise = log(noise);
+            const double score = pd_band_log_weight(race->band, value) - log_noise;
+            offer(best, (pd_runner){score, log_noise, token, value});
         }
     }
 }

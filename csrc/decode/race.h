@@ -10,6 +10,7 @@
 
 typedef struct {
     double score; /* ln(weight / E): the highest wins, and the lowest id on a tie */
+    double log_noise;
     int32_t token;
     float value;
 } pd_runner;

@@ -5,8 +5,15 @@
 #include "decode/history.h"
 #include "kernels/philox.h"
 
+/* In diverse beam search, the tokens that earlier groups chose in this step, in ascending order. */
+typedef struct {
+    pd_tokens tokens;
+    float penalty;
+} pd_rivals;
+
 typedef struct {
     const pd_settings *settings; /* not owned */
+    const pd_rivals *rivals;     /* not owned; usually NULL */
     pd_history history;
     uint64_t seed, stream;
     uint64_t first_step; /* the step is this plus the number of generated tokens */

@@ -195,6 +195,16 @@ float pd_view_get(const pd_view *view, int32_t token)
     return pd_view_block(view, (size_t)token / PD_BLOCK, buffer)[token % 64];
 }
 
+float pd_view_unedited(const pd_view *view, int32_t token)
+{
+    const size_t size = pd_dtype_size(view->dtype);
+    float block[PD_BLOCK] = {0};
+    float values[PD_BLOCK];
+    memcpy(block, view->data + (size_t)token * size, size);
+    view->kernels->load(block, view->dtype, UINT64_MAX, values);
+    return view->shifted ? values[0] - view->shift_top - view->shift_offset : values[0];
+}
+
 float pd_view_top(const pd_view *view)
 {
     return view->kernels->max(view->maxima, view->padded_blocks);

@@ -50,6 +50,8 @@ const float *pd_view_block(const pd_view *view, size_t block, float *buffer);
 /* Whether these blocks are just as the caller keeps them, and so follow each other in memory. */
 bool pd_view_is_plain(const pd_view *view, size_t first, size_t count);
 float pd_view_get(const pd_view *view, int32_t token);
+/* A token's value before the mask and the edits. */
+float pd_view_unedited(const pd_view *view, int32_t token);
 float pd_view_top(const pd_view *view);
 /* The lowest id whose value is at least `low`. There must be one. */
 int32_t pd_view_first(const pd_view *view, float low);

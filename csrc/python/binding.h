@@ -27,8 +27,8 @@ typedef struct {
     PyObject *config;
 } py_settings;
 
-extern PyType_Spec py_settings_spec, py_rows_spec;
-extern PyTypeObject *py_settings_type;
+extern PyType_Spec py_settings_spec, py_rows_spec, py_search_spec;
+extern PyTypeObject *py_settings_type, *py_rows_type;
 /* Its arguments are a list of (row, status, token, cause), and the size of the vocabulary. */
 extern PyObject *py_row_failure;
 
@@ -46,6 +46,8 @@ PyArrayObject *py_vector(PyObject *object, int type, Py_ssize_t length);
 /* The caller frees the ids, after a failure too. */
 bool py_read_tokens(PyObject *object, pd_tokens *tokens);
 bool py_read_sequences(PyObject *object, pd_sequences *sequences);
+/* The same, and none may be empty. */
+bool py_read_phrases(PyObject *object, pd_sequences *phrases);
 PyObject *py_token_array(const int32_t *ids, size_t count);
 /* Item `index` of a list of Settings, or its only item. Borrowed. */
 const pd_settings *py_settings_at(PyObject *list, size_t index);

@@ -69,6 +69,15 @@ bool py_read_sequences(PyObject *object, pd_sequences *sequences)
     return ok;
 }
 
+bool py_read_phrases(PyObject *object, pd_sequences *phrases)
+{
+    bool ok = py_read_sequences(object, phrases);
+    for (size_t i = 0; ok && i < phrases->count; i++) {
+        ok = phrases->items[i].count > 0 || py_fail(PyExc_ValueError, "a token sequence is empty");
+    }
+    return ok;
+}
+
 PyObject *py_token_array(const int32_t *ids, size_t count)
 {
     npy_intp length = (npy_intp)count;

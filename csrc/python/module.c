@@ -3,6 +3,7 @@
 #include "python/binding.h"
 
 #include "batch/threads.h"
+#include "beam/search.h"
 #include "kernels/blas.h"
 
 PyObject *py_row_failure;
@@ -101,12 +102,14 @@ static bool fill_module(PyObject *module)
 {
     py_row_failure = PyErr_NewException("pydecode._core.RowError", NULL, NULL);
     py_settings_type = py_row_failure ? add_type(module, &py_settings_spec) : NULL;
-    return py_settings_type && add_type(module, &py_rows_spec) &&
+    py_rows_type = py_settings_type ? add_type(module, &py_rows_spec) : NULL;
+    return py_rows_type && add_type(module, &py_search_spec) &&
            PyModule_AddFunctions(module, py_softmax_functions) == 0 &&
            PyModule_AddObjectRef(module, "RowError", py_row_failure) == 0 &&
            PyModule_AddObjectRef(module, "OPENMP", pd_has_openmp() ? Py_True : Py_False) == 0 &&
            PyModule_AddIntConstant(module, "STREAM_VERSION", PD_STREAM_VERSION) == 0 &&
            PyModule_AddIntConstant(module, "MAX_THREADS", PD_MAX_THREADS) == 0 &&
+           PyModule_AddIntConstant(module, "MAX_BEAMS", PD_MAX_BEAMS) == 0 &&
            PyModule_AddIntConstant(module, "MAX_VOCAB", (long)PD_MAX_VOCAB) == 0 &&
            PyModule_AddIntConstant(module, "MAX_HISTORY", (long)PD_MAX_HISTORY) == 0;
 }

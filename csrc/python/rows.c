@@ -10,7 +10,9 @@ enum {
     COLUMNS
 };
 
-bool py_fill_row(pd_row *row, const pd_settings *settings, pd_tokens prompt)
+PyTypeObject *py_rows_type;
+
+static bool start_row(pd_row *row, const pd_settings *settings, pd_tokens prompt)
 {
     *row = (pd_row){.settings = settings, .limit = SIZE_MAX};
     if (!settings) {
@@ -27,18 +29,19 @@ bool py_fill_row(pd_row *row, const pd_settings *settings, pd_tokens prompt)
     return true;
 }
 
-void py_clear_row(pd_row *row)
+bool py_copy_row(pd_row *copy, const pd_row *row)
 {
-    pd_row_free(row);
-    if (row->settings) {
-        Py_DECREF(py_settings_owner(row->settings));
-    }
+    Py_INCREF(py_settings_owner(row->settings));
+    return py_check(pd_row_copy(copy, row));
 }
 
-static void free_rows(pd_row *rows, size_t count)
+void py_free_rows(pd_row *rows, size_t count)
 {
     for (size_t i = 0; rows && i < count; i++) {
-        py_clear_row(&rows[i]);
+        pd_row_free(&rows[i]);
+        if (rows[i].settings) {
+            Py_DECREF(py_settings_owner(rows[i].settings));
+        }
     }
     free(rows);
 }
@@ -55,7 +58,7 @@ static bool fill_rows(pd_row *rows, size_t count, PyObject *settings, pd_sequenc
     for (size_t i = 0; i < count; i++, table += COLUMNS) {
         pd_row *row = &rows[i];
         const pd_tokens tokens = tokens_of_row(generated, i);
-        if (!py_fill_row(row, py_settings_at(settings, i), tokens_of_row(prompts, i)) ||
+        if (!start_row(row, py_settings_at(settings, i), tokens_of_row(prompts, i)) ||
             !py_check(pd_row_reserve(row, tokens.count))) {
             return false;
         }
@@ -104,7 +107,7 @@ static PyObject *rows_extend(PyObject *object, PyObject *args)
                     py_read_sequences(given[1], &generated) &&
                     fill_rows(rows, count, settings, prompts, generated, PyArray_DATA(table)) &&
                     append_rows((py_rows *)object, rows, count);
-    free_rows(rows, ok ? 0 : count);
+    py_free_rows(rows, ok ? 0 : count);
     pd_sequences_free(&prompts);
     pd_sequences_free(&generated);
     Py_XDECREF((PyObject *)table);
@@ -210,11 +213,7 @@ static bool copy_forks(const py_rows *self, const uint64_t *sources, size_t coun
         }
         if (!first_use[sources[i]]) {
             first_use[sources[i]] = i + 1;
-            continue;
-        }
-        const pd_status status = pd_row_copy(&rows[i], &self->rows[sources[i]]);
-        Py_INCREF(py_settings_owner(rows[i].settings));
-        if (!py_check(status)) {
+        } else if (!py_copy_row(&rows[i], &self->rows[sources[i]])) {
             return false;
         }
     }
@@ -256,7 +255,7 @@ static PyObject *rows_select(PyObject *object, PyObject *args)
         rows = old.rows;
         count = old.count;
     }
-    free_rows(rows, count);
+    py_free_rows(rows, count);
     free(first_use);
     Py_XDECREF((PyObject *)sources);
     Py_XDECREF((PyObject *)streams);
@@ -325,7 +324,7 @@ static Py_ssize_t rows_length(PyObject *object)
 
 static void rows_dealloc(PyObject *object)
 {
-    free_rows(((py_rows *)object)->rows, ((py_rows *)object)->count);
+    py_free_rows(((py_rows *)object)->rows, ((py_rows *)object)->count);
     py_free_object(object);
 }
 

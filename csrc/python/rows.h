@@ -18,9 +18,9 @@ static inline bool py_is_idle(bool busy)
                             "up this one. Give each thread its own, or guard it with a lock.");
 }
 
-/* A row that holds a reference to its settings. py_clear_row frees it, after a failure too. */
-bool py_fill_row(pd_row *row, const pd_settings *settings, pd_tokens prompt);
-void py_clear_row(pd_row *row);
+/* Each row holds a reference to its settings. Free a copy after a failure too. */
+bool py_copy_row(pd_row *copy, const pd_row *row);
+void py_free_rows(pd_row *rows, size_t count);
 
 PyObject *py_rows_draw(PyObject *object, PyObject *const *args, Py_ssize_t count);
 PyObject *py_rows_write(PyObject *object, PyObject *args);

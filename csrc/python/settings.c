@@ -23,15 +23,6 @@ static bool read_integer(PyObject *value, int64_t *out)
     return !PyErr_Occurred();
 }
 
-static bool read_words(PyObject *value, pd_sequences *out)
-{
-    bool ok = py_read_sequences(value, out);
-    for (size_t i = 0; ok && i < out->count; i++) {
-        ok = out->items[i].count > 0 || py_fail(PyExc_ValueError, "a token sequence is empty");
-    }
-    return ok;
-}
-
 static bool read_floats(PyObject *value, pd_floats *out)
 {
     PyArrayObject *array = py_vector(value, NPY_FLOAT32, -1);
@@ -79,7 +70,7 @@ static bool read_fields(PyObject *values, pd_settings *settings)
 #define READ_NUMBER(name) READ(read_number, name)
 #define READ_SIZE(name) READ(read_size, name)
 #define READ_TOKENS(name) READ(py_read_tokens, name)
-#define READ_SEQUENCES(name) READ(read_words, name)
+#define READ_SEQUENCES(name) READ(py_read_phrases, name)
 #define READ_FLOATS(name) READ(read_floats, name)
     PD_SETTINGS(READ_NUMBER, READ_SIZE, READ_TOKENS, READ_SEQUENCES, READ_FLOATS)
     READ(read_integer, pad_token_id)

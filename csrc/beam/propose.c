@@ -1,0 +1,289 @@
+/* One live beam's candidates, from its row of logits. */
+#include "beam/search.h"
+
+#include <float.h>
+#include <sched.h>
+
+#include "decode/distribution.h"
+#include "decode/edits.h"
+#include "decode/heap.h"
+#include "decode/race.h"
+#include "decode/stages.h"
+
+typedef struct {
+    const pd_search *search;
+    pd_group *group;
+    pd_row *row;
+    pd_view view;
+    pd_band band;
+    pd_candidate blank; /* what all this beam's candidates share */
+    double offset;      /* a token's log-probability, less its log-weight in the band */
+    const bool *met;    /* which forced words the beam holds */
+} proposal;
+
+static pd_status move_slot(const pd_search *search, const pd_group *group, pd_slot *slot,
+                           int32_t target)
+{
+    pd_history *history = &slot->row.history;
+    if (!slot->has_prompt) {
+        pd_row_free(&slot->row);
+        const pd_status status = pd_row_copy(&slot->row, group->origin);
+        if (status != PD_OK) {
+            return status;
+        }
+        slot->row.rivals = &group->rivals;
+        slot->node = PD_ROOT;
+        slot->has_prompt = true;
+    }
+    const size_t held = pd_history_generated(history);
+    const pd_status status = pd_history_reserve(history, search->steps - held + 1);
+    if (status != PD_OK) {
+        return status;
+    }
+    size_t shared = search->steps;
+    for (int32_t wanted = target; shared > held || wanted != slot->node; shared--) {
+        wanted = search->nodes[wanted].parent;
+        slot->node = shared > held ? slot->node : search->nodes[slot->node].parent;
+    }
+    pd_history_cut(history, history->prompt_length + shared);
+    /* The tree gives the missing tokens last first, so they are put in place before the pushes. */
+    int32_t *generated = history->tokens + history->prompt_length;
+    slot->node = target;
+    for (size_t depth = search->steps; depth > shared; target = search->nodes[target].parent) {
+        generated[--depth] = search->nodes[target].token;
+    }
+    while (shared < search->steps) {
+        pd_history_push(history, generated[shared++]);
+    }
+    return PD_OK;
+}
+
+/* The log-softmax is over the whole row, whatever the mask allows. */
+static pd_outcome open_logprobs(proposal *beam, pd_scratch *scratch, pd_logits logits, pd_mask mask)
+{
+    pd_outcome outcome = pd_view_open(&beam->view, scratch, logits, PD_NO_MASK);
+    if (outcome.status != PD_OK) {
+        return outcome;
+    }
+    if (pd_view_top(&beam->view) == INFINITY) {
+        return (pd_outcome){.status = PD_INFINITE, .token = pd_view_first(&beam->view, INFINITY)};
+    }
+    const bool shifts =
+        pd_band_open(&beam->band, &beam->view, 1) && !beam->search->options.normalized;
+    const double log_total = shifts ? pd_log_total_blas(&beam->band) : 0;
+    if (mask.data) {
+        outcome = pd_view_open(&beam->view, scratch, logits, mask);
+    }
+    if (shifts) {
+        pd_view_shift(&beam->view, beam->band.top, (float)log_total);
+    }
+    return outcome;
+}
+
+static pd_ending ending_of(const proposal *beam, int32_t token)
+{
+    const pd_history *history = &beam->row->history;
+    const size_t length = pd_history_generated(history) + 1;
+    if (pd_tokens_hold(beam->row->settings->eos_token_id, token)) {
+        return PD_ENDS_EOS;
+    }
+    const pd_sequences stops = beam->search->options.stop;
+    for (size_t i = 0; i < stops.count; i++) {
+        const pd_tokens stop = stops.items[i];
+        if (stop.count <= length && stop.ids[stop.count - 1] == token &&
+            pd_history_ends_with(history, stop.ids, stop.count - 1)) {
+            return PD_ENDS_STOP;
+        }
+    }
+    return length >= beam->row->limit ? PD_ENDS_LENGTH : PD_GOES_ON;
+}
+
+static pd_candidate candidate_of(const proposal *beam, int32_t token, float value)
+{
+    const bool plain = !beam->search->options.renormalize;
+    const double logprob = plain ? value / beam->band.temperature
+                                 : pd_band_log_weight(&beam->band, value) + beam->offset;
+    pd_candidate candidate = beam->blank;
+    candidate.sum += logprob;
+    candidate.priority = candidate.sum;
+    candidate.node.token = token;
+    candidate.node.processed = (float)logprob;
+    return candidate;
+}
+
+/* Fills in what only the candidates that may be kept need. */
+static void complete(const proposal *beam, pd_candidate *candidate)
+{
+    const pd_constraints *constraints = &beam->search->options.constraints;
+    pd_history *history = &beam->row->history;
+    candidate->node.raw = pd_view_unedited(&beam->view, candidate->node.token);
+    candidate->ending = ending_of(beam, candidate->node.token);
+    if (constraints->count) {
+        pd_history longer = *history;
+        pd_history_push(&longer, candidate->node.token);
+        candidate->missing = pd_constraints_missing(constraints, &longer, beam->met);
+    }
+}
+
+/* The group keeps its best candidates in a heap with the worst on top. Their order is total, so it
+ * does not matter which beam gets there first. */
+static void offer(const proposal *beam, pd_candidate candidate)
+{
+    pd_group *group = beam->group;
+    pd_candidate *heap = group->candidates;
+    const bool full = group->candidate_count == group->wanted;
+    if (!isfinite(candidate.sum) || (full && !pd_candidate_leads(&candidate, heap))) {
+        return;
+    }
+    complete(beam, &candidate);
+    PD_HEAP_OFFER(heap, group->candidate_count, group->wanted, candidate, pd_candidate_leads);
+}
+
+static void lock(pd_group *group)
+{
+    while (atomic_flag_test_and_set(&group->merging)) {
+        sched_yield();
+    }
+}
+
+static void offer_best(proposal *beam)
+{
+    pd_group *group = beam->group;
+    lock(group);
+    const double bar =
+        group->candidate_count == group->wanted ? group->candidates[0].sum : -INFINITY;
+    atomic_flag_clear(&group->merging);
+
+    /* Tokens that cannot reach what other beams already offered need not be looked at. */
+    pd_band contenders = beam->band;
+    const double needed = bar - beam->blank.sum - beam->offset + beam->band.top;
+    const double margin =
+        1e-6 * (fabs(bar) + fabs(beam->blank.sum) + fabs(needed) + fabs(beam->offset));
+    if (needed - margin > contenders.top) {
+        return;
+    }
+    contenders.floor = (float)fmin(fmax(needed - margin, -FLT_MAX), contenders.top);
+    const uint64_t *keys = beam->view.scratch->keys;
+    const size_t count = pd_band_best(&contenders, group->wanted);
+    lock(group);
+    for (size_t i = 0; i < count; i++) {
+        offer(beam, candidate_of(beam, pd_key_token(keys[i]), pd_key_value(keys[i])));
+    }
+    atomic_flag_clear(&group->merging);
+}
+
+static pd_status offer_drawn(proposal *beam, const pd_noise *noise)
+{
+    pd_group *group = beam->group;
+    const size_t places = pd_min_size(group->wanted, beam->view.vocab);
+    pd_runner *runners = pd_scratch_spare(beam->view.scratch, places * sizeof *runners);
+    if (!runners) {
+        return PD_NO_MEMORY;
+    }
+    const pd_race race = pd_race_start(&beam->band, noise);
+    const size_t count = pd_race_run(&race, runners, places);
+    lock(group);
+    for (size_t i = 0; i < count; i++) {
+        pd_candidate candidate = candidate_of(beam, runners[i].token, runners[i].value);
+        candidate.priority -= runners[i].log_noise;
+        offer(beam, candidate);
+    }
+    atomic_flag_clear(&group->merging);
+    return PD_OK;
+}
+
+static void add_extra(const proposal *beam, int32_t token)
+{
+    pd_group *group = beam->group;
+    pd_candidate candidate = candidate_of(beam, token, pd_view_get(&beam->view, token));
+    if (isfinite(candidate.sum)) {
+        complete(beam, &candidate);
+        lock(group);
+        group->candidates[group->wanted + group->extra_count++] = candidate;
+        atomic_flag_clear(&group->merging);
+    }
+}
+
+/* However unlikely they are: the beam's own best token, and each that brings a forced word nearer.
+ */
+static void add_extras(const proposal *beam)
+{
+    const pd_constraints *constraints = &beam->search->options.constraints;
+    add_extra(beam, pd_view_first(&beam->view, beam->band.top));
+    for (size_t i = 0; i < constraints->phrases.count; i++) {
+        const pd_tokens phrase = constraints->phrases.items[i];
+        if (!beam->met[constraints->word_of.ids[i]]) {
+            add_extra(beam, phrase.ids[pd_phrase_progress(phrase, &beam->row->history)]);
+        }
+    }
+}
+
+/* EOS has to wait for the forced words. */
+static pd_outcome apply_constraints(proposal *beam)
+{
+    const pd_constraints *constraints = &beam->search->options.constraints;
+    const int32_t outside = pd_constraints_outside(constraints, beam->view.vocab);
+    bool *met = pd_scratch_spare(beam->view.scratch, constraints->count * sizeof *met);
+    if (outside >= 0 || !met) {
+        return (pd_outcome){met ? PD_BAD_TOKEN : PD_NO_MEMORY, outside, "force_words_ids"};
+    }
+    beam->met = met;
+    const pd_tokens eos = beam->row->settings->eos_token_id;
+    const bool all_met = pd_constraints_met(constraints, &beam->row->history, met);
+    for (size_t i = 0; !all_met && i < eos.count; i++) {
+        pd_view_ban(&beam->view, eos.ids[i]);
+    }
+    return PD_SUCCESS;
+}
+
+static pd_status offer_candidates(proposal *beam)
+{
+    const pd_search_options *options = &beam->search->options;
+    const pd_settings *settings = beam->row->settings;
+    if (!pd_band_open(&beam->band, &beam->view, settings->min_tokens_to_keep)) {
+        return PD_OK; /* the beam dies */
+    }
+    pd_noise noise = pd_row_noise(beam->row);
+    noise.first_lane = (uint32_t)beam->blank.beam * PD_LANES_PER_BEAM;
+    pd_apply_stages(&beam->band, settings, &noise, false);
+    beam->offset = options->renormalize ? -pd_log_total_blas(&beam->band) : beam->band.top;
+    if (options->sample) {
+        return offer_drawn(beam, &noise);
+    }
+    offer_best(beam);
+    if (options->constraints.count) {
+        add_extras(beam);
+    }
+    return PD_OK;
+}
+
+pd_outcome pd_search_propose(const pd_search *search, size_t row, pd_scratch *scratch,
+                             pd_logits logits, pd_mask mask)
+{
+    pd_group *group = search->assignments[row].group;
+    if (!group) {
+        return PD_SUCCESS;
+    }
+    const size_t index = search->assignments[row].beam;
+    const pd_entry live = group->now.live[index];
+    pd_slot *slot = &group->slots[group->slot_of[index]];
+    proposal beam = {.search = search, .group = group, .row = &slot->row};
+    beam.blank = (pd_candidate){.sum = live.value,
+                                .beam = (int32_t)index,
+                                .node = {.parent = live.node, .row = (int32_t)row}};
+
+    pd_outcome outcome = pd_outcome_of(move_slot(search, group, slot, live.node));
+    if (outcome.status == PD_OK) {
+        outcome = pd_row_check(beam.row, logits.vocab);
+    }
+    if (outcome.status == PD_OK) {
+        outcome = open_logprobs(&beam, scratch, logits, mask);
+    }
+    if (outcome.status == PD_OK) {
+        outcome.status = pd_apply_edits(&beam.view, beam.row);
+    }
+    if (outcome.status == PD_OK && search->options.constraints.count) {
+        outcome = apply_constraints(&beam);
+    }
+    return outcome.status == PD_OK ? pd_outcome_of(offer_candidates(&beam)) : outcome;
+}

@@ -1,0 +1,235 @@
+"""BeamSearch: the likeliest sequences of many prompts at once."""
+
+import threading
+import warnings
+from typing import Any
+
+import numpy as np
+
+from pydecode._arrays import Array, like
+from pydecode._beam_options import BeamOptions
+from pydecode._beam_tree import BeamTree, Finished
+from pydecode._config_files import damaged, without_version
+from pydecode._reporting import Reporting
+from pydecode._rows import RowPlan
+from pydecode._scalars import check_callable, show
+from pydecode._settings import Configs, refuse_stage_keywords
+from pydecode.logprobs import top_logprobs as best_logprobs
+from pydecode.results import Generation, StopFn
+
+FORMAT_VERSION = 1
+
+
+class BeamSearch:
+    """Beam search with the results of transformers', driven by the caller's own loop.
+
+    Prompts never affect each other. A step that fails changes nothing. A search can be pickled
+    and copied in mid-run. docs/beam-search.md defines it.
+
+    Parameters
+    ----------
+    prompts : token ids per prompt
+        Lists of any lengths, or an array padded with negative ids.
+    config : SamplingConfig, or one per prompt, optional
+        Its edits apply to each beam's log-probabilities. Its stages run only with `do_sample`.
+    num_beams : int
+    max_new_tokens : int, or one per prompt
+    length_penalty : float
+        A score is the sum of the log-probabilities over ``length ** length_penalty``.
+    length_norm : {"power", "gnmt"}
+        "gnmt" puts ``(5 + length) / 6`` in place of the length.
+    early_stopping : bool or "never"
+        Once `num_beams` sequences are finished, True stops; False stops when no live beam scores
+        better now; "never" stops when none could at any length.
+    num_return_sequences : int
+    stop : list of token sequences, optional
+    stop_fn : function, optional
+        ``stop_fn(prompt_index, generated_tokens)`` says whether a candidate ends there.
+    renormalize_logits : bool
+        Normalise each row again after the edits and stages.
+    do_sample : bool
+        Draw the candidates, without replacement, instead of taking the best.
+    seed, stream : int, or one per prompt, optional
+    num_beam_groups, diversity_penalty : int, float
+        Diverse search: a token loses this much for each beam of an earlier group that just took it.
+    force_words_ids : list, optional
+        Constrained search: each item is a token sequence, or a list of alternative ones, that
+        every result holds.
+    logprobs : {"raw", "processed"}, optional
+        Report each token's logprob: the model's own, or the one that the score adds up.
+    top_logprobs : int
+        With ``logprobs="raw"``, also report this many of the best tokens at each step.
+    **settings
+        Fields of `SamplingConfig`, which override `config`.
+
+    Examples
+    --------
+    >>> import numpy as np, pydecode
+    >>> after = np.log([[0.01, 0.59, 0.4], [0.3, 0.3, 0.4], [0.9, 0.05, 0.05]])
+    >>> search = pydecode.BeamSearch([[0]], num_beams=2, max_new_tokens=2)
+    >>> while not search.done:
+    ...     tokens, parents = search.step(after[[row[-1] for row in search.sequences()]])
+    >>> search.results()[0][0].tokens
+    [2, 0]
+    """
+
+    def __init__(
+        self,
+        prompts: Any,
+        config: Configs = None,
+        *,
+        num_beams: int,
+        max_new_tokens: Any,
+        length_penalty: float = 1.0,
+        length_norm: str = "power",
+        early_stopping: bool | str = False,
+        num_return_sequences: int = 1,
+        stop: Any = None,
+        stop_fn: StopFn | None = None,
+        renormalize_logits: bool = False,
+        do_sample: bool = False,
+        seed: Any = None,
+        stream: Any = None,
+        num_beam_groups: int = 1,
+        diversity_penalty: float = 0.0,
+        force_words_ids: Any = None,
+        logprobs: str | None = None,
+        top_logprobs: int = 0,
+        **settings: Any,
+    ) -> None:
+        options = BeamOptions(
+            num_beams=num_beams,
+            num_return_sequences=num_return_sequences,
+            length_penalty=length_penalty,
+            length_norm=length_norm,
+            early_stopping=early_stopping,
+            renormalize_logits=renormalize_logits,
+            do_sample=do_sample,
+            stop=stop,
+            num_beam_groups=num_beam_groups,
+            diversity_penalty=diversity_penalty,
+            force_words_ids=force_words_ids,
+        )
+        if not options.do_sample:
+            refuse_stage_keywords(settings, "in a beam search that does not sample")
+        self._reporting = Reporting.checked(logprobs, top_logprobs)
+        if self._reporting.top and self._reporting.kind != "raw":
+            raise ValueError("beam search reports top_logprobs only with logprobs='raw'.")
+        check_callable("stop_fn", stop_fn)
+        self._stop_fn = stop_fn
+        self._tops: list[tuple[list[Any], list[Any]]] = []  # for each step, of each row
+        self._lock = threading.RLock()
+        plan = RowPlan(
+            config,
+            settings,
+            prompt=prompts,
+            seed=seed,
+            stream=stream,
+            max_new_tokens=max_new_tokens,
+        )
+        self._tree = BeamTree(plan, options)
+
+    @property
+    def done(self) -> bool:
+        """Whether every prompt is done."""
+        return self._tree.rows == 0
+
+    def step(self, logits: Any, mask: Any = None) -> tuple[Any, Any]:
+        """Take one row of logits for each live beam; at first, one for each prompt.
+
+        Returns
+        -------
+        tokens, parents : int64 arrays
+            Row r of the next step continues row ``parents[r]`` of this one with ``tokens[r]``.
+            The rows of a prompt that is done are gone.
+        """
+        with self._lock:
+            if self.done:
+                raise ValueError("the search is done and takes no more steps. Call results().")
+            stops = None if self._stop_fn is None else self._stops
+            if self._reporting.top:
+                rows = logits.detach() if hasattr(logits, "detach") else logits
+                shape = self._tree.rows, self._reporting.top
+                best = best_logprobs(rows, self._reporting.top)
+            tokens, parents = self._tree.step(logits, mask, stops)
+            if self._reporting.top:
+                self._tops.append(
+                    (best[0].reshape(shape).tolist(), best[1].reshape(shape).tolist())
+                )
+            return like(logits, tokens), like(logits, parents)
+
+    def _stops(self, rows: Array, tokens: Array) -> list[bool]:
+        assert self._stop_fn is not None
+        live = [
+            (prompt, self._tree.path(node)["token"].tolist()) for prompt, node in self._tree.live()
+        ]
+        pairs = zip(rows.tolist(), tokens.tolist(), strict=True)
+        return [bool(self._stop_fn(live[row][0], [*live[row][1], token])) for row, token in pairs]
+
+    def prompt_indices(self) -> Array:
+        """Return the prompt that each live row belongs to."""
+        with self._lock:
+            return np.array([prompt for prompt, _ in self._tree.live()], np.int64)
+
+    def sequences(self) -> list[Array]:
+        """Return the live rows, prompt included."""
+        tree = self._tree
+        with self._lock:
+            return [
+                np.concatenate([tree.prompts[prompt], tree.path(node)["token"]])
+                for prompt, node in tree.live()
+            ]
+
+    def results(self) -> list[list[Generation]]:
+        """Return each prompt's finished sequences so far, best first.
+
+        There are fewer than `num_return_sequences` if bans or forced words left no more. A prompt
+        that is done without a sequence that holds the forced words gives a RuntimeWarning.
+        """
+        with self._lock:
+            results = [list(map(self._generation, best)) for best in self._tree.finished()]
+            live = set(self.prompt_indices().tolist())
+        empty = [prompt for prompt, best in enumerate(results) if not best and prompt not in live]
+        if empty and self._tree.options.force_words_ids:
+            warnings.warn(
+                f"no sequence that holds all of force_words_ids fits in max_new_tokens, for "
+                f"prompts {show(empty)}: they have no results. Raise max_new_tokens, and check "
+                "that no ban or stop rules the words out.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return results
+
+    def _generation(self, finished: Finished) -> Generation:
+        nodes = finished.nodes
+        tops = [
+            dict(zip(tokens[row], logprobs[row], strict=True))
+            for row, (tokens, logprobs) in zip(nodes["row"].tolist(), self._tops, strict=False)
+        ]
+        logprobs = nodes[self._reporting.kind or "raw"].tolist()
+        return self._reporting.generation(
+            nodes["token"].tolist(), finished.reason, logprobs, tops, finished.score
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            return {
+                "format_version": FORMAT_VERSION,
+                **self._tree.state(),
+                "stop_fn": self._stop_fn,
+                "logprobs": self._reporting.kind,
+                "top_logprobs": self._reporting.top,
+                "tops": list(self._tops),
+            }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = without_version(state, FORMAT_VERSION, "this BeamSearch")
+        with damaged("BeamSearch"):
+            check_callable("stop_fn", state["stop_fn"])
+            self.__dict__.update(
+                _reporting=Reporting.checked(state["logprobs"], state["top_logprobs"]),
+                _stop_fn=state["stop_fn"],
+                _tops=list(state["tops"]),
+                _lock=threading.RLock(),
+                _tree=BeamTree.from_state(state),
+            )

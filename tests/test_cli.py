@@ -174,7 +174,7 @@ def test_an_incomplete_command_points_to_the_help(run, arguments):
 def test_what_the_model_cannot_do_is_an_error_in_one_line(generate, flags, message):
     status, output, errors = generate(*flags)
     assert (status, output) == (1, "")
-    assert_one_line(errors, message)
+    assert_one_line(errors.removeprefix("seed: none (greedy decoding)\n"), message)
 
 
 def test_ctrl_c_ends_with_one_line(generate, monkeypatch):

@@ -59,7 +59,10 @@ def run(arguments: argparse.Namespace) -> None:
     _refuse_conflicts(arguments, settings)
     config = None
     if arguments.config is not None:
-        config = SamplingConfig.load(arguments.config).replace(**settings)
+        try:
+            config = SamplingConfig.load(arguments.config).replace(**settings)
+        except (OSError, TypeError, ValueError) as error:
+            raise UsageError(f"--config: {error}") from error
     text = _read_prompt(arguments.prompt)
     model, tokenizer = _model_flags.load(arguments)
 

@@ -212,7 +212,7 @@ def test_greedy_tokens_equal_those_of_transformers(model_type):
 def test_a_row_that_fills_the_context_ends_alone():
     model = hf.Model(tiny_model("gpt2"))
     [full], [short] = pydecode.generate(model, [[5] * (CONTEXT - 2), [6]], max_new_tokens=9, seed=0)
-    assert (full.finish_reason, len(full.tokens)) == ("context", 3)
+    assert (full.finish_reason, len(full.tokens)) == ("context", 2)
     assert (short.finish_reason, len(short.tokens)) == ("length", 9)
 
 

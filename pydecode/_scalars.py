@@ -38,7 +38,7 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
         raise TypeError(f"{name} must be an integer, got {show(value)}.")
     if value % 1 != 0:
         raise ValueError(f"{name} must be a whole number, got {show(value)}.")
-    whole = math.floor(value)
+    whole = int(math.floor(value))  # noqa: RUF046  (a Real's floor need not be an int)
     if whole < low:
         raise ValueError(f"{name} must be at least {low}, got {show(value)}.")
     if whole > high:

@@ -80,4 +80,4 @@ def default_streams(prompts: Sequence[ArrayLike], count: int, seed: Array) -> Ar
 def sample_streams(streams: Array, samples: int) -> Array:
     """Return the streams of each prompt's samples, prompt by prompt."""
     offsets = np.arange(samples, dtype=np.uint64) << np.uint64(32)
-    return (streams[:, None] + offsets).reshape(-1)
+    return np.ravel(streams[:, None] + offsets)

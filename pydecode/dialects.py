@@ -27,7 +27,7 @@ class _Dialect:
 
 
 def _finish_transformers(given: Settings) -> Settings:
-    settings = {"top_k": 50, "top_k_ties": "keep"} | given
+    settings: Settings = {"top_k": 50, "top_k_ties": "keep", **given}
     if not boolean("do_sample", settings.pop("do_sample", False)):
         settings["temperature"] = 0
     # Models' files say -1 for "has none".

@@ -179,6 +179,7 @@ class _Run:
             "top_logprobs": top_logprobs,
         }
         self._search: BeamSearch | SamplingSearch
+        self._no_room: Callable[[], list[Generation]]
         empty = Reporting.checked(logprobs, top_logprobs).generation
         if beams:
             self._search = BeamSearch(

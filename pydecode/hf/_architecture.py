@@ -38,7 +38,9 @@ class Architecture:
         """Run the encoder of an encoder-decoder model."""
         return self.inner.get_encoder()(input_ids=ids, attention_mask=mask, return_dict=True)
 
-    def forward(self, cache: Any, *, use_cache: bool = True, **inputs: Any) -> tuple[Any, Any]:
+    def forward(
+        self, cache: Any, *, use_cache: bool = True, **inputs: Any
+    ) -> tuple[torch.Tensor, Any]:
         """Return the logits of the last position, and the new cache if the model gave one."""
         if "logits_to_keep" in self.parameters:
             inputs["logits_to_keep"] = 1

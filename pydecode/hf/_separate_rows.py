@@ -91,6 +91,5 @@ class SeparateRows:
         inputs = {name: ids, **row.encoder_inputs}
         if "cache_position" in architecture.parameters:
             inputs["cache_position"] = torch.arange(first, len(row.ids), device=ids.device)
-        logits: torch.Tensor
         logits, row.cache = architecture.forward(row.cache, use_cache=use_cache, **inputs)
         return logits

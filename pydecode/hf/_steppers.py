@@ -78,7 +78,7 @@ class CausalBatch:
         inputs = {"input_ids": self._ids[:, -new:].contiguous(), "attention_mask": self._mask}
         if "position_ids" in self._architecture.parameters:
             inputs["position_ids"] = (self._mask.cumsum(dim=1)[:, -new:] - 1).clamp(min=0)
-        self.logits, self.cache = self._architecture.forward(self.cache, **inputs)
+        self.logits, self.cache = self._architecture.forward(self.cache, use_cache=True, **inputs)
 
 
 class EncoderDecoderBatch:

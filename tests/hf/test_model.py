@@ -202,6 +202,8 @@ def test_limits_come_from_the_model():
 def test_greedy_tokens_equal_those_of_transformers(model_type):
     model = tiny_model(model_type)
     model.generation_config.forced_eos_token_id = None
+    # In transformers 4.57, the cached Mamba departs from the uncached one after a short prompt.
+    model.generation_config.use_cache = model_type != "mamba"
     settings = {"max_new_tokens": 12, "repetition_penalty": 1.5, "eos_token_id": [2, 20, 30]}
     results = pydecode.generate(hf.Model(model), PROMPTS, temperature=0, **settings)
     for prompt, [result] in zip(PROMPTS, results, strict=True):

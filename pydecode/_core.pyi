@@ -1,9 +1,9 @@
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from typing import Any, TypeAlias, overload
 
 from numpy.typing import ArrayLike, NDArray
 
-_Array = NDArray[Any]
+_Array: TypeAlias = NDArray[Any]
 
 OPENMP: bool
 STREAM_VERSION: int

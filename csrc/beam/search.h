@@ -124,12 +124,12 @@ pd_status pd_search_reserve(pd_search *search, size_t nodes);
 bool pd_search_is_sound(const pd_search *search, int32_t *depths);
 
 pd_status pd_search_begin(pd_search *search);
-void pd_search_open_group(pd_search *search, size_t group);
+void pd_search_open_group(pd_search *search, size_t index);
 pd_outcome pd_search_propose(const pd_search *search, size_t row, pd_scratch *scratch,
                              pd_logits logits, pd_mask mask);
 /* Sorts each prompt's candidates. Before choosing, the caller may set more of them to end. */
-void pd_search_gather(pd_search *search, size_t group);
-void pd_search_choose(pd_search *search, size_t group);
+void pd_search_gather(pd_search *search, size_t index);
+void pd_search_choose(pd_search *search, size_t index);
 /* The rows that the commit will leave. NULL arrays only count them. */
 size_t pd_search_next_rows(const pd_search *search, int64_t *tokens, int64_t *parents);
 void pd_search_commit(pd_search *search);

@@ -226,12 +226,11 @@ int32_t pd_view_first(const pd_view *view, float low)
 
 float *pd_view_own(pd_view *view, size_t block)
 {
-    float *copy = copy_of(view, block);
+    const bool owned = view->scratch->copy_of[block] != 0;
+    float *copy = owned ? copy_of(view, block) : new_copy(view, block);
     if (view->maxima[block] == -INFINITY) {
-        copy = copy ? copy : new_copy(view, block);
         fill_banned(copy, PD_BLOCK);
-    } else if (!copy) {
-        copy = new_copy(view, block);
+    } else if (!owned) {
         read_stored(view, block, copy);
     }
     return copy;

@@ -38,9 +38,19 @@ static inline PyObject *py_settings_owner(const pd_settings *settings)
     return (PyObject *)((char *)settings - offsetof(py_settings, settings));
 }
 
+/* Raises unless the status is PD_OK. Inline, so that static analysis sees what it returns. */
+static inline bool py_check(pd_status status)
+{
+    if (status == PD_NO_MEMORY) {
+        PyErr_NoMemory();
+    } else if (status != PD_OK) {
+        PyErr_Format(PyExc_ValueError, "a row can hold at most %zu tokens", PD_MAX_HISTORY);
+    }
+    return status == PD_OK;
+}
+
 /* convert.c */
 bool py_fail(PyObject *type, const char *message);
-bool py_check(pd_status status);
 /* A contiguous vector of this type, with `length` items unless that is -1. A new reference. */
 PyArrayObject *py_vector(PyObject *object, int type, Py_ssize_t length);
 /* The caller frees the ids, after a failure too. */

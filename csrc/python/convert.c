@@ -7,16 +7,6 @@ bool py_fail(PyObject *type, const char *message)
     return false;
 }
 
-bool py_check(pd_status status)
-{
-    if (status == PD_NO_MEMORY) {
-        PyErr_NoMemory();
-    } else if (status != PD_OK) {
-        PyErr_Format(PyExc_ValueError, "a row can hold at most %zu tokens", PD_MAX_HISTORY);
-    }
-    return status == PD_OK;
-}
-
 PyArrayObject *py_vector(PyObject *object, int type, Py_ssize_t length)
 {
     PyArrayObject *array = (PyArrayObject *)PyArray_FROMANY(object, type, 1, 1, NPY_ARRAY_IN_ARRAY);

@@ -7,12 +7,14 @@ import io
 import json
 import secrets
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from pydecode._fields import specs
-from pydecode.cli import _model_flags, _setting_flags
+from pydecode.cli import _beam_flags, _model_flags, _setting_flags
 from pydecode.cli._parser import UsageError
 from pydecode.config import SamplingConfig
+from pydecode.results import Generation
 
 HELP = "Stream a model's text for one prompt."
 
@@ -50,12 +52,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     run.add_argument(
         "--config", metavar="FILE", help="start from a saved SamplingConfig, not the model's own"
     )
+    _beam_flags.add_arguments(parser)
     _setting_flags.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Check the arguments, load the model, and print its text as it comes."""
     settings = _setting_flags.given_settings(arguments)
+    search = _beam_flags.given_options(arguments)
     _refuse_conflicts(arguments, settings)
     config = None
     if arguments.config is not None:
@@ -66,28 +70,36 @@ def run(arguments: argparse.Namespace) -> None:
     text = _read_prompt(arguments.prompt)
     model, tokenizer = _model_flags.load(arguments)
 
-    from pydecode.hf import stream_text
+    from pydecode.hf import complete, stream_text
     from pydecode.hf._settings import ModelDefaults
 
     if config is None:
-        intent = {**settings, "seed": arguments.seed, "do_sample": arguments.do_sample}
-        config = ModelDefaults(model, tokenizer).config(intent).replace(**settings)
+        intent = {**settings, **search, "seed": arguments.seed, "do_sample": arguments.do_sample}
+        defaults = ModelDefaults(model, tokenizer)
+        config = defaults.config(intent).replace(**settings)
+        search |= defaults.beam_options(intent)
+    elif search.get("num_beams", 1) > 1:
+        search["do_sample"] = bool(arguments.do_sample)
     elif arguments.do_sample is False:
         config = config.replace(temperature=0)
-    greedy = config.temperature == 0
+    greedy = config.temperature == 0 or search.get("do_sample") is False
+    beams = search.get("num_beams", 1) > 1
     seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
-    pieces = stream_text(
-        model,
-        tokenizer,
-        _as_prompt(text, arguments, tokenizer),
-        config,
-        max_new_tokens=arguments.max_new_tokens,
-        stop=arguments.stop,
-        chat_template_kwargs=arguments.chat_template_kwargs,
-        seed=seed,
+    call = model, tokenizer, _as_prompt(text, arguments, tokenizer), config
+    options = {
+        "max_new_tokens": arguments.max_new_tokens,
+        "stop": arguments.stop,
+        "chat_template_kwargs": arguments.chat_template_kwargs,
+        "seed": seed,
+        **search,
         **settings,
-    )
-    print("seed: none (greedy decoding)" if greedy else f"seed: {seed}", file=sys.stderr)
+    }
+    if beams or search.get("num_return_sequences", 1) != 1:
+        pieces = _listed(complete(*call, **options)[0], search.get("num_return_sequences", 1))
+    else:
+        pieces = stream_text(*call, **options)
+    unseeded = "none (beam search)" if beams else "none (greedy decoding)"
+    print(f"seed: {unseeded if greedy else seed}", file=sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # the terminal's encoding may lack a character
     for piece in pieces:
@@ -95,16 +107,28 @@ def run(arguments: argparse.Namespace) -> None:
     print()
 
 
+def _listed(results: list[Generation], asked: int) -> Iterable[str]:
+    if not results:
+        raise ValueError("no sequence meets the settings. Raise --max-new-tokens, or ban less.")
+    if asked == 1:
+        return [results[0].text or ""]
+    return ["\n".join(f"--- {rank}\n{result.text}" for rank, result in enumerate(results, 1))]
+
+
 def _refuse_conflicts(arguments: argparse.Namespace, settings: dict[str, Any]) -> None:
     if arguments.chat is False and _has_chat_options(arguments):
         raise UsageError("--system and --chat-template-kwargs have no effect with --no-chat.")
-    if arguments.do_sample is False:
+    plain_beams = arguments.do_sample is None and (arguments.num_beams or 1) > 1
+    if arguments.do_sample is False or plain_beams:
+        cause = (
+            "--num-beams. Drop it, or add --do-sample"
+            if plain_beams
+            else "--no-do-sample. Drop one"
+        )
         for name, value in settings.items():
             agrees = value is None or (name, value) == ("temperature", 0)
             if specs(SamplingConfig)[name].stage is not None and not agrees:
-                raise UsageError(
-                    f"{_setting_flags.flag(name)} has no effect with --no-do-sample. Drop one."
-                )
+                raise UsageError(f"{_setting_flags.flag(name)} has no effect with {cause}.")
 
 
 def _has_chat_options(arguments: argparse.Namespace) -> bool:

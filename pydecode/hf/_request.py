@@ -7,7 +7,7 @@ from typing import Any
 
 from pydecode.config import SamplingConfig
 from pydecode.hf._detokenize import Detokenizer
-from pydecode.hf._prompts import encode_prompt
+from pydecode.hf._prompts import encode_prompt, encode_words
 from pydecode.hf._settings import ModelDefaults
 from pydecode.hf._token_bytes import TokenBytes
 from pydecode.hf.model import Model
@@ -46,9 +46,17 @@ class Request:
         self.prompts = [prompt.ids for prompt in encoded]
         decoder_prompts = self.model.decoder_prompts(self.prompts)
 
-        defaults = ModelDefaults(model, tokenizer)
+        self.defaults = defaults = ModelDefaults(model, tokenizer)
         self.options = dict(options)
         self.config = _with_eos(defaults, defaults.config(options) if config is None else config)
+        if config is None:
+            self.options |= defaults.beam_options(options)
+        if (words := self.options.pop("force_words", None)) is not None:
+            ids = self.options.get("force_words_ids")
+            self.options["force_words_ids"] = [
+                *(() if ids is None else ids),
+                *encode_words(tokenizer, words),
+            ]
         if max_new_tokens is None:
             histories = decoder_prompts or self.prompts
             max_new_tokens = [defaults.max_new_tokens(len(history)) for history in histories]

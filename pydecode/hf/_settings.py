@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from pydecode._beam_options import BEAM_ONLY
 from pydecode._fields import specs
+from pydecode._scalars import integer, plain
 from pydecode.config import SamplingConfig
 
 DEFAULT_MAX_NEW_TOKENS = 256
@@ -25,19 +26,37 @@ class ModelDefaults:
 
     def config(self, options: Mapping[str, Any]) -> SamplingConfig:
         """Return the model's settings, sampling or greedy as a call's `options` imply."""
-        sample = options.get("do_sample")
-        if sample is None:
-            sample = bool(self._stored.get("do_sample")) or asks_for_sampling(options)
-            beams = self._stored.get("num_beams", 1)
-            if beams > 1 and not sample and "num_beams" not in options:
-                warnings.warn(
-                    f"the model's generation config asks for {beams} beams, but pydecode has no "
-                    "beam search, so it decodes greedily. Pass do_sample to choose outright.",
-                    stacklevel=4,
-                )
-        return SamplingConfig.from_dict(
-            self._stored | {"do_sample": sample}, dialect="transformers"
-        )
+        stored = self._stored | {"do_sample": self._samples(options)}
+        if self.num_beams(options) > 1:
+            stored = {name: value for name, value in stored.items() if name not in BEAM_ONLY}
+        return SamplingConfig.from_dict(stored, dialect="transformers")
+
+    def num_beams(self, options: Mapping[str, Any]) -> int:
+        """Return the call's number of beams, or else the model's."""
+        given = options.get("num_beams")
+        beams = self._stored.get("num_beams", 1) if given is None else given
+        return integer("num_beams", beams, 1, 2**31)
+
+    def beam_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the call's beam search, with the model's options where it gives none."""
+        beams = self.num_beams(options)
+        if beams == 1:
+            return {"num_beams": 1}
+        own = {
+            name: self._stored[name]
+            for name in BEAM_ONLY
+            if name in self._stored and options.get(name) is None
+        }
+        return own | {"num_beams": beams, "do_sample": self._samples(options)}
+
+    def _samples(self, options: Mapping[str, Any]) -> Any:
+        if options.get("do_sample") is not None:
+            return options["do_sample"]
+        if self.num_beams(options) > 1 and (
+            options.get("num_beams") is not None or plain(options.get("temperature")) == 0
+        ):
+            return False
+        return bool(self._stored.get("do_sample")) or asks_for_sampling(options)
 
     def with_eos(self, config: SamplingConfig) -> SamplingConfig:
         """Add the EOS ids of the model and its tokenizer, which often know different ones."""

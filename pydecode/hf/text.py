@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -55,6 +56,8 @@ def complete(
     **options
         Any other argument of `pydecode.generate`, and any setting. A row ends on the EOS ids of
         the config, the model and the tokenizer, unless ``eos_token_id`` is given here.
+        Without `config`, ``num_beams`` and the other beam options start from the model's own.
+        ``force_words`` is ``force_words_ids`` as text: words, or lists of alternative words.
 
     Returns
     -------
@@ -108,7 +111,8 @@ def stream_text(
 
     The arguments are those of `complete`, for one prompt and one sample, and the pieces join up
     to its `text`. A piece holds whole characters. Text that may be the start of a stop string
-    waits until that is settled.
+    waits until that is settled. Beam search cannot stream: a model whose config asks for it is
+    decoded without beams, with a warning.
 
     Examples
     --------
@@ -126,6 +130,9 @@ def stream_text(
         raise ValueError(
             f"num_return_sequences must be 1 in a stream, got {samples}. Use complete."
         )
+    beams_chosen = config is not None or options.get("num_beams") is not None
+    if not beams_chosen:
+        options["num_beams"] = 1
     request = Request(
         model,
         tokenizer,
@@ -138,6 +145,12 @@ def stream_text(
         skip_special_tokens=skip_special_tokens,
         options=options,
     )
+    if not beams_chosen and (beams := request.defaults.num_beams({})) > 1:
+        warnings.warn(
+            f"the model's generation config asks for {beams} beams, which cannot stream. Use "
+            "complete for beam search, or pass num_beams=1.",
+            stacklevel=2,
+        )
     events = loop.stream(request.model, request.prompts, request.config, **request.options)
     return _pieces(events, TextStream(request.detokenizers[0]))
 

@@ -194,13 +194,6 @@ def test_a_stage_turns_sampling_on_without_a_seed(options):
     assert tokens_of(model, tokenizer, **options) != tokens_of(model, tokenizer, **options)
 
 
-def test_a_model_that_asks_for_beams_is_decoded_greedily_with_a_warning():
-    tokenizer = vocabularies.byte_level()
-    model = random_model(tokenizer, num_beams=4)
-    with pytest.warns(UserWarning, match="asks for 4 beams"):
-        assert tokens_of(model, tokenizer) == loop_tokens(model, tokenizer, temperature=0)
-
-
 def test_a_config_replaces_the_models_own():
     tokenizer = vocabularies.byte_level()
     model = random_model(tokenizer, top_k=2, no_repeat_ngram_size=1)

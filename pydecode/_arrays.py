@@ -12,9 +12,12 @@ from pydecode._scalars import show
 
 Array = NDArray[Any]
 
-# What the core reads as it is. It takes uint16 to be bfloat16, which NumPy lacks.
+# What the core reads as it is.
 NATIVE_FLOATS = frozenset(map(np.dtype, (np.float32, np.float16, np.float64)))
-BFLOAT16 = np.dtype(np.uint16)
+
+
+class _Bfloat16(np.ndarray[Any, Any]):
+    """NumPy has no bfloat16, so the core takes its bits as uint16. This tells them from integers."""
 
 
 def is_tensor(value: object) -> bool:
@@ -39,13 +42,17 @@ def to_numpy(name: str, value: Any) -> Array:
 
 def read_logits(logits: Any, name: str = "logits") -> Array:
     """Return logits as an array that the core reads."""
+    if isinstance(logits, _Bfloat16):
+        return logits
+    if isinstance(logits, list | tuple) and logits and all(map(is_tensor, logits)):
+        logits = sys.modules["torch"].stack(list(logits))
     if hasattr(logits, "logits"):
         raise TypeError(f"{name} is a model's whole output. Pass its .logits[:, -1].")
     if is_tensor(logits):
         torch = sys.modules["torch"]
         if logits.dtype == torch.bfloat16:
             bits = logits.detach().view(torch.int16).numpy(force=True)
-            return _with_axis(name, bits.view(BFLOAT16))
+            return _with_axis(name, bits.view(np.uint16, _Bfloat16))
         if logits.dtype.is_floating_point and logits.dtype.itemsize == 1:
             logits = logits.float()
     try:
@@ -57,7 +64,7 @@ def read_logits(logits: Any, name: str = "logits") -> Array:
         return read_logits(import_module("torch").from_dlpack(logits), name)
     if array.dtype not in NATIVE_FLOATS:
         if array.dtype.name == "bfloat16":
-            array = array.view(BFLOAT16)
+            array = array.view(np.uint16, _Bfloat16)
         elif array.dtype.kind in "iuf" or array.dtype.name.startswith("float"):
             with np.errstate(over="ignore"):
                 array = array.astype(np.float32)
@@ -89,7 +96,8 @@ def read_mask(mask: Any, shape: tuple[int, ...]) -> Array | None:
         )
     if array.ndim == 0 or (not packed and array.shape[-1] != vocab):
         raise ValueError(f"mask has shape {array.shape}, but logits has shape {shape}.")
-    if packed and array.shape[-1] == vocab > 1 and array.size and not (array >> 1).any():
+    far_too_long = array.shape[-1] > max(vocab // 2, 1)
+    if packed and far_too_long and array.size and not (array >> 1).any():
         raise ValueError(
             "an int32 mask is read as a packed bitmask, 32 tokens to a number, but this one has "
             "a 0 or 1 for each token. Pass mask != 0."

@@ -65,6 +65,8 @@ def _cause(error: json.JSONDecodeError) -> str:
         return "a comma comes before the closing bracket"
     if after.startswith(("//", "/*", "#")):
         return "JSON has no comments"
+    if after.startswith("```"):
+        return "remove the Markdown fence"
     if after[0] in "'\u2018\u2019\u201c\u201d":
         return 'JSON needs plain double quotes (")'
     if after.startswith(("True", "False", "None")):

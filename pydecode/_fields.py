@@ -93,7 +93,7 @@ class Number(Spec):
             allowed += f", and not {self.low:g}" if self.above_low else ""
             hint = f" For {number:g}%, pass {number / 100:g}." if 2 <= number <= 100 else ""
         elif not math.isfinite(number) or number > self.high or self.low == -FLOAT32_MAX:
-            allowed = "a finite number that float32 can hold"
+            allowed = "a finite number" + " that float32 can hold" * (self.high == FLOAT32_MAX)
         elif self.above_low:
             allowed = "above 0"
             hint = f" {self.default:g} switches it off." if self.switches and self.default else ""

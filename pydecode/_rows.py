@@ -16,6 +16,15 @@ SEED, STREAM, FIRST_STEP, LIMIT = range(4)
 NO_LIMIT = UINT64_MAX
 
 
+def refuse_endless_forcing(settings: Mapping[str, Any], endless: bool) -> None:
+    """Refuse a keyword that could never act."""
+    if endless and settings.get("forced_eos_token_id") is not None:
+        raise ValueError(
+            "forced_eos_token_id is forced at the last step, and this call has none. Use "
+            "generate(), or a Sampler with max_new_tokens."
+        )
+
+
 class RowPlan:
     """Rows that are described, though their number may not be known yet."""
 
@@ -31,11 +40,7 @@ class RowPlan:
         step: Any = None,
         max_new_tokens: Any = None,
     ) -> None:
-        if settings.get("forced_eos_token_id") is not None and max_new_tokens is None:
-            raise ValueError(
-                "forced_eos_token_id is forced at the last step, and this call has none. Use "
-                "generate(), or a Sampler with max_new_tokens."
-            )
+        refuse_endless_forcing(settings, max_new_tokens is None)
         self.settings = RowSettings(config, settings)
         self.prompts = token_rows("prompt", prompt)
         self.generated = token_rows("generated", generated)

@@ -43,8 +43,17 @@ class RowSettings:
 
     @property
     def shared(self) -> SamplingConfig:
-        """The settings without those that were given row by row."""
-        return _replaced(self._base, self._scalars)
+        """The settings without those that differ from row to row."""
+        base = self._base
+        if self._configs:
+            first, *others = dict.fromkeys(self._configs)
+            differing = [
+                name
+                for name in first._changed
+                if any(getattr(other, name) != getattr(first, name) for other in others)
+            ]
+            base = first.replace(**dict.fromkeys(differing))
+        return _replaced(base, self._scalars)
 
     def configs(self, count: int) -> list[SamplingConfig]:
         """Return one config for each row, or a single one that serves all."""

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pydecode._arrays import Array, read_logits
+from pydecode._arrays import Array, is_tensor, read_logits
 
 
 class SteppedModel(Protocol):
@@ -53,7 +53,7 @@ def stepped(model: Any) -> SteppedModel:
 
 def check_logits(logits: Any, rows: int) -> Any:
     """Return a model's output, if it has one row of logits for each live row."""
-    if not hasattr(logits, "shape"):
+    if not is_tensor(logits):
         logits = read_logits(logits, "the model's output")
     shape = tuple(logits.shape)
     if len(shape) != 2 or shape[0] != rows:

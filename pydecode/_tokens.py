@@ -21,7 +21,7 @@ def token_rows(name: str, value: Any) -> list[Array]:
         if array.shape == (0,):
             return []
         rows = list(array.reshape(int(np.prod(array.shape[:-1])), array.shape[-1]))
-    elif isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+    elif isinstance(value, str | bytes | Mapping | set) or not isinstance(value, Iterable):
         hint = " Encode text with the tokenizer first." if isinstance(value, str) else ""
         hint = " Pass its input_ids." if isinstance(value, Mapping) else hint
         raise TypeError(f"{name} must be lists of token ids, got {show(value)}.{hint}")

@@ -214,6 +214,7 @@ class SamplingConfig:
             raise TypeError(f"from_dict takes a dict, got {type(mapping).__name__}.")
         if "format_version" in mapping and dialect == "pydecode":
             mapping = _config_files.without_version(mapping, FORMAT_VERSION, "this config")
+            check_names(mapping)  # a later release's setting must not be dropped
         return cls(**dialects.translate(mapping, dialect, _specs()))
 
     @classmethod

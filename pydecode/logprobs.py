@@ -42,6 +42,8 @@ def log_softmax(logits: Any, *, out: Any = None, temperature: float = 1.0) -> An
         out[...] = like(out, np.asarray(result.cpu() if is_tensor(result) else result))
     else:
         _run(_core.log_softmax, array, temperature, target)
+        if is_tensor(out):
+            out[..., :0] = 0  # an empty write, which tells autograd that the tensor changed
     return out
 
 

@@ -160,6 +160,12 @@ class _Run:
         sample = not beams if do_sample is None else boolean("do_sample", do_sample)
         beam_options = _take_beam_options(settings, beams)
         configs = RowSettings(config, settings).configs(count)
+        greedy = {config.temperature == 0 for config in configs} == {True}
+        if do_sample and greedy and "temperature" not in settings:
+            raise ValueError(
+                "do_sample=True, but config has temperature 0, as a model's generation config does "
+                "when its sampling is off. Pass a temperature too."
+            )
         if not sample:
             refuse_stage_keywords(settings, "in beam search" if beams else "in greedy search")
             configs = [without_stages(config).replace(temperature=0) for config in configs]

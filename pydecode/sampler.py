@@ -11,7 +11,7 @@ import numpy as np
 from pydecode import _core
 from pydecode._arrays import NATIVE_FLOATS, Array, like, read_integers, read_logits, read_mask
 from pydecode._config_files import damaged, without_version
-from pydecode._rows import NO_LIMIT, SEED, STREAM, RowPlan
+from pydecode._rows import LIMIT, NO_LIMIT, SEED, STREAM, RowPlan, refuse_endless_forcing
 from pydecode._scalars import choice, integer
 from pydecode._settings import Configs, RowSettings, check_counts, compiled
 from pydecode._streams import UINT64_MAX, hash_items, prompt_hashes, read_seed, unsigned
@@ -167,8 +167,10 @@ class Sampler:
             shared = RowSettings(self._config, settings)
             count = next(iter(shared.counts.values()), 0)
             with self._rows_for(count) as core:
-                chosen = range(len(core)) if rows is None else self._indices(rows).tolist()
+                chosen = list(range(len(core))) if rows is None else self._indices(rows).tolist()
                 configs = core.each_config()
+                limits = self._numbers()[chosen, LIMIT].tolist() if self._held else [self._limit]
+                refuse_endless_forcing(settings, NO_LIMIT in limits)
                 changes = RowSettings([configs[row] for row in chosen], settings)
                 for row, config in zip(chosen, changes.configs(len(chosen)), strict=True):
                     configs[row] = config
@@ -228,6 +230,8 @@ class Sampler:
                 stream=stream,
                 max_new_tokens=inherited if max_new_tokens is None else max_new_tokens,
             )
+            if prompt is None:
+                raise TypeError("add needs a prompt for each new row; [[]] is an empty one.")
             count = plan.count or 0
             if seed is None and stream is None:
                 held = np.arange(self._held, self._held + count, dtype=np.uint64)

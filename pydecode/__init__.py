@@ -14,6 +14,7 @@ from pydecode.results import Generation, Step, Token
 from pydecode.runtime import get_num_threads, info, set_num_threads
 from pydecode.sampler import Sampler
 from pydecode.sampling import probs, process, sample
+from pydecode.speculative import verify_draft
 
 __all__ = [
     "BeamSearch",
@@ -37,6 +38,7 @@ __all__ = [
     "stream",
     "token_logprobs",
     "top_logprobs",
+    "verify_draft",
 ]
 
 

@@ -17,7 +17,7 @@ NATIVE_FLOATS = frozenset(map(np.dtype, (np.float32, np.float16, np.float64)))
 
 
 class _Bfloat16(np.ndarray[Any, Any]):
-    """NumPy has no bfloat16, so the core takes its bits as uint16. This tells them from integers."""
+    """NumPy has no bfloat16, so the core takes its bits as uint16. This marks them."""
 
 
 def is_tensor(value: object) -> bool:

@@ -11,7 +11,7 @@ from pydecode._arrays import Array, read_logits, read_mask
 from pydecode._beam_options import BeamOptions
 from pydecode._fields import as_ids
 from pydecode._rows import RowPlan
-from pydecode._settings import RowSettings, without_stages
+from pydecode._settings import RowSettings, refuse_carried_state, without_stages
 from pydecode.config import SamplingConfig
 from pydecode.errors import explain_rows
 from pydecode.results import FinishReason
@@ -60,6 +60,7 @@ class BeamTree:
     def _for_beams(self, config: SamplingConfig) -> SamplingConfig:
         if not self.options.do_sample:
             return without_stages(config)
+        refuse_carried_state([config], "beam search")
         keep = max(config.min_tokens_to_keep or 1, 2, 1 + len(as_ids(config.eos_token_id)))
         return config.replace(min_tokens_to_keep=keep)
 

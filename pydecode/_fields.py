@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -100,6 +100,14 @@ class Number(Spec):
         else:
             allowed = f"at least {self.low:g}"
         raise ValueError(f"{self.name} must be {allowed}, got {show(plain(value))}.{hint}")
+
+
+@dataclasses.dataclass(kw_only=True)
+class Share(Number):
+    """A number from 0 to 1."""
+
+    low: float = 0
+    high: float = 1
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -227,6 +235,31 @@ class Sequences(Spec):
         return {self.name: value or ()}
 
 
+class Breakers(Spec):
+    """Token sequences, single tokens or strings. The core gets the single tokens apart."""
+
+    metavar = '["TEXT"|[ID,...],...]'
+
+    def check(self, value: Any) -> Any:
+        if isinstance(value, str):
+            raise TypeError(f"{self.name} must be a list, such as [{show(value)}].")
+        items = _listed(self.name, value, "a list of strings or token sequences")
+        if any(isinstance(item, str) and not item for item in items):
+            raise ValueError(f"{self.name} holds an empty string. Remove it.")
+        clean = (i if isinstance(i, str) else token_sequence(self.name, i) for i in items)
+        return tuple(clean) or None
+
+    def from_json(self, value: Any) -> Any:
+        return unquote(value) if isinstance(value, str) else value  # "1" in the list is text
+
+    def to_core(self, value: Any) -> dict[str, Any]:
+        sequences = [item for item in value or () if not isinstance(item, str)]
+        return {
+            self.name: [item for item in sequences if len(item) > 1],
+            "dry_breaker_tokens": sorted(item[0] for item in sequences if len(item) == 1),
+        }
+
+
 class FrozenDict(dict[Any, float]):
     """A dict that can be a field of a hashable config."""
 
@@ -286,7 +319,7 @@ class Biases(Spec):
 
 @dataclasses.dataclass(kw_only=True)
 class Order(Spec):
-    """Names of stages."""
+    """Names of stages, and functions that are stages."""
 
     stages: tuple[str, ...]
 
@@ -296,9 +329,14 @@ class Order(Spec):
         if isinstance(value, str | set | frozenset):
             raise TypeError(f"order must be a list of stage names, got {show(value)}.")
         items = _listed(self.name, value, "a list of stage names")
-        order = tuple(choice("a stage in order", item, self.stages) for item in items)
+        order = tuple(
+            item if callable(item) else choice("a stage in order", item, self.stages)
+            for item in items
+        )
         for stage in order:
-            if order.count(stage) > 1:
+            if not isinstance(stage, Hashable):
+                raise TypeError(f"a stage must be hashable. Wrap {show(stage)} in a function.")
+            if isinstance(stage, str) and order.count(stage) > 1:
                 raise ValueError(f"order lists {stage!r} twice. Each stage runs once.")
         return order
 

@@ -1,7 +1,7 @@
 """From a call's `config` and keywords to each row's settings, in the form that the core reads."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from pydecode import _core
@@ -9,7 +9,8 @@ from pydecode._fields import as_ids, specs
 from pydecode._scalars import show
 from pydecode._streams import flatten
 from pydecode._tokens import is_scalar
-from pydecode.config import SamplingConfig, check_names
+from pydecode._user_stage import checked_stage
+from pydecode.config import LAST_STAGES, STAGES, SamplingConfig, check_names
 
 Configs = SamplingConfig | Sequence[SamplingConfig] | None
 
@@ -98,18 +99,49 @@ def _replaced(config: SamplingConfig, changes: tuple[tuple[str, Any], ...]) -> S
 @functools.lru_cache(maxsize=1024)
 def compiled(config: SamplingConfig) -> _core.Settings:
     """Return a config as the core reads it."""
-    eos = as_ids(config.eos_token_id)
-    for name in ("min_new_tokens", "min_length"):
-        if getattr(config, name) and not eos:
-            raise ValueError(f"{name} works by banning EOS, so it needs eos_token_id too.")
+    _check_complete(config)
     values: dict[str, Any] = {}
     for name, spec in specs(SamplingConfig).items():
         values |= spec.to_core(getattr(config, name))
     if config.pad_token_id is None:
-        values["pad_token_id"] = eos[0] if eos else -1
+        values["pad_token_id"] = (*as_ids(config.eos_token_id), -1)[0]
+    close = config.thinking_close_ids or config.thinking_end_ids
+    values["thinking_close_ids"] = () if config.thinking_budget is None else close
     on = config._stages_on()
-    order = on if config.order is None else [stage for stage in config.order if stage in on]
-    return _core.Settings(config, values, order)
+    order = (
+        checked_stage(stage) if callable(stage) else stage
+        for stage in (*(config.order or STAGES), *LAST_STAGES)
+        if callable(stage) or stage in on
+    )
+    return _core.Settings(config, values, tuple(order))
+
+
+def _check_complete(config: SamplingConfig) -> None:
+    """Refuse what a config may hold while it is being put together, but not when it is used."""
+    for name in ("min_new_tokens", "min_length"):
+        if getattr(config, name) and config.eos_token_id is None:
+            raise ValueError(f"{name} works by banning EOS, so it needs eos_token_id too.")
+    if config.thinking_budget is not None and not (
+        config.thinking_start_ids and config.thinking_end_ids
+    ):
+        raise ValueError("thinking_budget needs thinking_start_ids and thinking_end_ids too.")
+    breakers = config.dry_sequence_breakers or ()
+    if config.dry_multiplier and any(isinstance(breaker, str) for breaker in breakers):
+        raise ValueError(
+            f"dry_sequence_breakers holds strings, {show(breakers)}, and this call has no "
+            "tokenizer. Pass token ids, or use pydecode.hf.resolve_breakers(config, tokenizer)."
+        )
+
+
+def refuse_carried_state(configs: Iterable[SamplingConfig], where: str) -> None:
+    """Refuse a stage that learns from step to step, where nothing keeps its state."""
+    for config in configs:
+        if config.mirostat or config.adaptive_p_target is not None:
+            name = "mirostat" if config.mirostat else "adaptive_p_target"
+            raise ValueError(
+                f"{name} carries state from one token to the next, which {where} cannot keep. "
+                "Use a Sampler, or generate() with one beam."
+            )
 
 
 def refuse_stage_keywords(keywords: Mapping[str, Any], why: str) -> None:

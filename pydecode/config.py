@@ -10,11 +10,13 @@ from typing import Any, Self
 from pydecode import _config_files, dialects
 from pydecode._fields import (
     Biases,
+    Breakers,
     Choice,
     Count,
     Number,
     Order,
     Sequences,
+    Share,
     Spec,
     Token,
     Tokens,
@@ -23,7 +25,12 @@ from pydecode._fields import (
 from pydecode.errors import unknown_setting
 
 FORMAT_VERSION = 1
-STAGES = ("temperature", "top_k", "top_p", "min_p")
+STAGES = (
+    *("temperature", "top_n_sigma", "top_h", "top_k", "top_p", "min_p", "typical_p"),
+    *("epsilon_cutoff", "eta_cutoff", "xtc"),
+)
+# These carry state from step to step. At most one runs, after all the others.
+LAST_STAGES = ("mirostat", "adaptive_p")
 _SCOPES = ("all", "generated")
 
 
@@ -66,15 +73,74 @@ class SamplingConfig:
         switches=False,
         help="whether top_k also keeps the tokens that tie with its last",
     ).field()
-    top_p: float | None = Number(
-        default=1.0, low=0, high=1, stage="top_p", help="keep the best tokens, up to this mass"
+    top_p: float | None = Share(
+        default=1.0, stage="top_p", help="keep the best tokens, up to this mass"
     ).field()
-    min_p: float | None = Number(
+    min_p: float | None = Share(
         default=0.0,
-        low=0,
-        high=1,
         stage="min_p",
         help="keep the tokens with at least this share of the best one's probability",
+    ).field()
+    typical_p: float | None = Share(
+        default=1.0,
+        stage="typical_p",
+        help="keep the tokens whose surprise is nearest the entropy, up to this mass",
+    ).field()
+    epsilon_cutoff: float | None = Share(
+        default=0.0, stage="epsilon_cutoff", help="keep the tokens with at least this probability"
+    ).field()
+    eta_cutoff: float | None = Share(
+        default=0.0, stage="eta_cutoff", help="like epsilon_cutoff, but lower at high entropy"
+    ).field()
+    top_h: float | None = Share(
+        above_low=True, stage="top_h", help="keep the best tokens, up to this share of the entropy"
+    ).field()
+    top_n_sigma: float | None = Number(
+        default=0.0,
+        low=0,
+        stage="top_n_sigma",
+        help="keep the logits within this many standard deviations of the best",
+    ).field()
+    xtc_probability: float | None = Share(
+        default=0.0, stage="xtc", help="the chance that a step excludes the top choices"
+    ).field()
+    xtc_threshold: float | None = Share(
+        default=0.1,
+        stage="xtc",
+        switches=False,
+        help="of the tokens with at least this probability, XTC leaves only the last",
+    ).field()
+    dynatemp_range: float | None = Number(
+        default=0.0,
+        low=0,
+        stage="temperature",
+        help="let the temperature move this far each way, with the entropy",
+    ).field()
+    dynatemp_exponent: float | None = Number(
+        default=1.0,
+        low=0,
+        stage="temperature",
+        switches=False,
+        help="the power of the relative entropy that dynamic temperature follows",
+    ).field()
+    mirostat: int | None = Count(
+        default=0, high=2, stage="mirostat", help="1 or 2: the version of mirostat to use"
+    ).field()
+    mirostat_tau: float | None = Number(
+        default=5.0,
+        low=0,
+        stage="mirostat",
+        switches=False,
+        help="the surprise that mirostat aims at, in bits",
+    ).field()
+    mirostat_eta: float | None = Number(
+        default=0.1, low=0, stage="mirostat", switches=False, help="mirostat's learning rate"
+    ).field()
+    adaptive_p_target: float | None = Share(
+        stage="adaptive_p", help="favour tokens so that those drawn average this probability"
+    ).field()
+    adaptive_p_decay: float | None = Share(
+        default=0.9, stage="adaptive_p", switches=False, help="how slowly that average forgets"
     ).field()
     min_tokens_to_keep: int | None = Count(
         default=1, low=1, stage="all", switches=False, help="no filter leaves fewer tokens"
@@ -106,6 +172,19 @@ class SamplingConfig:
     penalty_window: int | None = Count(
         low=1, help="the three penalties see only this many of the last tokens"
     ).field()
+    dry_multiplier: float | None = Number(
+        default=0.0, low=0, help="subtract this from a token that would lengthen a repetition"
+    ).field()
+    dry_base: float | None = Number(
+        default=1.75, low=1, help="DRY's penalty grows by this factor with each repeated token"
+    ).field()
+    dry_allowed_length: int | None = Count(
+        default=2, low=1, help="DRY starts at repetitions of this length"
+    ).field()
+    dry_sequence_breakers: Sequence[Any] | None = Breakers(
+        help="token sequences, or strings, that a repetition cannot span"
+    ).field()
+    dry_window: int | None = Count(low=1, help="DRY sees only this many of the last tokens").field()
     no_repeat_ngram_size: int | None = Count(
         default=0, help="no n-gram of this size may occur twice"
     ).field()
@@ -126,6 +205,14 @@ class SamplingConfig:
     forced_eos_token_id: int | Sequence[int] | None = Tokens(
         bare=True, help="forced at the last step"
     ).field()
+    thinking_budget: int | None = Count(
+        help="close a thinking section once this many tokens were generated in such sections"
+    ).field()
+    thinking_start_ids: Sequence[int] | None = Tokens(help="what opens a thinking section").field()
+    thinking_end_ids: Sequence[int] | None = Tokens(help="what closes one").field()
+    thinking_close_ids: Sequence[int] | None = Tokens(
+        help="forced when the budget is spent; by default thinking_end_ids, with which it must end"
+    ).field()
     eos_token_id: int | Sequence[int] | None = Tokens(
         bare=True, help="the tokens that end a row"
     ).field()
@@ -143,13 +230,20 @@ class SamplingConfig:
             value = getattr(self, name)
             if value is not spec.default:
                 object.__setattr__(self, name, spec.clean(value))
-        if self.order is not None:
-            for stage in self._stages_on():
-                if stage not in self.order:
-                    raise ValueError(
-                        f"{stage} is switched on, but order leaves it out: {list(self.order)}. "
-                        "Add it to order, or switch it off."
-                    )
+        on = self._stages_on()
+        for stage in on:
+            if self.order is not None and stage not in (*self.order, *LAST_STAGES):
+                raise ValueError(
+                    f"{stage} is switched on, but order leaves it out: {list(self.order)}. "
+                    "Add it to order, or switch it off."
+                )
+        if set(LAST_STAGES) <= set(on):
+            raise ValueError("mirostat and adaptive_p_target both choose the token. Pass only one.")
+        end, close = self.thinking_end_ids, self.thinking_close_ids
+        if end and close and close[-len(end) :] != end:
+            raise ValueError(
+                f"thinking_close_ids must end with thinking_end_ids, {end}, got {close}."
+            )
 
     @functools.cached_property
     def _changed(self) -> dict[str, Any]:
@@ -162,7 +256,7 @@ class SamplingConfig:
 
     def _stages_on(self) -> list[str]:
         on = {_specs()[name].stage for name in self._changed if _specs()[name].switches}
-        return [stage for stage in STAGES if stage in on]
+        return [stage for stage in (*STAGES, *LAST_STAGES) if stage in on]
 
     def __hash__(self) -> int:
         return self._hash
@@ -187,6 +281,8 @@ class SamplingConfig:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the settings that differ from the defaults as JSON, with a format version."""
+        if any(map(callable, self.order or ())):
+            raise TypeError("order holds a function, which JSON cannot store. Pickle the config.")
         values = self.to_dict()
         changed = {name: values[name] for name in self._changed}
         _config_files.write(path, {"format_version": FORMAT_VERSION, **changed})

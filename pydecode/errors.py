@@ -51,6 +51,7 @@ def explain_rows(
     row, status, token, cause = min(failures, key=lambda failure: failure[1] != "bad_token")
     if status == "bad_token":
         where = f"the prompt or generated tokens of row {row}" if cause == "history" else cause
+        where = "dry_sequence_breakers" if cause == "dry_breaker_tokens" else where
         return ValueError(
             f"token id {token} in {where} is outside the vocabulary: the logits have {vocab} "
             f"tokens, 0 to {vocab - 1}. Check that the tokenizer belongs to this model."
@@ -79,6 +80,8 @@ def _emptied_by(cause: str | None, config: Any, masked: bool) -> str:
             if masked
             else "every logit is -inf"
         )
+    if cause == "order":
+        return "a function in order removed them all"
     if cause == "penalties":
         return "repetition_penalty, frequency_penalty or presence_penalty took the last to -inf"
     setting = f"{cause}={show(getattr(config, cause))}"

@@ -293,6 +293,7 @@ class Sampler:
                 "generated": [row.tolist() for row in self._rows.each_generated()],
                 "numbers": self._rows.each_numbers(),
                 "finished": self._rows.each_finished(),
+                "trails": self._rows.each_trail(),
             }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -300,7 +301,7 @@ class Sampler:
         with damaged("Sampler"):
             configs = [state["config"], *state["configs"]]
             count = len(configs) - 1
-            lists = ("prompts", "generated", "numbers", "finished")
+            lists = ("prompts", "generated", "numbers", "finished", "trails")
             check_counts({name: len(state[name]) for name in lists}, count)
             if not all(isinstance(config, SamplingConfig) for config in configs):
                 raise TypeError("it holds a config that is no SamplingConfig")
@@ -312,6 +313,8 @@ class Sampler:
                 unsigned("numbers", state["numbers"]).reshape(4 * count),
             )
             rows.set_finished(state["finished"])
+            for row, trail in enumerate(state["trails"]):
+                rows.set_trail(row, trail)
             numbers = {
                 f"_{name}": integer(name, state[name], count if name == "held" else 0, UINT64_MAX)
                 for name in ("seed", "limit", "held", "forks")

@@ -7,7 +7,7 @@ from typing import Any
 from pydecode import _core
 from pydecode._arrays import Array, like, read_logits, read_mask
 from pydecode._rows import RowPlan
-from pydecode._settings import Configs
+from pydecode._settings import Configs, refuse_carried_state
 from pydecode.errors import explain_rows
 
 
@@ -134,6 +134,7 @@ def _run(
 ) -> Any:
     array = read_logits(logits)
     rows = plan.add_to(_core.Rows(), math.prod(array.shape[:-1]))
+    refuse_carried_state(rows.each_config(), "a single step")
     try:
         return like(logits, method(rows, array, read_mask(mask, array.shape), flag))
     except _core.RowError as error:

@@ -1,7 +1,9 @@
 #include "batch/jobs.h"
 
+#include "decode/bell.h"
 #include "decode/distribution.h"
 #include "decode/draw.h"
+#include "decode/feedback.h"
 
 static void write_logprobs(const pd_logprobs_out *out, size_t row, const pd_band *band,
                            double log_total, int64_t token)
@@ -88,8 +90,13 @@ pd_outcome pd_draw_job(const void *request, const pd_batch *batch, size_t row, p
     if (outcome.status != PD_OK) {
         return outcome;
     }
-    want->tokens[row] = pd_draw(&prepared).token;
+    const pd_runner winner = pd_draw(&prepared);
+    want->tokens[row] = winner.token;
+    if (want->advancing && state->settings->carries_state) {
+        state->trail[state->trail_length] = pd_feedback_after(&prepared.band, state, winner.value);
+    }
     if (want->kind == PD_PROCESSED) {
+        pd_bell_settle(&prepared.band);
         write_logprobs(&want->logprobs, row, &prepared.band, pd_log_total(&prepared.band),
                        want->tokens[row]);
     } else if (want->kind == PD_RAW) {
@@ -107,6 +114,7 @@ pd_outcome pd_write_job(const void *request, const pd_batch *batch, size_t row, 
     pd_outcome outcome = pd_prepare(&prepared, scratch, &want->rows[row],
                                     pd_batch_logits(batch, row), pd_batch_mask(batch, row), false);
     if (outcome.status == PD_OK) {
+        pd_bell_settle(&prepared.band);
         float *out = want->out + row * batch->logits.vocab;
         (want->as_probs ? pd_write_probs : pd_write_processed)(&prepared.band, out);
     }

@@ -236,25 +236,28 @@ static pd_outcome apply_constraints(proposal *beam)
     return PD_SUCCESS;
 }
 
-static pd_status offer_candidates(proposal *beam)
+static pd_outcome offer_candidates(proposal *beam)
 {
     const pd_search_options *options = &beam->search->options;
     const pd_settings *settings = beam->row->settings;
     if (!pd_band_open(&beam->band, &beam->view, settings->min_tokens_to_keep)) {
-        return PD_OK; /* the beam dies */
+        return PD_SUCCESS; /* the beam dies */
     }
     pd_noise noise = pd_row_noise(beam->row);
     noise.first_lane = (uint32_t)beam->blank.beam * PD_LANES_PER_BEAM;
-    pd_apply_stages(&beam->band, settings, &noise, false);
+    const pd_outcome outcome = pd_apply_stages(&beam->band, beam->row, &noise, false);
+    if (outcome.status != PD_OK) {
+        return outcome.status == PD_EMPTY ? PD_SUCCESS : outcome;
+    }
     beam->offset = options->renormalize ? -pd_log_total_blas(&beam->band) : beam->band.top;
     if (options->sample) {
-        return offer_drawn(beam, &noise);
+        return pd_outcome_of(offer_drawn(beam, &noise));
     }
     offer_best(beam);
     if (options->constraints.count) {
         add_extras(beam);
     }
-    return PD_OK;
+    return PD_SUCCESS;
 }
 
 pd_outcome pd_search_propose(const pd_search *search, size_t row, pd_scratch *scratch,
@@ -285,5 +288,5 @@ pd_outcome pd_search_propose(const pd_search *search, size_t row, pd_scratch *sc
     if (outcome.status == PD_OK && search->options.constraints.count) {
         outcome = apply_constraints(&beam);
     }
-    return outcome.status == PD_OK ? pd_outcome_of(offer_candidates(&beam)) : outcome;
+    return outcome.status == PD_OK ? offer_candidates(&beam) : outcome;
 }

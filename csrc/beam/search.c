@@ -137,11 +137,6 @@ pd_status pd_search_begin(pd_search *search)
     return pd_search_reserve(search, search->node_count + most);
 }
 
-static int ascending(const void *left, const void *right)
-{
-    return *(const int32_t *)left - *(const int32_t *)right;
-}
-
 /* Adds the previous group's tokens to those of the groups before it. As in transformers, a group
  * that is done counts as having chosen the pad token for each of its beams. */
 static void note_rivals(pd_search *search, size_t prompt, size_t index)
@@ -157,7 +152,7 @@ static void note_rivals(pd_search *search, size_t prompt, size_t index)
     for (size_t i = 0; previous->now.live_count == 0 && pad >= 0 && i < width; i++) {
         tokens.ids[tokens.count++] = (int32_t)pad;
     }
-    qsort(tokens.ids, tokens.count, sizeof *tokens.ids, ascending);
+    qsort(tokens.ids, tokens.count, sizeof *tokens.ids, pd_compare_tokens);
     pd_search_group(search, prompt, index)->rivals.tokens = tokens;
 }
 

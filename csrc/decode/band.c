@@ -41,17 +41,30 @@ size_t pd_band_count(const pd_band *band, float low)
     return count;
 }
 
-pd_moments pd_band_moments(const pd_band *band)
+static pd_moments sum_up(const pd_band *band,
+                         pd_moments (*kernel)(const float *const *, size_t, pd_curve))
 {
     const pd_curve curve = pd_band_curve(band);
     pd_moments sum = {0, 0};
     pd_walk walk;
     for (pd_walk_start(&walk, band->view, band->floor, INFINITY); pd_walk_next(&walk);) {
-        pd_moments part = band->view->kernels->moments(walk.blocks, walk.count, curve);
+        pd_moments part = kernel(walk.blocks, walk.count, curve);
         sum.total += part.total;
         sum.weighted += part.weighted;
     }
     return sum;
+}
+
+pd_moments pd_band_moments(const pd_band *band)
+{
+    return sum_up(band, band->view->kernels->moments);
+}
+
+double pd_band_deviation(const pd_band *band)
+{
+    const pd_moments sums = sum_up(band, band->view->kernels->spread);
+    const double count = (double)pd_band_count(band, band->floor);
+    return sqrt(fmax(sums.weighted - sums.total * sums.total / count, 0) / count);
 }
 
 size_t pd_band_collect(const pd_band *band, float low)
@@ -173,6 +186,7 @@ static void cut_below(pd_band *band, size_t collected, uint64_t last)
 
 void pd_band_keep_first(pd_band *band, size_t count, bool ties)
 {
+    count = count > band->keep ? count : band->keep;
     if (count >= band->view->vocab) {
         return;
     }
@@ -181,8 +195,7 @@ void pd_band_keep_first(pd_band *band, size_t count, bool ties)
     cut_below(band, ties ? 0 : collected, last);
 }
 
-/* The lowest float that is at least `value`, held inside the band. */
-static float round_into(const pd_band *band, double value)
+float pd_band_round(const pd_band *band, double value)
 {
     if (!(value > band->floor)) {
         return band->floor;
@@ -196,12 +209,25 @@ static float round_into(const pd_band *band, double value)
 
 void pd_band_raise_floor(pd_band *band, double low)
 {
-    const float floor = round_into(band, low);
+    const float floor = pd_band_round(band, low);
     if (low > band->top || (band->keep > 1 && pd_band_count(band, floor) < band->keep)) {
         pd_band_keep_first(band, band->keep, false);
     } else {
         band->floor = floor;
     }
+}
+
+void pd_band_lower_ceiling(pd_band *band, float high)
+{
+    const float beyond = nextafterf(high, INFINITY);
+    pd_walk walk;
+    for (pd_walk_start(&walk, band->view, beyond, INFINITY); pd_walk_next(&walk);) {
+        for (size_t i = 0; i < walk.count; i++) {
+            const uint64_t bits = band->view->kernels->at_least(walk.blocks[i], beyond);
+            pd_view_ban_bits(band->view, (size_t)walk.ids[i], bits);
+        }
+    }
+    band->top = pd_view_top(band->view);
 }
 
 void pd_band_keep_mass(pd_band *band, double share)
@@ -210,8 +236,7 @@ void pd_band_keep_mass(pd_band *band, double share)
     const double total = pd_band_moments(band).total;
     /* Tokens lighter than this cannot fill what the cut leaves out, however many they are. */
     const double light = (1 - share) * total / (double)band->view->vocab * (1 - 1e-6);
-    const size_t count =
-        pd_band_collect(band, round_into(band, band->top + band->temperature * log(light)));
+    const size_t count = pd_band_collect(band, pd_band_round(band, pd_band_value_of(band, light)));
     pd_band_weigh(band, count);
     const uint64_t last =
         pd_key_reaching(scratch, scratch->keys, scratch->weights, count, share * total);

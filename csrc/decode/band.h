@@ -10,12 +10,22 @@
 #include "decode/rank.h"
 #include "decode/view.h"
 
-/* A top-p that is left for the draw to settle: see lazy.h. */
+/* A cut by mass that is left for the draw to settle: see lazy.h. */
 typedef struct {
-    bool waiting;
+    enum {
+        PD_NO_CUT,
+        PD_BY_RANK,
+        PD_BY_TYPICALITY
+    } kind;
     pd_curve curve; /* the band at the stage's own place in the order */
     double share;
+    pd_moments moments; /* known only for a cut by typicality */
 } pd_deferred;
+
+/* Adaptive-p, where `total` is above 0: see bell.h. */
+typedef struct {
+    double total, peak;
+} pd_bell;
 
 typedef struct {
     pd_view *view;
@@ -24,6 +34,7 @@ typedef struct {
     size_t keep;   /* the fewest survivors that a filter may leave */
     int32_t alone; /* the only survivor, where that is known; else -1 */
     pd_deferred deferred;
+    pd_bell bell;
 } pd_band;
 
 /* False when every token is banned. If some are +inf, they alone survive, with the value 0. */
@@ -41,6 +52,21 @@ static inline double pd_band_log_weight(const pd_band *band, float value)
     return ((double)value - band->top) / band->temperature;
 }
 
+/* The value at which a token would have this weight. */
+static inline double pd_band_value_of(const pd_band *band, double weight)
+{
+    return band->top + band->temperature * log(weight);
+}
+
+static inline double pd_entropy(pd_moments moments)
+{
+    return log(moments.total) - moments.weighted / moments.total;
+}
+
+/* The lowest float that is at least `value`, held between the floor and the top. */
+float pd_band_round(const pd_band *band, double value);
+/* The population standard deviation of the survivors' values. */
+double pd_band_deviation(const pd_band *band);
 /* How many tokens have at least this value. */
 size_t pd_band_count(const pd_band *band, float low);
 pd_moments pd_band_moments(const pd_band *band);
@@ -53,7 +79,10 @@ size_t pd_band_best(const pd_band *band, size_t count);
 
 /* Keeps the values of at least `low`, or more by rank if those are too few. */
 void pd_band_raise_floor(pd_band *band, double low);
-/* Keeps the first `count` ranks, and with `ties` all that equal the last of them. */
+/* Removes the values above `high`, which must leave a survivor. */
+void pd_band_lower_ceiling(pd_band *band, float high);
+/* Keeps the first `count` ranks, or more if those are too few; with `ties`, also all that equal the
+ * last of them. */
 void pd_band_keep_first(pd_band *band, size_t count, bool ties);
 /* Keeps the tokens whose higher ranks hold less than this share of the mass. */
 void pd_band_keep_mass(pd_band *band, double share);

@@ -20,9 +20,4 @@ float pd_logprob(const pd_band *band, double log_total, int32_t token);
 void pd_write_top(const pd_band *band, double log_total, size_t count, int64_t *tokens,
                   float *logprobs);
 
-static inline double pd_entropy(pd_moments moments)
-{
-    return log(moments.total) - moments.weighted / moments.total;
-}
-
 #endif

@@ -28,8 +28,7 @@ pd_outcome pd_prepare(pd_prepared *prepared, pd_scratch *scratch, pd_row *row, p
         return explain_empty(scratch, row, logits, mask);
     }
     prepared->noise = pd_row_noise(row);
-    pd_apply_stages(&prepared->band, row->settings, &prepared->noise, lazy);
-    return PD_SUCCESS;
+    return pd_apply_stages(&prepared->band, row, &prepared->noise, lazy);
 }
 
 pd_runner pd_draw(pd_prepared *prepared)
@@ -38,7 +37,7 @@ pd_runner pd_draw(pd_prepared *prepared)
     if (band->alone >= 0) {
         return (pd_runner){.token = band->alone, .value = band->top};
     }
-    if (band->deferred.waiting) {
+    if (band->deferred.kind != PD_NO_CUT) {
         return pd_race_deferred(band, &prepared->noise);
     }
     pd_race race = pd_race_start(band, &prepared->noise);

@@ -2,7 +2,9 @@
 
 #include <math.h>
 
+#include "decode/dry.h"
 #include "decode/repeats.h"
+#include "decode/thinking.h"
 
 static int32_t last_of(pd_tokens sequence)
 {
@@ -201,6 +203,11 @@ static pd_status force_eos(pd_view *view, pd_row *row)
                     row->settings->forced_eos_token_id);
 }
 
+static pd_status close_thinking(pd_view *view, pd_row *row)
+{
+    return force_if(true, view, pd_thinking_forced(row));
+}
+
 static const struct {
     const char *name;
     pd_status (*apply)(pd_view *view, pd_row *row);
@@ -208,6 +215,7 @@ static const struct {
     {"logit_bias", add_biases},
     {"diversity_penalty", avoid_rivals},
     {"penalties", apply_penalties},
+    {"dry_multiplier", pd_apply_dry},
     {"no_repeat_ngram_size", ban_repeated_ngrams},
     {"bad_words_ids", ban_bad_words},
     {"suppress_tokens", suppress},
@@ -216,6 +224,7 @@ static const struct {
     {"min_length", require_length},
     {"forced_bos_token_id", force_bos},
     {"forced_eos_token_id", force_eos},
+    {"thinking_budget", close_thinking},
 };
 
 #define EDIT_COUNT (sizeof edits / sizeof *edits)

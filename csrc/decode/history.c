@@ -144,6 +144,9 @@ static void forget_token(pd_index *index)
 void pd_history_cut(pd_history *history, size_t length)
 {
     history->length = length;
+    if (history->thinking.read > length) {
+        history->thinking = (pd_thinking){0};
+    }
     while (history->index && history->index->length > length) {
         forget_token(history->index);
     }

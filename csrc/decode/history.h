@@ -29,11 +29,20 @@ typedef struct {
     size_t counted_from;
 } pd_index;
 
+/* The thinking sections among the first `read` tokens. Another cache: zeroing it is always safe. */
+typedef struct {
+    size_t read;
+    size_t spent;  /* generated tokens in the closed ones */
+    size_t opened; /* where the generated tokens of the open one start */
+    bool inside;
+} pd_thinking;
+
 typedef struct {
     int32_t *tokens;
     size_t length, capacity, prompt_length;
     int32_t largest; /* no token is larger */
     pd_index *index;
+    pd_thinking thinking;
 } pd_history;
 
 void pd_history_free(pd_history *history);

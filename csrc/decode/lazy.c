@@ -1,5 +1,7 @@
 #include "decode/lazy.h"
 
+#include "decode/typical.h"
+
 typedef enum {
     KEPT,
     CUT,
@@ -77,7 +79,7 @@ static void bound_the_rest(total_mass *total)
     total->most = total->summed * (1 + PD_MASS_ERROR) + 64 * (rest + error);
 }
 
-static verdict judge(total_mass *total, pd_runner runner, double share)
+static verdict judge_by_rank(total_mass *total, pd_runner runner, double share)
 {
     const pd_curve curve = total->curve;
     const uint64_t key = pd_key(runner.value, runner.token);
@@ -110,9 +112,39 @@ static verdict judge(total_mass *total, pd_runner runner, double share)
     }
 }
 
+/* The runner stands if the tokens that are nearer to the mean hold less than the share. If it is
+ * out, only those go on. */
+static verdict judge_by_typicality(pd_race *race, pd_runner runner)
+{
+    const pd_view *view = race->band->view;
+    const pd_deferred *cut = &race->band->deferred;
+    const pd_range nearer =
+        pd_typical_range(cut, nextafter(pd_typical_distance(cut, runner.value), -1));
+    if (nearer.low > nearer.high) {
+        return KEPT;
+    }
+    pd_curve curve = cut->curve;
+    curve.floor = nearer.low;
+    double mass = 0;
+    pd_walk walk;
+    for (pd_walk_start(&walk, view, nearer.low, INFINITY); pd_walk_next(&walk);) {
+        const pd_mass part =
+            view->kernels->mass(walk.blocks, walk.count, curve, nextafterf(nearer.high, INFINITY));
+        mass += part.total - part.above;
+    }
+    race->lowest = pd_key(nearer.low, INT32_MAX);
+    race->highest = pd_key(nearer.high, 0);
+    const double excess = mass / cut->moments.total - cut->share;
+    return fabs(excess) <= 2 * PD_MASS_ERROR ? TOO_CLOSE : excess < 0 ? KEPT : CUT;
+}
+
 /* Makes the deferred cut as its stage would have, under whatever floor later stages set. */
 static void cut_exactly(pd_band *band)
 {
+    if (band->deferred.kind == PD_BY_TYPICALITY) {
+        pd_keep_typical(band, &band->deferred);
+        return;
+    }
     pd_band earlier = *band;
     earlier.floor = band->deferred.curve.floor;
     earlier.temperature = 1 / band->deferred.curve.scale;
@@ -127,12 +159,19 @@ pd_runner pd_race_deferred(pd_band *band, const pd_noise *noise)
     pd_runner winner = {0};
     verdict found = CUT;
     while (found == CUT && pd_race_run(&race, &winner, 1)) {
-        found = judge(&total, winner, band->deferred.share);
-        race.lowest = pd_key(winner.value, winner.token) + 1;
+        if (band->deferred.kind == PD_BY_RANK) {
+            found = judge_by_rank(&total, winner, band->deferred.share);
+            race.lowest = pd_key(winner.value, winner.token) + 1;
+        } else {
+            /* A later temperature could leave every token that is still in too far below the top
+             * for its noise to count. */
+            const bool distant = -pd_band_log_weight(band, winner.value) > 100;
+            found = distant ? TOO_CLOSE : judge_by_typicality(&race, winner);
+        }
     }
-    if (found == TOO_CLOSE) {
+    if (found != KEPT) {
         cut_exactly(band);
-        race.lowest = pd_key(band->floor, INT32_MAX);
+        race = pd_race_start(band, noise);
         pd_race_run(&race, &winner, 1);
     }
     return winner;

@@ -2,6 +2,7 @@
 
 #include <float.h>
 
+#include "decode/bell.h"
 #include "decode/heap.h"
 
 #define LOG2_E 1.4426950408889634
@@ -36,6 +37,27 @@ static double exponential(uint32_t word)
     return -log1p(-pd_unit(word));
 }
 
+static double log_weight(const pd_band *band, float value)
+{
+    return band->bell.total > 0 ? pd_bell_value(band, value) - PD_BELL_TOP
+                                : pd_band_log_weight(band, value);
+}
+
+/* Bounds on the scores of tokens; or, with no `least` noise, of blocks, given their maxima. */
+static void bound_scores(const pd_race *race, const float *values, const uint32_t *words,
+                         size_t count, float least, float *out)
+{
+    pd_curve curve = pd_band_curve(race->band);
+    curve.floor = pd_key_value(race->lowest);
+    if (race->band->bell.total > 0) {
+        pd_bell_apply(race->band, values, count, least == 0, out);
+        values = out;
+        curve = (pd_curve){PD_BELL_TOP, -FLT_MAX, 1};
+    }
+    race->band->view->kernels->bounds(values, words, count, curve, least > 0 ? least : 0x1p-33F,
+                                      out);
+}
+
 typedef struct {
     size_t block;
     const float *values;
@@ -50,22 +72,22 @@ static void run_tokens(const pd_race *race, const open_block *open, uint64_t pla
         const int place = __builtin_ctzll(places);
         const int32_t token = (int32_t)(open->block * PD_BLOCK) + place;
         const float value = open->values[place];
-        if (open->bounds[place] >= best->bar && pd_key(value, token) >= race->lowest) {
+        const uint64_t key = pd_key(value, token);
+        if (open->bounds[place] >= best->bar && key >= race->lowest && key <= race->highest) {
             double noise = exponential(race->band->view->scratch->words[open->block]) / 64 +
                            (place == open->luckiest ? 0 : exponential(open->words[place]));
             const double log_noise = log(noise);
-            const double score = pd_band_log_weight(race->band, value) - log_noise;
+            const double score = log_weight(race->band, value) - log_noise;
             offer(best, (pd_runner){score, log_noise, token, value});
         }
     }
 }
 
-static void run_block(const pd_race *race, pd_curve curve, size_t block, podium *best)
+static void run_block(const pd_race *race, size_t block, podium *best)
 {
     const pd_view *view = race->band->view;
     const pd_kernels *kernels = view->kernels;
-    if (view->maxima[block] == curve.floor &&
-        pd_key(curve.floor, (int32_t)(block * PD_BLOCK)) < race->lowest) {
+    if (pd_key(view->maxima[block], (int32_t)(block * PD_BLOCK)) < race->lowest) {
         return;
     }
     float buffer[PD_BLOCK];
@@ -76,7 +98,7 @@ static void run_block(const pd_race *race, pd_curve curve, size_t block, podium 
     kernels->words(race->noise, PD_LANE_TOKEN, block * PD_BLOCK, PD_BLOCK, open.words);
     open.words[open.luckiest] = 0;
     const float least = (float)(pd_unit(view->scratch->words[block]) / 64);
-    kernels->bounds(open.values, open.words, PD_BLOCK, curve, least, open.bounds);
+    bound_scores(race, open.values, open.words, PD_BLOCK, least, open.bounds);
 
     uint64_t done = 0;
     if (best->count == 0) { /* the favourite goes first, and sets a bar for the rest */
@@ -90,7 +112,7 @@ pd_race pd_race_start(const pd_band *band, const pd_noise *noise)
 {
     const pd_view *view = band->view;
     view->kernels->words(noise, PD_LANE_BLOCK, 0, view->padded_blocks, view->scratch->words);
-    return (pd_race){band, noise, pd_key(band->floor, INT32_MAX)};
+    return (pd_race){band, noise, pd_key(band->floor, INT32_MAX), UINT64_MAX};
 }
 
 size_t pd_race_run(const pd_race *race, pd_runner *best, size_t places)
@@ -99,10 +121,7 @@ size_t pd_race_run(const pd_race *race, pd_runner *best, size_t places)
     const pd_kernels *kernels = view->kernels;
     float *bounds = view->scratch->bounds;
     int32_t *chosen = view->scratch->chosen;
-    pd_curve curve = pd_band_curve(race->band);
-    curve.floor = pd_key_value(race->lowest);
-    kernels->bounds(view->maxima, view->scratch->words, view->padded_blocks, curve, 0x1p-33F,
-                    bounds);
+    bound_scores(race, view->maxima, view->scratch->words, view->padded_blocks, 0, bounds);
 
     /* Blocks open in a few rounds, the most promising first, so that the bar rises early. */
     podium leaders = {.heap = best, .places = places, .bar = -FLT_MAX};
@@ -113,7 +132,7 @@ size_t pd_race_run(const pd_race *race, pd_runner *best, size_t places)
         size_t count = kernels->select(bounds, view->padded_blocks, low, high, chosen);
         for (size_t i = 0; i < count; i++) {
             if (bounds[chosen[i]] >= leaders.bar - LOG2_BLOCK) {
-                run_block(race, curve, (size_t)chosen[i], &leaders);
+                run_block(race, (size_t)chosen[i], &leaders);
             }
         }
         high = nextafterf(low, -INFINITY);

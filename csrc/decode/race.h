@@ -18,7 +18,8 @@ typedef struct {
 typedef struct {
     const pd_band *band;
     const pd_noise *noise;
-    uint64_t lowest; /* survivors whose key is lower stay out; raise it to race again */
+    /* Only survivors with a key in this range take part. Narrow it to race again. */
+    uint64_t lowest, highest;
 } pd_race;
 
 pd_race pd_race_start(const pd_band *band, const pd_noise *noise);

@@ -11,6 +11,12 @@ typedef struct {
     float penalty;
 } pd_rivals;
 
+/* The state of mirostat and adaptive-p from some number of generated tokens on. NaN is the start.
+ */
+typedef struct {
+    double generated, mu, mean;
+} pd_carried;
+
 typedef struct {
     const pd_settings *settings; /* not owned */
     const pd_rivals *rivals;     /* not owned; usually NULL */
@@ -19,6 +25,10 @@ typedef struct {
     uint64_t first_step; /* the step is this plus the number of generated tokens */
     size_t limit;        /* max_new_tokens, or SIZE_MAX */
     bool finished;
+    /* One state for each token that such a stage drew, so that a rewind can go back to any. The
+     * place after the last holds the state of a draw that is not committed yet. */
+    pd_carried *trail;
+    size_t trail_length, trail_capacity;
 } pd_row;
 
 void pd_row_free(pd_row *row);
@@ -28,6 +38,11 @@ pd_status pd_row_copy(pd_row *copy, const pd_row *row);
 pd_status pd_row_reserve(pd_row *row, size_t count);
 /* Appends a generated token, for which there must be room. */
 void pd_row_accept(pd_row *row, int32_t token);
+/* The same for a token that pd_draw drew, with the state that came of it. */
+void pd_row_commit(pd_row *row, int32_t token);
+pd_status pd_row_reserve_trail(pd_row *row, size_t length);
+pd_carried pd_row_carried(const pd_row *row);
+void pd_row_configure(pd_row *row, const pd_settings *settings);
 /* Forgets the last `count` generated tokens. */
 void pd_row_rewind(pd_row *row, size_t count);
 

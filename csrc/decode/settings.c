@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "decode/stages.h"
+
 #define SKIP(name)
 
 static void note_tokens(pd_settings *settings, pd_tokens tokens, const char *field)
@@ -23,10 +25,18 @@ static void note_sequences(pd_settings *settings, pd_sequences sequences, const 
 
 void pd_settings_finish(pd_settings *settings)
 {
+    const size_t count = settings->stage_count;
+    settings->carries_state =
+        settings->mirostat || (count && settings->order[count - 1] == pd_stage_index("adaptive_p"));
     settings->largest_token = 0;
 #define NOTE_TOKENS(name) note_tokens(settings, settings->name, #name);
 #define NOTE_SEQUENCES(name) note_sequences(settings, settings->name, #name);
     PD_SETTINGS(SKIP, SKIP, NOTE_TOKENS, NOTE_SEQUENCES, SKIP)
+}
+
+int pd_compare_tokens(const void *left, const void *right)
+{
+    return *(const int32_t *)left - *(const int32_t *)right;
 }
 
 void pd_sequences_free(pd_sequences *sequences)

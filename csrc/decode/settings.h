@@ -26,13 +26,35 @@ typedef struct {
     size_t count;
 } pd_floats;
 
-/* A choice is the index of the value among the field's choices. A size of None is 0. */
+/* What a user's stage gets. It sets to -inf the values that go, and may replace the others. */
+typedef struct {
+    int32_t *ids;
+    double *values;
+    size_t count;
+    bool replaced;
+} pd_survivors;
+
+/* A choice is the index of the value among the field's choices. A number or size of None is 0. */
 #define PD_SETTINGS(NUMBER, SIZE, TOKENS, SEQUENCES, FLOATS)                                       \
     NUMBER(temperature)                                                                            \
     SIZE(top_k)                                                                                    \
     SIZE(top_k_ties)                                                                               \
     NUMBER(top_p)                                                                                  \
     NUMBER(min_p)                                                                                  \
+    NUMBER(typical_p)                                                                              \
+    NUMBER(epsilon_cutoff)                                                                         \
+    NUMBER(eta_cutoff)                                                                             \
+    NUMBER(top_h)                                                                                  \
+    NUMBER(top_n_sigma)                                                                            \
+    NUMBER(xtc_probability)                                                                        \
+    NUMBER(xtc_threshold)                                                                          \
+    NUMBER(dynatemp_range)                                                                         \
+    NUMBER(dynatemp_exponent)                                                                      \
+    SIZE(mirostat)                                                                                 \
+    NUMBER(mirostat_tau)                                                                           \
+    NUMBER(mirostat_eta)                                                                           \
+    NUMBER(adaptive_p_target)                                                                      \
+    NUMBER(adaptive_p_decay)                                                                       \
     SIZE(min_tokens_to_keep)                                                                       \
     SEQUENCES(logit_bias) /* sorted by last token */                                               \
     FLOATS(bias_values)   /* one for each of logit_bias */                                         \
@@ -42,6 +64,12 @@ typedef struct {
     SIZE(repetition_scope)                                                                         \
     SIZE(frequency_scope)                                                                          \
     SIZE(penalty_window)                                                                           \
+    NUMBER(dry_multiplier)                                                                         \
+    NUMBER(dry_base)                                                                               \
+    SIZE(dry_allowed_length)                                                                       \
+    SIZE(dry_window)                                                                               \
+    SEQUENCES(dry_sequence_breakers) /* those of several tokens */                                 \
+    TOKENS(dry_breaker_tokens)       /* those of one, sorted */                                    \
     SIZE(no_repeat_ngram_size)                                                                     \
     SEQUENCES(bad_words_ids)                                                                       \
     TOKENS(suppress_tokens)                                                                        \
@@ -50,6 +78,10 @@ typedef struct {
     SIZE(min_length)                                                                               \
     TOKENS(forced_bos_token_id)                                                                    \
     TOKENS(forced_eos_token_id)                                                                    \
+    SIZE(thinking_budget)                                                                          \
+    TOKENS(thinking_start_ids)                                                                     \
+    TOKENS(thinking_end_ids)                                                                       \
+    TOKENS(thinking_close_ids) /* empty unless there is a budget */                                \
     TOKENS(eos_token_id)
 
 enum {
@@ -73,7 +105,12 @@ typedef struct {
     int64_t pad_token_id;
     uint8_t order[PD_MAX_STAGES]; /* the stages that are on, from pd_stage_index */
     size_t stage_count;
+    /* For each stage named "user", the caller's function. `call` runs one, and says if it worked.
+     */
+    void *functions[PD_MAX_STAGES];
+    bool (*call)(void *function, pd_survivors *survivors);
     /* Set by pd_settings_finish. */
+    bool carries_state; /* mirostat or adaptive-p is on */
     int32_t largest_token;
     const char *largest_token_field;
 } pd_settings;
@@ -83,6 +120,9 @@ void pd_settings_finish(pd_settings *settings);
 /* Frees the lists, which must come from malloc. */
 void pd_settings_free(pd_settings *settings);
 void pd_sequences_free(pd_sequences *sequences);
+
+/* For qsort and bsearch. */
+int pd_compare_tokens(const void *left, const void *right);
 
 static inline bool pd_tokens_hold(pd_tokens tokens, int32_t token)
 {

@@ -1,53 +1,33 @@
 #include "decode/stages.h"
 
-static void apply_temperature(pd_band *band, const pd_context *context)
-{
-    if (context->settings->temperature == 0) {
-        pd_band_keep_best(band);
-    } else {
-        band->temperature = context->settings->temperature;
-    }
-}
+#include "decode/filters.h"
 
-/* Top-k (Fan et al. 2018). */
-static void keep_top_k(pd_band *band, const pd_context *context)
-{
-    const pd_settings *settings = context->settings;
-    size_t count = settings->top_k > band->keep ? settings->top_k : band->keep;
-    pd_band_keep_first(band, count, settings->top_k_ties == PD_TIES_KEEP);
-}
-
-/* Top-p (Holtzman et al. 2020). Checking the one token that wins is far cheaper than the cut. */
-static void keep_top_p(pd_band *band, const pd_context *context)
-{
-    const double share = context->settings->top_p - PD_SLACK;
-    if (share <= 0) {
-        pd_band_keep_first(band, band->keep, false);
-    } else if (context->may_defer && pd_curve_fits_float(pd_band_curve(band))) {
-        band->deferred = (pd_deferred){true, pd_band_curve(band), share};
-    } else {
-        pd_band_keep_mass(band, share);
-    }
-}
-
-/* Min-p (Nguyen et al. 2024). p >= m * max p is a threshold on the logit, so no exponential is
- * needed. */
-static void keep_min_p(pd_band *band, const pd_context *context)
-{
-    double drop = band->temperature * log(context->settings->min_p * (1 - PD_SLACK));
-    pd_band_raise_floor(band, band->top + drop);
-}
+/* Which survivors a stage's effect depends on. A cut can be deferred past one that cannot see it.
+ */
+typedef enum {
+    SEES_NONE,
+    SEES_TOP,
+    SEES_ALL
+} sight;
 
 static const struct {
     const char *name;
-    void (*apply)(pd_band *band, const pd_context *context);
-    /* It looks at the top alone, so it does the same whether or not lower ranks were cut. */
-    bool ignores_tail;
+    pd_stage *apply;
+    sight sees;
 } stages[] = {
-    {"temperature", apply_temperature, true},
-    {"top_k", keep_top_k, false},
-    {"top_p", keep_top_p, false},
-    {"min_p", keep_min_p, true},
+    {"temperature", pd_temperature, SEES_NONE},
+    {"top_n_sigma", pd_top_n_sigma, SEES_ALL},
+    {"top_h", pd_top_h, SEES_ALL},
+    {"top_k", pd_top_k, SEES_ALL},
+    {"top_p", pd_top_p, SEES_ALL},
+    {"min_p", pd_min_p, SEES_TOP},
+    {"typical_p", pd_typical_p, SEES_ALL},
+    {"epsilon_cutoff", pd_epsilon_cutoff, SEES_ALL},
+    {"eta_cutoff", pd_eta_cutoff, SEES_ALL},
+    {"xtc", pd_xtc, SEES_ALL},
+    {"mirostat", pd_mirostat, SEES_ALL},
+    {"adaptive_p", pd_adaptive_p, SEES_ALL},
+    {"user", pd_user_stage, SEES_ALL},
 };
 
 int pd_stage_index(const char *name)
@@ -60,14 +40,33 @@ int pd_stage_index(const char *name)
     return -1;
 }
 
-void pd_apply_stages(pd_band *band, const pd_settings *settings, const pd_noise *noise, bool lazy)
+static sight sight_after(const pd_settings *settings, size_t place)
 {
-    size_t last_to_see_tail = 0;
+    sight widest = SEES_NONE;
+    for (size_t i = place + 1; i < settings->stage_count; i++) {
+        sight sees = stages[settings->order[i]].sees;
+        if (stages[settings->order[i]].apply == pd_temperature) {
+            sees = settings->dynatemp_range > 0 ? SEES_ALL
+                   : settings->temperature == 0 ? SEES_TOP
+                                                : sees;
+        }
+        widest = sees > widest ? sees : widest;
+    }
+    return widest;
+}
+
+pd_outcome pd_apply_stages(pd_band *band, const pd_row *row, const pd_noise *noise, bool lazy)
+{
+    const pd_settings *settings = row->settings;
     for (size_t i = 0; i < settings->stage_count; i++) {
-        last_to_see_tail = stages[settings->order[i]].ignores_tail ? last_to_see_tail : i;
+        pd_stage *apply = stages[settings->order[i]].apply;
+        const sight later = lazy && band->keep == 1 ? sight_after(settings, i) : SEES_ALL;
+        const pd_context context = {settings, row, noise, i, later <= SEES_TOP, later == SEES_NONE};
+        const pd_status status =
+            band->alone < 0 || apply == pd_user_stage ? apply(band, &context) : PD_OK;
+        if (status != PD_OK) {
+            return (pd_outcome){.status = status, .cause = "order"};
+        }
     }
-    for (size_t i = 0; i < settings->stage_count && band->alone < 0; i++) {
-        pd_context context = {settings, noise, lazy && band->keep == 1 && i == last_to_see_tail};
-        stages[settings->order[i]].apply(band, &context);
-    }
+    return PD_SUCCESS;
 }

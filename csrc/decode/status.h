@@ -11,6 +11,7 @@
 #define PD_STATUSES(X)                                                                             \
     X(PD_OK, "ok")                                                                                 \
     X(PD_NO_MEMORY, "no_memory")                                                                   \
+    X(PD_STOPPED, "stopped") /* by a user's stage */                                               \
     X(PD_NAN, "nan")                                                                               \
     X(PD_INFINITE, "infinite")                                                                     \
     X(PD_EMPTY, "empty")                                                                           \

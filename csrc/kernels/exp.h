@@ -107,6 +107,16 @@ INLINE vd double_weight(const float *from, const double_curve *curve, vd *logari
     return (vd)(live & ((vq)p + ((vq)n << 52)));
 }
 
+INLINE pd_moments add_lanes(vd total, vd weighted)
+{
+    pd_moments sum = {0, 0};
+    for (size_t i = 0; i < WIDE_LANES; i++) {
+        sum.total += total[i];
+        sum.weighted += weighted[i];
+    }
+    return sum;
+}
+
 KERNEL pd_moments moments(const float *const *blocks, size_t count, pd_curve curve)
 {
     const double_curve doubles = in_doubles(curve);
@@ -121,12 +131,27 @@ KERNEL pd_moments moments(const float *const *blocks, size_t count, pd_curve cur
             weighted += vd_fma(first, logs[0], second * logs[1]);
         }
     }
-    pd_moments sum = {0, 0};
-    for (size_t i = 0; i < WIDE_LANES; i++) {
-        sum.total += total[i];
-        sum.weighted += weighted[i];
+    return add_lanes(total, weighted);
+}
+
+KERNEL pd_moments spread(const float *const *blocks, size_t count, pd_curve curve)
+{
+    vd total = {0};
+    vd squares = {0};
+    for (size_t b = 0; b < count; b++) {
+        vd block_total = {0};
+        vd block_squares = {0};
+        UNROLL
+        for (size_t i = 0; i < PD_BLOCK; i += WIDE_LANES) {
+            vd x = v_widen(blocks[b] + i);
+            vd drop = (vd)((vq)(x >= (double)curve.floor) & (vq)(x - (double)curve.top));
+            block_total += drop;
+            block_squares = vd_fma(drop, drop, block_squares);
+        }
+        total += block_total;
+        squares += block_squares;
     }
-    return sum;
+    return add_lanes(total, squares);
 }
 
 KERNEL void weights(const float *values, size_t count, pd_curve curve, double *out)

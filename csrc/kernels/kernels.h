@@ -80,6 +80,8 @@ typedef struct {
     /* In float64: each weight is within 2e-14 + 4e-16 * |ln w|. Those under e^-700 count as 0. */
     pd_moments (*moments)(const float *const *blocks, size_t count, pd_curve curve);
     void (*weights)(const float *values, size_t count, pd_curve curve, double *out);
+    /* In float64: the sum of x - top, as `total`, and of its square, as `weighted`. */
+    pd_moments (*spread)(const float *const *blocks, size_t count, pd_curve curve);
 } pd_kernels;
 
 static inline bool pd_curve_fits_float(pd_curve curve)

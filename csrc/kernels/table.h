@@ -20,4 +20,5 @@
         .exp = exp_floats,                                                                         \
         .moments = moments,                                                                        \
         .weights = weights,                                                                        \
+        .spread = spread,                                                                          \
     }

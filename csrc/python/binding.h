@@ -25,6 +25,7 @@ typedef struct {
     PyObject ob_base;
     pd_settings settings;
     PyObject *config;
+    PyObject *order; /* keeps the users' stages alive */
 } py_settings;
 
 extern PyType_Spec py_settings_spec, py_rows_spec, py_search_spec;

@@ -195,7 +195,7 @@ static PyObject *rows_configure(PyObject *object, PyObject *list)
     self->busy = true; /* releasing the old settings can run Python code */
     for (size_t i = 0; i < self->count; i++) {
         PyObject *old = py_settings_owner(self->rows[i].settings);
-        self->rows[i].settings = py_settings_at(list, i);
+        pd_row_configure(&self->rows[i], py_settings_at(list, i));
         Py_INCREF(py_settings_owner(self->rows[i].settings));
         Py_DECREF(old);
     }
@@ -308,7 +308,37 @@ static PyObject *finished_of(const pd_row *row)
     return PyBool_FromLong(row->finished);
 }
 
-#define LISTS(X) X(config) X(prompt) X(generated) X(numbers) X(finished)
+static PyObject *trail_of(const pd_row *row)
+{
+    return PyBytes_FromStringAndSize((const char *)row->trail,
+                                     (Py_ssize_t)(row->trail_length * sizeof *row->trail));
+}
+
+/* set_trail(row, bytes), for unpickling. */
+static PyObject *rows_set_trail(PyObject *object, PyObject *args)
+{
+    py_rows *self = (py_rows *)object;
+    Py_ssize_t index;
+    const char *bytes;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "ny#", &index, &bytes, &size) || !py_is_idle(self->busy)) {
+        return NULL;
+    }
+    const size_t length = (size_t)size / sizeof(pd_carried);
+    if ((size_t)index >= self->count || length * sizeof(pd_carried) != (size_t)size) {
+        return PyErr_Format(PyExc_ValueError, "a stage's state does not fit its row");
+    }
+    pd_row *row = &self->rows[index];
+    if (!py_check(pd_row_reserve_trail(row, length))) {
+        return NULL;
+    }
+    for (row->trail_length = 0; row->trail_length < length; bytes += sizeof(pd_carried)) {
+        memcpy(&row->trail[row->trail_length++], bytes, sizeof(pd_carried));
+    }
+    Py_RETURN_NONE;
+}
+
+#define LISTS(X) X(trail) X(config) X(prompt) X(generated) X(numbers) X(finished)
 #define DEFINE_LIST(name)                                                                          \
     static PyObject *list_##name(PyObject *object, PyObject *Py_UNUSED(nothing))                   \
     {                                                                                              \
@@ -329,10 +359,15 @@ static void rows_dealloc(PyObject *object)
 }
 
 static PyMethodDef methods[] = {
-    {"extend", rows_extend, METH_VARARGS, NULL},  {"accept", rows_accept, METH_O, NULL},
-    {"rewind", rows_rewind, METH_O, NULL},        {"set_finished", rows_set_finished, METH_O, NULL},
-    {"configure", rows_configure, METH_O, NULL},  {"select", rows_select, METH_VARARGS, NULL},
-    {"draw", PY_FAST_METHOD(py_rows_draw), NULL}, {"write", py_rows_write, METH_VARARGS, NULL},
+    {"extend", rows_extend, METH_VARARGS, NULL},
+    {"accept", rows_accept, METH_O, NULL},
+    {"rewind", rows_rewind, METH_O, NULL},
+    {"set_finished", rows_set_finished, METH_O, NULL},
+    {"set_trail", rows_set_trail, METH_VARARGS, NULL},
+    {"configure", rows_configure, METH_O, NULL},
+    {"select", rows_select, METH_VARARGS, NULL},
+    {"draw", PY_FAST_METHOD(py_rows_draw), NULL},
+    {"write", py_rows_write, METH_VARARGS, NULL},
     LISTS(LIST_METHOD){NULL, NULL, 0, NULL},
 };
 

@@ -18,6 +18,15 @@ static inline bool py_is_idle(bool busy)
                             "up this one. Give each thread its own, or guard it with a lock.");
 }
 
+static inline bool py_any_calls_back(const pd_row *rows, size_t count)
+{
+    bool any = false;
+    for (size_t i = 0; i < count; i++) {
+        any |= rows[i].settings->call != NULL;
+    }
+    return any;
+}
+
 /* Each row holds a reference to its settings. Free a copy after a failure too. */
 bool py_copy_row(pd_row *copy, const pd_row *row);
 void py_free_rows(pd_row *rows, size_t count);

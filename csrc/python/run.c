@@ -72,6 +72,7 @@ bool py_read_batch(pd_batch *batch, PyObject *logits, PyObject *mask)
     batch->logits.stride = PyArray_STRIDE(array, last);
     batch->logits.vocab = (size_t)PyArray_DIM(array, last);
     batch->mask = PD_NO_MASK;
+    batch->calls_back = false;
     atomic_init(&batch->outcomes, NULL);
     atomic_init(&batch->out_of_memory, false);
     if (batch->logits.vocab > PD_MAX_VOCAB || (batch->logits.vocab == 0 && batch->rows > 0)) {
@@ -171,12 +172,13 @@ bool py_run(pd_batch *batch, pd_job *job, const void *request)
     bool ok = true;
     for (size_t first = 0; ok && first < batch->rows; first += slice) {
         const size_t end = pd_min_size(first + slice, batch->rows);
-        PyThreadState *released = (end - first) * work > WORK_WITH_GIL ? PyEval_SaveThread() : NULL;
-        pd_run_rows(run_row, &run, first, end, batch->logits.vocab, false);
+        const bool release = (end - first) * work > WORK_WITH_GIL && !batch->calls_back;
+        PyThreadState *released = release ? PyEval_SaveThread() : NULL;
+        pd_run_rows(run_row, &run, first, end, batch->logits.vocab, !release);
         if (released) {
             PyEval_RestoreThread(released);
-            ok = PyErr_CheckSignals() == 0;
         }
+        ok = !PyErr_Occurred() && PyErr_CheckSignals() == 0;
     }
     if (ok && batch->out_of_memory) {
         ok = py_check(PD_NO_MEMORY);

@@ -173,6 +173,7 @@ static PyObject *search_step(PyObject *object, PyObject *args)
                             "first, and then one for each token that the last step returned.",
                             batch.rows, pd_search_rows(&self->search));
     }
+    batch.calls_back = py_any_calls_back(self->search.origins, self->search.prompt_count);
     self->busy = true;
     PyObject *result = run_step(&self->search, &batch, given[2]);
     self->busy = false;

@@ -38,16 +38,48 @@ static bool read_floats(PyObject *value, pd_floats *out)
     return py_check(out->values ? PD_OK : PD_NO_MEMORY);
 }
 
+/* function(ids, values) returns booleans that keep, or new values, one for each and with no NaN. */
+static bool call_stage(void *function, pd_survivors *survivors)
+{
+    npy_intp count = (npy_intp)survivors->count;
+    PyObject *ids = PyErr_Occurred() ? NULL : py_token_array(survivors->ids, survivors->count);
+    PyObject *values = ids ? PyArray_SimpleNew(1, &count, NPY_FLOAT64) : NULL;
+    if (values) {
+        memcpy(PyArray_DATA((PyArrayObject *)values), survivors->values,
+               survivors->count * sizeof(double));
+    }
+    PyObject *result = values ? PyObject_CallFunctionObjArgs(function, ids, values, NULL) : NULL;
+    PyArrayObject *array = result ? py_vector(result, NPY_FLOAT64, count) : NULL;
+    if (array) {
+        survivors->replaced = !PyArray_Check(result) || !PyArray_ISBOOL((PyArrayObject *)result);
+        const double *given = PyArray_DATA(array);
+        for (size_t i = 0; i < survivors->count; i++) {
+            survivors->values[i] = survivors->replaced || given[i] != 0 ? given[i] : -INFINITY;
+        }
+    }
+    Py_XDECREF(ids);
+    Py_XDECREF(values);
+    Py_XDECREF(result);
+    Py_XDECREF((PyObject *)array);
+    return array != NULL;
+}
+
 static bool read_order(PyObject *order, pd_settings *settings)
 {
-    if (PyList_Size(order) > PD_MAX_STAGES) {
-        return py_fail(PyExc_ValueError, "order has too many stages");
+    if (PyTuple_Size(order) > PD_MAX_STAGES) {
+        PyErr_Format(PyExc_ValueError, "order can switch on at most %d stages", PD_MAX_STAGES);
+        return false;
     }
-    for (Py_ssize_t i = 0; i < PyList_Size(order); i++) {
-        const char *name = PyUnicode_AsUTF8AndSize(PyList_GetItem(order, i), NULL);
+    for (Py_ssize_t i = 0; i < PyTuple_Size(order); i++) {
+        PyObject *item = PyTuple_GetItem(order, i);
+        const char *name = PyCallable_Check(item) ? "user" : PyUnicode_AsUTF8AndSize(item, NULL);
         const int stage = name ? pd_stage_index(name) : -1;
         if (stage < 0) {
             return py_fail(PyExc_ValueError, "order names a stage that the core lacks");
+        }
+        if (stage == pd_stage_index("user")) {
+            settings->functions[i] = item;
+            settings->call = call_stage;
         }
         settings->order[settings->stage_count++] = (uint8_t)stage;
     }
@@ -83,7 +115,7 @@ static PyObject *settings_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
     PyObject *config;
     PyObject *values;
     PyObject *order;
-    if (!PyArg_ParseTuple(args, "OO!O!", &config, &PyDict_Type, &values, &PyList_Type, &order)) {
+    if (!PyArg_ParseTuple(args, "OO!O!", &config, &PyDict_Type, &values, &PyTuple_Type, &order)) {
         return NULL;
     }
     py_settings *self = (py_settings *)PyType_GenericAlloc(type, 0);
@@ -93,6 +125,7 @@ static PyObject *settings_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
     }
     pd_settings_finish(&self->settings);
     self->config = Py_NewRef(config);
+    self->order = Py_NewRef(order);
     return (PyObject *)self;
 }
 
@@ -101,6 +134,7 @@ static void settings_dealloc(PyObject *object)
     py_settings *self = (py_settings *)object;
     pd_settings_free(&self->settings);
     Py_XDECREF(self->config);
+    Py_XDECREF(self->order);
     py_free_object(object);
 }
 

@@ -14,6 +14,7 @@ static bool begin(py_rows *self, pd_batch *batch, PyObject *logits, PyObject *ma
             batch->rows, self->count);
         return false;
     }
+    batch->calls_back = py_any_calls_back(self->rows, self->count);
     self->busy = true;
     return true;
 }
@@ -50,7 +51,7 @@ PyObject *py_rows_draw(PyObject *object, PyObject *const *args, Py_ssize_t count
     }
     for (size_t i = 0; result && request.advancing && i < self->count; i++) {
         if (!self->rows[i].finished) {
-            pd_row_accept(&self->rows[i], (int32_t)request.tokens[i]);
+            pd_row_commit(&self->rows[i], (int32_t)request.tokens[i]);
         }
     }
     self->busy = false;

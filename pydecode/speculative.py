@@ -1,0 +1,94 @@
+"""Speculative decoding that leaves a seed's tokens as they are."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pydecode import _core
+from pydecode._arrays import like, read_integers, read_logits, read_mask
+from pydecode._rows import RowPlan
+from pydecode._settings import Configs, refuse_carried_state
+from pydecode.errors import explain_rows
+
+
+def verify_draft(
+    draft_tokens: Any,
+    target_logits: Any,
+    config: Configs = None,
+    *,
+    prompt: Any = None,
+    generated: Any = None,
+    mask: Any = None,
+    seed: Any = None,
+    stream: Any = None,
+    step: Any = None,
+    **settings: Any,
+) -> tuple[Any, Any]:
+    """Keep the drafted tokens that plain sampling would have drawn, and draw one more.
+
+    The output is plain sampling's, token for token, whatever made the draft. A draft that was
+    drawn with the same seed, stream and settings is accepted far more often than another.
+
+    Parameters
+    ----------
+    draft_tokens : integer array, shape [rows, n]
+        A shorter draft is padded at its end with negative ids.
+    target_logits : array, shape [rows, n + 1, vocab]
+        The target model's logits before each drafted token, and after the last.
+    mask : array, optional
+        As for `sample`, with a row for each of those positions.
+    config, prompt, generated, seed, stream, step, **settings
+        As for `sample`, for the first position. `generated` does not include the draft.
+
+    Returns
+    -------
+    tokens : int64 array, shape [rows, n + 1]
+        Row r has ``counts[r]`` tokens, and then -1. Nothing follows an EOS token.
+    counts : int64 array, shape [rows]
+
+    Examples
+    --------
+    >>> import numpy as np, pydecode
+    >>> target = np.eye(4)[[[1, 2, 3]]] * 50  # sure of 1, then 2, then 3
+    >>> pydecode.verify_draft([[1, 0]], target, seed=0)
+    (array([[ 1,  2, -1]]), array([2]))
+    """
+    plan = RowPlan(
+        config, settings, prompt=prompt, generated=generated, seed=seed, stream=stream, step=step
+    )
+    logits = read_logits(target_logits, "target_logits")
+    draft = read_integers("draft_tokens", draft_tokens)
+    if draft.ndim == 0 or logits.shape[:-1] != (*draft.shape[:-1], draft.shape[-1] + 1):
+        raise ValueError(
+            "draft_tokens must be [rows, n] and target_logits [rows, n + 1, vocab], got "
+            f"{list(draft.shape)} and {list(logits.shape)}."
+        )
+    if draft.size and draft.max() >= logits.shape[-1]:
+        raise ValueError(
+            f"token id {draft.max()} in draft_tokens is outside the vocabulary of target_logits, "
+            f"which has {logits.shape[-1]} tokens."
+        )
+    masks = read_mask(mask, logits.shape)
+    shape = draft.shape[:-1]
+    rows = plan.add_to(_core.Rows(), math.prod(shape))
+    refuse_carried_state(rows.each_config(), "verify_draft")
+
+    tokens = np.full(logits.shape[:-1], -1, np.int64)
+    going = np.ones(shape, bool)
+    for at in range(logits.shape[-2]):
+        rows.set_finished(~going.reshape(-1))
+        try:
+            drawn = rows.draw(
+                logits[..., at, :], None if masks is None else masks[..., at, :], True
+            )
+        except _core.RowError as error:
+            explained = explain_rows(error, rows.each_config(), mask is not None)
+            explained.add_note(f"This is at position {at} of target_logits.")
+            raise explained from None
+        tokens[..., at] = np.where(going, drawn, -1)
+        if at < draft.shape[-1]:
+            going &= (drawn == draft[..., at]) & ~np.reshape(rows.each_finished(), shape).astype(
+                bool
+            )
+    return like(target_logits, tokens), like(target_logits, np.asarray((tokens >= 0).sum(-1)))

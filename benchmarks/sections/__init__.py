@@ -4,12 +4,13 @@ A module's docstring is the table's title and caption. Its ``rows(options)`` yie
 ``report.Row`` for each case that ``options.wants``, with the case's name under ``"case"``.
 """
 
-from benchmarks.sections import dtypes, log_softmax, overhead, sampling, threads
+from benchmarks.sections import beam, dtypes, log_softmax, overhead, sampling, threads
 
 SECTIONS = {
     "sampling": sampling,
     "dtypes": dtypes,
     "log_softmax": log_softmax,
+    "beam": beam,
     "threads": threads,
     "overhead": overhead,
 }

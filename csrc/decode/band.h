@@ -52,10 +52,11 @@ static inline double pd_band_log_weight(const pd_band *band, float value)
     return ((double)value - band->top) / band->temperature;
 }
 
-/* The value at which a token would have this weight. */
+/* The value at which a token would have this weight. No token weighs more than 1, which the sum
+ * alone would lose when the top is huge beside the temperature. */
 static inline double pd_band_value_of(const pd_band *band, double weight)
 {
-    return band->top + band->temperature * log(weight);
+    return weight > 1 ? INFINITY : band->top + band->temperature * log(weight);
 }
 
 static inline double pd_entropy(pd_moments moments)

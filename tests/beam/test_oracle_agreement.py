@@ -120,3 +120,24 @@ def test_enough_beams_equal_exhaustive_search(length_penalty, eos):
     [results] = run(model, [[2]], length_penalty=length_penalty, eos_token_id=eos, **options)
     assert [tuple(r.tokens) for r in results] == sorted(scores, key=scores.get, reverse=True)
     assert {tuple(r.tokens): r.score for r in results} == pytest.approx(scores, abs=1e-5, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"dry_multiplier": 0.8, "dry_allowed_length": 1, "dry_sequence_breakers": [[4]]},
+        {"thinking_budget": 3, "thinking_start_ids": [1], "thinking_end_ids": [2, 3]},
+        {"do_sample": True, "typical_p": 0.7},
+        {"do_sample": True, "top_n_sigma": 1.0, "temperature": 1.5},
+        {"do_sample": True, "top_h": 0.6},
+        {"do_sample": True, "epsilon_cutoff": 0.1, "eta_cutoff": 0.2},
+        {"do_sample": True, "dynatemp_range": 0.5},
+    ],
+    ids=lambda settings: next(name for name in settings if name != "do_sample"),
+)
+def test_rarer_edits_and_stages_work_on_each_beam(settings):
+    options = {"num_beams": 4, "num_return_sequences": 4, "max_new_tokens": 14, **settings}
+    for seed in range(10):
+        model = formula(7, seed, spread=1.0)
+        [results] = run(model, [[1]], seed=seed, **options)
+        assert_same(results, oracle.search(model, [1], seed=seed, **options))

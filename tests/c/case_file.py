@@ -66,11 +66,17 @@ def encode_settings(settings):
     s = with_defaults(settings)
     keys = sorted(s.logit_bias, key=lambda key: (as_list(key)[-1], len(as_list(key)) > 1))
     values = vars(s) | {"logit_bias": keys, "bias_values": [s.logit_bias[key] for key in keys]}
+    breakers = [as_list(breaker) for breaker in s.dry_sequence_breakers]
+    values["dry_sequence_breakers"] = [ids for ids in breakers if len(ids) > 1]
+    values["dry_breaker_tokens"] = sorted(ids[0] for ids in breakers if len(ids) == 1)
+    close = s.thinking_close_ids or s.thinking_end_ids
+    values["thinking_close_ids"] = () if s.thinking_budget is None else close
     values |= {name: choices.index(values[name]) for name, choices in CHOICES.items()}
     fields = b"".join(WRITERS[kind](values[name]) for kind, name in FIELDS)
     # XTC is listed whenever it might fire: the C tosses the coin.
     coin = SimpleNamespace(xtc_fires=s.xtc_probability > 0)
     stages = [name for name in s.order or STAGES if STAGES[name][1](coin, s)]
+    stages += ["mirostat"] * bool(s.mirostat) + ["adaptive_p"] * (s.adaptive_p_target is not None)
     return fields + several([array(list(name.encode()), np.uint8) for name in stages])
 
 

@@ -111,6 +111,28 @@ static bool sums_are_within_their_bounds(const pd_kernels *kernels)
     return true;
 }
 
+static bool spreads_are_within_their_bound(const pd_kernels *kernels)
+{
+    uint64_t state = 5;
+    for (size_t round = 0; round < ROUNDS; round++) {
+        random_tile tile;
+        fill_tile(&tile, round, &state);
+        const size_t blocks = round % 2 ? PD_TILE_BLOCKS : 1 + random_word(&state) % PD_TILE_BLOCKS;
+        long double total = 0;
+        long double squares = 0;
+        for (size_t i = 0; i < blocks * PD_BLOCK; i++) {
+            long double value = tile.values[i];
+            long double drop = value >= tile.curve.floor ? value - tile.curve.top : 0;
+            total += drop;
+            squares += drop * drop;
+        }
+        pd_moments spread = kernels->spread(tile.blocks, blocks, tile.curve);
+        CHECK(fabsl(spread.total - total) <= -1e-14 * total, "round %zu", round);
+        CHECK(fabsl(spread.weighted - squares) <= 1e-14 * squares, "round %zu", round);
+    }
+    return true;
+}
+
 static bool race_bounds_lie_above_the_truth_and_near_it(const pd_kernels *kernels)
 {
     static const float leasts[] = {0, 1e-9F, 1e-3F, 0.3F};
@@ -143,6 +165,7 @@ const test error_bound_tests[] = {
     TEST(float_weights_are_within_their_bound),
     TEST(double_weights_are_within_their_bound),
     TEST(sums_are_within_their_bounds),
+    TEST(spreads_are_within_their_bound),
     TEST(race_bounds_lie_above_the_truth_and_near_it),
     {0},
 };

@@ -61,7 +61,8 @@ def repetition_penalty(x, s, past):
 
 def frequency_and_presence(x, s, past):
     for t, c in Counter(past.seen(s.frequency_scope, s.penalty_window)).items():
-        x[t] -= f32(c) * f32(s.frequency_penalty) + f32(s.presence_penalty)
+        if np.isfinite(x[t]):
+            x[t] -= f32(c) * f32(s.frequency_penalty) + f32(s.presence_penalty)
 
 
 def dry(x, s, past):

@@ -17,6 +17,11 @@ from pydecode.config import SamplingConfig
 from pydecode.results import Generation
 
 HELP = "Stream a model's text for one prompt."
+_THINKING_MARKERS = {
+    "thinking_start": "what opens a section for --thinking-budget (default: <think>)",
+    "thinking_end": "what closes one (default: </think>)",
+    "thinking_close": "forced when the budget is spent; it ends with --thinking-end",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     run.add_argument(
         "--config", metavar="FILE", help="start from a saved SamplingConfig, not the model's own"
     )
+    for name, what in _THINKING_MARKERS.items():
+        run.add_argument(_setting_flags.flag(name), metavar="TEXT", help=what)
     _beam_flags.add_arguments(parser)
     _setting_flags.add_arguments(parser)
 
@@ -91,6 +98,7 @@ def run(arguments: argparse.Namespace) -> None:
         "stop": arguments.stop,
         "chat_template_kwargs": arguments.chat_template_kwargs,
         "seed": seed,
+        **{name: getattr(arguments, name) for name in _THINKING_MARKERS},
         **search,
         **settings,
     }

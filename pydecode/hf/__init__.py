@@ -1,6 +1,9 @@
 """Decoding with transformers models. This package needs the ``hf`` extra."""
 
 try:
+    from pydecode.hf._breakers import resolve as resolve_breakers
+    from pydecode.hf._dropin.entry import generate, patch, unpatch
+    from pydecode.hf._dropin.processor import LogitsProcessor
     from pydecode.hf.model import Model
     from pydecode.hf.text import complete, stream_text
 except ModuleNotFoundError as error:
@@ -12,4 +15,13 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from None
 
-__all__ = ["Model", "complete", "stream_text"]
+__all__ = [
+    "LogitsProcessor",
+    "Model",
+    "complete",
+    "generate",
+    "patch",
+    "resolve_breakers",
+    "stream_text",
+    "unpatch",
+]

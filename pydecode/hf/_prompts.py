@@ -114,3 +114,19 @@ def _encode_word(tokenizer: Any, text: Any) -> list[int]:
             f"force_words holds {text!r}, which is no word that the tokenizer can spell."
         )
     return ids
+
+
+def encode_exactly(tokenizer: Any, name: str, text: str) -> list[int]:
+    """Return the ids of a text in the middle of another, with no space put before it."""
+
+    def encode(text: str) -> list[int]:
+        return list(tokenizer.encode(text, add_special_tokens=False))
+
+    def decode(ids: list[int]) -> str:
+        return str(tokenizer.decode(encode("a") + ids, clean_up_tokenization_spaces=False))
+
+    spellings = [encode(lead + text)[len(encode(lead)) :] for lead in ("", "\n", "a")]
+    ids = next((ids for ids in spellings if decode(ids) == decode([]) + text), spellings[0])
+    if not ids or (tokenizer.unk_token_id in ids and tokenizer.unk_token not in text):
+        raise ValueError(f"{name} holds {text!r}, which this tokenizer cannot spell.")
+    return ids

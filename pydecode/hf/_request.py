@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pydecode.config import SamplingConfig
+from pydecode.hf._breakers import resolve
 from pydecode.hf._detokenize import Detokenizer
 from pydecode.hf._prompts import encode_prompt, encode_words
 from pydecode.hf._settings import ModelDefaults
+from pydecode.hf._thinking import MARKERS, with_markers
 from pydecode.hf._token_bytes import TokenBytes
 from pydecode.hf.model import Model
 
@@ -47,8 +49,21 @@ class Request:
         decoder_prompts = self.model.decoder_prompts(self.prompts)
 
         self.defaults = defaults = ModelDefaults(model, tokenizer)
-        self.options = dict(options)
-        self.config = _with_eos(defaults, defaults.config(options) if config is None else config)
+        read_here = (*MARKERS, "dry_sequence_breakers")
+        self.options = {name: value for name, value in options.items() if name not in read_here}
+        vocab_size = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+
+        def finished(row: Any) -> Any:
+            if isinstance(row, list | tuple):
+                return [finished(SamplingConfig() if item is None else item) for item in row]
+            if not isinstance(row, SamplingConfig):
+                return row  # the loop's to refuse
+            if "dry_sequence_breakers" in options:
+                row = row.replace(dry_sequence_breakers=options["dry_sequence_breakers"])
+            row = resolve(row, tokenizer, vocab_size=vocab_size)
+            return defaults.with_eos(with_markers(row, tokenizer, options))
+
+        self.config = finished(defaults.config(options) if config is None else config)
         if config is None:
             self.options |= defaults.beam_options(options)
         if (words := self.options.pop("force_words", None)) is not None:
@@ -79,13 +94,6 @@ class Request:
             self.options["stop"] = sequences
         if strings:
             self.options["stop_fn"] = _stop_fn(self.detokenizers, options.get("stop_fn"))
-
-
-def _with_eos(defaults: ModelDefaults, config: Any) -> Any:
-    if isinstance(config, list | tuple):
-        return [_with_eos(defaults, row) for row in config]
-    # Anything else is the loop's to refuse.
-    return defaults.with_eos(config) if isinstance(config, SamplingConfig) else config
 
 
 def _split_stops(stop: Any) -> tuple[list[str], list[Any]]:

@@ -58,6 +58,8 @@ def complete(
         the config, the model and the tokenizer, unless ``eos_token_id`` is given here.
         Without `config`, ``num_beams`` and the other beam options start from the model's own.
         ``force_words`` is ``force_words_ids`` as text: words, or lists of alternative words.
+        ``thinking_start``, ``thinking_end`` and ``thinking_close`` are those ids as text; the first
+        two default to the tokenizer's ``<think>`` and ``</think>``.
 
     Returns
     -------

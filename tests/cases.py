@@ -40,10 +40,6 @@ DISTRIBUTIONS = [
     (DOWN, {"temperature": 0, "min_tokens_to_keep": 2}, [1, 0, 0, 0, 0]),
     ([1, np.inf, 3, np.inf], {}, [0, 0.5, 0, 0.5]),
     ([-0.0, 0.0], {"top_k": 1}, [1, 0]),
-]
-
-# The same for stages that only the oracle has.
-ORACLE_ONLY_DISTRIBUTIONS = [
     (np.log([0.5, 0.2, 0.15, 0.1, 0.05]), {"typical_p": 0.3}, [0, 0.5714, 0.4286, 0, 0]),
     (
         np.log([0.45, 0.3, 0.2, 0.05]),
@@ -54,11 +50,15 @@ ORACLE_ONLY_DISTRIBUTIONS = [
     ([0, 0, 0, 0], {"top_h": 0.6}, [0.5, 0.5, 0, 0]),
     (DOWN, {"epsilon_cutoff": 0.08}, [0.6652, 0.2447, 0.0900, 0, 0]),
     (DOWN, {"eta_cutoff": 0.25}, [0.7311, 0.2689, 0, 0, 0]),  # H is 1: the cut is 0.184.
+    (np.log([0.8, 0.2]), {"dynatemp_range": 1}, [0.7231, 0.2769]),  # T is 2 * 0.7219.
+]
+
+# The same for the first step of the stages that carry state.
+CARRIED_DISTRIBUTIONS = [
     (DOWN, {"mirostat": 2, "mirostat_tau": 1.5}, [0.7311, 0.2689, 0, 0, 0]),
     # s is 2, so the count is the root of 2^2 / (1 - 1 / 4), rounded down.
     (-2 * np.log([1, 2, 3, 4]), {"mirostat": 1, "mirostat_tau": 1}, [0.8, 0.2, 0, 0]),
     (np.log([0.65, 0.35]), {"adaptive_p_target": 0.35}, [0.0067, 0.9933]),  # Values 0 and 5.
-    (np.log([0.8, 0.2]), {"dynatemp_range": 1}, [0.7231, 0.2769]),  # T is 2 * 0.7219.
 ]
 
 PENALISED = {"logits": [2, -2, 1, 0], "prompt": [0], "generated": [1, 1, 2]}

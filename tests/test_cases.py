@@ -25,6 +25,18 @@ def test_distributions_are_those_worked_out_by_hand(logits, settings, expected):
     assert drawn(logits, 30_000, **settings) == set(np.flatnonzero(expected))
 
 
+@pytest.mark.parametrize(("logits", "settings", "expected"), cases.CARRIED_DISTRIBUTIONS)
+def test_first_steps_of_carried_stages_are_those_worked_out_by_hand(logits, settings, expected):
+    step = pydecode.Sampler(**settings).step_with_logprobs(logits, top=2, kind="processed")
+    assert_allclose(np.exp(step.top_logprobs), np.array(expected)[step.top_tokens], atol=5.1e-5)
+    assert np.exp(step.top_logprobs).sum() == pytest.approx(1)
+
+
+def test_an_infinite_logit_outlasts_a_penalty_that_overflows():
+    case = {"logits": [np.inf, 0], "generated": [0, 0], "frequency_penalty": 3e38}
+    assert pydecode.probs(**case).tolist() == oracle.Row(**case).probs.tolist() == [1, 0]
+
+
 @pytest.mark.parametrize(("settings", "expected"), cases.EDITS)
 def test_edits_are_those_worked_out_by_hand(settings, expected):
     assert_array_equal(pydecode.process(**cases.PENALISED, **settings), expected)

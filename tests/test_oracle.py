@@ -8,7 +8,7 @@ from tests import cases, oracle
 
 
 @pytest.mark.parametrize(
-    ("logits", "settings", "expected"), cases.DISTRIBUTIONS + cases.ORACLE_ONLY_DISTRIBUTIONS
+    ("logits", "settings", "expected"), cases.DISTRIBUTIONS + cases.CARRIED_DISTRIBUTIONS
 )
 def test_distributions_are_those_worked_out_by_hand(logits, settings, expected):
     assert_allclose(oracle.Row(logits, **settings).probs, expected, atol=5.1e-5)
@@ -101,3 +101,19 @@ def test_a_spent_thinking_budget_forces_the_close(generated, survivors):
 def test_last_stages_update_their_state_from_the_drawn_token():
     assert oracle.Row([0, 0, 0, 0], mirostat=2).next_state == pytest.approx(10 - 0.1 * (2 - 5))
     assert oracle.Row([0, 0], adaptive_p_target=0.3).next_state == pytest.approx(0.27 + 0.05)
+
+
+@pytest.mark.parametrize(
+    ("logits", "settings", "close"),
+    [
+        ([0, 0, 0, 0], {"epsilon_cutoff": 0.25}, True),
+        ([0, 0, 0, 0], {"epsilon_cutoff": 0.25 + 1e-11}, False),
+        ([0, 0, 0, 0], {"top_h": 0.5}, True),
+        ([0, 0, 0, 0], {"typical_p": 0.5}, False),
+        ([1, 0], {"top_n_sigma": 2}, True),
+        ([1e-30, 0, -1e-30], {"typical_p": 0.5}, True),
+        ([1e-30, 0, -3e-30], {"typical_p": 0.5, "min_p": 1}, False),
+    ],
+)
+def test_only_a_comparison_that_may_go_either_way_is_marked_close(logits, settings, close):
+    assert oracle.Row(logits, **settings).close == close

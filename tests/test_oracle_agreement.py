@@ -34,14 +34,15 @@ def check_processed(actual, row, note):
 class Batch:
     """Rows with random settings, histories, masks and noise, and the oracle's answer to each."""
 
-    def __init__(self, rng, logits):
+    def __init__(self, rng, logits, choose=workloads.settings):
         self.logits = logits
         self.mask = workloads.mask(rng, *logits.shape)
         self.pad = (lambda rows: workloads.padded(rng, rows)) if rng.random() < 0.5 else list
+        self.excused = set()
         self.settings, self.configs, self.inputs, self.expected = [], [], [], {}
         for index, row in enumerate(logits):
             pool = workloads.token_pool(rng, row)
-            settings = workloads.settings(rng, pool)
+            settings = choose(rng, pool)
             inputs = {name: workloads.history(rng, pool) for name in ("prompt", "generated")}
             inputs |= {name: workloads.uint64(rng) for name in ("seed", "stream", "step")}
             self.settings.append(settings)
@@ -88,11 +89,32 @@ class Batch:
             for place, r in enumerate(rows):
                 note = f"{isa}, {threads} threads, {self.logits.dtype}{self.logits.shape}, "
                 note += f"row {r}: {self.settings[r]}"
-                assert tokens[place] == wanted[place], note
-                if not np.allclose(probs[place], self.expected[r].probs, rtol=2e-6, atol=1e-37):
-                    assert_allclose(probs[place], self.expected[r].probs, 2e-6, 1e-37, err_msg=note)
-                check_processed(processed[place], self.expected[r], note)
-        return len(rows) * DRAWS_PER_ROW
+                row = self.expected[r]
+                try:
+                    assert tokens[place] == wanted[place], note
+                    if not np.allclose(probs[place], row.probs, rtol=2e-6, atol=1e-37):
+                        assert_allclose(probs[place], row.probs, 2e-6, 1e-37, err_msg=note)
+                    check_processed(processed[place], row, note)
+                except AssertionError:
+                    if not row.close:
+                        raise
+                    # Whichever way the comparison went, the draw has to follow probs.
+                    drawn = oracle.draw(probs[place].astype(float), row.seed, row.stream, row.step)
+                    assert tokens[place][0] == drawn, note
+                    self.excused.add(r)
+        return (len(rows) - len(self.excused)) * DRAWS_PER_ROW
+
+
+def check_batches(make_batch, target, record_property):
+    """Compare `target` draws. Few rows may differ by a comparison that can go either way."""
+    draws = excused = 0
+    while draws < target:
+        batch = make_batch()
+        draws += batch.check()
+        excused += len(batch.excused)
+    record_property("draws", draws)
+    record_property("excused_rows", excused)
+    assert excused <= 2 + 0.03 * draws / DRAWS_PER_ROW
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -100,12 +122,33 @@ class Batch:
 def test_tokens_probs_and_processed_logits_equal_the_oracles(shape, size, record_property):
     rng = np.random.default_rng(list(f"{shape} {size}".encode()))
     vocabularies, target = SIZES[size]
-    draws = 0
-    while draws < target:
+
+    def batch():
         vocab, dtype = workloads.pick(rng, *vocabularies), workloads.pick(rng, *workloads.DTYPES)
-        rows = 3 if size == "large" else ROWS
-        draws += Batch(rng, workloads.logits(rng, shape, rows, vocab, dtype)).check()
-    record_property("draws", draws)
+        return Batch(
+            rng, workloads.logits(rng, shape, 3 if size == "large" else ROWS, vocab, dtype)
+        )
+
+    check_batches(batch, target, record_property)
+
+
+ALONE = workloads.STAGES | {
+    "dynatemp": lambda rng: {"dynatemp_range": rng.uniform(0.1, 2), "dynatemp_exponent": 1.5}
+}
+
+
+@pytest.mark.parametrize("name", [*ALONE, "dry", "thinking"])
+def test_each_stage_or_edit_alone_equals_the_oracle(name, record_property):
+    rng = np.random.default_rng(list(name.encode()))
+
+    def choose(rng, pool):
+        return ALONE[name](rng) if name in ALONE else getattr(workloads, name)(rng, pool)
+
+    def batch():
+        shape, vocab = workloads.pick(rng, *workloads.SHAPES), workloads.pick(rng, 7, 130, 3001)
+        return Batch(rng, workloads.logits(rng, shape, 4, vocab), choose)
+
+    check_batches(batch, 4000 if FULL else 200, record_property)
 
 
 @pytest.mark.models
@@ -113,10 +156,11 @@ def test_tokens_probs_and_processed_logits_equal_the_oracles(shape, size, record
 def test_tokens_from_a_real_model_equal_the_oracles(real_logits, dtype, record_property):
     logits, _ = real_logits
     rng = np.random.default_rng(list(dtype.__name__.encode()))
-    draws = 0
-    while draws < (240 if FULL else 30):
-        draws += Batch(rng, rng.choice(logits, size=ROWS).astype(dtype)).check()
-    record_property("draws", draws)
+
+    def batch():
+        return Batch(rng, rng.choice(logits, size=ROWS).astype(dtype))
+
+    check_batches(batch, 240 if FULL else 30, record_property)
 
 
 COMMON_SETTINGS = [
@@ -140,6 +184,67 @@ def test_many_draws_from_one_row_equal_the_oracles(rng, shape, settings):
     for isa, threads in backends.ALL:
         with backends.use(isa, threads):
             assert pydecode.sample(np.tile(row, (draws, 1)), seed=7, **settings).tolist() == wanted
+
+
+# One token is found without making the cut, or without reshaping the row.
+SHORTCUTS = [
+    {"typical_p": 0.9},
+    {"typical_p": 0.2, "temperature": 0.8},
+    {
+        "typical_p": 0.5,
+        "temperature": 0.3,
+        "top_k": 9000,
+        "order": ["top_k", "typical_p", "temperature"],
+    },
+    {"adaptive_p_target": 0.02},
+    {"adaptive_p_target": 0.4, "min_p": 1e-4},
+]
+
+
+@pytest.mark.parametrize("settings", SHORTCUTS)
+@pytest.mark.parametrize("shape", ["peaked", "descending", "flat", "tied"])
+def test_shortcuts_at_a_large_vocabulary_draw_the_oracles_tokens(shape, settings):
+    rng = np.random.default_rng(list(f"{shape} {settings}".encode()))
+    vocab, draws = (151_936, 100) if FULL else (32_003, 12)
+    (row,) = workloads.logits(rng, shape, 1, vocab, workloads.pick(rng, *workloads.DTYPES))
+    p = oracle.Row(row, **settings).probs
+    wanted = [oracle.draw(p, 7, stream, 0) for stream in range(draws)]
+    for isa, threads in backends.ALL:
+        with backends.use(isa, threads):
+            sampler = pydecode.Sampler(seed=7, **settings)
+            assert sampler.step(np.broadcast_to(row, (draws, vocab))).tolist() == wanted
+
+
+@pytest.mark.parametrize("nudge", [-1e-10, 1e-10])
+@pytest.mark.parametrize("shape", ["peaked", "flat"])
+def test_a_typical_cut_finer_than_float32_falls_where_float64_puts_it(isa, rng, shape, nudge):
+    for stream, row in enumerate(workloads.logits(rng, shape, 25, 3001)):
+        free = oracle.Row(row, seed=1, stream=stream)
+        distance = np.abs(row - free.probs @ row)
+        edge = free.probs[distance < distance[free.token]].sum() + 1e-6
+        noise = {"seed": 1, "stream": stream, "typical_p": min(1, edge * (1 + nudge))}
+        assert pydecode.sample(row, **noise) == oracle.Row(row, **noise).token
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({"epsilon_cutoff": 0.3}, [0]),
+        ({"epsilon_cutoff": 0.2}, [0, 1, 2, 3]),
+        ({"xtc_probability": 1, "xtc_threshold": 0.3}, [0, 1, 2, 3]),
+        ({"xtc_probability": 1, "xtc_threshold": 0.2}, [3]),
+        ({"mirostat": 2, "mirostat_tau": 0.9}, [0]),
+        ({"mirostat": 2, "mirostat_tau": 1.1}, [0, 1, 2, 3]),
+    ],
+)
+@pytest.mark.parametrize(("top", "temperature"), [(-3.4e38, 1), (3.4e38, 1), (20, 1e-30)])
+def test_a_threshold_holds_when_the_top_dwarfs_the_temperature(
+    isa, top, temperature, settings, kept
+):
+    settings = {"temperature": temperature, **settings}
+    assert np.flatnonzero(oracle.Row([top] * 4, **settings).probs).tolist() == kept
+    tokens = pydecode.Sampler(seed=0, **settings).step(np.full((100, 4), top))
+    assert np.unique(tokens).tolist() == kept
 
 
 @pytest.mark.parametrize("nudge", [-1e-10, 1e-10])

@@ -32,6 +32,7 @@ class ModelRow:
     seed: int
     stream: int
     generated: list = field(default_factory=list)
+    trail: list = field(default_factory=list)  # (tokens generated, stage, its state from then on)
 
     @property
     def eos(self):
@@ -41,11 +42,25 @@ class ModelRow:
     def finished(self):
         return bool(self.generated) and self.generated[-1] in self.eos
 
-    def next_token(self, logits, mask):
+    @property
+    def carrier(self):
+        return "mirostat" if self.settings.get("mirostat") else "adaptive_p"
+
+    def next_row(self, logits, mask):
         if self.finished:
-            return self.eos[0]
+            return None
         inputs = {name: getattr(self, name) for name in ("prompt", "generated", "seed", "stream")}
-        return oracle.Row(logits, mask=mask, **inputs, **self.settings).token
+        states = [state for _, stage, state in self.trail if stage == self.carrier]
+        return oracle.Row(logits, mask=mask, state=[None, *states][-1], **inputs, **self.settings)
+
+    def commit(self, row):
+        self.accept([row.token])
+        if row.next_state is not None:
+            self.trail.append((len(self.generated), self.carrier, row.next_state))
+
+    def rewind(self, n):
+        del self.generated[len(self.generated) - n :]
+        self.trail = [entry for entry in self.trail if entry[0] <= len(self.generated)]
 
     def accept(self, tokens):
         for token in tokens:
@@ -61,7 +76,7 @@ class Twins:
         self.pool = rng.integers(self.vocab, size=pick(rng, 3, 8)).tolist()
         prompts = [workloads.history(rng, self.pool) for _ in range(3)]
         self.rows = [
-            ModelRow(workloads.settings(rng, self.pool), prompt, self.seed, stream)
+            ModelRow(workloads.settings(rng, self.pool, 0.5), prompt, self.seed, stream)
             for prompt, stream in zip(prompts, oracle.default_streams(prompts), strict=True)
         ]
         configs = [SamplingConfig(**row.settings) for row in self.rows]
@@ -74,14 +89,20 @@ class Twins:
         mask = workloads.mask(self.rng, *logits.shape)
         masks = [None] * len(logits) if mask is None else mask
         try:
-            wanted = list(map(ModelRow.next_token, self.rows, logits, masks))
+            wanted = list(map(ModelRow.next_row, self.rows, logits, masks))
         except oracle.BadRowError:
             with pytest.raises(LogitsError):
                 self.sampler.step(logits, mask)
             return
-        assert self.sampler.step(logits, mask).tolist() == wanted
-        for row, token in zip(self.rows, wanted, strict=True):
-            row.accept([token])
+        if any(expected and expected.close for expected in wanted):
+            return  # The definition allows two answers, after which the twins would part.
+        step = copy.deepcopy(self.sampler).step_with_logprobs(logits, mask, kind="processed")
+        assert_array_equal(self.sampler.step(logits, mask), step.tokens)
+        for row, expected, token, logprob in zip(self.rows, wanted, *step[:2], strict=True):
+            assert token == (expected.token if expected else row.eos[0])
+            if expected:
+                assert logprob == pytest.approx(np.log(expected.probs[token]), abs=1e-5)
+                row.commit(expected)
 
     def accept(self):
         one_each = self.rng.random() < 0.5
@@ -100,11 +121,13 @@ class Twins:
         counts = pick(self.rng, counts, min(counts))
         self.sampler.rewind(counts)
         for row, n in zip(self.rows, np.broadcast_to(counts, len(self.rows)), strict=True):
-            del row.generated[len(row.generated) - n :]
+            row.rewind(n)
 
     def update(self):
         changes = pick(self.rng, *workloads.EDITS)(self.rng, self.pool) | {"order": None}
         changes |= pick(self.rng, *workloads.STAGES.values())(self.rng)
+        off = {"mirostat": None, "adaptive_p_target": None}
+        changes |= pick(self.rng, {}, {}, off, workloads.carried_stage(self.rng))
         if "eos_token_id" in changes:
             return
         rows = pick(self.rng, None, [int(self.rng.integers(len(self.rows)))])
@@ -123,7 +146,7 @@ class Twins:
                 row.stream = oracle.fork_stream(row.stream, self.forks)
 
     def add(self):
-        settings = workloads.settings(self.rng, self.pool)
+        settings = workloads.settings(self.rng, self.pool, 0.5)
         prompt = workloads.history(self.rng, self.pool)
         own = pick(self.rng, None, workloads.uint64(self.rng))
         self.sampler.add(SamplingConfig(**settings), prompt=[prompt], seed=own)

@@ -107,16 +107,70 @@ def temperature(rng):
     return pick(rng, 0.7, rng.uniform(0.1, 1), rng.uniform(1, 3), extreme)
 
 
+def dynamic_temperature(rng):
+    if rng.random() < 0.7:
+        return {}
+    return {"dynatemp_range": pick(rng, 0.05, 0.5, 2), "dynatemp_exponent": pick(rng, 0, 0.5, 1, 3)}
+
+
+def cutoff(rng):
+    return pick(rng, 1e-30, 3e-4, 3e-4, 1, 10 ** rng.uniform(-6, 0), 10 ** rng.uniform(-3, 0))
+
+
 # Stage name: a function that gives settings which switch it on.
 STAGES = {
-    "temperature": lambda rng: {"temperature": temperature(rng)},
+    "temperature": lambda rng: {"temperature": temperature(rng)} | dynamic_temperature(rng),
     "top_k": lambda rng: {
         "top_k": pick(rng, -1, 1, 2, 5, 50, 64, 65, 1000, 40_000, 10**6),
         "top_k_ties": pick(rng, None, "keep"),
     },
     "top_p": lambda rng: {"top_p": pick(rng, 0, 1e-4, 0.5, 0.9, 0.9, 0.999, rng.random())},
     "min_p": lambda rng: {"min_p": pick(rng, 1e-30, 1e-4, 0.05, 0.05, 1, rng.random())},
+    "typical_p": lambda rng: {"typical_p": pick(rng, 0, 0.2, 0.9, 0.9, 0.999, rng.random())},
+    "epsilon_cutoff": lambda rng: {"epsilon_cutoff": cutoff(rng)},
+    "eta_cutoff": lambda rng: {"eta_cutoff": cutoff(rng)},
+    "top_h": lambda rng: {"top_h": pick(rng, 1e-3, 0.4, 0.4, 1, rng.random(), rng.random())},
+    "top_n_sigma": lambda rng: {"top_n_sigma": pick(rng, 1e-3, 1, 30, rng.uniform(0, 5))},
+    "xtc": lambda rng: {
+        "xtc_probability": pick(rng, 0.5, 1),
+        "xtc_threshold": pick(rng, 0, 0.1, 0.1, 0.6, cutoff(rng), cutoff(rng)),
+    },
 }
+
+
+def carried_stage(rng):
+    """Give settings that switch on mirostat or adaptive-p, and the other off."""
+    mirostat = {
+        "mirostat": pick(rng, 1, 2),
+        "mirostat_tau": pick(rng, 0, 5, rng.uniform(0, 10), rng.uniform(0, 10)),
+        "mirostat_eta": pick(rng, 0.1, 1),
+    }
+    adaptive_p = {
+        "adaptive_p_target": pick(rng, 0, 1, rng.random(), rng.random() / 10),
+        "adaptive_p_decay": pick(rng, 0, 0.5, 0.9),
+    }
+    return {"mirostat": None, "adaptive_p_target": None} | pick(rng, mirostat, adaptive_p)
+
+
+def dry(rng, pool):
+    return {
+        "dry_multiplier": pick(rng, 0.8, 5),
+        "dry_base": pick(rng, 1, 1.75, 1.75, 1e10),
+        "dry_allowed_length": pick(rng, 1, 1, 2, 3),
+        "dry_window": pick(rng, None, None, 1, 4, 30),
+        "dry_sequence_breakers": [ids(rng, pool, 1, 2, 3) for _ in range(pick(rng, 0, 0, 1, 3))],
+    }
+
+
+def thinking(rng, pool):
+    end = ids(rng, pool, 1, 2)
+    return {
+        "thinking_budget": pick(rng, 0, 1, 3, 20),
+        "thinking_start_ids": ids(rng, pool, 1, 1, 2),
+        "thinking_end_ids": end,
+        "thinking_close_ids": pick(rng, None, ids(rng, pool, 1, 3) + end),
+    }
+
 
 # Each gives settings which switch one edit on.
 EDITS = (
@@ -143,12 +197,16 @@ EDITS = (
         pick(rng, "min_new_tokens", "min_length"): pick(rng, 1, 2, 3, 4, 13),
     },
     lambda rng, pool: {"forced_bos_token_id": pick(rng, 0, *ids(rng, pool, 1))},
+    dry,
+    thinking,
 )
 
 
-def settings(rng, pool):
-    chosen = {}
-    active = [name for name in STAGES if rng.random() < 0.5]
+def settings(rng, pool, carried=0):
+    """Pick stages and edits. `carried` is the chance of a stage with state."""
+    chosen = carried_stage(rng) if rng.random() < carried else {}
+    stage_rate = pick(rng, 0.1, 0.25, 0.25, 0.5)
+    active = [name for name in STAGES if rng.random() < stage_rate]
     for name in active:
         chosen |= STAGES[name](rng)
     if active and rng.random() < 0.5:

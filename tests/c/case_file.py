@@ -88,17 +88,18 @@ def encode_mask(mask):
 
 def random_case(rng, row):
     pool = workloads.token_pool(rng, row)
-    settings = workloads.settings(rng, pool)
+    settings = workloads.settings(rng, pool, carried=0.25)
     masks = workloads.mask(rng, 1, len(row))
     mask = None if masks is None else masks[0]
     history = {name: workloads.history(rng, pool) for name in ("prompt", "generated")}
     noise = {name: workloads.uint64(rng) for name in ("seed", "stream", "step")}
     try:
-        token = oracle.Row(row, mask=mask, **history, **noise, **settings).token
+        expected = oracle.Row(row, mask=mask, **history, **noise, **settings)
+        token, close = expected.token, expected.close
     except oracle.BadRowError:
-        token = -1
-    parts = [*map(tokens, history.values()), *map(integer, noise.values())]
-    return b"".join([encode_settings(settings), encode_mask(mask), *parts, integer(token + 1)])
+        token, close = -1, False
+    parts = [*map(tokens, history.values()), *map(integer, [*noise.values(), token + 1, close])]
+    return b"".join([encode_settings(settings), encode_mask(mask), *parts])
 
 
 def rows(rng):

@@ -134,7 +134,7 @@ static int32_t draw(pd_scratch *scratch, pd_row *row, pd_logits logits, pd_mask 
 }
 
 typedef struct {
-    size_t draws, emptied, wrong;
+    size_t draws, emptied, excused, wrong;
 } counts;
 
 /* Draws with and without deferring a cut: both ways have to give the oracle's token. */
@@ -145,9 +145,12 @@ static void replay_case(FILE *file, pd_scratch *scratch, pd_logits logits, count
     pd_mask mask = read_mask(file);
     pd_row row = read_row(file, &settings);
     int64_t want = (int64_t)read_integer(file) - 1;
+    bool close = read_integer(file); /* a comparison may go either way */
     int32_t lazy = draw(scratch, &row, logits, mask, true);
     int32_t plain = draw(scratch, &row, logits, mask, false);
-    if ((lazy != want || plain != want) && tally->wrong++ < MAX_REPORTS) {
+    if (close && lazy == plain && plain >= 0) {
+        tally->excused += plain != want;
+    } else if ((lazy != want || plain != want) && tally->wrong++ < MAX_REPORTS) {
         printf("case %zu (vocabulary %zu, dtype %d): the oracle has %d, lazy %d, plain %d\n",
                tally->draws + tally->emptied, logits.vocab, logits.dtype, (int)want, lazy, plain);
     }
@@ -175,7 +178,8 @@ bool replay(const pd_kernels *kernels, FILE *cases)
         pd_scratch_free(scratch);
         free((void *)logits.data);
     }
-    printf("%s: %zu draws and %zu rows with no token left, of which %zu wrong\n", kernels->name,
-           tally.draws, tally.emptied, tally.wrong);
-    return tally.draws > 0 && tally.wrong == 0;
+    printf("%s: %zu draws and %zu rows with no token left, of which %zu wrong, and %zu decided "
+           "otherwise within 1e-12\n",
+           kernels->name, tally.draws, tally.emptied, tally.wrong, tally.excused);
+    return tally.draws > 0 && tally.wrong == 0 && 100 * tally.excused < tally.draws;
 }

@@ -70,29 +70,39 @@ class Row:
         self.edited = edited(logits, s, past, mask)
         self.survivors, self._advance = self._stages(self.step)
         self.probs = self.survivors.spread(self.survivors.p, 0)
+        self.close = self.survivors.close  # whether the definition allows another answer too
+        self._by_coin = {self.survivors.xtc_fires: self.probs}
+
+    def _xtc_fires(self, step):
+        chance = self._settings.xtc_probability
+        return bool(chance and xtc_coin(self.seed, self.stream, step) < chance)
 
     @np.errstate(over="ignore")
     def _stages(self, step):
         s, v = self._settings, ranked(self.edited)
-        if s.xtc_probability:
-            v.xtc_fires = xtc_coin(self.seed, self.stream, step) < s.xtc_probability
+        v.xtc_fires = self._xtc_fires(step)
         return run_last_stage(run_stages(v, s), s, self._state)
 
     def token_at(self, step):
         """Draw on another step's noise. Only XTC's coin makes the distribution depend on it."""
-        p = self.probs
-        if self._settings.xtc_probability:
+        fires = self._xtc_fires(step)
+        if fires not in self._by_coin:
             v, _ = self._stages(step)
-            p = v.spread(v.p, 0)
-        return draw(p, self.seed, self.stream, step)
+            self._by_coin[fires] = v.spread(v.p, 0)
+            self.close |= v.close
+        return draw(self._by_coin[fires], self.seed, self.stream, step)
 
     @property
     def token(self):
         return self.token_at(self.step)
 
+    @np.errstate(over="ignore")
+    def state_after(self, token):
+        return self._advance(np.flatnonzero(self.survivors.ids == token)[0])
+
     @property
     def next_state(self):
-        return self._advance(list(self.survivors.ids).index(self.token))
+        return self.state_after(self.token)
 
     @np.errstate(over="ignore")
     def over_temperature(self, shift):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import cache_utils
 
-from pydecode.hf._architecture import Architecture
+from pydecode.hf._architecture import Architecture, _rope
 
 CAUSAL_TYPES = frozenset(
     {
@@ -50,20 +50,40 @@ CAUSAL_TYPES = frozenset(
     }
 )
 ENCODER_DECODER_TYPES = frozenset({"bart", "m2m_100", "marian", "mbart", "mt5", "pegasus", "t5"})
+# Their rows may be repeated after the prefill, but keep their places from then on.
+REPEATABLE_TYPES = frozenset({"llava", "qwen2_vl", "whisper"})
 
 _LAYER_TYPES = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
 def model_is_covered(architecture: Architecture) -> bool:
     """Say whether a model's rows may be padded, added and dropped without changing each other."""
-    model = architecture.inner
-    types = ENCODER_DECODER_TYPES if architecture.is_encoder_decoder else CAUSAL_TYPES
-    return (
-        model.config.model_type in types
-        # Subclasses and remote code reuse these names for other computations.
-        and type(model).__module__.startswith("transformers.models.")
-        and architecture.rope_switch is None
+    return _is_among(architecture.inner, _text_types(architecture.inner)) and (
+        architecture.rope_switch is None
     )
+
+
+def rows_can_repeat(model: Any) -> bool:
+    """Say whether copies of a row may join a batch after its prefill."""
+    return _is_among(model, _text_types(model) | REPEATABLE_TYPES)
+
+
+def rows_can_leave(model: Any) -> bool:
+    """Say whether rows may be dropped without changing the others, at any length."""
+    # These kinds of RoPE choose their frequencies by the batch's longest row.
+    return _is_among(model, _text_types(model)) and (
+        _rope(model.config)[0] not in ("dynamic", "longrope")
+    )
+
+
+def _text_types(model: Any) -> frozenset[str]:
+    return ENCODER_DECODER_TYPES if model.config.is_encoder_decoder else CAUSAL_TYPES
+
+
+def _is_among(model: Any, types: frozenset[str]) -> bool:
+    # Subclasses and remote code reuse these names for other computations.
+    is_stock = type(model).__module__.startswith("transformers.models.")
+    return is_stock and model.config.model_type in types
 
 
 def cache_is_covered(cache: Any) -> bool:

@@ -1,0 +1,210 @@
+"""The settings that equal each of transformers' logits processors.
+
+Processors are known by their exact type, since a subclass may do anything. A function here
+returns None when the core would not do just what this instance does.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from transformers.generation import logits_process
+
+from pydecode.config import STAGES
+from pydecode.hf._dropin.prompts import Prompts
+
+
+class Place(enum.IntEnum):
+    """The order in which the core works. Stages follow `STAGE`, in their default order."""
+
+    BIAS = 0
+    PENALTY = 1
+    BAN = 2
+    FORCE = 3
+    STAGE = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a translation depends on."""
+
+    prompts: Prompts
+    vocab: int
+    eos: tuple[int, ...]
+    limit: int
+    samples: bool
+    beams: bool
+    penalize_padding: bool
+
+
+@dataclasses.dataclass
+class Part:
+    """Settings that do the work of one processor."""
+
+    place: int
+    settings: dict[str, Any]
+    # Whether its history holds the left padding; None if that makes no difference.
+    padded: bool | None = None
+    # What can run instead of it, in Python.
+    processor: Any = None
+
+
+def translate(processor: Any, context: Context) -> Part | None:
+    """Return a processor's equal in the core, if it has one."""
+    kind = type(processor)
+    if getattr(logits_process, kind.__name__, None) is not kind:
+        return None
+    if kind.__name__ in _WARPERS:
+        part = _warper(processor, context)
+    else:
+        part = _EDITS[kind.__name__](processor, context) if kind.__name__ in _EDITS else None
+    if part is None:
+        return None
+    if not context.prompts.is_padded:
+        part.padded = None
+    if part.padded and not context.penalize_padding:
+        part.padded = False
+    else:
+        part.processor = processor
+    return part
+
+
+def _warper(warper: Any, context: Context) -> Part | None:
+    name, attribute = _WARPERS[type(warper).__name__]
+    if not context.samples:
+        return None
+    settings = {name: float(getattr(warper, attribute))}
+    if name != "temperature":
+        keep = getattr(warper, "min_tokens_to_keep", 1)
+        # Beam sampling in the core raises the minimum of every filter.
+        too_few = context.beams and keep < max(2, 1 + len(context.eos))
+        if too_few or warper.filter_value != -math.inf:
+            return None
+        settings["min_tokens_to_keep"] = keep
+    ties = {"top_k_ties": "keep"} if name == "top_k" else {}
+    return Part(Place.STAGE + STAGES.index(name), settings | ties)
+
+
+def _repetition_penalty(processor: Any, context: Context) -> Part | None:
+    prompts, skipped = context.prompts, processor.prompt_ignore_length
+    settings = {"repetition_penalty": processor.penalty}
+    if not _in_vocabulary(context):
+        return None
+    if isinstance(skipped, torch.Tensor):
+        seen = torch.arange(prompts.width) >= skipped.cpu()[:, None]
+        same = seen.tolist() == prompts.attended.repeat(prompts.copies, axis=0).tolist()
+        return Part(Place.PENALTY, settings, padded=False) if same else None
+    if skipped and skipped == prompts.width:
+        return Part(Place.PENALTY, settings | {"repetition_scope": "generated"})
+    return None if skipped else Part(Place.PENALTY, settings, padded=True)
+
+
+def _no_repeat_ngram(processor: Any, context: Context) -> Part | None:
+    part = Part(Place.BAN, {"no_repeat_ngram_size": processor.ngram_size}, padded=True)
+    return part if _in_vocabulary(context) else None
+
+
+def _in_vocabulary(context: Context) -> bool:
+    """Say whether all prompt ids have a logit, which the placeholders of images may lack."""
+    ids = context.prompts.ids
+    return bool(((ids >= 0) & (ids < context.vocab)).all())
+
+
+def _sequence_bias(processor: Any, context: Context) -> Part | None:
+    biases = processor.sequence_bias
+    return _on_sequences(Part(Place.BIAS, {"logit_bias": biases}), biases, context)
+
+
+def _bad_words(processor: Any, context: Context) -> Part | None:
+    words = list(processor.sequence_bias)  # without a lone EOS
+    return _on_sequences(Part(Place.BAN, {"bad_words_ids": words}), words, context)
+
+
+def _on_sequences(part: Part, sequences: Iterable[Sequence[int]], context: Context) -> Part | None:
+    prompts = context.prompts
+    whole = {tuple(row) for row in prompts.ids.tolist()}
+    padding = set(prompts.ids[~prompts.attended].tolist())
+    for sequence in sequences:
+        # Releases differ on a sequence that would match the whole history.
+        if len(sequence) > max(prompts.width, 1) and tuple(sequence[: prompts.width]) in whole:
+            return None
+        if padding.intersection(sequence[:-1]):
+            part.padded = True
+    return part
+
+
+def _min_length(processor: Any, context: Context) -> Part | None:
+    part = Part(Place.BAN, {"min_length": processor.min_length}, padded=True)
+    if context.penalize_padding:
+        part = Part(
+            Place.BAN, {"min_new_tokens": max(0, processor.min_length - context.prompts.width)}
+        )
+    return part if _bans_eos(processor, context) else None
+
+
+def _min_new_tokens(processor: Any, context: Context) -> Part | None:
+    count = processor.min_new_tokens + processor.prompt_length_to_skip - context.prompts.width
+    part = Part(Place.BAN, {"min_new_tokens": max(0, count)})
+    return part if _bans_eos(processor, context) else None
+
+
+def _bans_eos(processor: Any, context: Context) -> bool:
+    return bool(context.eos) and set(_ids(processor.eos_token_id, context)) == set(context.eos)
+
+
+def _forced_bos(processor: Any, context: Context) -> Part | None:
+    if context.prompts.width > 1 and context.penalize_padding:
+        return Part(Place.BAN, {})
+    return Part(Place.FORCE, {"forced_bos_token_id": processor.bos_token_id}, padded=True)
+
+
+def _forced_eos(processor: Any, context: Context) -> Part | None:
+    if processor.max_length != context.prompts.width + context.limit:
+        return None
+    return Part(Place.FORCE, {"forced_eos_token_id": processor.eos_token_id.reshape(-1).tolist()})
+
+
+def _suppress(processor: Any, context: Context) -> Part | None:
+    return Part(Place.BAN, {"suppress_tokens": _ids(processor.suppress_tokens, context)})
+
+
+def _suppress_at_begin(processor: Any, context: Context) -> Part | None:
+    if processor.begin_index != context.prompts.width:
+        return None
+    ids = _ids(processor.begin_suppress_tokens, context)
+    return Part(Place.BAN, {"begin_suppress_tokens": ids})
+
+
+def _ids(tokens: torch.Tensor, context: Context) -> list[int]:
+    """Return the ids that have a logit; transformers passes over the others."""
+    return [int(token) for token in tokens.reshape(-1).tolist() if 0 <= token < context.vocab]
+
+
+# The setting, and the attribute that holds its value.
+_WARPERS = {
+    "TemperatureLogitsWarper": ("temperature", "temperature"),
+    "TopHLogitsWarper": ("top_h", "top_h"),
+    "TopKLogitsWarper": ("top_k", "top_k"),
+    "TopPLogitsWarper": ("top_p", "top_p"),
+    "MinPLogitsWarper": ("min_p", "min_p"),
+    "TypicalLogitsWarper": ("typical_p", "mass"),
+    "EpsilonLogitsWarper": ("epsilon_cutoff", "epsilon"),
+    "EtaLogitsWarper": ("eta_cutoff", "epsilon"),
+}
+_EDITS: dict[str, Callable[[Any, Context], Part | None]] = {
+    "SequenceBiasLogitsProcessor": _sequence_bias,
+    "RepetitionPenaltyLogitsProcessor": _repetition_penalty,
+    "NoRepeatNGramLogitsProcessor": _no_repeat_ngram,
+    "NoBadWordsLogitsProcessor": _bad_words,
+    "MinLengthLogitsProcessor": _min_length,
+    "MinNewTokensLengthLogitsProcessor": _min_new_tokens,
+    "ForcedBOSTokenLogitsProcessor": _forced_bos,
+    "ForcedEOSTokenLogitsProcessor": _forced_eos,
+    "SuppressTokensLogitsProcessor": _suppress,
+    "SuppressTokensAtBeginLogitsProcessor": _suppress_at_begin,
+}

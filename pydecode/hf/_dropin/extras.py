@@ -1,0 +1,115 @@
+"""The arguments that transformers lacks, taken out of a call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from pydecode._arrays import Array
+from pydecode._fields import specs
+from pydecode._scalars import boolean
+from pydecode._settings import RowSettings
+from pydecode._streams import hash_items, read_seed, unsigned
+from pydecode._tokens import is_scalar
+from pydecode.config import SamplingConfig
+
+FIELDS = specs(SamplingConfig)
+_STOCK_FIELDS = frozenset(vars(GenerationConfig()))
+# transformers needs these to prepare the call, so they always go to it.
+_SPECIAL_IDS = ("eos_token_id", "pad_token_id")
+_ARGUMENTS = ("seed", "stream", "config", "penalize_padding", "length_norm")
+
+
+class PerPrompt(list[Any]):
+    """The value of a setting for each prompt."""
+
+
+class Extras:
+    """What a call asks of pydecode alone. Making one removes that from `kwargs`.
+
+    Arguments in `reserved` have a meaning of the model's own, as Whisper's temperature has.
+    """
+
+    def __init__(self, kwargs: dict[str, Any], reserved: Collection[str]) -> None:
+        free = [name for name in kwargs if name not in reserved]
+        taken = {name: kwargs.pop(name) for name in free if name in _ARGUMENTS}
+        given = {name: value for name, value in taken.items() if value is not None}
+        self._seed = given.get("seed")
+        self._draws = 0
+        self.stream = unsigned("stream", given["stream"]) if "stream" in given else None
+        self.penalize_padding = boolean("penalize_padding", given.get("penalize_padding", True))
+        self.length_norm = given.get("length_norm", "power")
+        self.config = given.get("config")
+        self.keywords = {name: kwargs.pop(name) for name in free if self._is_own(name, kwargs)}
+        self._settings = RowSettings(self.config, self.keywords)
+        self.asked = [*given, *(name for name, v in self.keywords.items() if v is not None)]
+
+        self.limits: Array | None = None
+        if not is_scalar(limits := kwargs.get("max_new_tokens")):
+            self.limits = unsigned("max_new_tokens", limits, 2**31).astype(np.int64)
+            if not self.limits.size or not self.limits.all():
+                raise ValueError(f"each max_new_tokens must be at least 1, got {limits}.")
+            kwargs["max_new_tokens"] = int(self.limits.max())
+            self.asked.append("max_new_tokens for each prompt")
+        self._pass_special_ids(kwargs)
+
+    def _is_own(self, name: str, kwargs: dict[str, Any]) -> bool:
+        if name not in FIELDS or name in _SPECIAL_IDS:
+            return False
+        per_row = FIELDS[name].per_row and not is_scalar(kwargs[name])
+        return per_row or self.config is not None or name not in _STOCK_FIELDS
+
+    def _pass_special_ids(self, kwargs: dict[str, Any]) -> None:
+        for name in _SPECIAL_IDS:
+            values = {getattr(config, name) for config in self._configs}
+            if name in kwargs or values <= {None}:
+                continue
+            if len(values) > 1:
+                raise ValueError(f"all configs of one call must have the same {name}.")
+            value = values.pop()
+            kwargs[name] = list(value) if isinstance(value, tuple) else value
+
+    @functools.cached_property
+    def _configs(self) -> list[SamplingConfig]:
+        return self._settings.configs(next(iter(self._settings.counts.values()), 1))
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """The settings for which the model's generation config does not count."""
+        names = {name for config in self._configs for name in config._changed}
+        if self.config is not None:
+            names |= {name for name, spec in FIELDS.items() if spec.stage}
+        return frozenset(names.union(self.keywords).difference(_SPECIAL_IDS))
+
+    def settings(self, prompts: int, tokenizer: Any) -> dict[str, PerPrompt]:
+        """Return the settings that are switched on for some prompt."""
+        configs = self._settings.configs(prompts)
+        if tokenizer is not None and "dry_sequence_breakers" in self.names:
+            from pydecode.hf._breakers import resolve
+
+            configs = [resolve(config, tokenizer) for config in configs]
+        if len(configs) == 1:
+            configs *= prompts
+        on = {name for config in configs for name in config._changed} | set(self.keywords)
+        return {
+            name: PerPrompt(getattr(config, name) for config in configs)
+            for name in on.difference(_SPECIAL_IDS)
+        }
+
+    def next_seed(self) -> Array:
+        """Return the seed of a sampling loop.
+
+        Some models run several loops in a call, as Whisper does for long audio. Each gets other
+        noise.
+        """
+        seed = read_seed(torch.default_generator if self._seed is None else self._seed)
+        if self._draws:
+            later = [hash_items([value, self._draws]) for value in seed.reshape(-1).tolist()]
+            seed = np.array(later, np.uint64).reshape(seed.shape)
+        self._draws += 1
+        return seed

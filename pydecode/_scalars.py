@@ -22,6 +22,8 @@ def plain(value: Any) -> Any:
 
 def real(name: str, value: Any) -> float:
     """Return any real number as a float, which may be infinite or NaN."""
+    if type(value) is float:
+        return value
     value = plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {show(value)}.")
@@ -33,6 +35,8 @@ def real(name: str, value: Any) -> float:
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
     """Return a whole number, such as 50 or 50.0, that lies from `low` to `high`."""
+    if type(value) is int and low <= value <= high:
+        return value
     value = plain(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be an integer, got {show(value)}.")

@@ -207,6 +207,28 @@ float pd_band_round(const pd_band *band, double value)
     return rounded < value ? nextafterf(rounded, INFINITY) : rounded;
 }
 
+/* The float32 sum will do, unless a token lies so near the threshold that its error could matter.
+ */
+double pd_band_value_with(const pd_band *band, double probability)
+{
+    const pd_curve curve = pd_band_curve(band);
+    if (pd_curve_fits_float(curve)) {
+        double total = 0;
+        pd_walk walk;
+        for (pd_walk_start(&walk, band->view, band->floor, INFINITY); pd_walk_next(&walk);) {
+            total += band->view->kernels->mass(walk.blocks, walk.count, curve, INFINITY).total;
+        }
+        const double low = pd_band_value_of(band, probability * total * (1 - PD_MASS_ERROR));
+        const double high = pd_band_value_of(band, probability * total * (1 + PD_MASS_ERROR));
+        if (low > band->top ||
+            (high <= band->top && pd_band_count(band, pd_band_round(band, low)) ==
+                                      pd_band_count(band, pd_band_round(band, high)))) {
+            return high;
+        }
+    }
+    return pd_band_value_of(band, probability * pd_band_moments(band).total);
+}
+
 void pd_band_raise_floor(pd_band *band, double low)
 {
     const float floor = pd_band_round(band, low);

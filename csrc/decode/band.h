@@ -66,6 +66,9 @@ static inline double pd_entropy(pd_moments moments)
 
 /* The lowest float that is at least `value`, held between the floor and the top. */
 float pd_band_round(const pd_band *band, double value);
+/* A value that just the survivors with at least this probability reach; above the top if none has.
+ */
+double pd_band_value_with(const pd_band *band, double probability);
 /* The population standard deviation of the survivors' values. */
 double pd_band_deviation(const pd_band *band);
 /* How many tokens have at least this value. */

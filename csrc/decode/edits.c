@@ -65,17 +65,15 @@ typedef struct {
 static void penalise(pd_view *view, pd_seen seen, const penalties *by)
 {
     const bool repeated = seen.last >= by->repeated_from;
-    if (!repeated && seen.count == 0) {
-        return;
-    }
-    float value = pd_view_get(view, seen.token);
+    float *place = pd_view_own(view, (size_t)seen.token / PD_BLOCK) + seen.token % 64;
+    float value = *place;
     if (repeated) {
         value = value < 0 ? value * by->repetition : value / by->repetition;
     }
     if (seen.count > 0 && isfinite(value)) {
         value -= (float)seen.count * by->frequency + by->presence;
     }
-    pd_view_set(view, seen.token, value);
+    pd_view_put(view, seen.token, place, value);
 }
 
 /* The repetition penalty (Keskar et al. 2019), then OpenAI's frequency and presence penalties. */
@@ -99,17 +97,24 @@ static pd_status apply_penalties(pd_view *view, pd_row *row)
     pd_index_count_from(index, counted_from);
     const penalties by = {(float)settings->repetition_penalty, (float)settings->frequency_penalty,
                           (float)settings->presence_penalty, (int32_t)repeated_from};
+    /* The tokens seen from `first` on, by whichever way is shorter. */
+    int32_t *chosen = view->scratch->undecided;
+    size_t count = 0;
     if (length - first < index->seen_count) {
         for (size_t at = first; at < length; at++) {
-            const pd_seen seen = index->seen[index->links[at].seen];
-            if ((size_t)seen.last == at) {
-                penalise(view, seen, &by);
-            }
+            chosen[count] = index->links[at].seen;
+            count += (size_t)index->seen[chosen[count]].last == at;
         }
     } else {
         for (size_t i = 0; i < index->seen_count; i++) {
-            penalise(view, index->seen[i], &by);
+            chosen[count] = (int32_t)i;
+            count += (size_t)index->seen[i].last >= first;
         }
+    }
+    for (size_t i = 0; i < count; i++) {
+        pd_view_prefetch(view, (size_t)index->seen[chosen[pd_min_size(i + 8, count - 1)]].token /
+                                   PD_BLOCK);
+        penalise(view, index->seen[chosen[i]], &by);
     }
     return PD_OK;
 }

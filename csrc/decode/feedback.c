@@ -45,7 +45,7 @@ pd_status pd_mirostat(pd_band *band, const pd_context *context)
     if (context->settings->mirostat == 1) {
         pd_band_keep_first(band, mirostat_count(band, mu), false);
     } else {
-        pd_band_raise_floor(band, pd_band_value_of(band, exp2(-mu) * pd_band_moments(band).total));
+        pd_band_raise_floor(band, pd_band_value_with(band, exp2(-mu)));
     }
     return PD_OK;
 }

@@ -98,8 +98,7 @@ pd_status pd_min_p(pd_band *band, const pd_context *context)
 /* Epsilon sampling (Hewitt et al. 2022). */
 pd_status pd_epsilon_cutoff(pd_band *band, const pd_context *context)
 {
-    const double total = pd_band_moments(band).total;
-    pd_band_raise_floor(band, pd_band_value_of(band, context->settings->epsilon_cutoff * total));
+    pd_band_raise_floor(band, pd_band_value_with(band, context->settings->epsilon_cutoff));
     return PD_OK;
 }
 

@@ -12,6 +12,8 @@ typedef enum {
 typedef struct {
     const pd_view *view;
     pd_curve curve;
+    pd_mass (*kernel)(const float *const *blocks, size_t count, pd_curve curve, float pivot);
+    double roughness;  /* of the kernel's weights, which are the ones that all sums here hold */
     float summed_from; /* the blocks whose maximum is at least this are in `summed` */
     double summed;
     double least, most;
@@ -20,7 +22,6 @@ typedef struct {
 /* Sums the blocks with a maximum in [low, high]. `above` is the mass ranked above the key. */
 static pd_mass sum_blocks(const total_mass *total, float low, float high, uint64_t key)
 {
-    const pd_kernels *kernels = total->view->kernels;
     const float value = pd_key_value(key);
     const int32_t own_block = pd_key_token(key) / 64;
     pd_mass sum = {0, 0};
@@ -34,10 +35,10 @@ static pd_mass sum_blocks(const total_mass *total, float low, float high, uint64
         pd_mass early = {0, 0};
         pd_mass late = {0, 0};
         if (split > 0) {
-            early = kernels->mass(walk.blocks, split, total->curve, value);
+            early = total->kernel(walk.blocks, split, total->curve, value);
         }
         if (split < walk.count) {
-            late = kernels->mass(walk.blocks + split, walk.count - split, total->curve,
+            late = total->kernel(walk.blocks + split, walk.count - split, total->curve,
                                  nextafterf(value, INFINITY));
         }
         sum.total += early.total + late.total;
@@ -50,11 +51,16 @@ static double ties_earlier_in_block(const total_mass *total, pd_runner runner)
 {
     float buffer[PD_BLOCK];
     const float *values = pd_view_block(total->view, (size_t)runner.token / PD_BLOCK, buffer);
-    int ties = 0;
-    for (int i = 0; i < runner.token % 64; i++) {
-        ties += values[i] == runner.value;
+    const uint64_t earlier = ((uint64_t)1 << runner.token % 64) - 1;
+    const pd_kernels *kernels = total->view->kernels;
+    const uint64_t ties = earlier & kernels->at_least(values, runner.value) &
+                          ~kernels->at_least(values, nextafterf(runner.value, INFINITY));
+    if (!ties) {
+        return 0;
     }
-    return ties ? ties * exp(((double)runner.value - total->curve.top) * total->curve.scale) : 0;
+    const float *tied = buffer;
+    kernels->load(values, PD_FLOAT32, ties, buffer);
+    return total->kernel(&tied, 1, total->curve, INFINITY).total;
 }
 
 /* A block that was not summed weighs at least as much as its maximum, and at most 64 times that. */
@@ -69,7 +75,7 @@ static void bound_the_rest(total_mass *total)
         for (; count < PD_TILE_BLOCKS && first < view->padded_blocks; first += PD_BLOCK) {
             blocks[count++] = view->maxima + first;
         }
-        pd_mass part = view->kernels->mass(blocks, count, total->curve, total->summed_from);
+        pd_mass part = total->kernel(blocks, count, total->curve, total->summed_from);
         maxima.total += part.total;
         maxima.above += part.above;
     }
@@ -85,7 +91,10 @@ static verdict judge_by_rank(total_mass *total, pd_runner runner, double share)
     const uint64_t key = pd_key(runner.value, runner.token);
     const pd_mass head = sum_blocks(total, runner.value, INFINITY, key);
     const double above = head.above + ties_earlier_in_block(total, runner);
-    if (above * (1 + PD_MASS_ERROR) < share * head.total * (1 - PD_MASS_ERROR)) {
+    /* Rough weights move the odds of the mass above against the rest by their roughness at most. */
+    const double surely_under = share / (share + (1 - share) * total->roughness);
+    const double surely_over = share / (share + (1 - share) / total->roughness);
+    if (above * (1 + PD_MASS_ERROR) < surely_under * head.total * (1 - PD_MASS_ERROR)) {
         return KEPT;
     }
     if (runner.value < total->summed_from) {
@@ -94,10 +103,10 @@ static verdict judge_by_rank(total_mass *total, pd_runner runner, double share)
         bound_the_rest(total);
     }
     for (int round = 0;; round++) {
-        if (above * (1 + PD_MASS_ERROR) < share * total->least) {
+        if (above * (1 + PD_MASS_ERROR) < surely_under * total->least) {
             return KEPT;
         }
-        if (above * (1 - PD_MASS_ERROR) > share * total->most) {
+        if (above * (1 - PD_MASS_ERROR) > surely_over * total->most) {
             return CUT;
         }
         if (total->summed_from <= curve.floor) {
@@ -105,7 +114,7 @@ static verdict judge_by_rank(total_mass *total, pd_runner runner, double share)
         }
         const float high = nextafterf(total->summed_from, -INFINITY);
         const float low =
-            round < 4 ? fmaxf((float)(high - 3 / curve.scale), curve.floor) : curve.floor;
+            round < 2 ? fmaxf((float)(high - 3.5 / curve.scale), curve.floor) : curve.floor;
         total->summed += sum_blocks(total, low, high, key).total;
         total->summed_from = low;
         bound_the_rest(total);
@@ -154,13 +163,18 @@ static void cut_exactly(pd_band *band)
 
 pd_runner pd_race_deferred(pd_band *band, const pd_noise *noise)
 {
-    total_mass total = {.view = band->view, .curve = band->deferred.curve, .summed_from = INFINITY};
+    const pd_view *view = band->view;
+    const pd_curve curve = band->deferred.curve;
+    total_mass rough = {view, curve, view->kernels->rough_mass, PD_ROUGHNESS,
+                        .summed_from = INFINITY};
+    total_mass fine = {view, curve, view->kernels->mass, 1, .summed_from = INFINITY};
     pd_race race = pd_race_start(band, noise);
     pd_runner winner = {0};
     verdict found = CUT;
     while (found == CUT && pd_race_run(&race, &winner, 1)) {
         if (band->deferred.kind == PD_BY_RANK) {
-            found = judge_by_rank(&total, winner, band->deferred.share);
+            found = judge_by_rank(&rough, winner, band->deferred.share);
+            found = found == TOO_CLOSE ? judge_by_rank(&fine, winner, band->deferred.share) : found;
             race.lowest = pd_key(winner.value, winner.token) + 1;
         } else {
             /* A later temperature could leave every token that is still in too far below the top

@@ -131,6 +131,7 @@ size_t pd_race_run(const pd_race *race, pd_runner *best, size_t places)
             fmaxf(round < 4 ? high - (float)(2 + round) : -FLT_MAX, leaders.bar - LOG2_BLOCK);
         size_t count = kernels->select(bounds, view->padded_blocks, low, high, chosen);
         for (size_t i = 0; i < count; i++) {
+            pd_view_prefetch(view, (size_t)chosen[pd_min_size(i + 2, count - 1)]);
             if (bounds[chosen[i]] >= leaders.bar - LOG2_BLOCK) {
                 run_block(race, (size_t)chosen[i], &leaders);
             }

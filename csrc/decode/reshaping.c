@@ -27,8 +27,7 @@ pd_status pd_xtc(pd_band *band, const pd_context *context)
     if (pd_unit(pd_noise_word(context->noise, PD_LANE_COIN, 0)) >= settings->xtc_probability) {
         return PD_OK;
     }
-    const double low =
-        pd_band_value_of(band, settings->xtc_threshold * pd_band_moments(band).total);
+    const double low = pd_band_value_with(band, settings->xtc_threshold);
     if (low > band->top) {
         return PD_OK;
     }

@@ -243,15 +243,7 @@ void pd_view_refresh(pd_view *view, size_t block)
 
 void pd_view_set(pd_view *view, int32_t token, float value)
 {
-    const size_t block = (size_t)token / PD_BLOCK;
-    float *place = pd_view_own(view, block) + token % 64;
-    const bool was_largest = *place == view->maxima[block];
-    *place = value;
-    if (value >= view->maxima[block]) {
-        view->maxima[block] = value;
-    } else if (was_largest) {
-        pd_view_refresh(view, block);
-    }
+    pd_view_put(view, token, pd_view_own(view, (size_t)token / PD_BLOCK) + token % 64, value);
 }
 
 void pd_view_ban(pd_view *view, int32_t token)

@@ -64,6 +64,19 @@ void pd_view_ban(pd_view *view, int32_t token);
 void pd_view_ban_bits(pd_view *view, size_t block, uint64_t bits);
 void pd_view_ban_all(pd_view *view);
 
+/* pd_view_set, for a token whose place in its own block is at hand. */
+static inline void pd_view_put(pd_view *view, int32_t token, float *place, float value)
+{
+    const size_t block = (size_t)token / PD_BLOCK;
+    const bool was_largest = *place == view->maxima[block];
+    *place = value;
+    if (value >= view->maxima[block]) {
+        view->maxima[block] = value;
+    } else if (was_largest) {
+        pd_view_refresh(view, block);
+    }
+}
+
 static inline bool pd_view_allows(const pd_view *view, int32_t token)
 {
     return !view->allowed || (view->allowed[(size_t)token / PD_BLOCK] >> token % 64 & 1);
@@ -72,7 +85,7 @@ static inline bool pd_view_allows(const pd_view *view, int32_t token)
 static inline void pd_view_prefetch(const pd_view *view, size_t block)
 {
     const size_t size = PD_BLOCK * pd_dtype_size(view->dtype);
-    for (size_t line = 0; line < size; line += 64) {
+    for (size_t line = 0; line <= size && block + 1 < view->blocks; line += 64) {
         __builtin_prefetch(view->data + block * size + line);
     }
 }

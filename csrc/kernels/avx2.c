@@ -6,6 +6,7 @@
 
 #define LANES ((size_t)8)
 #define TARGET __attribute__((target("avx2,fma,f16c,bmi,popcnt")))
+#define IN_REGISTER(vector) __asm__("" : "+x"(vector))
 #include "kernels/vector.h"
 
 INLINE vf v_max(vf a, vf b)

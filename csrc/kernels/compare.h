@@ -56,7 +56,8 @@ KERNEL size_t select_between(const float *values, size_t count, float low, float
 {
     size_t found = 0;
     for (size_t first = 0; first < count; first += PD_BLOCK) {
-        uint64_t bits = bits_between(values + first, low, high, true);
+        uint64_t bits = high == INFINITY ? bits_between(values + first, low, high, false)
+                                         : bits_between(values + first, low, high, true);
         if (bits == UINT64_MAX) {
             for (size_t i = 0; i < PD_BLOCK; i++) {
                 out[found++] = (int32_t)(first + i);

@@ -34,7 +34,15 @@ INLINE vf float_weight(vf x, const float_curve *curve)
     return v_keep(x >= curve->floor, (vf)((vu)p + ((vu)n << 23)));
 }
 
-KERNEL pd_mass mass(const float *const *blocks, size_t count, pd_curve curve, float pivot)
+/* Schraudolph's trick: written into a float's bits, t gives 2^n * (1 + f) for 2^(n + f). */
+INLINE vf rough_weight(vf x, const float_curve *curve)
+{
+    vf bits = v_fma(x - curve->top, curve->scale * 0x1p23F, v_all(127 * 0x1p23F));
+    return (vf) __builtin_convertvector(v_keep(x >= curve->floor, bits), vi);
+}
+
+INLINE pd_mass add_weights(const float *const *blocks, size_t count, pd_curve curve, float pivot,
+                           bool rough)
 {
     const float_curve floats = in_floats(curve);
     vf total = {0};
@@ -45,7 +53,8 @@ KERNEL pd_mass mass(const float *const *blocks, size_t count, pd_curve curve, fl
         UNROLL
         for (size_t i = 0; i < PD_BLOCK; i += LANES) {
             vf x = v_load(blocks[b] + i);
-            vf weight = float_weight(x, &floats);
+            IN_REGISTER(x);
+            vf weight = rough ? rough_weight(x, &floats) : float_weight(x, &floats);
             block_total += weight;
             block_above += v_keep(x >= pivot, weight);
         }
@@ -58,6 +67,16 @@ KERNEL pd_mass mass(const float *const *blocks, size_t count, pd_curve curve, fl
         sum.above += above[i];
     }
     return sum;
+}
+
+KERNEL pd_mass mass(const float *const *blocks, size_t count, pd_curve curve, float pivot)
+{
+    return add_weights(blocks, count, curve, pivot, false);
+}
+
+KERNEL pd_mass rough_mass(const float *const *blocks, size_t count, pd_curve curve, float pivot)
+{
+    return add_weights(blocks, count, curve, pivot, true);
 }
 
 KERNEL void exp_floats(const float *values, size_t count, pd_curve curve, float *out)
@@ -79,31 +98,34 @@ INLINE double_curve in_doubles(pd_curve curve)
 {
     double lowest = curve.top - 700 / curve.scale;
     return (double_curve){vd_all(curve.top), vd_all(lowest > curve.floor ? lowest : curve.floor),
-                          vd_all(curve.scale)};
+                          vd_all(curve.scale * LOG2_E)};
 }
 
-/* Also gives the logarithm of each weight, or 0 where the weight is 0. */
-INLINE vd double_weight(const float *from, const double_curve *curve, vd *logarithm)
+/* Also gives each value less the top, or 0 where the weight is 0. */
+INLINE vd double_weight(const float *from, const double_curve *curve, vd *drop)
 {
+    /* Chebyshev fit of (2^r - 1) / r on [-1/2, 1/2], highest power first. */
+    static const double terms[] = {7.070977866508138e-09,  1.0205905413765595e-07,
+                                   1.3215451633221434e-06, 1.5252672924850737e-05,
+                                   0.00015403530424776529, 0.0013333558200794592,
+                                   0.009618129107618665,   0.05550410866465167,
+                                   0.24022650695910075,    0.6931471805599462};
     const vd rounder = vd_all(0x1.8p52);
     vd x = v_widen(from);
     vq live = (vq)(x >= curve->floor);
-    vd t = (vd)(live & (vq)((x - curve->top) * curve->scale));
-    vd n = vd_fma(t, vd_all(LOG2_E), rounder);
-    vd r = vd_fma(n - rounder, vd_all(-0.6931471805599453), t);
-    /* Taylor's series to r^11 leaves 9e-15 at |r| = ln 2 / 2. Even and odd terms run side by side.
-     */
+    *drop = (vd)(live & (vq)(x - curve->top));
+    vd n = vd_fma(*drop, curve->scale, rounder);
+    vd r = vd_fma(*drop, curve->scale, rounder - n);
+    /* Even and odd powers run side by side, which halves the chain of dependent operations. */
     vd square = r * r;
-    vd odd = vd_fma(vd_all(1.0 / 39916800), square, vd_all(1.0 / 362880));
-    vd even = vd_fma(vd_all(1.0 / 3628800), square, vd_all(1.0 / 40320));
-    odd = vd_fma(odd, square, vd_all(1.0 / 5040));
-    even = vd_fma(even, square, vd_all(1.0 / 720));
-    odd = vd_fma(odd, square, vd_all(1.0 / 120));
-    even = vd_fma(even, square, vd_all(1.0 / 24));
-    odd = vd_fma(odd, square, vd_all(1.0 / 6));
-    even = vd_fma(even, square, vd_all(1.0 / 2));
-    vd p = vd_fma(vd_fma(odd, r, even), square, r + 1);
-    *logarithm = t;
+    vd even = vd_all(terms[0]);
+    vd odd = vd_all(terms[1]);
+    UNROLL
+    for (size_t i = 2; i < 10; i += 2) {
+        even = vd_fma(even, square, vd_all(terms[i]));
+        odd = vd_fma(odd, square, vd_all(terms[i + 1]));
+    }
+    vd p = vd_fma(vd_fma(even, r, odd), r, vd_all(1));
     return (vd)(live & ((vq)p + ((vq)n << 52)));
 }
 
@@ -124,14 +146,14 @@ KERNEL pd_moments moments(const float *const *blocks, size_t count, pd_curve cur
     vd weighted = {0};
     for (size_t b = 0; b < count; b++) {
         for (size_t i = 0; i < PD_BLOCK; i += LANES) {
-            vd logs[2];
-            vd first = double_weight(blocks[b] + i, &doubles, &logs[0]);
-            vd second = double_weight(blocks[b] + i + WIDE_LANES, &doubles, &logs[1]);
+            vd drops[2];
+            vd first = double_weight(blocks[b] + i, &doubles, &drops[0]);
+            vd second = double_weight(blocks[b] + i + WIDE_LANES, &doubles, &drops[1]);
             total += first + second;
-            weighted += vd_fma(first, logs[0], second * logs[1]);
+            weighted += vd_fma(first, drops[0], second * drops[1]);
         }
     }
-    return add_lanes(total, weighted);
+    return add_lanes(total, weighted * curve.scale);
 }
 
 KERNEL pd_moments spread(const float *const *blocks, size_t count, pd_curve curve)
@@ -158,7 +180,7 @@ KERNEL void weights(const float *values, size_t count, pd_curve curve, double *o
 {
     const double_curve doubles = in_doubles(curve);
     for (size_t i = 0; i < count; i += WIDE_LANES) {
-        vd logarithm;
-        v_store(out + i, (vf)double_weight(values + i, &doubles, &logarithm));
+        vd drop;
+        v_store(out + i, (vf)double_weight(values + i, &doubles, &drop));
     }
 }

@@ -19,6 +19,7 @@
 /* Relative error of a sum from `mass`: 2e-7 from the polynomial, 8e-6 from three roundings of an
  * exponent of up to 64, and 1.6e-5 from up to 272 additions. */
 #define PD_MASS_ERROR 3e-5
+#define PD_ROUGHNESS 1.0616
 /* How far a value from `bounds` may fall short of a true upper bound. */
 #define PD_BOUND_ERROR 1e-3
 
@@ -74,6 +75,8 @@ typedef struct {
 
     /* In float32, for curves that pd_curve_fits_float accepts. Weights under 2^-64 count as 0. */
     pd_mass (*mass)(const float *const *blocks, size_t count, pd_curve curve, float pivot);
+    /* The same with half the work: each weight is too large by a factor of up to PD_ROUGHNESS. */
+    pd_mass (*rough_mass)(const float *const *blocks, size_t count, pd_curve curve, float pivot);
     /* The weights that `mass` adds up, each within 3e-7 + 2e-7 * |ln w| of the truth. */
     void (*exp)(const float *values, size_t count, pd_curve curve, float *out);
 

@@ -1,6 +1,7 @@
 /* Kernels that read logits as the caller stores them. All are exact. */
 #include <math.h>
 
+#define STREAMS ((size_t)4)
 #define BLOCK_VECTORS (PD_BLOCK / LANES)
 
 typedef uint16_t v_halves __attribute__((vector_size(2 * LANES)));
@@ -50,9 +51,12 @@ INLINE vf fold_block(const char *block, pd_dtype dtype, uint64_t allowed, vi *na
             a = load_vector(block, dtype, i);
             b = load_vector(block, dtype, i + 1);
         }
+        IN_REGISTER(a);
+        IN_REGISTER(b);
         *nan |= v_unordered(a, b);
         best = i == 0 ? v_max(a, b) : v_max(best, v_max(a, b));
     }
+    IN_REGISTER(*nan);
     return best;
 }
 
@@ -62,14 +66,23 @@ INLINE bool scan_as(const char *logits, pd_dtype dtype, size_t blocks, const uin
     const size_t stride = PD_BLOCK * pd_dtype_size(dtype);
     vi nan = {0};
     size_t b = 0;
-    for (; !allowed && b + LANES <= blocks; b += LANES) {
-        vf folded[LANES];
-        UNROLL
+    /* Memory serves several streams at once faster than one. */
+    const size_t part = allowed ? 0 : blocks / (STREAMS * LANES) * LANES;
+    for (; b < part; b += LANES) {
+        vf folded[STREAMS][LANES];
+        NO_UNROLL
         for (size_t i = 0; i < LANES; i++) {
-            folded[i] = fold_block(logits + (b + i) * stride, dtype, UINT64_MAX, &nan);
+            UNROLL
+            for (size_t s = 0; s < STREAMS; s++) {
+                folded[s][i] =
+                    fold_block(logits + (s * part + b + i) * stride, dtype, UINT64_MAX, &nan);
+            }
         }
-        v_store(maxima + b, v_max_each(folded));
+        for (size_t s = 0; s < STREAMS; s++) {
+            v_store(maxima + s * part + b, v_max_each(folded[s]));
+        }
     }
+    b *= STREAMS;
     for (; b < blocks; b++) {
         uint64_t bits = allowed ? allowed[b] : UINT64_MAX;
         maxima[b] = largest_lane(fold_block(logits + b * stride, dtype, bits, &nan));

@@ -17,6 +17,7 @@
         .words = words,                                                                            \
         .bounds = bounds,                                                                          \
         .mass = mass,                                                                              \
+        .rough_mass = rough_mass,                                                                  \
         .exp = exp_floats,                                                                         \
         .moments = moments,                                                                        \
         .weights = weights,                                                                        \

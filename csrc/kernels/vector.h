@@ -21,7 +21,12 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels assume a 
 
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define KERNEL static TARGET
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #define UNROLL _Pragma("GCC unroll 16")
+/* Stops the compiler from loading a value again for each use. */
+#ifndef IN_REGISTER
+#define IN_REGISTER(vector) (void)(vector)
+#endif
 #define WIDE_LANES (LANES / 2)
 
 typedef float vf __attribute__((vector_size(4 * LANES)));

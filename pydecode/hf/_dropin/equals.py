@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.generation import logits_process
 
@@ -65,12 +66,12 @@ def translate(processor: Any, context: Context) -> Part | None:
         part = _EDITS[kind.__name__](processor, context) if kind.__name__ in _EDITS else None
     if part is None:
         return None
-    if not context.prompts.is_padded:
-        part.padded = None
     if part.padded and not context.penalize_padding:
         part.padded = False
     else:
         part.processor = processor
+    if not context.prompts.is_padded:
+        part.padded = None
     return part
 
 
@@ -96,9 +97,12 @@ def _repetition_penalty(processor: Any, context: Context) -> Part | None:
     if not _in_vocabulary(context):
         return None
     if isinstance(skipped, torch.Tensor):
-        seen = torch.arange(prompts.width) >= skipped.cpu()[:, None]
-        same = seen.tolist() == prompts.attended.repeat(prompts.copies, axis=0).tolist()
-        return Part(Place.PENALTY, settings, padded=False) if same else None
+        # Meant to skip the padding, but it miscounts when the mask is longer than the ids.
+        seen = np.arange(prompts.width + 1) >= skipped.numpy(force=True)[:, None]
+        attended = prompts.attended.repeat(prompts.copies, axis=0)
+        if seen[:, -1].all() and np.array_equal(seen[:, :-1], attended):
+            return Part(Place.PENALTY, settings, padded=False)
+        return None if context.penalize_padding else Part(Place.PENALTY, settings, padded=True)
     if skipped and skipped == prompts.width:
         return Part(Place.PENALTY, settings | {"repetition_scope": "generated"})
     return None if skipped else Part(Place.PENALTY, settings, padded=True)
@@ -110,9 +114,12 @@ def _no_repeat_ngram(processor: Any, context: Context) -> Part | None:
 
 
 def _in_vocabulary(context: Context) -> bool:
-    """Say whether all prompt ids have a logit, which the placeholders of images may lack."""
+    """Say whether all prompt ids have a logit, which the placeholders of images may lack.
+
+    Only the core can leave padding out, so it is then left to the core to refuse such ids.
+    """
     ids = context.prompts.ids
-    return bool(((ids >= 0) & (ids < context.vocab)).all())
+    return not context.penalize_padding or bool(((ids >= 0) & (ids < context.vocab)).all())
 
 
 def _sequence_bias(processor: Any, context: Context) -> Part | None:

@@ -17,6 +17,7 @@ from pydecode._settings import RowSettings
 from pydecode._streams import hash_items, read_seed, unsigned
 from pydecode._tokens import is_scalar
 from pydecode.config import SamplingConfig
+from pydecode.hf._breakers import resolve
 
 FIELDS = specs(SamplingConfig)
 _STOCK_FIELDS = frozenset(vars(GenerationConfig()))
@@ -39,7 +40,7 @@ class Extras:
         free = [name for name in kwargs if name not in reserved]
         taken = {name: kwargs.pop(name) for name in free if name in _ARGUMENTS}
         given = {name: value for name, value in taken.items() if value is not None}
-        self._seed = given.get("seed")
+        self._seed = read_seed(given["seed"]) if "seed" in given else None
         self._draws = 0
         self.stream = unsigned("stream", given["stream"]) if "stream" in given else None
         self.penalize_padding = boolean("penalize_padding", given.get("penalize_padding", True))
@@ -90,8 +91,6 @@ class Extras:
         """Return the settings that are switched on for some prompt."""
         configs = self._settings.configs(prompts)
         if tokenizer is not None and "dry_sequence_breakers" in self.names:
-            from pydecode.hf._breakers import resolve
-
             configs = [resolve(config, tokenizer) for config in configs]
         if len(configs) == 1:
             configs *= prompts
@@ -107,7 +106,7 @@ class Extras:
         Some models run several loops in a call, as Whisper does for long audio. Each gets other
         noise.
         """
-        seed = read_seed(torch.default_generator if self._seed is None else self._seed)
+        seed = read_seed(torch.default_generator) if self._seed is None else self._seed
         if self._draws:
             later = [hash_items([value, self._draws]) for value in seed.reshape(-1).tolist()]
             seed = np.array(later, np.uint64).reshape(seed.shape)

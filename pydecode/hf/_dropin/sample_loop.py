@@ -16,6 +16,8 @@ from pydecode.hf._dropin.job import Job
 
 def run(job: Job) -> Any:
     """Return what transformers' ``_sample`` does."""
+    if job.request.extras.length_norm != "power":
+        raise ValueError("length_norm works only in a beam search. Pass num_beams too.")
     batch, stopping, record = job.batch, job.stopping, job.record
     sequences = job.input_ids
     device = sequences.device

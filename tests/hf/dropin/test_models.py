@@ -65,7 +65,7 @@ def test_dynamic_rope_keeps_the_row_that_sets_its_frequencies():
 
 
 def vision_model(model_type):
-    """Return a tiny model, and a batch whose prompts hold one image and two."""
+    """Return a tiny model, and a padded batch with pictures."""
     text = {"vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 48, **SPECIAL_IDS}
     text |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
     text["initializer_range"] = 0.3
@@ -79,9 +79,8 @@ def vision_model(model_type):
         config = transformers.LlavaConfig(
             text_config=text, vision_config=vision, image_token_index=IMAGE
         )
-        ids[0, 1:5] = IMAGE  # transformers repeats Llava's pictures as if each row had as many
-        inputs["attention_mask"][0, 1:5] = 1
-        inputs["pixel_values"] = torch.randn(4, 3, 8, 8)
+        ids[1, 2:6] = 9  # transformers 4 mixes up the pictures of a row that it repeats
+        inputs["pixel_values"] = torch.randn(2, 3, 8, 8)
     else:
         text["rope_scaling"] = {"rope_type": "default", "mrope_section": [2, 2, 4]}
         vision = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2}

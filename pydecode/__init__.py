@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from pydecode import _extension  # noqa: F401  (first, to explain a missing build)
+from pydecode import _extension, dialects  # noqa: F401  (the first explains a missing build)
 from pydecode._version import __version__
 from pydecode.beam import BeamSearch
 from pydecode.config import SamplingConfig
@@ -25,6 +25,7 @@ __all__ = [
     "Step",
     "Token",
     "__version__",
+    "dialects",
     "entropy",
     "generate",
     "get_num_threads",

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from pydecode import _config_files, dialects
+from pydecode import _config_files
 from pydecode._fields import (
     Biases,
     Breakers,
@@ -22,6 +22,9 @@ from pydecode._fields import (
     Tokens,
     specs,
 )
+from pydecode._scalars import choice
+from pydecode.dialects._presets import PRESETS
+from pydecode.dialects._translate import of_file, translate
 from pydecode.errors import unknown_setting
 
 FORMAT_VERSION = 1
@@ -292,13 +295,14 @@ class SamplingConfig:
         """Read settings as a library spells them, with that library's defaults and order.
 
         Keys that aren't about sampling pass. A sampling key that pydecode lacks, or a misspelt
-        one, is an error.
+        one, is an error. `pydecode.dialects.call_arguments` reads the seed, the length limit, the
+        stop strings and the number of samples, which a config does not hold.
 
         Parameters
         ----------
         mapping : dict
             Numbers may be in quotes, and null means absent.
-        dialect : {"pydecode", "transformers"}
+        dialect : {"pydecode", "transformers", "openai", "vllm", "llama.cpp"}
 
         Examples
         --------
@@ -308,17 +312,38 @@ class SamplingConfig:
         """
         if not isinstance(mapping, Mapping):
             raise TypeError(f"from_dict takes a dict, got {type(mapping).__name__}.")
-        if "format_version" in mapping and dialect == "pydecode":
+        if "format_version" in mapping:
+            if dialect != "pydecode":
+                raise ValueError(f"pydecode saved these settings. Leave out dialect={dialect!r}.")
             mapping = _config_files.without_version(mapping, FORMAT_VERSION, "this config")
             check_names(mapping)  # a later release's setting must not be dropped
-        return cls(**dialects.translate(mapping, dialect, _specs()))
+        return cls(**translate(mapping, dialect, _specs()))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a file that `save` wrote, or a model's ``generation_config.json``."""
+    def load(cls, path: str | os.PathLike[str], dialect: str | None = None) -> Self:
+        """Read a file that `save` wrote, a model's ``generation_config.json``, or one in `dialect`.
+
+        The first two are told apart by themselves. The dialects are those of `from_dict`.
+        """
         mapping = _config_files.read(path)
         with _config_files.blame(path):
-            return cls.from_dict(mapping, dialects.of_file(path, mapping))
+            return cls.from_dict(mapping, of_file(path, mapping) if dialect is None else dialect)
+
+    @classmethod
+    def preset(cls, name: str) -> Self:
+        """Return a starting point for a task. A model's own settings come first, if it has any.
+
+        Parameters
+        ----------
+        name : {"factual", "code", "summarization", "chat", "creative", "brainstorm", "reasoning"}
+
+        Examples
+        --------
+        >>> from pydecode import SamplingConfig
+        >>> SamplingConfig.preset("code")
+        SamplingConfig(temperature=0.2, top_p=0.95)
+        """
+        return cls(**PRESETS[choice("preset", name, PRESETS)])
 
     @classmethod
     def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **hub_options: Any) -> Self:

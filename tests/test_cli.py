@@ -221,3 +221,43 @@ def test_distilgpt2_streams_sampled_text_and_has_no_chat_template(run):
     flags = ["--temperature", "0.1", "--seed", "0", "--stop", " 7"]
     assert run(*command, *flags) == (0, " 5, 6,\n", "seed: 0\n")
     assert_one_line(run(*command, "--system", "Hi")[2], "has no chat template")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"typical_p": 0.2, "top_h": 0.9, "top_n_sigma": 2},
+        {"epsilon_cutoff": 0.01, "eta_cutoff": 0.05},
+        {"xtc_probability": 1, "xtc_threshold": 0.02},
+        {"dynatemp_range": 0.9, "dynatemp_exponent": 9},
+        {"mirostat": 2, "mirostat_tau": 1, "mirostat_eta": 0.5},
+        {"adaptive_p_target": 0.01, "adaptive_p_decay": 0.5},
+        {"dry_multiplier": 99, "dry_allowed_length": 1, "dry_sequence_breakers": ["\n"]},
+        {"thinking_budget": 2, "thinking_start": "ant:", "thinking_end": "]"},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_the_flags_of_a_sampler_act_as_its_keywords_do(generate, saved, settings):
+    base = {"seed": 3, "logit_bias": {"70": 20 * ("dry_multiplier" in settings)}}  # for DRY, a rut
+    flags = [
+        f"--{name.replace('_', '-')}={value if isinstance(value, str) else json.dumps(value)}"
+        for name, value in (base | settings).items()
+    ]
+    expected = expected_output(saved, **base, **settings)
+    assert generate(*flags)[:2] == (0, expected)
+    assert expected != expected_output(saved, **base)
+
+
+def test_a_preset_replaces_the_models_settings(generate, saved):
+    expected = expected_output(saved, config=pydecode.SamplingConfig(top_p=0.95), seed=1)
+    assert generate("--preset", "creative", "--seed", "1")[:2] == (0, expected)
+
+
+def test_a_request_in_a_dialect_brings_its_seed_and_length(generate, saved, tmp_path):
+    request = {"repeat_penalty": 2, "seed": 5, "n_predict": 6}
+    (tmp_path / "request.json").write_text(json.dumps(request))
+    flags = "--config", str(tmp_path / "request.json"), "--dialect", "llama.cpp"
+    config = pydecode.SamplingConfig.from_dict(request, "llama.cpp")
+    assert generate(*flags)[1] == expected_output(saved, config=config, seed=5, max_new_tokens=6)
+    assert "seed: 8" in generate(*flags, "--seed", "8")[2]
+    assert_one_line(generate(*flags[2:])[2], "needs that too")

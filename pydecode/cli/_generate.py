@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pydecode._fields import specs
-from pydecode.cli import _beam_flags, _model_flags, _setting_flags
+from pydecode.cli import _beam_flags, _config_flags, _model_flags, _setting_flags
 from pydecode.cli._parser import UsageError
 from pydecode.config import SamplingConfig
 from pydecode.results import Generation
@@ -54,9 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="sample, or take the best token (default: as the model and the other flags say)",
     )
-    run.add_argument(
-        "--config", metavar="FILE", help="start from a saved SamplingConfig, not the model's own"
-    )
+    _config_flags.add_arguments(run)
     for name, what in _THINKING_MARKERS.items():
         run.add_argument(_setting_flags.flag(name), metavar="TEXT", help=what)
     _beam_flags.add_arguments(parser)
@@ -66,14 +64,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Check the arguments, load the model, and print its text as it comes."""
     settings = _setting_flags.given_settings(arguments)
+    config = _config_flags.load(arguments, settings)
     search = _beam_flags.given_options(arguments)
     _refuse_conflicts(arguments, settings)
-    config = None
-    if arguments.config is not None:
-        try:
-            config = SamplingConfig.load(arguments.config).replace(**settings)
-        except (OSError, TypeError, ValueError) as error:
-            raise UsageError(f"--config: {error}") from error
     text = _read_prompt(arguments.prompt)
     model, tokenizer = _model_flags.load(arguments)
 

@@ -1,0 +1,5 @@
+"""Settings as other libraries spell them, with their defaults and their orders."""
+
+from pydecode.dialects._call import call_arguments
+
+__all__ = ["call_arguments"]

@@ -1,0 +1,67 @@
+"""An OpenAI request, and vLLM's parameters, which extend it."""
+
+from collections.abc import Mapping
+
+from pydecode._scalars import show
+from pydecode.dialects._dialect import (
+    USE_A_MASK,
+    Dialect,
+    Lacking,
+    Settings,
+    Specs,
+    off_below,
+    with_order,
+)
+
+RESPONSE_FORMAT = Lacking({"type": "text"}, USE_A_MASK)
+_ORDER = ("temperature", "min_p", "top_k", "top_p")
+_LACKING = {
+    "response_format": RESPONSE_FORMAT,
+    "best_of": Lacking(1, "Remove it, draw that many samples, and keep the best by logprob."),
+}
+
+
+def _finish(settings: Settings, specs: Specs) -> Settings:
+    return with_order(settings, _ORDER, specs)
+
+
+def check_text_format(text: object) -> None:
+    """Refuse a schema where a request to the Responses API has it."""
+    if isinstance(text, Mapping) and RESPONSE_FORMAT.is_on(text.get("format") or {}):
+        raise ValueError(f"a config cannot hold text.format={show(text['format'])}. {USE_A_MASK}")
+
+
+OPENAI = Dialect(lacking=_LACKING, finish=_finish)
+
+VLLM = Dialect(
+    renamed={
+        "min_tokens": "min_new_tokens",
+        "stop_token_ids": "eos_token_id",
+        "thinking_token_budget": "thinking_budget",
+    },
+    lacking={
+        **_LACKING,
+        **dict.fromkeys(
+            (
+                *("structured_outputs", "structural_tag", "allowed_token_ids", "guided_decoding"),
+                *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+            ),
+            Lacking(fix=USE_A_MASK),
+        ),
+        **dict.fromkeys(
+            ("extra_args", "vllm_xargs", "repetition_detection", "trace_decode_token_ids"),
+            Lacking(),
+        ),
+        "bad_words": Lacking(fix="Encode the words, and pass them as bad_words_ids."),
+        "ignore_eos": Lacking(False, "Remove it, and pass eos_token_id=None to the call."),
+        "use_beam_search": Lacking(False, "Remove it, and pass num_beams to the call."),
+        "watermarking": Lacking(False),
+    },
+    readers={"thinking_budget": off_below(0)},
+    unrelated=(
+        *("_eos_token_id", "_all_stop_token_ids", "_bad_words_token_ids", "_watermarking_skipped"),
+        "guided_decoding_backend",
+    ),
+    no_seed=(-1,),
+    finish=_finish,
+)

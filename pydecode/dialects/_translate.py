@@ -1,0 +1,136 @@
+"""From a mapping in some dialect to settings. No key about sampling is dropped."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydecode._fields import unquote
+from pydecode._scalars import choice, nearest, show
+from pydecode.dialects._dialect import (
+    LACKING_EVERYWHERE,
+    OTHER_NAMES,
+    Dialect,
+    Settings,
+    Specs,
+    read_word,
+)
+from pydecode.dialects._llama_cpp import LLAMA_CPP
+from pydecode.dialects._openai import OPENAI, VLLM, check_text_format
+from pydecode.dialects._transformers import TRANSFORMERS
+from pydecode.errors import UnknownSettingError, unknown_setting
+
+DIALECTS = {
+    "pydecode": Dialect(),
+    "transformers": TRANSFORMERS,
+    "openai": OPENAI,
+    "vllm": VLLM,
+    "llama.cpp": LLAMA_CPP,
+}
+
+_UNRELATED = (
+    *("max_length", "max_new_tokens", "max_tokens", "bos_token_id", "sep_token_id"),
+    *("length_penalty", "diversity_penalty", "force_words_ids", "top_logprobs"),
+    # What these hold is not meant for the sampler, whatever its keys are called.
+    *("metadata", "chat_template_kwargs", "task_specific_params", "prompt", "input"),
+)
+# A model's files describe its parts in objects too, so there only these names are looked into.
+_WRAPPERS = (
+    *("generation_config", "generation_kwargs", "generate_kwargs", "gen_kwargs", "model_kwargs"),
+    *("sampling", "sampling_params", "parameters", "params", "options", "settings"),
+)
+
+
+def of_file(path: str | os.PathLike[str], mapping: Mapping[str, Any]) -> str:
+    """Tell a model's generation config from pydecode's own JSON."""
+    theirs = Path(path).name == "generation_config.json" or any(
+        key in mapping for key in ("transformers_version", "_from_model_config", "do_sample")
+    )
+    return "transformers" if theirs and "format_version" not in mapping else "pydecode"
+
+
+def entries(mapping: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield what is not null, with the content of `extra_body`, as OpenAI's client sends it."""
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"settings must be a dict, got {type(mapping).__name__}.")
+    extra = unquote(mapping.get("extra_body")) or {}
+    if not isinstance(extra, Mapping):
+        raise TypeError(f"extra_body must be a dict, got {show(extra)}.")
+    outer = [(key, value) for key, value in mapping.items() if key != "extra_body"]
+    for key, value in (*outer, *extra.items()):
+        if value is not None:
+            yield key, value
+
+
+def translate(mapping: Mapping[str, Any], name: str, specs: Specs) -> Settings:
+    """Return the keywords of the SamplingConfig that a mapping in some dialect describes."""
+    dialect = DIALECTS[choice("dialect", name, DIALECTS)]
+    settings: Settings = {}
+    keys: dict[str, str] = {}
+    others = []
+    for key, value in entries(mapping):
+        ours = dialect.renamed.get(key, key)
+        if key in dialect.special:
+            read = read_word(value)
+        elif ours in specs:
+            read = dialect.readers.get(ours, specs[ours].from_json)(value)
+        else:
+            others.append((key, value))
+            continue
+        if settings.setdefault(ours, read) is not read and settings[ours] != read:
+            raise ValueError(f"{keys[ours]} and {key} both set {ours}, and differ. Keep one.")
+        keys[ours] = key
+    settings = dialect.finish(settings, specs)
+    greedy = settings.get("temperature") == 0 and not settings.get("dynatemp_range")
+    for key, value in others:
+        _check_harmless(key, value, name, specs, greedy)
+    return settings
+
+
+def _check_harmless(key: str, value: Any, name: str, specs: Specs, greedy: bool) -> None:
+    """Refuse a key that is about sampling, yet is no setting in this dialect."""
+    dialect = DIALECTS[name]
+    if key in (*_UNRELATED, *dialect.unrelated):
+        return
+    for other in (dialect, *DIALECTS.values()):
+        if lacking := other.lacking.get(key) or LACKING_EVERYWHERE.get(key):
+            if lacking.is_on(value) and not (greedy and lacking.keeps_best):
+                raise ValueError(
+                    f"{key}={show(value)} changes the sampling, and pydecode has no such "
+                    f"setting. {lacking.fix}"
+                )
+            return
+    for other_name, other in DIALECTS.items():
+        if key in (*other.renamed, *other.special):
+            raise ValueError(
+                f"{key} belongs to {other_name}, not to {name}. Pass dialect={other_name!r}."
+            )
+    if (ours := OTHER_NAMES.get(str(key).strip("- ").lower().replace("-", "_"))) is not None:
+        raise UnknownSettingError(f"there is no setting {show(key)}. Did you mean {ours!r}?")
+    known = [*specs, *dialect.renamed, *dialect.special]
+    if _resembles(key, known):
+        raise unknown_setting(key, known)
+    if key == "text":
+        check_text_format(value)
+    if dialect is not TRANSFORMERS or key in _WRAPPERS:
+        _check_nothing_inside(str(key), unquote(value), specs, depth=4)
+
+
+def _resembles(key: object, known: list[str]) -> bool:
+    # Models' files hold many ids of their own, such as image_token_id or no_timestamps_token_id.
+    own_id = isinstance(key, str) and key.endswith(("_token_id", "_token_ids", "_token"))
+    last = str(key).rpartition(".")[2]  # as in "sampling.top_k"
+    return last in known or nearest(key, known, cutoff=0.95 if own_id else 0.8) is not None
+
+
+def _check_nothing_inside(path: str, value: Any, specs: Specs, depth: int) -> None:
+    if not isinstance(value, Mapping) or not depth:
+        return
+    theirs = {key for other in DIALECTS.values() for key in (*other.renamed, *other.special)}
+    for key, inner in value.items():
+        if inner is not None and (key in specs or key in theirs or key in OTHER_NAMES):
+            raise ValueError(
+                f"{path} holds {key}, and settings are read only at the top level. Move it there, "
+                f"or pass what {path} holds."
+            )
+        _check_nothing_inside(f"{path}.{key}", inner, specs, depth - 1)

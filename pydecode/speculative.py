@@ -9,6 +9,7 @@ from pydecode import _core
 from pydecode._arrays import like, read_integers, read_logits, read_mask
 from pydecode._rows import RowPlan
 from pydecode._settings import Configs, refuse_carried_state
+from pydecode._tokens import is_scalar
 from pydecode.errors import explain_rows
 
 
@@ -33,7 +34,7 @@ def verify_draft(
     Parameters
     ----------
     draft_tokens : integer array, shape [rows, n]
-        A shorter draft is padded at its end with negative ids.
+        A shorter draft is a shorter list, or is padded at its end with negative ids.
     target_logits : array, shape [rows, n + 1, vocab]
         The target model's logits before each drafted token, and after the last.
     mask : array, optional
@@ -58,7 +59,7 @@ def verify_draft(
         config, settings, prompt=prompt, generated=generated, seed=seed, stream=stream, step=step
     )
     logits = read_logits(target_logits, "target_logits")
-    draft = read_integers("draft_tokens", draft_tokens)
+    draft = read_integers("draft_tokens", _padded(draft_tokens))
     if draft.ndim == 0 or logits.shape[:-1] != (*draft.shape[:-1], draft.shape[-1] + 1):
         raise ValueError(
             "draft_tokens must be [rows, n] and target_logits [rows, n + 1, vocab], got "
@@ -92,3 +93,11 @@ def verify_draft(
                 bool
             )
     return like(target_logits, tokens), like(target_logits, np.asarray((tokens >= 0).sum(-1)))
+
+
+def _padded(drafts: Any) -> Any:
+    """Pad a list of drafts to the length of its longest. Anything else passes."""
+    if not isinstance(drafts, list | tuple) or any(map(is_scalar, drafts)):
+        return drafts
+    width = max(map(len, drafts), default=0)
+    return [row if len(row) == width else [*row, *[-1] * (width - len(row))] for row in drafts]

@@ -157,7 +157,8 @@ def user_stage(v, function):
         return v.only(result)
     x = result.astype(np.float32).astype(np.float64)
     order = np.lexsort((v.ids, -x))
-    return replace(v, x=x, temperature=1.0).only(order[x[order] > -np.inf])
+    kept = order[x[order] > -np.inf]
+    return replace(v, x=x, temperature=1.0 if v.temperature else 0.0).only(kept)
 
 
 # Name: (stage, whether it is on), in the default order.

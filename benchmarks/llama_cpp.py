@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from ctypes import c_bool, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +24,9 @@ from benchmarks.logits import Logits, Tokens
 LIBRARY_VARIABLE = "PYDECODE_LIBLLAMA"
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
-# A stage is the NAME of a llama_sampler_init_NAME function, followed by its arguments.
-Stage = tuple[str, *tuple[float, ...]]
+# A stage is the NAME of a llama_sampler_init_NAME function, followed by its arguments. Those
+# of "dry" are the context's size, multiplier, base, allowed length, window and a list of breakers.
+Stage = tuple[str, *tuple[Any, ...]]
 _STAGE_ARGUMENTS = {
     "greedy": [],
     "dist": [c_uint32],
@@ -33,7 +35,16 @@ _STAGE_ARGUMENTS = {
     "top_p": [c_float, c_size_t],
     "min_p": [c_float, c_size_t],
     "penalties": [c_int32, c_float, c_float, c_float],
+    "typical": [c_float, c_size_t],
+    "temp_ext": [c_float, c_float, c_float],
+    "top_n_sigma": [c_float],
+    "xtc": [c_float, c_float, c_size_t, c_uint32],
+    "mirostat": [c_int32, c_uint32, c_float, c_float, c_int32],
+    "mirostat_v2": [c_uint32, c_float, c_float],
+    "adaptive_p": [c_float, c_float, c_uint32],
 }
+# The C function for DRY needs a model's vocabulary. This C++ one takes breakers as token ids.
+_DRY_WITHOUT_MODEL = "_Z30llama_sampler_init_dry_testingiffiiRKSt6vectorIS_IiSaIiEESaIS1_EE"
 
 
 class _ChainParams(ctypes.Structure):
@@ -70,9 +81,7 @@ class Chain:
         self.pointer = llama.llama_sampler_chain_init(_ChainParams(no_perf=True))
         weakref.finalize(self, llama.llama_sampler_free, self.pointer)
         for name, *arguments in stages:
-            create = getattr(llama, f"llama_sampler_init_{name}")
-            create.argtypes, create.restype = _STAGE_ARGUMENTS[name], c_void_p
-            llama.llama_sampler_chain_add(self.pointer, create(*arguments))
+            llama.llama_sampler_chain_add(self.pointer, _create(name, arguments))
 
     def accept(self, tokens: Iterable[int]) -> None:
         """Add tokens to the chain's history."""
@@ -82,11 +91,46 @@ class Chain:
 
     def apply(self, row: Logits) -> NDArray[np.void]:
         """Return the ``CANDIDATE`` records that the chain leaves of a row, and accept nothing."""
+        return self._apply(row)[0]
+
+    def draw(self, row: Logits) -> tuple[NDArray[np.void], int]:
+        """Return those records and the token that the chain selects, and accept that token."""
+        left, selected = self._apply(row)
+        if selected < 0:
+            raise ValueError("the chain selected no token: end it with 'dist' or 'greedy'.")
+        token = int(left["id"][selected])
+        self.accept([token])
+        return left, token
+
+    def _apply(self, row: Logits) -> tuple[NDArray[np.void], int]:
         _check(row, ndim=1)
         scratch = _scratch(len(row)).ctypes.data
         apply = _llama().llama_sampler_apply
         left = _row_loop().apply_row(apply, self.pointer, row.ctypes.data, len(row), scratch)
-        return np.frombuffer(ctypes.string_at(left.data, left.size * CANDIDATE.itemsize), CANDIDATE)
+        records = ctypes.string_at(left.data, left.size * CANDIDATE.itemsize)
+        return np.frombuffer(records, CANDIDATE), left.selected
+
+
+def _create(name: str, arguments: list[Any]) -> int:
+    if name == "dry":
+        if not (arguments[1] and arguments[4]):  # llama.cpp would crash
+            raise ValueError("a DRY stage needs a multiplier and a window. Leave it out instead.")
+        create = getattr(_llama(), _DRY_WITHOUT_MODEL)
+        create.argtypes = [c_int32, c_float, c_float, c_int32, c_int32, c_void_p]
+        breakers = [np.array(breaker, np.int32) for breaker in arguments[-1]]
+        vectors = np.array([_vector(breaker) for breaker in breakers], np.uintp)
+        arguments = [*arguments[:-1], (c_void_p * 3)(*_vector(vectors))]
+    else:
+        create = getattr(_llama(), f"llama_sampler_init_{name}")
+        create.argtypes = _STAGE_ARGUMENTS[name]
+    create.restype = c_void_p
+    return int(create(*arguments))
+
+
+def _vector(items: NDArray[Any]) -> tuple[int, int, int]:
+    """Lay an array out as a std::vector: its start, its end, and the end of its capacity."""
+    start = items.ctypes.data
+    return start, start + items.nbytes, start + items.nbytes
 
 
 def bind(chains: list[Chain], logits: Logits) -> Callable[[], Tokens]:

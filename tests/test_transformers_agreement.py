@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pydecode
-from tests import oracle
+from tests import oracle, peers
 
 torch = pytest.importorskip("torch")
 hf = pytest.importorskip("transformers.generation.logits_process")
@@ -69,6 +69,41 @@ def test_package_and_oracle_equal_transformers_bit_for_bit(rng, settings, proces
         logits = 3 * rng.normal(size=(32, 70)).astype(np.float32)
         history = rng.integers(4, size=(32, PROMPT_LENGTH + generated))
         check(logits, history, PROMPT_LENGTH, settings, processors())
+
+
+# Each setting in transformers' order, with its warper and the range of its values.
+WARPERS = {
+    "temperature": ("TemperatureLogitsWarper", 0.3, 2),
+    "top_h": ("TopHLogitsWarper", 0.1, 0.95),
+    "top_k": ("TopKLogitsWarper", 1, 200),
+    "top_p": ("TopPLogitsWarper", 0.1, 0.99),
+    "min_p": ("MinPLogitsWarper", 1e-3, 0.5),
+    "typical_p": ("TypicalLogitsWarper", 0.1, 0.99),
+    "epsilon_cutoff": ("EpsilonLogitsWarper", 1e-4, 0.1),
+    "eta_cutoff": ("EtaLogitsWarper", 1e-4, 0.1),
+}
+AVAILABLE = [name for name, (warper, *_) in WARPERS.items() if hasattr(hf, warper)]
+
+
+@pytest.mark.parametrize("stage", [*AVAILABLE, "several"])
+def test_kept_sets_and_probabilities_equal_transformers_on_1000_rows(stage, record_property):
+    rng = np.random.default_rng(list(stage.encode()))
+    tally = peers.Tally()
+    for _ in range(50):
+        names = [n for n in AVAILABLE if n == stage or (stage == "several" and rng.random() < 0.4)]
+        keep = 1 if "top_h" in names else int(rng.choice([1, 1, 4]))  # Its top-h has no minimum.
+        settings, processors = {"min_tokens_to_keep": keep}, hf.LogitsProcessorList()
+        for name in names:
+            warper, low, high = WARPERS[name]
+            value = peers.between(rng, low, high)
+            settings[name] = value = round(value) if name == "top_k" else value
+            minimum = {} if name in ("temperature", "top_h") else {"min_tokens_to_keep": keep}
+            processors.append(getattr(hf, warper)(value, **minimum))
+        logits = peers.logits(rng, 20, rng.choice([50, 300, 2000]))
+        wanted = processors(None, torch.tensor(logits)).double().softmax(-1).numpy()
+        for ours, theirs in zip(pydecode.probs(logits, **settings), wanted, strict=True):
+            tally.compare(ours, theirs, settings)
+    tally.finish(record_property)
 
 
 @pytest.mark.parametrize("length", [1, 2])

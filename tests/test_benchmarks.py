@@ -8,7 +8,7 @@ import pytest
 import pydecode
 from benchmarks import llama_cpp, logits, report, samplers, timing
 from benchmarks.__main__ import main
-from benchmarks.sections import SECTIONS
+from benchmarks.sections import SECTIONS, end_to_end, stages
 from benchmarks.workloads import PENALTIES, SOFTMAX, TOP_P, WORKLOADS
 
 BUILDERS = {"pydecode": samplers.build_pydecode, **samplers.PEERS}
@@ -81,6 +81,30 @@ def test_every_contender_applies_each_of_the_three_penalties(build):
     for left_out in STRONG_PENALTIES:
         others = {name: value for name, value in settings.items() if name != left_out}
         assert not fits(tokens, stated_distribution(others, SHORT_HISTORY))
+
+
+@pytest.mark.parametrize("case", stages.CASES, ids=lambda case: case.name)
+def test_every_contender_of_a_stage_draws_from_one_distribution(case):
+    row = ROW * np.float32(1.5)  # Steep enough for every cutoff to remove something.
+    values, history = np.tile(row, (DRAWS, 1)), np.empty((DRAWS, 0), np.int64)
+    peers = stages.builders(case, tuple(samplers.installed_peers()))
+    del peers["pydecode"]
+    if not peers:
+        pytest.skip("no peer with this stage is installed")
+    sampler = pydecode.Sampler(**case.settings)
+    step = sampler.step_with_logprobs(row, top=len(ROW), kind="processed")
+    ours = np.bincount(step.top_tokens, np.exp(step.top_logprobs), len(ROW))
+    for build in peers.values():
+        assert fits(np.asarray(build(values, case.settings, history, 0)()), ours)
+    assert not fits(pydecode.sample(values, seed=0), ours)
+
+
+def test_the_text_that_dry_is_timed_on_has_repetitions_to_penalise():
+    values = logits.load("zipf", 5000)
+    text = stages.english(values, stages.DRY_HISTORY)
+    assert text.shape == (logits.ROWS, 32_000)
+    edited = pydecode.process(values, generated=text, dry_multiplier=stages.DRY_MULTIPLIER)
+    assert (edited < values).any(axis=1).mean() > 0.25
 
 
 def test_no_contender_overlooks_a_setting(build):
@@ -159,12 +183,28 @@ def test_the_command_prints_a_table_for_every_section(capsys, monkeypatch):
     monkeypatch.setattr(timing, "TURN_SECONDS", 0)
     main(["--vocab", "200", "--rounds", "1", "--cases", "zipf"])
     heading, *tables = capsys.readouterr().out.split("\n### ")
-    assert len(tables) == len(SECTIONS)
+    assert len(tables) == len(SECTIONS.keys() - {"end_to_end"})  # which has no zipf case
     assert all("| zipf, " in table and "gpt2" not in table for table in tables)
     assert tables[0].count("| zipf, ") == 2 * len(WORKLOADS)
     for peer, version in samplers.installed_peers().items():
         assert f"{peer}: {version}" in heading
         assert f"| {peer} " in tables[0]
+
+
+@pytest.mark.usefixtures("restore_threads")
+def test_whole_generations_do_equal_work_and_a_slow_one_misses_its_target(capsys, monkeypatch):
+    from tests.hf.tiny import tiny_model
+
+    model = tiny_model("llama", max_position_embeddings=512)
+    for work in end_to_end.WORKS:
+        stock, ours, *_ = (call() for call in end_to_end.contenders(model, work).values())
+        assert ours.shape == stock.shape
+        assert ours.shape[1] == work.prompt_length + work.new_tokens
+        assert "do_sample" in work.arguments or ours.equal(stock)
+    monkeypatch.setattr(end_to_end, "MODELS", {"tiny": lambda: model})
+    main(["--rounds=1", "-s", "end_to_end", "-k", "batch 1,"])
+    assert "| tiny, greedy, batch 1," in capsys.readouterr().out
+    assert [end_to_end.AtLeast(ratio, 3).met for ratio in (2.99, 3)] == [False, True]
 
 
 @pytest.mark.usefixtures("restore_threads")

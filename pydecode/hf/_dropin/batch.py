@@ -129,6 +129,8 @@ def _rows(value: Any, index: torch.Tensor, count: int) -> Any:
     """Return these rows of an input. One with another `count` of rows serves them all."""
     if isinstance(value, dict):
         return type(value)(**{key: _rows(item, index, count) for key, item in value.items()})
+    if isinstance(value, tuple):
+        return tuple(_rows(item, index, count) for item in value)
     if isinstance(value, torch.Tensor) and len(value) == count:
         return value[index.to(value.device)]
     return value

@@ -97,13 +97,10 @@ class _Search:
         all_parents, all_tokens = np.arange(count), np.zeros(count, np.int64)
         all_parents[live], all_tokens[live] = parents, tokens
         in_model = self.in_model
-        if len(live) < count:
-            drops = not self._chain.before and self._job.batch.can_drop_rows
-            if not drops:
-                self._fill_spare_slots(all_tokens, all_parents, logits)
-            self.in_model = live if drops else in_model
-        else:
+        if len(live) == count or (not self._chain.before and self._job.batch.can_drop_rows):
             self.in_model = live
+        else:
+            self._fill_spare_slots(all_tokens, all_parents, logits)
         column = torch.from_numpy(all_tokens).to(self.sequences.device)[:, None]
         self.sequences = torch.cat([self.sequences[all_parents], column], dim=1)
         return np.searchsorted(in_model, all_parents[self.in_model])

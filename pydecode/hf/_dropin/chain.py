@@ -36,7 +36,7 @@ _BLIND_TO_PADDING = {"frequency_penalty", "presence_penalty", "min_new_tokens", 
 class Chain:
     """`before` runs in Python, on the full batch. `core` follows, in the draw or the search."""
 
-    before: logits_process.LogitsProcessorList
+    before: Any
     core: CoreStep
     renormalizes: bool
 
@@ -84,8 +84,10 @@ def _with_own_settings(
     edits = {name: value for name, value in own.items() if name not in stages}
 
     def after(names: Sequence[str]) -> int:
-        stock = (not u and type(p).__name__ in names for p, u in zip(processors, is_users))  # noqa: B905
-        return next((index for index, known in enumerate(stock) if not known), len(processors))
+        for index, processor in enumerate(processors):
+            if is_users[index] or type(processor).__name__ not in names:
+                return index
+        return len(processors)
 
     if stages and context.samples:
         # They and transformers' warpers take turns, so the core must have them all as one.
@@ -135,7 +137,7 @@ class _Run:
 
     def step(self, context: Context, rows: Rows) -> CoreStep:
         """Return the run as the core takes it."""
-        settings = self._settings | {"eos_token_id": context.eos}
+        settings: dict[str, Any] = self._settings | {"eos_token_id": context.eos}
         varies = any(isinstance(value, PerPrompt) for value in settings.values())
         count = context.prompts.count
         configs = [
@@ -144,6 +146,12 @@ class _Run:
             )
             for row in range(count if varies else 1)
         ]
+        if context.beams and context.samples:  # as the search does, so that its scores agree
+            least = context.least_kept
+            configs = [
+                config.replace(min_tokens_to_keep=max(least, config.min_tokens_to_keep or 1))
+                for config in configs
+            ]
         return CoreStep(configs if varies else configs * count, rows, bool(self._padded))
 
 

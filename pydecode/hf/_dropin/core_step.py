@@ -12,7 +12,7 @@ from pydecode import _core
 from pydecode._arrays import Array, like, read_logits
 from pydecode._rows import RowPlan
 from pydecode.config import SamplingConfig
-from pydecode.errors import explain_rows
+from pydecode.errors import LogitsError, explain_rows
 from pydecode.hf._dropin.prompts import Prompts
 
 
@@ -34,12 +34,12 @@ class CoreStep:
         self._rows = rows
         self._histories = rows.prompts.histories(padded)
 
-    def plan(self, rows: Array, generated: Array | None = None, **changes: float) -> RowPlan:
+    def plan(self, rows: Array, generated: Array | None = None, *, greedy: bool = False) -> RowPlan:
         """Return these rows of the full batch as the core takes them."""
         prompts = (rows // self._rows.prompts.copies).tolist()
         return RowPlan(
             [self.configs[prompt] for prompt in prompts],
-            changes,
+            {"temperature": 0} if greedy else {},
             prompt=[self._histories[prompt] for prompt in prompts],
             generated=generated,
             seed=self._rows.seeds[rows],
@@ -48,11 +48,23 @@ class CoreStep:
         )
 
     def apply(self, input_ids: torch.Tensor, scores: torch.Tensor, rows: Array) -> torch.Tensor:
-        """Return what the settings make of the scores of these rows, whether they ended or not."""
+        """Return what the settings make of the scores of these rows, whether they ended or not.
+
+        A row with no token left is all -inf, as from a processor of transformers: it may be a
+        beam that dies, or a row that nothing is drawn for.
+        """
         generated = input_ids[:, self._rows.prompts.width :].numpy(force=True)[rows]
         core = self.plan(rows, generated).add_to(_core.Rows(), len(rows))
-        core.set_finished(np.zeros(len(rows), bool))
-        return processed(core, scores)
+        try:
+            return processed(core, scores)
+        except LogitsError as error:
+            if scores[error.rows].isnan().any():
+                raise
+            others = np.delete(np.arange(len(rows)), error.rows)
+        result = torch.full_like(scores, -torch.inf, dtype=torch.float32)
+        if others.size:
+            result[others] = self.apply(input_ids, scores[others], rows[others])
+        return result
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """Act as a logits processor on the full batch."""

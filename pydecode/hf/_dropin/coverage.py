@@ -32,6 +32,7 @@ def can_share_prefill(model: Any, config: Any, cache: Any, given: Mapping[str, A
         and all(given.get(name) is None for name in ALL_CACHE_NAMES)
         and not (config.output_attentions or config.output_hidden_states)
         and not (config.token_healing or config.prefill_chunk_size)
+        and not model.training  # dropout gives each row its own noise
         and not _is_watched(model)
     )
 
@@ -51,9 +52,8 @@ def can_drop_rows(model: Any, config: Any, inputs: Mapping[str, Any]) -> bool:
 
 def _is_watched(model: torch.nn.Module) -> bool:
     """Say whether other code sees the model's rows, as activation hooks and mixed adapters do."""
-    if "prepare_inputs_for_generation" in vars(model):
-        if getattr(model.prepare_inputs_for_generation, "__self__", None) is not model:
-            return True
+    if getattr(model.prepare_inputs_for_generation, "__self__", None) is not model:
+        return True
     return any(
         not getattr(hook, "__module__", "").startswith("transformers.")
         for module in model.modules()

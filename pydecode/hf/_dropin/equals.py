@@ -42,6 +42,11 @@ class Context:
     beams: bool
     penalize_padding: bool
 
+    @property
+    def least_kept(self) -> int:
+        """How many tokens every filter of the core leaves."""
+        return max(2, 1 + len(self.eos)) if self.beams else 1
+
 
 @dataclasses.dataclass
 class Part:
@@ -82,9 +87,7 @@ def _warper(warper: Any, context: Context) -> Part | None:
     settings = {name: float(getattr(warper, attribute))}
     if name != "temperature":
         keep = getattr(warper, "min_tokens_to_keep", 1)
-        # Beam sampling in the core raises the minimum of every filter.
-        too_few = context.beams and keep < max(2, 1 + len(context.eos))
-        if too_few or warper.filter_value != -math.inf:
+        if keep < context.least_kept or warper.filter_value != -math.inf:
             return None
         settings["min_tokens_to_keep"] = keep
     ties = {"top_k_ties": "keep"} if name == "top_k" else {}

@@ -20,7 +20,7 @@ from pydecode.config import SamplingConfig
 from pydecode.hf._breakers import resolve
 
 FIELDS = specs(SamplingConfig)
-_STOCK_FIELDS = frozenset(vars(GenerationConfig()))
+_STOCK_FIELDS = frozenset(vars(GenerationConfig()))  # type: ignore[no-untyped-call]
 # transformers needs these to prepare the call, so they always go to it.
 _SPECIAL_IDS = ("eos_token_id", "pad_token_id")
 _ARGUMENTS = ("seed", "stream", "config", "penalize_padding", "length_norm")
@@ -47,6 +47,10 @@ class Extras:
         self.length_norm = given.get("length_norm", "power")
         self.config = given.get("config")
         self.keywords = {name: kwargs.pop(name) for name in free if self._is_own(name, kwargs)}
+        # Plain temperature 0 is greedy decoding, but with other stages it is one of them.
+        is_zero = "temperature" in free and kwargs.get("temperature") == 0
+        if is_zero and any(FIELDS[name].stage for name in self.keywords):
+            self.keywords["temperature"] = kwargs.pop("temperature")
         self._settings = RowSettings(self.config, self.keywords)
         self.asked = [*given, *(name for name, v in self.keywords.items() if v is not None)]
 

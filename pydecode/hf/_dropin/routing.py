@@ -67,7 +67,7 @@ def _reason_to_hand_back(request: Request, kwargs: Mapping[str, Any]) -> str | N
     if model._extract_generation_mode_kwargs(None, rest, synced, None, None).get("synced_gpus"):
         return "synced_gpus"
     config, _ = model._prepare_generation_config(rest.pop("generation_config", None), **rest)
-    mode = config.get_generation_mode(assistant).value
+    mode: str = config.get_generation_mode(assistant).value
     if config.constraints is not None:
         return "constraints"
     if config.is_assistant:
@@ -90,6 +90,10 @@ class _Hooks:
         request = self._pydecode
         request.unrepeated = _snapshot(kwargs)
         return request.model._expand_inputs_for_generation(*args, **kwargs)
+
+    def heal_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        # It calls generate() for each prompt, and those calls are no part of this request.
+        return self._pydecode.model.heal_tokens(*args, **kwargs)
 
     def _get_logits_processor(self, generation_config: Any, **kwargs: Any) -> Any:
         request = self._pydecode
@@ -115,7 +119,7 @@ def _without_own_settings(generation_config: Any, extras: Extras) -> Any:
         setattr(config, name, None)
     if not config.do_sample:
         refuse_stage_keywords(extras.keywords, "without sampling")
-    elif config.temperature == 0 and "order" not in extras.names:
+    elif config.temperature == 0:
         config.do_sample = False
     elif config.temperature is not None:
         config.temperature = FIELDS["temperature"].clean(config.temperature)

@@ -70,8 +70,7 @@ class _Chooser:
         self._chain = job.chain(vocab)
         self.rows = np.arange(len(job.input_ids))
         self._ended = np.zeros(len(self.rows), bool)
-        greedy = {} if job.request.samples else {"temperature": 0.0}
-        plan = self._chain.core.plan(self.rows, **greedy)
+        plan = self._chain.core.plan(self.rows, greedy=not job.request.samples)
         self._core = plan.add_to(_core.Rows(), len(self.rows))
         self._streams = plan.streams(len(self.rows))
 
@@ -88,16 +87,18 @@ class _Chooser:
         except _core.RowError as error:
             failures, vocab = error.args
             named = [(int(self.rows[row]), *rest) for row, *rest in failures]
-            configs = dict(zip(self.rows.tolist(), self._core.each_config(), strict=True))
-            raise explain_rows(_core.RowError(named, vocab), configs) from None  # type: ignore[arg-type]
+            copies = self._job.prompts.copies
+            configs = [config for config in self._chain.core.configs for _ in range(copies)]
+            raise explain_rows(_core.RowError(named, vocab), configs) from None
         return tokens
 
     def _scores(self, sequences: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         step = self._chain.core
         if self._job.request.samples:
-            scores = processed(self._core, logits)
             # The core no longer follows a row that has ended, but transformers scores its padding.
-            if (ended := np.flatnonzero(self._ended)).size:
+            ended = np.flatnonzero(self._ended)
+            scores = processed(self._core, logits.index_fill(0, torch.from_numpy(ended), 0))
+            if ended.size:
                 scores[ended] = step.apply(sequences, logits[ended], ended)
         else:
             scores = step(sequences, logits)

@@ -11,7 +11,8 @@ def twin(model: Any, bases: tuple[type, ...], state: Any) -> Any:
 
     It alone has `state`, as ``_pydecode``, so calls in several threads don't meet.
     """
-    view: Any = object.__new__(_subclass(type(model), bases))
+    original: type = type(model)
+    view: Any = object.__new__(_subclass(original, bases))
     object.__setattr__(view, "__dict__", vars(model))
     object.__setattr__(view, "_pydecode", state)
     return view

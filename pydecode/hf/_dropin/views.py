@@ -34,7 +34,7 @@ class _Base(GenerationMixin):
 
     _pydecode: Callable[..., Any]
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) > len(_POSITIONAL) or kwargs.keys() & _POSITIONAL[: len(args)]:
             inspect.signature(GenerationMixin.generate).bind(self, *args, **kwargs)  # raises
         return self._pydecode(dict(zip(_POSITIONAL, args, strict=False)) | kwargs)

@@ -114,6 +114,16 @@ def test_stopping_criteria_end_rows_as_in_transformers(model, beams, eos):
     assert_as_stock(model, stopping_criteria=[EndsOnOddPair()], num_beams=beams, eos_token_id=eos)
 
 
+def test_a_processor_may_ban_every_token_of_a_row_that_has_ended(model):
+    def nothing_after_the_first(input_ids, scores):
+        scores[0, 3 if input_ids.shape[1] == 6 else 0 :] = -torch.inf
+        return scores
+
+    options = {"logits_processor": [nothing_after_the_first], "eos_token_id": [0, 1, 2]}
+    assert_as_stock(model, **options, **WITH_SCORES)
+    assert_scores_as_stock(model, **options)
+
+
 def test_criteria_see_every_prompts_candidates_in_their_places(model):
     limits = RowLimits([2] * 4 + [6] * 4 + [4] * 4, start=6)
     assert_as_stock(model, stopping_criteria=[limits], num_beams=2)
@@ -179,6 +189,13 @@ def test_finished_rows_leave_and_samples_share_their_prefill(model):
     assert sizes[0] == 3
     assert sizes[-1] < 12
     assert set(full_sizes) == {12}
+
+
+def test_a_model_in_training_mode_keeps_the_full_batch():
+    model = tiny_model("gpt2").train()
+    with batch_sizes(model) as sizes:
+        ours(model, num_beams=2)
+    assert set(sizes) == {6}
 
 
 def test_a_hook_on_the_model_sees_the_full_batch():

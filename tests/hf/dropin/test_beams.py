@@ -9,6 +9,7 @@ import pydecode
 import pydecode.hf
 from tests.hf.dropin.compare import (
     MANY_EOS,
+    VERSION,
     WITH_SCORES,
     assert_same,
     batch_sizes,
@@ -46,6 +47,8 @@ def test_scores_and_indices_are_the_stock_ones_when_prompts_end_apart(model_type
         {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "seed": 0},
         {"do_sample": True, "temperature": 0.7, "renormalize_logits": True, "seed": 0},
         {"do_sample": True, "top_h": 0.9, "seed": 0},
+        {"do_sample": True, "top_p": [0.01, 0.5, 0.9], "top_k": [1, 0, 2], "seed": 0},
+        {"do_sample": True, "xtc_probability": 0.5, "xtc_threshold": 0.03, "seed": 0},
         {"force_words_ids": [[20, 21]]},
         {"frequency_penalty": 2.0, "remove_invalid_values": True},
     ],
@@ -55,13 +58,24 @@ def test_transition_scores_add_up_to_the_sequence_scores(model, search):
     assert_same(transitions(model, output).sum(dim=1), output.sequences_scores)
 
 
-def test_beam_sampling_gives_the_stock_result_for_the_same_draws(model, monkeypatch):
+def test_beam_sampling_gives_the_stock_scores_for_the_same_draws(model):
     # With as many candidates drawn as the filter leaves, chance decides only their order.
     options = {"do_sample": True, "num_beams": 2, "top_k": 2, "temperature": 0.7, **WITH_SCORES}
     options |= {"eos_token_id": None, "max_new_tokens": 5, "num_return_sequences": 2}
     actual, expected = ours(model, **options), stock(model, **options)
-    assert_same(actual.scores[:1], expected.scores[:1])
-    assert_same(actual.scores[1:], expected.scores[1:])
+    assert_same(actual.scores, expected.scores)
+    if VERSION >= (5, 24):  # before, the order of the draws decided which beams were returned
+        assert_same(actual, expected)
+
+
+def test_a_beam_with_no_token_left_dies(model):
+    def dead_end(input_ids, scores):
+        return scores.masked_fill(input_ids[:, -1:] % 3 == 0, -math.inf)
+
+    options = {"input_ids": torch.tensor([[5, 7]]), "logits_processor": [dead_end], **WITH_SCORES}
+    actual, expected = ours(model, num_beams=4, **options), stock(model, num_beams=4, **options)
+    assert_same(actual, expected)
+    assert any(scores.isinf().all(dim=1).any() for scores in actual.scores)
 
 
 def test_a_prompt_that_is_done_leaves_the_batch(model):

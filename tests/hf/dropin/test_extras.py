@@ -30,6 +30,7 @@ SETTINGS = [
     {"temperature": 0.7, "top_k": 9, "top_k_ties": "cut", "top_p": 0.9, "min_p": 0.02},
     {"top_n_sigma": 1.0, "top_h": 0.8, "min_tokens_to_keep": 3, "eta_cutoff": 0.01},
     {"typical_p": 0.7, "epsilon_cutoff": 0.01, "xtc_probability": 0.5, "xtc_threshold": 0.05},
+    {"dynatemp_range": 3.0, "temperature": 0},
     {"dynatemp_range": 0.9, "dynatemp_exponent": 2.0},
     {"mirostat": 2, "mirostat_tau": 2.0, "mirostat_eta": 0.5},
     {"adaptive_p_target": 0.2, "adaptive_p_decay": 0.5},
@@ -153,7 +154,7 @@ def test_own_stages_come_before_a_watermark(model):
     assert_same(
         ours(model, temperature=[0.5] * 3, **options), ours(model, temperature=0.5, **options)
     )
-    with pytest.raises(ValueError, match="mirostat .* watermark"):
+    with pytest.raises(ValueError, match=r"mirostat .* watermark"):
         ours(model, mirostat=2, **options)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from pydecode.hf._dropin import chain
+from pydecode.hf._dropin import chain, routing
 from tests.hf.dropin.compare import (
     MANY_EOS,
     VERSION,
@@ -161,19 +161,20 @@ def test_all_stages_and_edits_together_give_the_stock_scores(model_type):
     assert_scores_as_stock(shared_model(model_type), **settings, **ENDING, **LONG)
 
 
+class Arrival(transformers.GenerationMixin):
+    def generate(self, **kwargs):
+        return self, kwargs
+
+
 @pytest.mark.parametrize("name", present(HANDED_BACK))
 def test_other_modes_go_to_transformers_with_one_warning(name, monkeypatch):
-    calls = []
     model, arguments = shared_model("llama"), {name: HANDED_BACK[name], "top_k": 4, **FIRST}
-    monkeypatch.setattr(model, "_validate_model_kwargs", lambda kwargs: 1 / 0, raising=False)
-    monkeypatch.setattr(
-        model, "_get_deprecated_gen_repo", lambda *args: calls.append(args), raising=False
-    )
+    # Most of these need remote code or a special model, so see only that the call arrives whole.
+    monkeypatch.setattr(routing, "GenerationMixin", Arrival)
     with pytest.warns(UserWarning, match="pydecode does not take over") as caught:
-        with pytest.raises((ZeroDivisionError, AttributeError)):
-            ours(model, **arguments)
-    assert (len(caught), len(calls)) == (1, 1)
-    with pytest.raises(ValueError, match="does not take over .* does not know seed"):
+        assert ours(model, **arguments) == (model, arguments | {"max_new_tokens": 8})
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match=r"does not take over .* does not know seed"):
         ours(model, seed=0, **arguments)
 
 

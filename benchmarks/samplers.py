@@ -91,7 +91,6 @@ def build_transformers(
     logits: Logits, settings: dict[str, float], history: Tokens, seed: int
 ) -> Draw:
     """Set up the processors and the draw of transformers' ``generate()``."""
-    import torch
     import transformers
 
     settings = dict(settings)
@@ -111,6 +110,15 @@ def build_transformers(
         if value := settings.pop(name, None):
             processors.append(warper(value))
     _refuse_leftovers("transformers", settings)
+    return torch_draw(processors, logits, history, seed, greedy=greedy)
+
+
+def torch_draw(
+    processors: list[Any], logits: Logits, history: Tokens, seed: int, *, greedy: bool
+) -> Draw:
+    """Return a step that runs transformers' processors, and draws as ``generate()`` does."""
+    import torch
+
     tensor, ids = torch.from_numpy(logits), torch.from_numpy(history)
     generator = torch.Generator().manual_seed(seed)
 

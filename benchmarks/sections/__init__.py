@@ -4,13 +4,24 @@ A module's docstring is the table's title and caption. Its ``rows(options)`` yie
 ``report.Row`` for each case that ``options.wants``, with the case's name under ``"case"``.
 """
 
-from benchmarks.sections import beam, dtypes, log_softmax, overhead, sampling, threads
+from benchmarks.sections import (
+    beam,
+    dtypes,
+    end_to_end,
+    log_softmax,
+    overhead,
+    sampling,
+    stages,
+    threads,
+)
 
 SECTIONS = {
     "sampling": sampling,
+    "stages": stages,
     "dtypes": dtypes,
     "log_softmax": log_softmax,
     "beam": beam,
     "threads": threads,
     "overhead": overhead,
+    "end_to_end": end_to_end,
 }

@@ -250,7 +250,10 @@ class Breakers(Spec):
         return tuple(clean) or None
 
     def from_json(self, value: Any) -> Any:
-        return unquote(value) if isinstance(value, str) else value  # "1" in the list is text
+        items = unquote(value) if isinstance(value, str) else value
+        if not isinstance(items, list | tuple):
+            return items
+        return [item if isinstance(item, str) else unquote(item) for item in items]  # "1" is text
 
     def to_core(self, value: Any) -> dict[str, Any]:
         sequences = [item for item in value or () if not isinstance(item, str)]

@@ -65,6 +65,11 @@ LLAMA_PARAMS = {
 @pytest.mark.parametrize(
     ("dialect", "given", "meaning"),
     [
+        (
+            "pydecode",
+            {"dry_sequence_breakers": ["1", ["2", "3"]]},
+            {"dry_sequence_breakers": ["1", [2, 3]]},
+        ),
         ("openai", OPENAI_REQUEST, VLLM),
         ("openai", {"logit_bias": {"50256": -100}}, VLLM | {"logit_bias": {50256: -100}}),
         ("openai", {"top_p": 0.9, "extra_body": {"top_k": 5}}, VLLM | {"top_p": 0.9, "top_k": 5}),

@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 SOURCES = [
     *sorted(ROOT.glob("csrc/kernels/*.c")),
     *sorted(ROOT.glob("csrc/decode/*.c")),
+    *sorted(ROOT.glob("csrc/beam/*.c")),
     *sorted(ROOT.glob("tests/c/*.c")),
 ]
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", f"-I{ROOT / 'csrc'}"]

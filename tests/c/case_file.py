@@ -1,4 +1,4 @@
-"""Write random cases, with the oracle's token for each, in the form that replay.c reads.
+"""Write random cases, with the oracle's answer to each, in the form that case_reader.c reads.
 
 The file is a series of little-endian 64-bit numbers and of lists: a count, then the items. The
 settings follow PD_SETTINGS in the C, so a new one that the oracle has needs no change here unless
@@ -15,11 +15,13 @@ import ml_dtypes
 import numpy as np
 
 from tests import oracle, workloads
+from tests.oracle.beam import search
 from tests.oracle.settings import as_list, with_defaults
 from tests.oracle.stages import STAGES
 
 FULL = os.environ.get("PYDECODE_TEST_FULL") == "1"
 CASES_PER_ROW = 4
+SEARCHES = 2000 if FULL else 100
 
 # Vocabularies, and how many rows of them to make for each shape of logits.
 SIZES = [
@@ -102,6 +104,44 @@ def random_case(rng, row):
     return b"".join([encode_settings(settings), encode_mask(mask), *parts])
 
 
+def random_search(rng):
+    vocab, pick = workloads.pick(rng, 5, 70, 1000, 2049), workloads.pick
+    table = 3 * rng.normal(size=(3 * 8, vocab)).astype(np.float32)
+    pool = table.argmax(1).tolist()
+    settings = {"eos_token_id": sorted(set(workloads.ids(rng, pool, 0, 1, 2)))}
+    settings |= pick(rng, {}, {"no_repeat_ngram_size": 2}, workloads.dry(rng, pool))
+    prompt, seed, stream = workloads.ids(rng, pool, 1, 6), *(workloads.uint64(rng) for _ in "ab")
+    options = {
+        "max_new_tokens": pick(rng, 1, 4, 8),
+        "num_beams": pick(rng, 2, 3, 8),
+        "do_sample": pick(rng, False, True),
+        "length_penalty": rng.uniform(-1, 2),
+    }
+    if options["do_sample"]:
+        minimum = max(2, 1 + len(settings["eos_token_id"]))
+        settings |= {"temperature": 2, "top_p": 0.9, "min_tokens_to_keep": minimum}
+    results = search(
+        lambda sequence: table[3 * (len(sequence) - len(prompt)) + sequence[-1] % 3],
+        prompt,
+        num_return_sequences=options["num_beams"],
+        seed=seed,
+        stream=stream,
+        **options,
+        **settings,
+    )
+    *sizes, length_penalty = options.values()
+    number = WRITERS["NUMBER"]
+    return b"".join(
+        [
+            integer(len(table)) + array(oracle.log_softmax(table).ravel(), np.float32),
+            encode_settings(settings) + tokens(prompt) + tokens([]),
+            *map(integer, [seed, stream, 0, *sizes]),
+            number(length_penalty),
+            several([tokens(result.tokens) + number(result.score) for result in results]),
+        ]
+    )
+
+
 def rows(rng):
     for vocabularies, count in SIZES:
         for shape in list(workloads.SHAPES) * count:
@@ -117,6 +157,7 @@ def rows(rng):
 def write_cases(path):
     rng = np.random.default_rng(0)
     with path.open("wb") as file:
+        file.write(several([random_search(rng) for _ in range(SEARCHES)]))
         for row in rows(rng):
             file.write(integer(DTYPES.index(row.dtype)) + array(row, row.dtype))
             file.write(several([random_case(rng, row) for _ in range(CASES_PER_ROW)]))

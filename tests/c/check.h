@@ -29,6 +29,8 @@ extern const test exact_tests[], error_bound_tests[];
 
 /* Draws every case in the file, and says whether all tokens were the expected ones. */
 bool replay(const pd_kernels *kernels, FILE *cases);
+/* The same for the beam searches with which the file starts. */
+bool replay_beams(const pd_kernels *kernels, FILE *cases);
 
 /* Knuth's 64-bit congruential generator, of which the high half is good enough here. */
 static inline uint32_t random_word(uint64_t *state)

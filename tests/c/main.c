@@ -33,7 +33,8 @@ static bool run_cases(const pd_kernels *kernels, const char *path)
 {
     FILE *cases = fopen(path, "rb");
     CHECK(cases, "cannot open %s", path);
-    bool passed = replay(kernels, cases);
+    bool passed = report(kernels, "beams_are_the_oracles", replay_beams(kernels, cases));
+    passed &= report(kernels, "tokens_are_the_oracles", replay(kernels, cases));
     (void)fclose(cases);
     return passed;
 }
@@ -54,7 +55,7 @@ int main(int argc, char **argv)
         }
         passed &= run_tests(kernels, exact_tests);
         passed &= run_tests(kernels, error_bound_tests);
-        passed &= report(kernels, "tokens_are_the_oracles", run_cases(kernels, argv[1]));
+        passed &= run_cases(kernels, argv[1]);
         tested++;
     }
     return passed && tested ? 0 : 1;

@@ -30,6 +30,7 @@ class Survivors:
         return len(self.ids)
 
     @property
+    @np.errstate(over="ignore")
     def z(self):
         """The log of p / max p."""
         return (self.x - self.x[0]) / (self.temperature or 1)  # At 0 there is one survivor.

@@ -105,3 +105,17 @@ def gather_rows(cache: Any, parents: torch.Tensor, *, same_prompts: bool = False
     if same_prompts and type(cache) is cache_utils.EncoderDecoderCache:
         cache = cache.self_attention_cache
     cache.reorder_cache(parents)
+
+
+def gather_newest(cache: Any, parents: torch.Tensor, count: int) -> None:
+    """Do `gather_rows` for rows that equal their parents in all but the last `count` positions.
+
+    Beams share their prompt, which is often most of the cache, so that part need not move.
+    """
+    if type(cache) is cache_utils.EncoderDecoderCache:
+        cache = cache.self_attention_cache
+    for layer in cache.layers:
+        if count and layer.get_seq_length():
+            for states in (layer.keys, layer.values):
+                newest = states[..., -count:, :]
+                newest.copy_(newest[parents.to(states.device)])

@@ -34,6 +34,7 @@ class Batch:
         self._inputs = inputs
         self._given = given
         self._copies = copies
+        self._steps = 0
         self._forward = model
         if config.num_beams == 1 and model._valid_auto_compile_criteria(inputs, config):
             self._forward = model.get_compiled_call(config.compile_config)
@@ -72,6 +73,7 @@ class Batch:
 
     def advance(self, input_ids: torch.Tensor) -> tuple[Any, torch.Tensor]:
         """Run the rows' newest tokens, and return what `start` does."""
+        self._steps += 1
         length = {"next_sequence_length": 1 if self._inputs["use_cache"] else None}
         prepared = self._model.prepare_inputs_for_generation(
             input_ids, **(length if _TAKES_LENGTH else {}), **self._inputs
@@ -80,17 +82,19 @@ class Batch:
 
     def gather(self, parents: Array, device: torch.device) -> None:
         """Make row r what row ``parents[r]`` was."""
-        if np.array_equal(parents, np.arange(len(self._prompt_of))):
+        count = len(self._prompt_of)
+        if np.array_equal(parents, np.arange(count)):
             return
         index = torch.from_numpy(parents).to(device)
         prompt_of = self._prompt_of[parents]
         same_prompts = np.array_equal(prompt_of, self._prompt_of)
+        self._prompt_of = prompt_of
         if not same_prompts:
             for name in coverage.ROW_INPUTS & self._inputs.keys():
-                self._inputs[name] = _rows(self._inputs[name], index, len(self._prompt_of))
-        self._prompt_of = prompt_of
-        if self._is_covered:
-            _cache_rows.gather_rows(self.cache, index, same_prompts=same_prompts)
+                self._inputs[name] = _rows(self._inputs[name], index, count)
+            _cache_rows.gather_rows(self.cache, index)
+        elif self._is_covered:
+            _cache_rows.gather_newest(self.cache, index, self._steps)
         elif self.cache is not None:
             self._reorder_as_transformers_does(index)
 

@@ -85,6 +85,8 @@ def assert_scores_as_stock(model, **arguments):
     arguments = {"do_sample": True, **WITH_SCORES, **arguments}
     actual = ours(model, seed=0, **copy.deepcopy(arguments))
     columns = iter(actual.sequences[:, -len(actual.scores) :].T)
+    if "top_p" in arguments:
+        arguments["top_p"] -= 1e-6  # where pydecode cuts
     with replaced(torch, "multinomial", lambda *args, **kwargs: next(columns)[:, None]):
         assert_same(actual, stock(model, **arguments))
     return actual

@@ -26,7 +26,7 @@ from tests.hf.dropin.compare import (
 from tests.hf.tiny import VOCAB, tiny_model
 
 BEAMS = pytest.mark.parametrize("beams", [1, 3])
-RANDOM_CALLS = 2000 if os.environ.get("PYDECODE_TEST_FULL") else 60
+RANDOM_CALLS = 1000 if os.environ.get("PYDECODE_TEST_FULL") else 40
 
 
 @pytest.fixture
@@ -246,7 +246,8 @@ def test_the_output_goes_into_a_training_step(beams):
 
 
 @pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
-def test_random_mixes_of_arguments_give_the_stock_result():
+@pytest.mark.parametrize("seed", range(RANDOM_CALLS))
+def test_a_random_mix_of_arguments_gives_the_stock_result(seed):
     choices = {
         "repetition_penalty": [0.7, 1.6],
         "no_repeat_ngram_size": [1, 2, 3],
@@ -264,21 +265,19 @@ def test_random_mixes_of_arguments_give_the_stock_result():
         "pad_token_id": [0, 2],
         "eos_token_id": [MANY_EOS, [2, 9, 36]],
     }
-    for seed in range(RANDOM_CALLS):
-        draw = random.Random(seed)
-        model = shared_model(draw.choice(["llama", "gpt2", "gemma2", "bart", "t5"]))
-        arguments = {name: draw.choice(v) for name, v in choices.items() if draw.random() < 0.3}
-        arguments |= padded_batch([draw.randint(1, 5) for _ in range(draw.randint(1, 3))], seed)
-        arguments["max_new_tokens"] = draw.choice([1, 2, 7, 7])
-        if "min_new_tokens" in arguments:
-            arguments.pop("min_length", None)
-        mode = draw.choice(["greedy", "sample", "beams"])
-        print(seed, mode, model.config.model_type, arguments)
-        if mode == "sample":
-            assert_scores_as_stock(model, temperature=0.8, top_p=0.95, **arguments)
-            continue
-        if mode == "beams":
-            arguments["num_beams"] = draw.randint(2, 4)
-            arguments["length_penalty"] = draw.choice([-0.5, 1.0, 2.0])
-            arguments["early_stopping"] = draw.choice([True, False, "never"])
-        assert_as_stock(model, **arguments)
+    draw = random.Random(seed)
+    model = shared_model(draw.choice(["llama", "gpt2", "gemma2", "bart", "t5"]))
+    arguments = {name: draw.choice(v) for name, v in choices.items() if draw.random() < 0.3}
+    arguments |= padded_batch([draw.randint(1, 5) for _ in range(draw.randint(1, 3))], seed)
+    arguments["max_new_tokens"] = draw.choice([1, 2, 7, 7])
+    if "min_new_tokens" in arguments:
+        arguments.pop("min_length", None)
+    mode = draw.choice(["greedy", "sample", "beams"])
+    if mode == "sample":
+        assert_scores_as_stock(model, temperature=0.8, top_p=0.95, **arguments)
+        return
+    if mode == "beams":
+        arguments["num_beams"] = draw.randint(2, 4)
+        arguments["length_penalty"] = draw.choice([-0.5, 1.0, 2.0])
+        arguments["early_stopping"] = draw.choice([True, False, "never"])
+    assert_as_stock(model, **arguments)

@@ -35,9 +35,9 @@ IMAGE, VISION_START = VOCAB - 1, VOCAB - 2
 @pytest.mark.parametrize("model_type", COVERED)
 def test_covered_models_give_the_stock_output_on_fewer_rows(model_type):
     model = tiny_model(model_type)
-    arguments = padded_batch((6, 3, 5, 2)) | {"eos_token_id": MANY_EOS, "max_new_tokens": 6}
+    arguments = padded_batch((6, 3, 5, 2)) | {"eos_token_id": MANY_EOS, "max_new_tokens": 7}
     limits = RowLimits([2, 9, 4, 9], start=1 if model.config.is_encoder_decoder else 6)
-    for search in ({"stopping_criteria": [limits]}, {"num_beams": 2, "early_stopping": True}):
+    for search in ({"stopping_criteria": [limits]}, {"num_beams": 3, "early_stopping": True}):
         expected = stock(model, **arguments, **search)
         with batch_sizes(model) as sizes:
             assert_same(ours(model, **arguments, **search), expected)
@@ -158,9 +158,8 @@ def load(name, loader):
 
 
 @pytest.mark.models
-@SEARCHES
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
-def test_real_models_give_the_stock_output(name, search):
+def test_real_models_give_the_stock_output(name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     loader = (
@@ -169,8 +168,10 @@ def test_real_models_give_the_stock_output(name, search):
     texts = ["translate English to German: Good morning", "summarize: The cat sat on the mat, and"]
     inputs = tokenizer(texts, padding=True, return_tensors="pt")
     model = load(name, loader)
-    assert_as_stock(model, **inputs, **search)
-    assert_as_stock(model, repetition_penalty=1.3, no_repeat_ngram_size=2, **inputs, **search)
+    assert_as_stock(model, **inputs)
+    assert_as_stock(model, repetition_penalty=1.3, no_repeat_ngram_size=2, **inputs)
+    assert_as_stock(model, num_beams=3, num_return_sequences=2, no_repeat_ngram_size=2, **inputs)
+    assert_scores_as_stock(model, temperature=0.7, top_p=0.9, max_new_tokens=4, **inputs)
 
 
 @pytest.mark.models
@@ -187,7 +188,7 @@ def test_a_chat_model_gives_the_stock_output():
     )
     model = load(name, transformers.AutoModelForCausalLM)
     assert_as_stock(model, **inputs)
-    assert_as_stock(model, num_beams=2, **inputs)
+    assert_as_stock(model, num_beams=2, max_new_tokens=5, **inputs)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,1 @@
+"""Evaluations: many prompts, under recorded settings, repeatably."""

@@ -8,6 +8,7 @@ from pydecode._version import __version__
 from pydecode.beam import BeamSearch
 from pydecode.config import SamplingConfig
 from pydecode.errors import LogitsError
+from pydecode.head import head_logprobs
 from pydecode.logprobs import entropy, log_softmax, logsumexp, token_logprobs, top_logprobs
 from pydecode.loop import generate, stream
 from pydecode.results import Generation, Step, Token
@@ -29,6 +30,7 @@ __all__ = [
     "entropy",
     "generate",
     "get_num_threads",
+    "head_logprobs",
     "info",
     "log_softmax",
     "logsumexp",

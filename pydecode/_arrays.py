@@ -76,6 +76,14 @@ def read_logits(logits: Any, name: str = "logits") -> Array:
     return _with_axis(name, array)
 
 
+def as_float32(array: Array) -> Array:
+    """Return what `read_logits` gave as float32."""
+    if isinstance(array, _Bfloat16):
+        return (np.asarray(array).astype(np.uint32) << 16).view(np.float32)
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32, copy=False)
+
+
 def _with_axis(name: str, array: Array) -> Array:
     if array.ndim == 0:
         raise ValueError(f"{name} must have the shape [..., vocab], got a single number.")

@@ -17,6 +17,7 @@ typedef struct {
 
 typedef struct {
     size_t rows;
+    size_t work;      /* what a row costs, as the number of logits that a scan reads in that time */
     pd_logits logits; /* of row 0, like the mask */
     pd_mask mask;
     pd_layout logits_layout, mask_layout;

@@ -67,12 +67,11 @@ static void take_rows(shared_rows *rows)
 }
 
 void pd_run_rows(pd_row_task *task, void *context, size_t first, size_t end, size_t vocab,
-                 bool one_thread)
+                 size_t work)
 {
-    const size_t work = vocab + PD_WORK_PER_ROW;
-    shared_rows rows = {task, context, end, vocab, WORK_PER_THREAD / 8 / work + 1, first};
+    shared_rows rows = {task, context, end, vocab, WORK_PER_THREAD / 8 / (work + 1) + 1, first};
     const size_t worth = pd_min_size((end - first) * work / WORK_PER_THREAD, end - first);
-    if (one_thread || worth < 2 || pd_get_threads() == 1) {
+    if (worth < 2 || pd_get_threads() == 1) {
         take_rows(&rows);
         return;
     }

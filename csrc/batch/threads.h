@@ -5,15 +5,14 @@
 #include "decode/scratch.h"
 
 #define PD_MAX_THREADS 1024
-/* What a row costs besides its logits, in logits. */
-#define PD_WORK_PER_ROW ((size_t)2048)
 
 /* `scratch` fits the vocabulary, or is NULL because memory ran out. */
 typedef void pd_row_task(void *context, size_t row, pd_scratch *scratch);
 
-/* Runs rows [first, end). Safe from several threads at once, and from inside a task. */
+/* Runs rows [first, end), each of which costs `work`; with 0, all on the calling thread. Safe from
+ * several threads at once, and from inside a task. */
 void pd_run_rows(pd_row_task *task, void *context, size_t first, size_t end, size_t vocab,
-                 bool one_thread);
+                 size_t work);
 
 /* Call once, before anything else here. */
 void pd_threads_init(void);

@@ -76,6 +76,9 @@ bool py_new_logprobs(const pd_batch *batch, Py_ssize_t top, pd_logprobs_out *out
                      PyObject *arrays[3]);
 bool py_need_blas(void);
 
+/* head.c */
+PyObject *py_head_logprobs(PyObject *module, PyObject *args);
+
 /* softmax.c */
 extern PyMethodDef py_softmax_functions[];
 

@@ -6,6 +6,8 @@
 
 /* Less work than this is over before another thread could use the GIL. */
 #define WORK_WITH_GIL ((size_t)1 << 13)
+/* What a row costs besides its logits. */
+#define WORK_PER_ROW ((size_t)2048)
 /* Signals are handled after this many logits: a fraction of a second with any settings. */
 #define WORK_PER_SLICE ((size_t)1 << 25)
 
@@ -71,6 +73,7 @@ bool py_read_batch(pd_batch *batch, PyObject *logits, PyObject *mask)
     batch->logits.data = PyArray_BYTES(array);
     batch->logits.stride = PyArray_STRIDE(array, last);
     batch->logits.vocab = (size_t)PyArray_DIM(array, last);
+    batch->work = batch->logits.vocab + WORK_PER_ROW;
     batch->mask = PD_NO_MASK;
     batch->calls_back = false;
     atomic_init(&batch->outcomes, NULL);
@@ -167,14 +170,14 @@ static void run_row(void *context, size_t row, pd_scratch *scratch)
 bool py_run(pd_batch *batch, pd_job *job, const void *request)
 {
     running_job run = {batch, job, request};
-    const size_t work = batch->logits.vocab + PD_WORK_PER_ROW;
+    const size_t work = batch->work;
     const size_t slice = (WORK_PER_SLICE / work + 1) * (size_t)pd_get_threads();
     bool ok = true;
     for (size_t first = 0; ok && first < batch->rows; first += slice) {
         const size_t end = pd_min_size(first + slice, batch->rows);
         const bool release = (end - first) * work > WORK_WITH_GIL && !batch->calls_back;
         PyThreadState *released = release ? PyEval_SaveThread() : NULL;
-        pd_run_rows(run_row, &run, first, end, batch->logits.vocab, !release);
+        pd_run_rows(run_row, &run, first, end, batch->logits.vocab, release ? work : 0);
         if (released) {
             PyEval_RestoreThread(released);
         }

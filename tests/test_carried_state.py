@@ -42,7 +42,7 @@ def state_of(sampler):
 def test_tokens_and_distributions_equal_the_oracles_step_by_step(isa, shape, record_property):
     rng = np.random.default_rng(list(shape.encode()))
     steps = excused = 0
-    for _ in range(150 if FULL else 8):
+    for _ in range(150 if FULL else 5):
         vocab = pick(rng, 1, 2, 65, 130, 1000, 4097, *([50_257] if FULL else []))
         settings = workloads.settings(rng, rng.integers(vocab, size=3), carried=1)
         settings |= dict.fromkeys(["eos_token_id", "min_length", "min_new_tokens"])

@@ -22,7 +22,8 @@ def drawn(row, draws=300, **arguments):
 @pytest.mark.parametrize(("logits", "settings", "expected"), cases.DISTRIBUTIONS)
 def test_distributions_are_those_worked_out_by_hand(logits, settings, expected):
     assert_allclose(pydecode.probs(logits, **settings), expected, atol=5.1e-5)
-    assert drawn(logits, 30_000, **settings) == set(np.flatnonzero(expected))
+    draws = int(10 / min(p for p in expected if p))  # enough to see the rarest token
+    assert drawn(logits, draws, **settings) == set(np.flatnonzero(expected))
 
 
 @pytest.mark.parametrize(("logits", "settings", "expected"), cases.CARRIED_DISTRIBUTIONS)

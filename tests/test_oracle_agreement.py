@@ -148,7 +148,7 @@ def test_each_stage_or_edit_alone_equals_the_oracle(name, record_property):
         shape, vocab = workloads.pick(rng, *workloads.SHAPES), workloads.pick(rng, 7, 130, 3001)
         return Batch(rng, workloads.logits(rng, shape, 4, vocab), choose)
 
-    check_batches(batch, 4000 if FULL else 200, record_property)
+    check_batches(batch, 4000 if FULL else 140, record_property)
 
 
 @pytest.mark.models

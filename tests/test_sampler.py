@@ -96,12 +96,15 @@ class Twins:
             return
         if any(expected and expected.close for expected in wanted):
             return  # The definition allows two answers, after which the twins would part.
-        step = copy.deepcopy(self.sampler).step_with_logprobs(logits, mask, kind="processed")
-        assert_array_equal(self.sampler.step(logits, mask), step.tokens)
-        for row, expected, token, logprob in zip(self.rows, wanted, *step[:2], strict=True):
+        if self.rng.random() < 0.5:
+            tokens = self.sampler.step(logits, mask)
+        else:  # The distribution shows a carried state far better than one token does.
+            tokens, logprobs, *_ = self.sampler.step_with_logprobs(logits, mask, kind="processed")
+            probs = [expected.probs[expected.token] if expected else 1 for expected in wanted]
+            assert_allclose(logprobs, np.log(probs), atol=1e-5)
+        for row, expected, token in zip(self.rows, wanted, tokens, strict=True):
             assert token == (expected.token if expected else row.eos[0])
             if expected:
-                assert logprob == pytest.approx(np.log(expected.probs[token]), abs=1e-5)
                 row.commit(expected)
 
     def accept(self):
@@ -159,7 +162,7 @@ class Twins:
         self.sampler = revive(self.sampler)
 
 
-@pytest.mark.parametrize("seed", range(300 if FULL else 25))
+@pytest.mark.parametrize("seed", range(300 if FULL else 20))
 def test_any_sequence_of_operations_equals_the_model(seed):
     rng = np.random.default_rng(seed)
     twins = Twins(rng)

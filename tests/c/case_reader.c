@@ -11,7 +11,7 @@ void read_bytes(FILE *file, void *to, size_t size)
 
 uint64_t read_integer(FILE *file)
 {
-    uint64_t value;
+    uint64_t value = 0;
     read_bytes(file, &value, sizeof value);
     return value;
 }

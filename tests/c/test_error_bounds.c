@@ -111,6 +111,32 @@ static bool sums_are_within_their_bounds(const pd_kernels *kernels)
     return true;
 }
 
+/* One value at a time, since in a sum the errors average out. */
+static bool rough_weights_are_within_their_bound(const pd_kernels *kernels)
+{
+    uint64_t state = 6;
+    for (size_t round = 0; round < ROUNDS; round++) {
+        random_tile tile;
+        fill_tile(&tile, round, &state);
+        for (size_t i = 0; i < PD_TILE / 8; i++) {
+            float block[PD_BLOCK];
+            for (size_t j = 0; j < PD_BLOCK; j++) {
+                block[j] = j == i % PD_BLOCK ? tile.values[i] : -INFINITY;
+            }
+            const float *blocks[] = {block};
+            const float pivot = tile.values[i + round % 2];
+            pd_mass mass = kernels->rough_mass(blocks, 1, tile.curve, pivot);
+            long double t = log_weight(&tile, i);
+            long double ratio = mass.total / expl(t);
+            bool within = ratio >= 1 - PD_MASS_ERROR && ratio <= PD_ROUGHNESS * (1 + PD_MASS_ERROR);
+            CHECK(mass.total == 0 ? t < -64 * M_LN2 * (1 - 1e-6) : within,
+                  "round %zu: e^%.9Lg gave %.9g", round, t, mass.total);
+            CHECK(mass.above == (tile.values[i] >= pivot ? mass.total : 0), "round %zu", round);
+        }
+    }
+    return true;
+}
+
 static bool spreads_are_within_their_bound(const pd_kernels *kernels)
 {
     uint64_t state = 5;
@@ -165,6 +191,7 @@ const test error_bound_tests[] = {
     TEST(float_weights_are_within_their_bound),
     TEST(double_weights_are_within_their_bound),
     TEST(sums_are_within_their_bounds),
+    TEST(rough_weights_are_within_their_bound),
     TEST(spreads_are_within_their_bound),
     TEST(race_bounds_lie_above_the_truth_and_near_it),
     {0},

@@ -45,12 +45,13 @@ static pd_moments sum_up(const pd_band *band,
                          pd_moments (*kernel)(const float *const *, size_t, pd_curve))
 {
     const pd_curve curve = pd_band_curve(band);
-    pd_moments sum = {0, 0};
+    pd_moments sum = {0, 0, 0};
     pd_walk walk;
     for (pd_walk_start(&walk, band->view, band->floor, INFINITY); pd_walk_next(&walk);) {
         pd_moments part = kernel(walk.blocks, walk.count, curve);
         sum.total += part.total;
         sum.weighted += part.weighted;
+        sum.count += part.count;
     }
     return sum;
 }
@@ -63,16 +64,17 @@ pd_moments pd_band_moments(const pd_band *band)
 double pd_band_deviation(const pd_band *band)
 {
     const pd_moments sums = sum_up(band, band->view->kernels->spread);
-    const double count = (double)pd_band_count(band, band->floor);
+    const double count = (double)sums.count;
     return sqrt(fmax(sums.weighted - sums.total * sums.total / count, 0) / count);
 }
 
-size_t pd_band_collect(const pd_band *band, float low)
+/* Stops after the tile in which it has enough. */
+static size_t collect_some(const pd_band *band, float low, size_t enough)
 {
     uint64_t *keys = band->view->scratch->keys;
     size_t count = 0;
     pd_walk walk;
-    for (pd_walk_start(&walk, band->view, low, INFINITY); pd_walk_next(&walk);) {
+    for (pd_walk_start(&walk, band->view, low, INFINITY); count < enough && pd_walk_next(&walk);) {
         for (size_t i = 0; i < walk.count; i++) {
             const float *values = walk.blocks[i];
             for (uint64_t bits = band->view->kernels->at_least(values, low); bits;
@@ -86,6 +88,11 @@ size_t pd_band_collect(const pd_band *band, float low)
         keys[count++] = pd_key(band->top, 0);
     }
     return count;
+}
+
+size_t pd_band_collect(const pd_band *band, float low)
+{
+    return collect_some(band, low, SIZE_MAX);
 }
 
 void pd_band_weigh(const pd_band *band, size_t count)
@@ -117,6 +124,9 @@ static float value_with_enough(const pd_band *band, size_t count)
         count_blocks(band, band->floor) >= count ? count_blocks : pd_band_count;
     float enough = band->floor;
     float too_few = band->top;
+    if (count_from(band, band->top) >= count) {
+        return band->top;
+    }
     size_t found = count_from(band, enough);
     /* Step down from the top, twice as far each time, until that overshoots; then bisect. */
     double step = 1;
@@ -141,7 +151,9 @@ static float value_with_enough(const pd_band *band, size_t count)
 static uint64_t key_of_rank(const pd_band *band, size_t count, size_t *collected)
 {
     pd_scratch *scratch = band->view->scratch;
-    *collected = pd_band_collect(band, value_with_enough(band, count));
+    const float low = value_with_enough(band, count);
+    /* Tokens that tie at the top are found in the order of their ranks. */
+    *collected = collect_some(band, low, low == band->top ? count : SIZE_MAX);
     return pd_key_reaching(scratch, scratch->keys, NULL, *collected, (double)count);
 }
 
@@ -193,6 +205,9 @@ void pd_band_keep_first(pd_band *band, size_t count, bool ties)
     size_t collected;
     const uint64_t last = key_of_rank(band, count, &collected);
     cut_below(band, ties ? 0 : collected, last);
+    if (!ties && band->floor == band->top) { /* the rest of such a tie was not collected */
+        pd_view_ban_from(band->view, (size_t)pd_key_token(last) / PD_BLOCK + 1);
+    }
 }
 
 float pd_band_round(const pd_band *band, double value)
@@ -277,6 +292,6 @@ void pd_band_keep_best(pd_band *band)
 {
     band->alone = pd_view_first(band->view, band->top);
     band->floor = band->top;
-    pd_view_ban_all(band->view);
+    pd_view_ban_from(band->view, 0);
     pd_view_set(band->view, band->alone, band->top);
 }

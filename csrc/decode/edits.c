@@ -187,7 +187,7 @@ static pd_status require_length(pd_view *view, pd_row *row)
 static pd_status force_if(bool condition, pd_view *view, pd_tokens tokens)
 {
     if (condition && tokens.count > 0) {
-        pd_view_ban_all(view);
+        pd_view_ban_from(view, 0);
         for (size_t i = 0; i < tokens.count; i++) {
             if (pd_view_allows(view, tokens.ids[i])) {
                 pd_view_set(view, tokens.ids[i], 0);

@@ -4,12 +4,12 @@
 /* Dynamic temperature goes from its lowest on a sure row to its highest on a flat one. */
 static double dynamic_temperature(const pd_band *band, const pd_settings *settings)
 {
-    const size_t count = pd_band_count(band, band->floor);
-    if (count < 2) {
+    const pd_moments moments = pd_band_moments(band);
+    if (moments.count < 2) {
         return band->temperature;
     }
     const double lowest = fmax(0, settings->temperature - settings->dynatemp_range);
-    const double flatness = pd_entropy(pd_band_moments(band)) / log((double)count);
+    const double flatness = pd_entropy(moments) / log((double)moments.count);
     return lowest + (settings->temperature + settings->dynatemp_range - lowest) *
                         pow(fmin(flatness, 1), settings->dynatemp_exponent);
 }

@@ -37,6 +37,14 @@ static double exponential(uint32_t word)
     return -log1p(-pd_unit(word));
 }
 
+/* A float's bits, read as an integer, give its log2 to within 0.087, and never too high. */
+static double log2_below(float value)
+{
+    int32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits * 0x1p-23 - 127;
+}
+
 static double log_weight(const pd_band *band, float value)
 {
     return band->bell.total > 0 ? pd_bell_value(band, value) - PD_BELL_TOP
@@ -61,51 +69,93 @@ static void bound_scores(const pd_race *race, const float *values, const uint32_
 typedef struct {
     size_t block;
     const float *values;
-    uint32_t words[PD_BLOCK];
-    float bounds[PD_BLOCK];
-    int luckiest; /* the place of the token that has the block's smallest noise */
+    float least;  /* at most the block's smallest noise */
+    int luckiest; /* the place of the token that has it */
 } open_block;
 
-static void run_tokens(const pd_race *race, const open_block *open, uint64_t places, podium *best)
+static void run_token(const pd_race *race, const open_block *open, int place, uint32_t word,
+                      podium *best)
 {
-    for (; places; places &= places - 1) {
-        const int place = __builtin_ctzll(places);
-        const int32_t token = (int32_t)(open->block * PD_BLOCK) + place;
-        const float value = open->values[place];
-        const uint64_t key = pd_key(value, token);
-        if (open->bounds[place] >= best->bar && key >= race->lowest && key <= race->highest) {
-            double noise = exponential(race->band->view->scratch->words[open->block]) / 64 +
-                           (place == open->luckiest ? 0 : exponential(open->words[place]));
-            const double log_noise = log(noise);
-            const double score = log_weight(race->band, value) - log_noise;
-            offer(best, (pd_runner){score, log_noise, token, value});
+    const int32_t token = (int32_t)(open->block * PD_BLOCK) + place;
+    const float value = open->values[place];
+    const uint64_t key = pd_key(value, token);
+    if (key >= race->lowest && key <= race->highest) {
+        const double log_noise =
+            log(exponential(race->band->view->scratch->words[open->block]) / 64 +
+                (place == open->luckiest ? 0 : exponential(word)));
+        offer(best,
+              (pd_runner){log_weight(race->band, value) - log_noise, log_noise, token, value});
+    }
+}
+
+/* With noise for all 64 tokens at once. */
+static void run_many(const pd_race *race, const open_block *open, podium *best)
+{
+    const pd_kernels *kernels = race->band->view->kernels;
+    uint32_t words[PD_BLOCK];
+    float bounds[PD_BLOCK];
+    kernels->words(race->noise, PD_LANE_TOKEN, open->block * PD_BLOCK, PD_BLOCK, words);
+    words[open->luckiest] = 0;
+    bound_scores(race, open->values, words, PD_BLOCK, open->least, bounds);
+    /* The favourite goes first, and sets a bar for the rest. */
+    uint64_t done = 0;
+    for (int turn = best->count > 0; turn < 2; turn++) {
+        const float low = turn == 0 ? kernels->max(bounds, PD_BLOCK) : best->bar;
+        for (uint64_t left = kernels->at_least(bounds, low) & ~done; left; left &= left - 1) {
+            const int place = __builtin_ctzll(left);
+            done |= (uint64_t)1 << place;
+            if (bounds[place] >= best->bar) {
+                run_token(race, open, place, words[place], best);
+            }
         }
     }
+}
+
+/* Mostly only a block's best token could reach the bar even with the block's best luck. Then the
+ * noise of that one is enough, and it is usually out before any logarithm is taken. */
+static bool run_one(const pd_race *race, const open_block *open, podium *best)
+{
+    const pd_band *band = race->band;
+    if (band->bell.total > 0 || best->count < best->places) {
+        return false;
+    }
+    const double needed = (best->bar + log2_below(open->least)) / LOG2_E * band->temperature;
+    const double low = band->top + needed - 1e-6 * (fabs(needed) + fabsf(band->top));
+    if (!(fabs(low) < FLT_MAX && fabs(low) > FLT_MIN)) {
+        return false;
+    }
+    const uint64_t places = band->view->kernels->at_least(open->values, (float)low);
+    if (places & (places - 1)) {
+        return false;
+    }
+    if (places) {
+        const int place = __builtin_ctzll(places);
+        const uint32_t word = pd_noise_word(race->noise, PD_LANE_TOKEN,
+                                            (uint32_t)(open->block * PD_BLOCK) + (uint32_t)place);
+        const float noise = open->least + (place == open->luckiest ? 0 : (float)pd_unit(word));
+        if (pd_band_log_weight(band, open->values[place]) * LOG2_E - log2_below(noise) >=
+            best->bar) {
+            run_token(race, open, place, word, best);
+        }
+    }
+    return true;
 }
 
 static void run_block(const pd_race *race, size_t block, podium *best)
 {
     const pd_view *view = race->band->view;
-    const pd_kernels *kernels = view->kernels;
     if (pd_key(view->maxima[block], (int32_t)(block * PD_BLOCK)) < race->lowest) {
         return;
     }
     float buffer[PD_BLOCK];
-    open_block open;
-    open.block = block;
-    open.values = pd_view_block(view, block, buffer);
-    open.luckiest = (int)(pd_noise_word(race->noise, PD_LANE_PLACE, (uint32_t)block) % PD_BLOCK);
-    kernels->words(race->noise, PD_LANE_TOKEN, block * PD_BLOCK, PD_BLOCK, open.words);
-    open.words[open.luckiest] = 0;
-    const float least = (float)(pd_unit(view->scratch->words[block]) / 64);
-    bound_scores(race, open.values, open.words, PD_BLOCK, least, open.bounds);
-
-    uint64_t done = 0;
-    if (best->count == 0) { /* the favourite goes first, and sets a bar for the rest */
-        done = kernels->at_least(open.bounds, kernels->max(open.bounds, PD_BLOCK));
-        run_tokens(race, &open, done, best);
+    const open_block open = {
+        .block = block,
+        .values = pd_view_block(view, block, buffer),
+        .least = (float)(pd_unit(view->scratch->words[block]) / 64),
+        .luckiest = (int)(pd_noise_word(race->noise, PD_LANE_PLACE, (uint32_t)block) % PD_BLOCK)};
+    if (!run_one(race, &open, best)) {
+        run_many(race, &open, best);
     }
-    run_tokens(race, &open, kernels->at_least(open.bounds, best->bar) & ~done, best);
 }
 
 pd_race pd_race_start(const pd_band *band, const pd_noise *noise)

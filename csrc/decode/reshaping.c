@@ -57,7 +57,7 @@ pd_status pd_user_stage(pd_band *band, const pd_context *context)
     if (!context->settings->call(context->settings->functions[context->place], &shown)) {
         return PD_STOPPED;
     }
-    pd_view_ban_all(view);
+    pd_view_ban_from(view, 0);
     for (size_t i = 0; i < shown.count; i++) {
         if (shown.values[i] > -INFINITY) {
             const float value = shown.replaced ? (float)shown.values[i] : pd_key_value(keys[i]);

@@ -264,9 +264,9 @@ void pd_view_ban_bits(pd_view *view, size_t block, uint64_t bits)
     }
 }
 
-void pd_view_ban_all(pd_view *view)
+void pd_view_ban_from(pd_view *view, size_t block)
 {
-    fill_banned(view->maxima, view->blocks);
+    fill_banned(view->maxima + block, view->blocks - block);
 }
 
 void pd_walk_start(pd_walk *walk, const pd_view *view, float low, float high)

@@ -62,7 +62,8 @@ void pd_view_refresh(pd_view *view, size_t block);
 void pd_view_set(pd_view *view, int32_t token, float value);
 void pd_view_ban(pd_view *view, int32_t token);
 void pd_view_ban_bits(pd_view *view, size_t block, uint64_t bits);
-void pd_view_ban_all(pd_view *view);
+/* Empties this block and all after it. */
+void pd_view_ban_from(pd_view *view, size_t block);
 
 /* pd_view_set, for a token whose place in its own block is at hand. */
 static inline void pd_view_put(pd_view *view, int32_t token, float *place, float value)

@@ -129,9 +129,12 @@ INLINE vd double_weight(const float *from, const double_curve *curve, vd *drop)
     return (vd)(live & ((vq)p + ((vq)n << 52)));
 }
 
-INLINE pd_moments add_lanes(vd total, vd weighted)
+INLINE pd_moments add_lanes(vd total, vd weighted, vi found)
 {
-    pd_moments sum = {0, 0};
+    pd_moments sum = {0, 0, 0};
+    for (size_t i = 0; i < LANES; i++) {
+        sum.count += (size_t)found[i];
+    }
     for (size_t i = 0; i < WIDE_LANES; i++) {
         sum.total += total[i];
         sum.weighted += weighted[i];
@@ -144,22 +147,25 @@ KERNEL pd_moments moments(const float *const *blocks, size_t count, pd_curve cur
     const double_curve doubles = in_doubles(curve);
     vd total = {0};
     vd weighted = {0};
+    vi found = {0};
     for (size_t b = 0; b < count; b++) {
         for (size_t i = 0; i < PD_BLOCK; i += LANES) {
             vd drops[2];
             vd first = double_weight(blocks[b] + i, &doubles, &drops[0]);
             vd second = double_weight(blocks[b] + i + WIDE_LANES, &doubles, &drops[1]);
+            found -= v_load(blocks[b] + i) >= curve.floor;
             total += first + second;
             weighted += vd_fma(first, drops[0], second * drops[1]);
         }
     }
-    return add_lanes(total, weighted * curve.scale);
+    return add_lanes(total, weighted * curve.scale, found);
 }
 
 KERNEL pd_moments spread(const float *const *blocks, size_t count, pd_curve curve)
 {
     vd total = {0};
     vd squares = {0};
+    vi found = {0};
     for (size_t b = 0; b < count; b++) {
         vd block_total = {0};
         vd block_squares = {0};
@@ -170,10 +176,14 @@ KERNEL pd_moments spread(const float *const *blocks, size_t count, pd_curve curv
             block_total += drop;
             block_squares = vd_fma(drop, drop, block_squares);
         }
+        UNROLL
+        for (size_t i = 0; i < PD_BLOCK; i += LANES) {
+            found -= v_load(blocks[b] + i) >= curve.floor;
+        }
         total += block_total;
         squares += block_squares;
     }
-    return add_lanes(total, squares);
+    return add_lanes(total, squares, found);
 }
 
 KERNEL void weights(const float *values, size_t count, pd_curve curve, double *out)

@@ -45,6 +45,7 @@ typedef struct {
 typedef struct {
     double total;    /* sum of the weights w */
     double weighted; /* sum of w ln w */
+    size_t count;    /* of the values from the floor up */
 } pd_moments;
 
 typedef struct {

@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from pydecode import _extension, dialects  # noqa: F401  (the first explains a missing build)
+from pydecode._explain import Comparison, Explanation, explain
 from pydecode._version import __version__
 from pydecode.beam import BeamSearch
 from pydecode.config import SamplingConfig
@@ -19,6 +20,8 @@ from pydecode.speculative import verify_draft
 
 __all__ = [
     "BeamSearch",
+    "Comparison",
+    "Explanation",
     "Generation",
     "LogitsError",
     "Sampler",
@@ -28,6 +31,7 @@ __all__ = [
     "__version__",
     "dialects",
     "entropy",
+    "explain",
     "generate",
     "get_num_threads",
     "head_logprobs",

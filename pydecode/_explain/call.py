@@ -1,0 +1,156 @@
+"""The `explain` function: from the arguments of `sample` to one row of the core."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from pydecode import _core
+from pydecode._arrays import read_logits, read_mask
+from pydecode._explain.results import Comparison, Explanation
+from pydecode._explain.trace import trace
+from pydecode._explain.vocabulary import Vocabulary
+from pydecode._rows import STREAM, RowPlan
+from pydecode._scalars import integer, show
+from pydecode._settings import refuse_carried_state
+from pydecode._streams import read_seed
+from pydecode.config import SamplingConfig
+from pydecode.sampler import Sampler
+
+Subject = SamplingConfig | Sampler | None
+
+
+@overload
+def explain(
+    logits: Any, config: Subject = None, tokenizer: Any = None, **options: Any
+) -> Explanation: ...
+@overload
+def explain(
+    logits: Any,
+    config: Sequence[Subject] | Mapping[str, Subject],
+    tokenizer: Any = None,
+    **options: Any,
+) -> Comparison: ...
+def explain(
+    logits: Any,
+    config: Subject | Sequence[Subject] | Mapping[str, Subject] = None,
+    tokenizer: Any = None,
+    *,
+    top: int = 10,
+    tokens: Any = None,
+    row: int | None = None,
+    prompt: Any = None,
+    generated: Any = None,
+    mask: Any = None,
+    seed: Any = None,
+    stream: Any = None,
+    step: Any = None,
+    **settings: Any,
+) -> Explanation | Comparison:
+    """Show what each edit and stage does to one row of logits.
+
+    Parameters
+    ----------
+    logits : array, shape [vocab], or [..., vocab] with `row`
+    config : SamplingConfig or Sampler, or a list or dict of them, optional
+        Several are shown side by side, under a dict's keys as names. A `Sampler` stands for its
+        next step, with its history, seed and state; it is not changed.
+    tokenizer : optional
+        Anything with a ``decode`` method, or a list with each token's text.
+    top : int
+        How many of the best tokens to list: those of the model, and those of the result.
+    tokens : list of int or str, optional
+        More tokens to list, by id or by text.
+    row : int, optional
+        Which row of a batch to explain. The other arguments describe the whole batch.
+    prompt, generated, mask, seed, stream, step, **settings
+        As for `sample`. With a seed, the result shows the token that `sample` draws.
+
+    Returns
+    -------
+    Explanation, or a Comparison for several configs
+        It prints as text, shows as a table in Jupyter, and has ``plot()``.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> words = [" cat", " dog", " fox", " the"]
+    >>> pydecode.explain([4.0, 3.0, 2.0, 1.0], None, words, top_k=3, top_p=0.8, seed=0)
+    stage      tokens  mass kept  model's mass  entropy
+    model           4       100%          100%    0.948
+    top_k=3         3      96.8%         96.8%    0.832
+    top_p=0.8       2      91.0%         88.1%    0.582
+    <BLANKLINE>
+    token   id  rank  before  after  outcome
+    ' cat'   0     1   64.4%  73.1%  drawn
+    ' dog'   1     2   23.7%  26.9%
+    ' fox'   2     3   8.71%      0  removed by top_p
+    ' the'   3     4   3.21%      0  removed by top_k
+    """
+    array = read_logits(logits)
+    masks = read_mask(mask, array.shape)
+    count = math.prod(array.shape[:-1])
+    if count == 0 or (row is None and count > 1):
+        raise ValueError(
+            f"explain shows one row, but logits has shape {array.shape}. Pass one row, such as "
+            "logits[0, -1], or choose one with row=."
+        )
+    index = 0 if row is None else integer("row", row, 0, count - 1)
+    place = np.unravel_index(index, array.shape[:-1])
+    top = integer("top", top, 0, _core.MAX_VOCAB)
+    vocabulary = Vocabulary(tokenizer, array.shape[-1])
+    asked = vocabulary.ids(tokens)
+    given = {"prompt": prompt, "generated": generated, "seed": seed, "stream": stream, "step": step}
+    shared_seed = read_seed(seed)  # once, so that configs share their luck
+
+    def explain_one(subject: Subject, name: str | None) -> Explanation:
+        if isinstance(subject, Sampler):
+            rows = _next_step(subject, count, index, given, settings)
+        else:
+            rows = RowPlan(subject, settings, **given | {"seed": shared_seed}).add_to(
+                _core.Rows(), count
+            )
+            if len(rows.each_generated()[index]):  # before the first token, the state is known
+                refuse_carried_state([rows.each_config()[index]], "a config")
+        streams = [rows.each_numbers()[index][STREAM]]
+        rows.select(np.array([index], np.uint64), np.array(streams, np.uint64))
+        traced = trace(rows, array[place], None if masks is None else masks[place], index)
+        seeded = seed is not None or isinstance(subject, Sampler)
+        return Explanation(traced, vocabulary, name=name, top=top, asked=asked, seeded=seeded)
+
+    if isinstance(config, Subject):
+        return explain_one(config, None)
+    return Comparison([explain_one(subject, name) for name, subject in _named(config)])
+
+
+def _named(configs: Any) -> list[tuple[str | None, Subject]]:
+    named: list[tuple[str | None, Subject]] = []
+    if isinstance(configs, Mapping):
+        named = [(str(name), config) for name, config in configs.items()]
+    elif isinstance(configs, list | tuple):
+        named = [(None, config) for config in configs]
+    if not named or not all(isinstance(config, Subject) for _, config in named):
+        raise TypeError(
+            f"config must be a SamplingConfig, a Sampler, or a list or dict of those, got "
+            f"{show(configs)}. Settings go by keyword, as in temperature=0.7, and so can tokenizer."
+        )
+    return named
+
+
+def _next_step(
+    sampler: Sampler, count: int, index: int, given: Mapping[str, Any], settings: Mapping[str, Any]
+) -> _core.Rows:
+    """Return a copy of a sampler's rows."""
+    for name, value in given.items():
+        if value is not None:
+            raise ValueError(f"a Sampler has its own {name}. Leave out {name}=, or pass a config.")
+    twin = copy.copy(sampler)
+    twin.update(**settings)
+    with twin._rows_for(count) as rows:
+        if len(rows) != count:
+            raise ValueError(f"logits has {count} rows, but the Sampler has {len(rows)}.")
+        if rows.each_finished()[index]:
+            raise ValueError(f"row {index} is finished, so it has no next step. Rewind it first.")
+        return rows

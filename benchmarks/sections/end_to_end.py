@@ -19,7 +19,7 @@ import pydecode
 from benchmarks.options import Options
 from benchmarks.report import Row, Target, duration, multiple
 
-CASE_SECONDS = 10  # No further turn starts after this.
+TURN_BUDGET = 3  # A contender that has had this many seconds on a case takes no further turn.
 GREEDY_LIMIT = 1.03
 TOP_P = {"do_sample": True, "top_p": 0.9, "top_k": 0}
 SHORTEST, LONGEST = 8, 128
@@ -38,7 +38,9 @@ class Work:
 
 
 WORKS = (
-    Work("top_p, batch 32, 8 new", 1.45, 32, 8, TOP_P, prompt_length=1, beside_greedy=True),
+    Work(
+        "top_p, batch 32 x 1 token, 8 new", 1.45, 32, 8, TOP_P, prompt_length=1, beside_greedy=True
+    ),
     Work(
         "top_p, 4 x 256 tokens, 8 samples, 32 new",
         3,
@@ -146,14 +148,12 @@ def _measure(calls: dict[str, Callable], options: Options) -> dict[str, float]:
         short = {name: call.keywords[name][:, :1] for name in ("input_ids", "attention_mask")}
         call(**short, max_new_tokens=2)
     turns = {name: [] for name in calls}
-    end = clock() + CASE_SECONDS
     for _ in range(options.rounds):
         for name, call in calls.items():
-            start = clock()
-            call()
-            turns[name].append(clock() - start)
-        if clock() > end:
-            break
+            if sum(turns[name]) < TURN_BUDGET:
+                start = clock()
+                call()
+                turns[name].append(clock() - start)
     return {name: statistics.median(seconds) for name, seconds in turns.items()}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from typing import Any
@@ -70,6 +71,10 @@ class Batch:
         parents = torch.from_numpy(self._prompt_of)
         _cache_rows.gather_rows(self.cache, parents.to(input_ids.device))
         return outputs, logits[parents]
+
+    def decoding(self) -> Any:
+        """Return the context in which some releases switch expert layers to decoding kernels."""
+        return getattr(self._model, "_optimize_model_for_decode", contextlib.nullcontext)()
 
     def advance(self, input_ids: torch.Tensor) -> tuple[Any, torch.Tensor]:
         """Run the rows' newest tokens, and return what `start` does."""

@@ -27,28 +27,29 @@ def run(job: Job) -> Any:
 
     outputs, logits = batch.start(sequences)
     chooser = _Chooser(job, vocab=logits.shape[-1])
-    while True:
-        record.add_step(outputs, logits, device)
-        del outputs
-        tokens = np.full(len(sequences), pad)
-        tokens[chooser.rows] = chooser.choose(sequences, logits)
-        if stopping.pads:
-            tokens[ended] = pad
-        column = torch.from_numpy(tokens)
-        sequences = torch.cat([sequences, column.to(device)[:, None]], dim=1)
-        if job.streamer is not None:
-            job.streamer.put(column.clone())
+    with batch.decoding():
+        while True:
+            record.add_step(outputs, logits, device)
+            del outputs
+            tokens = np.full(len(sequences), pad)
+            tokens[chooser.rows] = chooser.choose(sequences, logits)
+            if stopping.pads:
+                tokens[ended] = pad
+            column = torch.from_numpy(tokens)
+            sequences = torch.cat([sequences, column.to(device)[:, None]], dim=1)
+            if job.streamer is not None:
+                job.streamer.put(column.clone())
 
-        ended |= limits <= sequences.shape[1] - job.prompts.width
-        for eos in stopping.eos:
-            ended |= tokens == eos
-        if stopping.others:
-            ended |= stopping.by_others(sequences, record.scores)
-        if ended.all():
-            break
-        chooser.retire(ended if stopping.pads else np.zeros_like(ended))
-        whole = len(chooser.rows) == len(sequences)
-        outputs, logits = batch.advance(sequences if whole else sequences[chooser.rows])
+            ended |= limits <= sequences.shape[1] - job.prompts.width
+            for eos in stopping.eos:
+                ended |= tokens == eos
+            if stopping.others:
+                ended |= stopping.by_others(sequences, record.scores)
+            if ended.all():
+                break
+            chooser.retire(ended if stopping.pads else np.zeros_like(ended))
+            whole = len(chooser.rows) == len(sequences)
+            outputs, logits = batch.advance(sequences if whole else sequences[chooser.rows])
 
     if job.streamer is not None:
         job.streamer.end()

@@ -29,11 +29,6 @@ BEAMS = pytest.mark.parametrize("beams", [1, 3])
 RANDOM_CALLS = 1000 if os.environ.get("PYDECODE_TEST_FULL") else 40
 
 
-@pytest.fixture
-def model():
-    return shared_model("llama")
-
-
 class Counting(transformers.LogitsProcessor):
     """Has state, depends on the row's place, writes in place, and commutes with nothing."""
 

@@ -22,11 +22,6 @@ from tests.hf.dropin.compare import (
 ENDING = {"num_beams": 4, "num_return_sequences": 3, "eos_token_id": MANY_EOS}
 
 
-@pytest.fixture
-def model():
-    return shared_model("llama")
-
-
 def transitions(model, output):
     return model.compute_transition_scores(output.sequences, output.scores, output.beam_indices)
 

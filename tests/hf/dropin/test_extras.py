@@ -48,11 +48,6 @@ SETTINGS = [
 ]
 
 
-@pytest.fixture
-def model():
-    return shared_model("llama")
-
-
 def own_loop(model, prompts=PROMPTS, **options):
     """Return the tokens of pydecode's own loop, which knows nothing of padding, as a tensor."""
     options = {"max_new_tokens": 8, "eos_token_id": 2, "seed": 0} | options

@@ -109,6 +109,17 @@ def test_vision_models_give_the_stock_output_with_one_prefill(model_type, search
     assert_scores_as_stock(model, num_return_sequences=3, **inputs)
 
 
+def test_every_copy_of_a_prompt_sees_all_its_pictures():
+    model, _ = vision_model("llava")
+    inputs = {
+        "input_ids": torch.tensor([[*[IMAGE] * 8, 5]]),
+        "pixel_values": torch.randn(2, 3, 8, 8),
+    }
+    inputs |= {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    expected = stock(model, **inputs).logits[0].expand(2, -1)
+    assert_same(ours(model, num_beams=2, **inputs).logits[0], expected)
+
+
 @SEARCHES
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_gives_float32_scores_and_the_stock_tokens(dtype, search):

@@ -172,16 +172,19 @@ def test_a_compiled_model_is_looked_through(model):
     assert_same(ours(torch.compile(model), **SAMPLE), ours(model, **SAMPLE))
 
 
-def test_a_model_that_calls_the_generate_of_one_that_it_holds(model):
+def test_a_model_that_calls_the_generate_of_another_gets_new_noise_each_time(model):
     class Holder(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.language_model = model
 
-        def generate(self, seed_text=None, **kwargs):
-            return self.language_model.generate(**kwargs)
+        def generate(self, **kwargs):
+            return [self.language_model.generate(**kwargs) for _ in range(2)]
 
-    assert_same(ours(Holder(), **SAMPLE), ours(model, **SAMPLE))
+    first, second = ours(Holder(), **SAMPLE)
+    assert_same(first, ours(model, **SAMPLE))
+    assert differ(first, second)
+    assert_same(ours(Holder(), **SAMPLE), [first, second])
 
 
 def test_assisted_decoding_runs_in_transformers_with_one_warning(model):

@@ -10,16 +10,10 @@ from tests.hf.dropin.compare import (
     assert_same,
     ours,
     padded_batch,
-    shared_model,
     stock,
 )
 
 EDITS = {"frequency_penalty": 3.0, "logit_bias": {9: 5.0}}
-
-
-@pytest.fixture
-def model():
-    return shared_model("llama")
 
 
 def test_it_gives_the_scores_of_the_stock_processors(model):

@@ -9,13 +9,19 @@ import warnings
 from collections.abc import Sequence
 
 from pydecode._version import __version__
-from pydecode.cli import _generate, _info
+from pydecode.cli import _explain, _generate, _info, _lm_eval, _run
 from pydecode.cli._parser import Parser, UsageError
 
 __all__ = ["main"]
 
 # Each has HELP, add_arguments(parser) and run(arguments).
-_COMMANDS = {"generate": _generate, "info": _info}
+_COMMANDS = {
+    "generate": _generate,
+    "explain": _explain,
+    "run": _run,
+    "lm-eval": _lm_eval,
+    "info": _info,
+}
 
 _FAILED = 1
 _BAD_USAGE = 2

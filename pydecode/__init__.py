@@ -51,6 +51,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """Import the subpackages that need extras on first use."""
-    if name == "hf":
+    if name in ("evaluate", "hf"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

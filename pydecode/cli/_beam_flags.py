@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags. One that is not given is None."""
     add = parser.add_argument_group("beam search", "The model's own are the defaults.").add_argument
     add("--num-beams", type=int, metavar="N", help="more than 1 runs a beam search")
-    add("--num-return-sequences", type=int, metavar="N", help="print this many results")
+    add("--num-return-sequences", type=int, metavar="N", help="results for each prompt")
     add("--length-penalty", type=float, metavar="X", help="a score is the sum over length ** X")
     add("--length-norm", choices=("power", "gnmt"), help="gnmt uses (5 + length) / 6 as the length")
     add(

@@ -13,13 +13,19 @@ from pydecode.dialects._presets import PRESETS
 from pydecode.dialects._translate import DIALECTS, of_file
 
 
-def add_arguments(group: argparse._ArgumentGroup) -> None:
-    """Add the flags. One that is not given is None."""
-    start = group.add_mutually_exclusive_group()
+def add_arguments(group: argparse._ArgumentGroup, *, several: bool = False) -> None:
+    """Add the flags. One that is not given is None. With `several`, the first two give lists."""
+    start = group if several else group.add_mutually_exclusive_group()
+    action, also = ("append", "; may repeat") if several else ("store", "")
     start.add_argument(
-        "--config", metavar="FILE", help="start from a JSON file of settings, not the model's own"
+        "--config",
+        action=action,
+        metavar="FILE",
+        help=f"start from a JSON file of settings, not the model's own{also}",
     )
-    start.add_argument("--preset", choices=PRESETS, help="start from the settings for a task")
+    start.add_argument(
+        "--preset", action=action, choices=PRESETS, help=f"start from the settings for a task{also}"
+    )
     group.add_argument("--dialect", choices=DIALECTS, help="the library that --config was made for")
 
 

@@ -29,6 +29,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _model_flags.add_arguments(parser)
     prompt = parser.add_argument_group("prompt")
     prompt.add_argument("--prompt", required=True, metavar="TEXT", help="the text; - reads stdin")
+    add_chat_arguments(prompt)
+    generation = parser.add_argument_group("generation")
+    add_call_arguments(generation)
+    _config_flags.add_arguments(generation)
+    _beam_flags.add_arguments(parser)
+    _setting_flags.add_arguments(parser)
+
+
+def add_chat_arguments(prompt: argparse._ArgumentGroup) -> None:
+    """Add the flags of the chat template."""
     prompt.add_argument(
         "--chat",
         action=argparse.BooleanOptionalAction,
@@ -41,7 +51,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help="""options of the chat template, like '{"enable_thinking": false}'""",
     )
-    run = parser.add_argument_group("generation")
+
+
+def add_call_arguments(run: argparse._ArgumentGroup) -> None:
+    """Add the flags of a call that are no settings."""
     run.add_argument(
         "--max-new-tokens", type=_count, metavar="N", help="default: the model's limit, or 256"
     )
@@ -54,11 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="sample, or take the best token (default: as the model and the other flags say)",
     )
-    _config_flags.add_arguments(run)
     for name, what in _THINKING_MARKERS.items():
         run.add_argument(_setting_flags.flag(name), metavar="TEXT", help=what)
-    _beam_flags.add_arguments(parser)
-    _setting_flags.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

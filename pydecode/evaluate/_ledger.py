@@ -1,0 +1,129 @@
+"""Which prompts a run has and which of their records exist, kept on disk so memory stays flat."""
+
+import collections
+import os
+import pickle
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydecode.evaluate._prompt_files import Row, field_name, read_rows
+from pydecode.evaluate._prompts import FIELDS, Prompt, read_prompt
+
+_ERRORS_SHOWN = 10
+_SCHEMA = """
+    PRAGMA journal_mode = OFF;
+    CREATE TABLE prompts (id TEXT UNIQUE, place INTEGER, digest TEXT, samples INTEGER, data BLOB);
+    CREATE TABLE copies (digest TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID;
+    CREATE TABLE done (id TEXT, config TEXT, sample INTEGER, PRIMARY KEY (id, config, sample))
+        WITHOUT ROWID;
+"""
+
+
+class Task(NamedTuple):
+    """A prompt under one config, and the samples of it that are written already."""
+
+    prompt: Prompt
+    config: str
+    done: frozenset[int]
+
+
+class Ledger:
+    """A temporary database. It holds a copy of the prompts, so their source is read just once."""
+
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")  # a file that is gone when the process is
+        self._database.executescript(_SCHEMA)
+        self._count = 0
+
+    def close(self) -> None:
+        """Delete the database."""
+        self._database.close()
+
+    def load(self, source: Any, file_format: str | None, field: str | None) -> None:
+        """Read all prompts of a file or an iterable, and report the bad ones together."""
+        fields = FIELDS if field is None else (field_name(field),)
+        rows: Iterable[Row]
+        if isinstance(source, str | os.PathLike):
+            name, unit = os.fspath(source), "line"
+            rows = read_rows(Path(source), file_format, fields)
+        else:
+            name, unit, rows = "prompts", "item", enumerate(_items(source, file_format))
+        errors, count = [], 0
+        for place, row in rows:
+            try:
+                if isinstance(row, ValueError):
+                    raise row
+                self._add(read_prompt(row, self._count, fields), place, unit)
+            except (TypeError, ValueError) as error:
+                count += 1
+                if count <= _ERRORS_SHOWN:
+                    errors.append(f"{unit} {place}: {error}")
+        if count > len(errors):
+            errors.append(f"{count} {unit}s are bad in all.")
+        if errors:
+            raise ValueError(f"{name}: " + "\n".join(errors))
+        if not self._count:
+            raise ValueError(f"{name}: there are no prompts in it.")
+
+    def _add(self, prompt: Prompt, place: int, unit: str) -> None:
+        if prompt.id is None:
+            prompt.copy = self._one("SELECT count FROM copies WHERE digest = ?", prompt.digest) or 0
+            self._run("REPLACE INTO copies VALUES (?, ?)", prompt.digest, prompt.copy + 1)
+            prompt.id = f"p-{prompt.digest}" + (f"-{prompt.copy + 1}" if prompt.copy else "")
+        key = str(prompt.id)
+        if (first := self._one("SELECT place FROM prompts WHERE id = ?", key)) is not None:
+            raise ValueError(f"the id {key!r} is also on {unit} {first}. Give each its own.")
+        samples = prompt.options.get("num_return_sequences")
+        values = key, place, prompt.digest, samples, pickle.dumps(prompt)
+        self._run("INSERT INTO prompts VALUES (?, ?, ?, ?, ?)", *values)
+        self._count += 1
+
+    def digest(self, identifier: str | int) -> str | None:
+        """Return the digest of the prompt with this id, if there is one."""
+        digest: str | None = self._one("SELECT digest FROM prompts WHERE id = ?", str(identifier))
+        return digest
+
+    def mark(self, record: Mapping[str, Any]) -> bool:
+        """Note that a record is written, and say whether it is new."""
+        key = str(record["id"]), record["config"], record["sample"]
+        return self._run("INSERT OR IGNORE INTO done VALUES (?, ?, ?)", *key).rowcount == 1
+
+    def total(self, samples: Mapping[str, int]) -> int:
+        """Return how many records the whole run has, given each config's number of samples."""
+        query = "SELECT SUM(COALESCE(samples, ?)) FROM prompts"
+        return sum(self._one(query, count) for count in samples.values())
+
+    def pending(self, samples: Mapping[str, int], window: int) -> Iterator[list[Task]]:
+        """Yield the tasks that lack records, for `window` prompts and one config at a time."""
+        for start in range(0, self._count, window):
+            query = "SELECT data FROM prompts WHERE rowid > ? ORDER BY rowid LIMIT ?"
+            prompts = [pickle.loads(data) for (data,) in self._run(query, start, window)]
+            tasks = collections.defaultdict(list)
+            for prompt in prompts:
+                for config, count in samples.items():
+                    query = "SELECT sample FROM done WHERE id = ? AND config = ?"
+                    done = frozenset(row[0] for row in self._run(query, str(prompt.id), config))
+                    if len(done) < prompt.options.get("num_return_sequences", count):
+                        tasks[config].append(Task(prompt, config, done))
+            yield from tasks.values()
+
+    def _run(self, query: str, *values: Any) -> sqlite3.Cursor:
+        return self._database.execute(query, values)
+
+    def _one(self, query: str, *values: Any) -> Any:
+        row = self._run(query, *values).fetchone()
+        return None if row is None else row[0]
+
+
+def _items(source: Any, file_format: str | None) -> Iterable[Any]:
+    if file_format is not None:
+        raise ValueError("prompt_format has no effect unless prompts is a file. Leave it out.")
+    if hasattr(source, "iterrows"):  # a data frame, whose own iterator gives its columns' names
+        return (row.dropna().to_dict() for _, row in source.astype(object).iterrows())
+    if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
+        raise TypeError(
+            f"prompts must be a file's path or a list of prompts, got {type(source).__name__}."
+        )
+    return source

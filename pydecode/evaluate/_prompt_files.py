@@ -1,0 +1,203 @@
+"""The rows of a JSONL, CSV or text file, however it was saved."""
+
+import codecs
+import csv
+import io
+import itertools
+import json
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydecode import _config_files
+from pydecode._scalars import choice, show
+
+FORMATS = ("jsonl", "csv", "text")
+_SUFFIXES = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".txt", ".text"), "text"),
+}
+_MARKS = {  # UTF-32's first: its little-endian mark starts with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_PACKED = {b"PK\x03\x04": "a workbook or zip file", b"\x1f\x8b": "gzip data", b"PAR1": "Parquet"}
+_UNREADABLE = re.compile("[\0\ud800-\udfff]")
+_DELIMITERS = ",;\t|"
+_LINES_ABOVE_HEADER = 10
+_LONGEST_CELL = 2**31 - 1
+
+# A line's number, and what it holds or why it cannot be read.
+Row = tuple[int, Any]
+Lines = Iterator[tuple[int, str]]
+
+
+class Cells(dict[str, str]):
+    """A CSV row: every value is still text, and empty ones are left out."""
+
+
+def read_rows(path: Path, file_format: str | None, fields: Sequence[str]) -> Iterator[Row]:
+    """Yield each row, or a `ValueError` in its place. `fields` can hold the prompt."""
+    if not path.exists():
+        raise FileNotFoundError(f"there is no prompt file {path}.")
+    with path.open("rb") as raw, _config_files.blame(path):
+        encoding = _encoding(raw.peek(4096)[:4096])
+        named = file_format or _SUFFIXES.get(path.suffix.lower())
+        if named is None:
+            raise ValueError(
+                "the name does not end in .jsonl, .csv, .tsv or .txt. Give the format "
+                f"(--prompt-format): {', '.join(FORMATS)}."
+            )
+        errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+        with io.TextIOWrapper(raw, encoding, errors) as text:
+            lines = _numbered(text)
+            if choice("prompt_format", named, FORMATS) == "jsonl":
+                yield from _json_rows(lines)
+            elif named == "csv":
+                yield from _csv_rows(lines, fields)
+            else:
+                yield from _text_rows(lines, fields, sure=file_format is not None)
+
+
+def field_name(name: str) -> str:
+    """Return a column's name as the code spells it: ``Top-P`` is ``top_p``."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def _encoding(head: bytes) -> str:
+    for magic, kind in _PACKED.items():
+        if head.startswith(magic):
+            raise ValueError(f"this is {kind}, not text. Save it as JSONL, CSV or plain text.")
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 8:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+def _numbered(text: Iterable[str]) -> Lines:
+    number = 0
+    try:
+        for number, line in enumerate(text, 1):
+            if _UNREADABLE.search(line):
+                raise ValueError(f"line {number}: not UTF-8 or UTF-16 text. Save it as UTF-8.")
+            # Files that were joined have a byte order mark at each seam.
+            yield number, line.removeprefix("\ufeff")
+    except UnicodeError:
+        raise ValueError(f"after line {number}: damaged UTF-16 text. Save it as UTF-8.") from None
+
+
+def _json_rows(lines: Lines) -> Iterator[Row]:
+    for number, line in lines:
+        if line.strip() in ("[", "{"):
+            raise ValueError(
+                f"line {number}: this JSON spans several lines. JSONL has one whole object on "
+                "each line, with no brackets around them."
+            )
+        if line.strip():
+            yield number, _json_value(line)
+
+
+def _json_value(line: str) -> Any:
+    try:
+        return json.loads(line, strict=False, object_pairs_hook=_config_files._without_repeats)
+    except json.JSONDecodeError as error:
+        cause = _config_files._cause(error).replace("the file", "the line")
+        if error.msg == "Extra data" and cause == error.msg:
+            cause = "something follows the object, and each line holds just one, with no comma"
+        return ValueError(f"column {error.colno}: not valid JSON: {cause}.")
+    except RecursionError:
+        return ValueError("the JSON is nested too deeply.")
+    except ValueError as error:
+        return error
+
+
+def _text_rows(lines: Lines, fields: Sequence[str], *, sure: bool) -> Iterator[Row]:
+    for number, line in lines:
+        if not line.strip():
+            continue
+        if not sure:
+            value = _json_value(line)
+            keys = map(field_name, value) if isinstance(value, dict) else ()
+            if not set(fields).isdisjoint(keys) or _header(line, fields):
+                raise ValueError(
+                    f"line {number} looks like JSONL or a CSV header, not a prompt. Give the "
+                    f"format (--prompt-format): {', '.join(FORMATS)}."
+                )
+            sure = True
+        yield number, line.removesuffix("\n")
+
+
+def _header(line: str, fields: Sequence[str]) -> tuple[list[str], dict[str, Any]] | None:
+    """Return the names and the CSV dialect of a line, if it names a column of prompts."""
+    found = []
+    for delimiter in _DELIMITERS:
+        spaced = f"{delimiter} " in line
+        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
+        try:
+            names = [name.strip() for name in next(csv.reader([line], **dialect), [])]
+        except csv.Error:
+            continue
+        if not set(fields).isdisjoint(map(field_name, names)):
+            found.append((names, dialect))
+    return max(found, key=lambda header: len(header[0]), default=None)
+
+
+def _find_header(lines: Lines, fields: Sequence[str]) -> tuple[int, list[str], dict[str, Any]]:
+    above: list[tuple[int, str]] = []
+    filled = (item for item in lines if item[1].strip(f'{_DELIMITERS}" \n'))
+    for number, line in itertools.islice(filled, _LINES_ABOVE_HEADER):
+        if header := _header(line, fields):
+            if above:
+                warnings.warn(f"skipped the text above the header on line {number}.", stacklevel=2)
+            return number, *header
+        if not re.match(r'"?sep=.', line):  # Excel's note of the delimiter
+            above.append((number, line.strip()))
+    number, line = above[0] if above else (1, "")
+    raise ValueError(
+        f"line {number}: the header must name a column {' or '.join(map(repr, fields))}, got "
+        f"{show(line)}. Add a header, or name the column of prompts (--prompt-field)."
+    )
+
+
+def _csv_rows(lines: Lines, fields: Sequence[str]) -> Iterator[Row]:
+    header_line, names, dialect = _find_header(lines, fields)
+    spelt = [field_name(name) for name in names if name]
+    if repeated := [name for name in spelt if spelt.count(name) > 1]:
+        raise ValueError(f"line {header_line}: two columns are named {repeated[0]!r}. Keep one.")
+    reader = csv.reader((line for _, line in lines), strict=True, **dialect)
+    limit = csv.field_size_limit(_LONGEST_CELL)
+    try:
+        while True:
+            number = header_line + reader.line_num + 1
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error:
+                raise ValueError(
+                    f"line {number}: a quoted cell is not closed, or text follows its closing "
+                    'quote. Inside a cell, write " as "".'
+                ) from None
+            if [cell.strip() for cell in cells] != names and any(map(str.strip, cells)):
+                yield number, _csv_row(names, cells, dialect["delimiter"])
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _csv_row(names: list[str], cells: list[str], delimiter: str) -> Cells | ValueError:
+    pairs = list(itertools.zip_longest(names, cells, fillvalue=""))
+    # A first column with no name is the index that pandas and R write.
+    if any(cell.strip() and not name for name, cell in pairs[1:]):
+        return ValueError(
+            f"there are more cells than the header has names. Put a cell that holds {delimiter!r} "
+            "in double quotes."
+        )
+    return Cells((name, cell) for name, cell in pairs if name and cell.strip())

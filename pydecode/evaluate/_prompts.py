@@ -1,0 +1,170 @@
+"""A row of a prompt file, or an item of a list, checked and taken apart."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydecode._fields import specs, unquote
+from pydecode._scalars import boolean, integer, plain, show
+from pydecode.config import SamplingConfig
+from pydecode.dialects._call import _ARGUMENTS, call_arguments
+from pydecode.dialects._translate import translate
+from pydecode.errors import unknown_setting
+from pydecode.evaluate._prompt_files import Cells, field_name
+
+FIELDS = ("prompt", "messages", "text")
+MAX_SAMPLES = 2**20
+_SETTINGS = {*specs(SamplingConfig), *_ARGUMENTS, "do_sample"}
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+
+
+@dataclasses.dataclass
+class Prompt:
+    """One prompt of a run.
+
+    Attributes
+    ----------
+    digest : str
+        A hash of the content and the options, by which a resumed run sees that they changed.
+    copy : int or None
+        For a prompt that came with no id, how many equal ones came before it.
+    """
+
+    id: str | int | None
+    index: int
+    content: str | list[dict[str, Any]]
+    options: dict[str, Any]
+    metadata: dict[str, Any]
+    digest: str
+    copy: int | None = None
+
+
+def read_prompt(row: Any, index: int, fields: Sequence[str]) -> Prompt:
+    """Return the prompt of a text, a conversation, or a mapping that holds one in `fields`."""
+    if not isinstance(row, Mapping):
+        row = {fields[0]: row}
+    known, metadata = _split(row, fields)
+    if isinstance(row, Cells):
+        known = {name: _cell_value(name, cell) for name, cell in known.items()}
+    present = [name for name in fields if name in known]
+    if not present:
+        raise ValueError(
+            f"there is no {' or '.join(map(repr, fields))} among {show(list(row))}. Fill it in, or "
+            "name the field of prompts (--prompt-field)."
+        )
+    if present[:2] == ["prompt", "messages"]:
+        raise ValueError("it has both 'prompt' and 'messages'. Choose one (--prompt-field).")
+    content = _content(present[0], known.pop(present[0]))
+    identifier = _identifier(known.pop("id", None))
+    nested = known.pop("settings", {})
+    translate(metadata, "pydecode", specs(SamplingConfig))  # refuses a misspelt setting
+    metadata |= {name: known.pop(name) for name in present[1:]}
+    options = _options(known, nested)
+    stored = {name: to_json(name, value) for name, value in options.items()}
+    _encoded([identifier, metadata])
+    digest = hashlib.sha256(_encoded([content, stored], sort_keys=True)).hexdigest()[:16]
+    return Prompt(identifier, index, content, options, metadata, digest)
+
+
+def to_json(name: str, value: Any) -> Any:
+    """Return a setting or an option in the form that is stored."""
+    spec = specs(SamplingConfig).get(name)
+    return value if spec is None else spec.to_json(value)
+
+
+def _split(row: Mapping[Any, Any], fields: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Separate what the run reads from what it only carries along."""
+    known: dict[str, Any] = {}
+    metadata = {}
+    for key, value in row.items():
+        name = field_name(str(key))
+        if name not in _SETTINGS and name not in (*fields, "id", "settings"):
+            metadata[str(key)] = plain(value)
+        elif name in known:
+            raise ValueError(f"{name!r} is given twice. Keep one.")
+        elif value is not None:
+            known[name] = plain(value)
+    return known, metadata
+
+
+def _cell_value(name: str, cell: str) -> Any:
+    if name in ("messages", "settings") or (name.startswith("stop") and cell.startswith('["')):
+        try:
+            return json.loads(cell)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"the cell of {name} is not valid JSON: {error.msg}.") from None
+    if name == "id":
+        return cell.strip()
+    if name not in _SETTINGS or name.startswith("stop"):
+        return cell
+    cell = cell.strip()
+    spec = specs(SamplingConfig).get(name)
+    if spec is not None and spec.metavar == "X":  # a real number
+        return cell.replace(",", ".") if re.fullmatch(r"[-+]?\d*,\d+", cell) else cell
+    if _THOUSANDS.fullmatch(cell):
+        raise ValueError(f"{name} is {cell!r}. Write it with no separator and no decimals.")
+    return cell.lower() if name == "do_sample" else cell
+
+
+def _content(field: str, value: Any) -> str | list[dict[str, Any]]:
+    if isinstance(value, str) and field != "messages":
+        return value
+    if not (isinstance(value, list | tuple) and value):
+        what = "" if field == "messages" else "text or "
+        raise TypeError(f"{field} must be {what}a list of chat messages, got {show(value)}.")
+    for message in value:
+        keys = message.keys() if isinstance(message, Mapping) else set()
+        if "role" not in keys or not keys & {"content", "tool_calls"}:
+            raise ValueError(
+                f"a chat message needs 'role' and 'content', got {show(message)}. If the list "
+                "holds several prompts, put each on a line of its own."
+            )
+    return [dict(message) for message in value]
+
+
+def _identifier(value: Any) -> str | int | None:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)  # pandas makes floats of a column of integers with a gap
+    if value is None or (isinstance(value, str) and value.strip()):
+        return value
+    if type(value) is not int:
+        raise TypeError(f"id must be a whole number or text that is not empty, got {show(value)}.")
+    return value if abs(value) < 2**53 else str(value)  # JSON readers round larger ones
+
+
+def _options(given: dict[str, Any], nested: Any) -> dict[str, Any]:
+    if not isinstance(nested, Mapping):
+        raise TypeError(f"settings must be an object, got {show(nested)}.")
+    for name, value in nested.items():
+        if name not in _SETTINGS:
+            raise unknown_setting(name, _SETTINGS)
+        if value is not None and given.setdefault(name, value) != value:
+            raise ValueError(f"{name!r} is given twice, with different values. Keep one.")
+    if not given:
+        return {}
+    fields = specs(SamplingConfig)
+    settings = {
+        name: fields[name].clean(fields[name].from_json(value))
+        for name, value in given.items()
+        if name in fields
+    }
+    SamplingConfig(**settings)
+    options = settings | call_arguments(given)
+    if given.get("stop") == []:
+        options["stop"] = []
+    if "do_sample" in given:
+        options["do_sample"] = boolean("do_sample", unquote(given["do_sample"]))
+    integer("num_return_sequences", options.get("num_return_sequences", 1), 1, MAX_SAMPLES)
+    return options
+
+
+def _encoded(value: Any, *, sort_keys: bool = False) -> bytes:
+    try:
+        return json.dumps(value, ensure_ascii=False, sort_keys=sort_keys).encode()
+    except UnicodeEncodeError:
+        raise ValueError("it holds half of a surrogate pair, which is no character.") from None
+    except TypeError as error:
+        raise TypeError(f"it cannot go into a record: {error}.") from None

@@ -1,0 +1,46 @@
+"""What a run's record says about the model and the software."""
+
+import hashlib
+import importlib.metadata
+import platform
+from typing import Any
+
+import torch
+
+import pydecode
+
+_LIBRARIES = ("numpy", "torch", "transformers", "tokenizers")
+_VALUES_PER_TENSOR = 256
+
+
+def describe_model(model: Any, name: str | None, revision: str | None) -> dict[str, Any]:
+    """Return the model's name, its commit on the Hub if it has one, and its dtype."""
+    return {
+        "name": name or model.name_or_path or type(model).__name__,
+        "revision": getattr(model.config, "_commit_hash", None) or revision,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "fingerprint": _fingerprint(model),
+    }
+
+
+def _fingerprint(model: Any) -> str:
+    """Hash values from all over each tensor. A folder has no revision to say that it changed."""
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        if not parameter.is_meta:
+            values = parameter.detach().reshape(-1)
+            picked = values[:: len(values) // _VALUES_PER_TENSOR | 1]
+            digest.update(picked.to("cpu", torch.float32).numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def describe_environment(model: Any) -> dict[str, Any]:
+    """Return what can change the model's rounding without being a setting."""
+    on_gpu = model.device.type == "cuda"
+    return {
+        "pydecode": pydecode.__version__,
+        **{name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "python": platform.python_version(),
+        "machine": platform.machine(),
+        "device": torch.cuda.get_device_name(model.device) if on_gpu else model.device.type,
+    }

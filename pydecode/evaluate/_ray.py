@@ -1,0 +1,151 @@
+"""Workers on a Ray cluster. They only compute: the calling process alone writes the output."""
+
+import collections
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+try:
+    import ray
+except ModuleNotFoundError as error:
+    if error.name != "ray":
+        raise
+    raise ModuleNotFoundError(
+        'running on a cluster needs Ray. In a clone of pydecode, run: pip install ".[ray]"',
+        name="ray",
+    ) from None
+
+from pydecode.evaluate._ledger import Task
+from pydecode.evaluate._output import differences
+from pydecode.evaluate._records import Record
+from pydecode.evaluate._request import RunRequest
+
+_RETRIES = 3
+
+
+@contextlib.contextmanager
+def cluster(request: RunRequest, address: str, workers: int | None) -> Iterator["Pool"]:
+    """Connect to a cluster, or start a local one, and keep a pool of workers on it."""
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            _connect(address, workers or 1)
+        elif address != "auto":
+            raise ValueError("this process is connected to Ray already: pass ray_address='auto'.")
+        yield stack.enter_context(contextlib.closing(Pool(request, workers)))
+
+
+def _connect(address: str, workers: int) -> None:
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address != "local":
+        ray.init(address, **quiet)
+        return
+    # Ray has no public switch for a cluster that keeps to this machine. These are the settings
+    # that bind it to loopback on macOS. Its API server, which starts even without a dashboard,
+    # would ask the clouds' metadata addresses where it runs.
+    environment = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        cpus = max(len(os.sched_getaffinity(0)), workers)
+        ray.init("local", num_cpus=cpus, include_dashboard=False, **quiet)
+
+
+class _RemoteWorker:
+    """Loads its model at the first call, so that a failure is that call's, and is not retried."""
+
+    def __init__(self, request: RunRequest) -> None:
+        self._request = request
+        self._worker: Any = None
+
+    def call(self, expected: Record | None, method: str, *arguments: Any) -> Any:
+        if self._worker is None:
+            from pydecode.evaluate._worker import Worker
+
+            self._worker = Worker(self._request)
+            self._settings, _ = self._worker.describe()
+        if expected is not None and (changes := differences(expected, self._settings)):
+            raise ValueError(f"the workers loaded different models: {changes}.")
+        return getattr(self._worker, method)(*arguments)
+
+
+class Pool:
+    """Does what one `Worker` does. Ray restarts a worker that dies, and runs its batch again."""
+
+    def __init__(self, request: RunRequest, count: int | None) -> None:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        gpus = int(str(request.loading.get("device")).startswith("cuda"))
+        if count is None:
+            places = (node.get("GPU", 0) if gpus else "CPU" in node for node in nodes)
+            count = max(1, int(sum(places)))
+        cpus = 1 if gpus else _cpus_each([int(node.get("CPU", 0)) for node in nodes], count)
+        remote: Any = ray.remote(_RemoteWorker)
+        actor = remote.options(
+            num_cpus=cpus, num_gpus=gpus, max_restarts=_RETRIES, max_task_retries=_RETRIES
+        )
+        stored = ray.put(request)
+        self._actors = [actor.remote(stored) for _ in range(count)]
+        self._expected: Record | None = None
+        self._idle = list(self._actors)
+        self._busy: dict[Any, tuple[Any, str]] = {}
+        while self._idle:
+            self._submit("describe")
+
+    def close(self) -> None:
+        """Stop the workers."""
+        for actor in self._actors:
+            ray.kill(actor)
+
+    def describe(self) -> tuple[Record, Record]:
+        """Return what the first worker to load its model says."""
+        _, (settings, environment) = self._next()
+        self._expected = settings
+        return settings, environment | {"ray": ray.__version__}
+
+    def run(self, windows: Iterator[list[Task]], seed: int) -> Iterator[list[Record]]:
+        """Yield the records of all tasks, a batch at a time, as they are finished."""
+        batches: collections.deque[Any] = collections.deque()
+        while True:
+            while self._idle and batches:
+                self._submit("generate", batches.popleft(), seed)
+            if self._idle and (tasks := next(windows, None)) is not None:
+                self._submit("plan", tasks)
+                continue
+            # A worker that still waits for its place in the cluster must not hold up the end.
+            if self._idle and all(method == "describe" for _, method in self._busy.values()):
+                return
+            method, result = self._next()
+            if method == "plan":
+                batches.extend(result)
+            elif method == "generate":
+                yield result
+
+    def _submit(self, method: str, *arguments: Any) -> None:
+        actor = self._idle.pop()
+        self._busy[actor.call.remote(self._expected, method, *arguments)] = actor, method
+
+    def _next(self) -> tuple[str, Any]:
+        [ready], _ = ray.wait(list(self._busy))
+        actor, method = self._busy.pop(ready)
+        try:
+            result = ray.get(ready)
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from error
+        except ray.exceptions.RayError as error:
+            raise ConnectionError(
+                f"a worker was lost, and {_RETRIES} retries did not bring it back. If memory is "
+                f"short, lower the batch size. The same command resumes. Ray says: {error}"
+            ) from error
+        self._idle.append(actor)
+        return method, result
+
+
+def _cpus_each(nodes: list[int], workers: int) -> int:
+    """Return the most CPUs that each worker can have, with all of them fitting on the nodes."""
+    shares = range(1, max(nodes, default=0) + 1)
+    return max((n for n in shares if sum(cpus // n for cpus in nodes) >= workers), default=1)

@@ -1,0 +1,199 @@
+"""Running many prompts into a file that can be resumed."""
+
+import contextlib
+import copy
+import dataclasses
+import os
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydecode._scalars import integer
+from pydecode.config import SamplingConfig
+from pydecode.evaluate._ledger import Ledger
+from pydecode.evaluate._output import Output
+from pydecode.evaluate._request import LOADING, RunRequest, named_configs
+from pydecode.runtime import info
+
+# Prompts are sorted by length this many batches at a time.
+_WINDOW_BATCHES = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSummary:
+    """How a run went.
+
+    Attributes
+    ----------
+    output : pathlib.Path
+    seed : int
+        The seed that was given, drawn, or read back from the run's record.
+    records : int
+        How many records the output holds.
+    written : int
+        How many of them this call wrote.
+    failed : int
+        How many of them hold an error in place of text.
+    first_error : str or None
+        The id and the message of the first such record.
+    """
+
+    output: Path
+    seed: int
+    records: int
+    written: int
+    failed: int
+    first_error: str | None
+
+
+def run(
+    prompts: str | os.PathLike[str] | Iterable[Any],
+    model: Any,
+    output: str | os.PathLike[str],
+    config: SamplingConfig | Sequence[Any] | Mapping[str, Any] | None = None,
+    *,
+    tokenizer: Any = None,
+    batch_size: int = 32,
+    chat: bool | None = None,
+    system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    logprobs: str = "raw",
+    top_logprobs: int = 0,
+    prompt_format: str | None = None,
+    prompt_field: str | None = None,
+    ray_address: str | None = None,
+    workers: int | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> RunSummary:
+    """Generate from every prompt under every config, and write one JSON line for each sample.
+
+    The same call goes on from where an earlier one was stopped. docs/evaluations.md describes the
+    prompt files and the records.
+
+    Parameters
+    ----------
+    prompts : path, or an iterable
+        A JSONL, CSV or text file; or texts, conversations, or dicts like the lines of a JSONL file.
+    model : str, path or transformers.PreTrainedModel
+        A Hub name, a folder, or a loaded model, which needs `tokenizer`.
+    output : path
+        The records. The run's own record goes beside it, with ``.run.json`` added to the name.
+    config : SamplingConfig, or a list or a dict by name of several, optional
+        By default the model's own settings. One of several may also be a dict of `options`.
+    tokenizer : transformers.PreTrainedTokenizerBase, optional
+    batch_size : int
+        The most rows that run at once. Each sample or beam is a row.
+    chat : bool, optional
+        Send each text as a user's message. By default, if the model has a chat template.
+    system : str, optional
+        A system message for the conversations that have none.
+    chat_template_kwargs : dict, optional
+        Passed to ``apply_chat_template``.
+    logprobs : {"raw", "processed"}
+        Record the model's own logprobs, or those of the distribution drawn from.
+    top_logprobs : int
+        Also record this many of the best tokens at each step.
+    prompt_format : {"jsonl", "csv", "text"}, optional
+        By default the file's name says which.
+    prompt_field : str, optional
+        The key or column of the prompts, if it is not ``prompt``, ``messages`` or ``text``.
+    ray_address : str, optional
+        Run on this Ray cluster. ``"local"`` starts one on this machine.
+    workers : int, optional
+        How many copies of the model Ray runs.
+    progress : bool, optional
+        Show a progress bar. By default, in a terminal or a notebook.
+    **options
+        Any setting; ``max_new_tokens``, ``num_return_sequences``, ``stop``, ``seed``,
+        ``do_sample`` and the options of beam search and thinking, as in `pydecode.hf.complete`;
+        and for loading, ``revision``, ``device``, ``dtype`` and ``trust_remote_code``. They
+        override each config, and a prompt's own settings override them.
+
+    Returns
+    -------
+    RunSummary
+        A prompt that fails raises nothing: see its `failed`.
+
+    Examples
+    --------
+    >>> import json, tempfile, pydecode
+    >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+    >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     summary = pydecode.evaluate.run(
+    ...         ["1, 2, 3, 4,"], model, f"{folder}/out.jsonl", tokenizer=tokenizer, stop=" 7"
+    ...     )
+    ...     json.loads(summary.output.read_text())["text"]
+    ' 5, 6,'
+    """
+    loading = {name: value for name in LOADING if (value := options.pop(name, None)) is not None}
+    request = RunRequest(
+        model=model,
+        tokenizer=tokenizer,
+        loading=loading,
+        configs=named_configs(config, options),
+        chat=chat,
+        system=system,
+        chat_template_kwargs=dict(chat_template_kwargs or {}),
+        logprobs=logprobs,
+        top_logprobs=top_logprobs,
+        batch_size=batch_size,
+    )
+    if workers is not None:
+        workers = integer("workers", workers, 1, 2**16)
+        if ray_address is None:
+            raise ValueError("workers needs ray_address too. For this machine, pass 'local'.")
+    with contextlib.ExitStack() as stack:
+        ledger = stack.enter_context(contextlib.closing(Ledger()))
+        ledger.load(prompts, prompt_format, prompt_field)
+        file = stack.enter_context(contextlib.closing(Output(Path(output), ledger)))
+        file.read()
+        seed = _seed(request, file)
+        before = file.records
+
+        from pydecode.hf import _loading
+
+        if progress is False and isinstance(request.model, str):
+            _loading.silence_progress_bars()
+        if ray_address is None:
+            from pydecode.evaluate._worker import Worker
+
+            runner: Any = Worker(request)
+        else:
+            from pydecode.evaluate._ray import cluster
+
+            runner = stack.enter_context(cluster(request, ray_address, workers))
+        _write_records(runner, ledger, file, seed, request.batch_size, progress)
+    written = file.records - before
+    return RunSummary(Path(output), seed, file.records, written, file.failed, file.first_error)
+
+
+def _seed(request: RunRequest, file: Output) -> int:
+    """Return the seed of the configs that have none of their own."""
+    first, *others = (options.get("seed") for options in request.configs.values())
+    if first is not None and all(seed == first for seed in others):
+        return int(first)
+    return secrets.randbits(32) if file.earlier is None else int(file.earlier["seed"])
+
+
+def _write_records(
+    runner: Any, ledger: Ledger, file: Output, seed: int, batch_size: int, progress: bool | None
+) -> None:
+    from tqdm.auto import tqdm
+
+    settings, environment = runner.describe()
+    settings = copy.deepcopy(settings)
+    for stored in settings["configs"].values():
+        if stored.get("seed") == seed:
+            del stored["seed"]
+    file.begin({"seed": seed, "stream_version": info()["stream_version"], **settings}, environment)
+    samples = {name: stored["num_return_sequences"] for name, stored in settings["configs"].items()}
+    windows = ledger.pending(samples, batch_size * _WINDOW_BATCHES)
+    hidden = None if progress is None else not progress
+    total = ledger.total(samples)
+    with tqdm(total=total, initial=file.records, unit="record", disable=hidden) as bar:
+        for records in runner.run(windows, seed):
+            bar.update(file.write(records))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pydecode import _core
 from pydecode._scalars import show
 
 Array = NDArray[Any]
@@ -62,6 +63,11 @@ def read_logits(logits: Any, name: str = "logits") -> Array:
         if is_tensor(logits) or not hasattr(logits, "__dlpack__") or not find_spec("torch"):
             raise
         return read_logits(import_module("torch").from_dlpack(logits), name)
+    if array.ndim and array.shape[-1] > _core.MAX_VOCAB:  # before any copy
+        raise ValueError(
+            f"the last axis of {name} is the vocabulary, which can hold at most "
+            f"{_core.MAX_VOCAB} tokens, got {array.shape[-1]}."
+        )
     if array.dtype not in NATIVE_FLOATS:
         if array.dtype.name == "bfloat16":
             array = array.view(np.uint16, _Bfloat16)
@@ -122,14 +128,20 @@ def read_mask(mask: Any, shape: tuple[int, ...]) -> Array | None:
     )
 
 
-def read_integers(name: str, value: Any) -> Array:
-    """Return an array or nested list of integers as int64."""
+def view_integers(name: str, value: Any) -> Array:
+    """Return an array or nested list of integers as an array, of whatever integer type it has."""
     array = to_numpy(name, value)
     if array.dtype.kind == "O" and all(type(item) is int for item in array.flat):
         raise ValueError(f"{name} holds an integer that is far too large.")
     if array.size and array.dtype.kind not in "iu":
         hint = " Encode text with the tokenizer first." if array.dtype.kind in "US" else ""
         raise TypeError(f"{name} must hold integers, got {show(value)}.{hint}")
+    return array
+
+
+def read_integers(name: str, value: Any) -> Array:
+    """Return an array or nested list of integers as int64."""
+    array = view_integers(name, value)
     if array.dtype.kind == "u" and array.size and array.max() >= 2**63:
         raise ValueError(f"{name} holds {array.max()}, which is far too large.")
     return array.astype(np.int64, copy=False)

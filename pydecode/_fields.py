@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sized
 from typing import Any, NoReturn
 
 import numpy as np
@@ -152,6 +152,8 @@ def _listed(name: str, value: Any, what: str) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         hint = " Encode text with the tokenizer first." if isinstance(value, str) else ""
         raise TypeError(f"{name} must be {what}, got {show(value)}.{hint}")
+    if isinstance(value, Sized) and len(value) > _core.MAX_VOCAB:
+        raise ValueError(f"{name} can hold at most {_core.MAX_VOCAB} items, got {len(value)}.")
     return list(value)
 
 

@@ -42,7 +42,7 @@ class SamplingSearch:
         logprobs: str | None,
         top_logprobs: int,
     ) -> None:
-        samples = integer("num_return_sequences", num_return_sequences, 1, 2**24)
+        samples = integer("num_return_sequences", num_return_sequences, 1, 2**16)
         self._prompts = prompts
         self._limits = max_new_tokens
         self._eos = [set(as_ids(config.eos_token_id)) for config in configs]

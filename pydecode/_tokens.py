@@ -1,12 +1,13 @@
 """Rows of token ids, as users pass them."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from pydecode import _core
-from pydecode._arrays import Array, read_integers
+from pydecode._arrays import Array, view_integers
 from pydecode._scalars import show
 
 
@@ -15,7 +16,7 @@ def token_rows(name: str, value: Any) -> list[Array]:
     if value is None:
         return []
     if hasattr(value, "shape") and getattr(value, "dtype", None) != np.dtype(object):
-        array = read_integers(name, value)
+        array = view_integers(name, value)
         if array.ndim == 0:
             raise TypeError(f"{name} must be a list of token ids, got {show(array.tolist())}.")
         if array.shape == (0,):
@@ -31,7 +32,7 @@ def token_rows(name: str, value: Any) -> list[Array]:
             items = [items]
         for item in items:
             _check_length(name, len(item) if isinstance(item, range) else 0)
-        rows = [read_integers(name, item) for item in items]
+        rows = [view_integers(name, item) for item in items]
     if any(row.ndim == 0 for row in rows):
         raise TypeError(f"{name} mixes single ids with lists. Pass one list of ids for each row.")
     nested = (token_rows(name, row) if row.ndim > 1 else [_clean(name, row)] for row in rows)
@@ -47,18 +48,21 @@ def is_scalar(value: Any) -> bool:
 
 def _clean(name: str, row: Array) -> Array:
     if row.size == 0:
-        return row
+        return np.empty(0, np.int64)
+    if row.size > _core.MAX_HISTORY:  # counted in pieces, to refuse it without a copy
+        pieces = np.array_split(row, row.size // _core.MAX_HISTORY + 1)
+        for length in itertools.accumulate(np.count_nonzero(piece >= 0) for piece in pieces):
+            _check_length(name, length)
     if row.min() < 0:
         row = row[row >= 0]
-    _check_length(name, row.size)
     if row.size and row.max() >= _core.MAX_VOCAB:
         raise ValueError(
             f"token id {row.max()} in {name} is outside the vocabulary, which can hold at most "
             f"{_core.MAX_VOCAB} tokens."
         )
-    return row
+    return row.astype(np.int64, copy=False)
 
 
 def _check_length(name: str, length: int) -> None:
     if length > _core.MAX_HISTORY:
-        raise ValueError(f"a row of {name} has {length} tokens; the most is {_core.MAX_HISTORY}.")
+        raise ValueError(f"a row of {name} is too long: the most is {_core.MAX_HISTORY} tokens.")

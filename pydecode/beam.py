@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pydecode._arrays import Array, like
+from pydecode._arrays import Array, like, read_logits
 from pydecode._beam_options import BeamOptions
 from pydecode._beam_tree import BeamTree, Finished
 from pydecode._config_files import damaged, without_version
@@ -117,7 +117,7 @@ class BeamSearch:
             raise ValueError("beam search reports top_logprobs only with logprobs='raw'.")
         check_callable("stop_fn", stop_fn)
         self._stop_fn = stop_fn
-        self._tops: list[tuple[list[Any], list[Any]]] = []  # for each step, of each row
+        self._tops: list[list[dict[int, float]]] = []  # for each step, of each row
         self._lock = threading.RLock()
         plan = RowPlan(
             config,
@@ -147,16 +147,16 @@ class BeamSearch:
             if self.done:
                 raise ValueError("the search is done and takes no more steps. Call results().")
             stops = None if self._stop_fn is None else self._stops
-            if self._reporting.top:
-                rows = logits.detach() if hasattr(logits, "detach") else logits
-                shape = self._tree.rows, self._reporting.top
-                best = best_logprobs(rows, self._reporting.top)
+            tops = self._best_of(logits) if self._reporting.top else None
             tokens, parents = self._tree.step(logits, mask, stops)
-            if self._reporting.top:
-                self._tops.append(
-                    (best[0].reshape(shape).tolist(), best[1].reshape(shape).tolist())
-                )
+            if tops is not None:
+                self._tops.append(tops)
             return like(logits, tokens), like(logits, parents)
+
+    def _best_of(self, logits: Any) -> list[dict[int, float]]:
+        top = self._reporting.top
+        best = (part.reshape(-1, top).tolist() for part in best_logprobs(read_logits(logits), top))
+        return [dict(zip(*row, strict=True)) for row in zip(*best, strict=True)]
 
     def _stops(self, rows: Array, tokens: Array) -> list[bool]:
         assert self._stop_fn is not None
@@ -202,10 +202,7 @@ class BeamSearch:
 
     def _generation(self, finished: Finished) -> Generation:
         nodes = finished.nodes
-        tops = [
-            dict(zip(tokens[row], logprobs[row], strict=True))
-            for row, (tokens, logprobs) in zip(nodes["row"].tolist(), self._tops, strict=False)
-        ]
+        tops = [dict(step[row]) for step, row in zip(self._tops, nodes["row"], strict=False)]
         logprobs = nodes[self._reporting.kind or "raw"].tolist()
         return self._reporting.generation(
             nodes["token"].tolist(), finished.reason, logprobs, tops, finished.score
@@ -229,7 +226,9 @@ class BeamSearch:
             self.__dict__.update(
                 _reporting=Reporting.checked(state["logprobs"], state["top_logprobs"]),
                 _stop_fn=state["stop_fn"],
-                _tops=list(state["tops"]),
+                _tops=[[dict(row) for row in step] for step in state["tops"]],
                 _lock=threading.RLock(),
                 _tree=BeamTree.from_state(state),
             )
+            if len(self._tops) != (state["steps"] if self._reporting.top else 0):
+                raise ValueError("its top logprobs do not fit its steps")

@@ -268,7 +268,8 @@ class SamplingConfig:
         return f"SamplingConfig({', '.join(f'{k}={v!r}' for k, v in self._changed.items())})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **self._changed}
+        plain = {k: dict(v) if isinstance(v, dict) else v for k, v in self._changed.items()}
+        return {"format_version": FORMAT_VERSION, **plain}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         settings = _config_files.without_version(state, FORMAT_VERSION, "this SamplingConfig")

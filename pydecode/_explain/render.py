@@ -14,7 +14,8 @@ _STYLES = {
     "removed": "opacity:0.65;font-style:italic;",
     "drawn": "font-weight:bold;",
 }
-_BAR = "background:linear-gradient(to right,rgba(42,120,214,0.4) {0:.1%},transparent {0:.1%});"
+# In pixels, so that all columns have one scale.
+_BAR = "min-width:80px;background:linear-gradient(to right,#2a78d666 {0:.1f}px,transparent 0);"
 
 
 def as_text(blocks: Iterable[Table | str]) -> str:
@@ -65,7 +66,7 @@ def _html(table: Table) -> str:
 
 def _cell(tag: str, cell: Cell, side: str) -> str:
     style = f"text-align:{'left' if side == '<' else 'right'};padding:2px 10px;white-space:pre;"
-    style += _STYLES[cell.style] + (_BAR.format(cell.bar) if cell.bar else "")
+    style += _STYLES[cell.style] + (_BAR.format(100 * cell.bar) if cell.bar else "")
     return f'<{tag} style="{style}">{_safe(cell.text)}</{tag}>'
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from pydecode._explain.wording import describe, percent, quoted
+from pydecode._explain.wording import describe, percent, quoted, shortened
 
 if TYPE_CHECKING:
     from pydecode._explain.results import Candidate, Explanation
@@ -50,8 +50,11 @@ def tokens(explanation: Explanation) -> Table:
 
 def side_by_side(explanations: Sequence[Explanation], listed: Sequence[Candidate]) -> list[Table]:
     """List every config's stages, then the tokens with one column for each config."""
-    # Settings are too wide for a heading, so a config without a name of its own gets a number.
-    names = [each._given_name or f"config {place}" for place, each in enumerate(explanations, 1)]
+    # Many settings are too wide for a heading, so such a config gets a number.
+    names = [
+        each.name if each._given_name or len(each.name) <= 24 else f"config {place}"
+        for place, each in enumerate(explanations, 1)
+    ]
     rows = [[Cell(""), *_stage_cells(explanations[0].stages[0])]]
     for name, each in zip(names, explanations, strict=True):
         for place, stage in enumerate(each.stages[1:] or each.stages):
@@ -86,7 +89,7 @@ def _stage_cells(stage: Stage) -> list[Cell]:
 
 
 def _token_cells(token: Candidate) -> list[Cell]:
-    text = Cell(quoted(token.id, token.text), style="code")
+    text = Cell(shortened(quoted(token.id, token.text), 40), style="code")
     return [text, Cell(str(token.id)), Cell(f"{token.rank:,}"), _probability(token.before)]
 
 

@@ -1,0 +1,246 @@
+"""``pydecode explain``."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import io
+import secrets
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from pydecode._explain import Comparison, Explanation, explain
+from pydecode._explain.replay import Position, walk_to
+from pydecode._explain.vocabulary import Vocabulary
+from pydecode._explain.wording import describe, quoted, shortened
+from pydecode._fields import specs
+from pydecode.cli import _config_flags, _generate, _model_flags, _setting_flags
+from pydecode.cli._parser import UsageError
+from pydecode.cli._setting_flags import flag
+from pydecode.config import SamplingConfig
+
+HELP = "Show what each setting does to one step, of a prompt or of a saved record."
+_RECORD_ONLY = ("id", "sample", "config_name")
+_PROMPT_ONLY = (
+    *("chat", "system", "chat_template_kwargs", "seed", "do_sample", "max_new_tokens"),
+    *("stop", "config", "preset", "dialect", *_generate._THINKING_MARKERS),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    _model_flags.add_arguments(parser)
+    parser._option_string_actions["--model"].required = False  # a record names its own
+    where = parser.add_argument_group("which step")
+    source = where.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", metavar="TEXT", help="a text to continue; - reads stdin")
+    source.add_argument("--record", metavar="FILE", help="the output of pydecode run")
+    where.add_argument(
+        "--step", type=_index, default=0, metavar="K", help="the step after K tokens (default: 0)"
+    )
+    where.add_argument("--id", help="the record's id")
+    where.add_argument("--sample", type=_index, metavar="N", help="its sample (default: 0)")
+    where.add_argument("--config-name", metavar="NAME", help="its config, if the run has several")
+
+    shown = parser.add_argument_group("what to show")
+    shown.add_argument(
+        "--top", type=_index, default=10, metavar="N", help="list the best N tokens (default: 10)"
+    )
+    for name, kind, metavar, what in (
+        ("--token", str, "TEXT", "list this token too"),
+        ("--token-id", _index, "ID", "list the token with this id too"),
+        ("--compare", _changes, "JSON", """a column with changed settings, like '{"top_p": 1}'"""),
+    ):
+        shown.add_argument(
+            name, action="append", type=kind, metavar=metavar, help=f"{what}; may repeat"
+        )
+    shown.add_argument("--plot", type=_output, metavar="FILE", help="save a PNG, SVG or PDF chart")
+    shown.add_argument("--html", type=_output, metavar="FILE", help="save the tables as HTML")
+
+    prompt = parser.add_argument_group("with --prompt")
+    _generate.add_chat_arguments(prompt)
+    _generate.add_call_arguments(prompt)
+    _config_flags.add_arguments(prompt)
+    _setting_flags.add_arguments(parser)
+    # A settings file may hold these too. The step is that of the first sample.
+    parser.set_defaults(num_return_sequences=None, num_beams=None)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Check the arguments, take the model to the step, and print what happens there."""
+    settings = _setting_flags.given_settings(arguments)
+    if arguments.plot is not None:
+        from pydecode._explain import plot
+
+        if arguments.plot.suffix[1:].lower() not in plot.FORMATS:
+            raise UsageError(f"--plot must end in .png, .svg or .pdf, got {arguments.plot}.")
+    find = _of_prompt if arguments.record is None else _of_record
+    position, tokenizer, recorded = find(arguments, settings)
+
+    tokens = [*(arguments.token or ()), *(arguments.token_id or ()), *recorded]
+    options = {"tokenizer": tokenizer, "top": arguments.top, "tokens": tokens}
+    result: Explanation | Comparison
+    if arguments.compare:
+        result = explain(position.logits, _columns(position, arguments, tokenizer), **options)
+    else:
+        result = explain(position.logits, position.sampler, **options)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # its encoding may lack a character
+    so_far = tokenizer.decode(position.sampler.generated[0].tolist())
+    after = f", after {shortened(so_far, 200)!r}" if arguments.step else ""
+    print(f"step {arguments.step}, seed {position.sampler.seed}{after}\n\n{result}")
+    drawn = (result[0] if isinstance(result, Comparison) else result).drawn
+    for token in recorded:
+        print(f"\n{_verdict(token, drawn, Vocabulary(tokenizer, position.logits.shape[-1]))}")
+    if arguments.html is not None:
+        arguments.html.write_text(f"<!DOCTYPE html>\n{result.to_html()}\n", encoding="ascii")
+    if arguments.plot is not None:
+        plot.save(result, arguments.plot)
+
+
+def _of_prompt(
+    arguments: argparse.Namespace, settings: dict[str, Any]
+) -> tuple[Position, Any, list[int]]:
+    """Take the steps that ``pydecode generate`` takes with these flags."""
+    _refuse(arguments, _RECORD_ONLY, "needs --record.")
+    if arguments.model is None:
+        raise UsageError("--prompt needs --model.")
+    config = _config_flags.load(arguments, settings)
+    if (arguments.num_beams or 1) > 1:
+        raise UsageError("--config asks for beam search, which draws no token to explain.")
+    _generate._refuse_conflicts(arguments, settings)
+    text = _generate._read_prompt(arguments.prompt)
+    model, tokenizer = _model_flags.load(arguments)
+
+    from pydecode.hf._request import Request
+
+    given = ("seed", "do_sample", *_generate._THINKING_MARKERS)
+    request = Request(
+        model,
+        tokenizer,
+        [_generate._as_prompt(text, arguments, tokenizer)],
+        config,
+        max_new_tokens=arguments.max_new_tokens,
+        stop=arguments.stop,
+        chat=False,
+        chat_template_kwargs=arguments.chat_template_kwargs,
+        skip_special_tokens=True,
+        options={name: getattr(arguments, name) for name in given} | settings | {"num_beams": 1},
+    )
+    left = {name: value for name, value in settings.items() if name in request.options}
+    greedy = {"temperature": 0} if arguments.do_sample is False else {}
+    position = walk_to(
+        arguments.step,
+        request.model,
+        request.prompts[0],
+        request.config.replace(**left | greedy),
+        seed=secrets.randbits(32) if arguments.seed is None else arguments.seed,
+        max_new_tokens=arguments.max_new_tokens or request.options["max_new_tokens"][0],
+        stop_fn=request.options.get("stop_fn"),
+    )
+    return position, tokenizer, []
+
+
+def _of_record(
+    arguments: argparse.Namespace, settings: dict[str, Any]
+) -> tuple[Position, Any, list[int]]:
+    """Follow a record's tokens, and also return the one that it has at the step."""
+    from pydecode.evaluate._records import replay
+
+    _refuse(arguments, _PROMPT_ONLY, "is for --prompt: a record has its own.")
+    for name in settings:
+        raise UsageError(f"{flag(name)}: a record has its own settings. Try others with --compare.")
+    if arguments.id is None:
+        raise UsageError("--record needs --id, the id of the prompt to explain.")
+    record = replay(arguments.record, arguments.id, arguments.sample or 0, arguments.config_name)
+    if record.num_beams > 1:
+        raise ValueError("this record is from beam search, which draws no token to explain.")
+    if arguments.step >= len(record.generated):
+        raise ValueError(
+            f"there is no step {arguments.step}: the record has {len(record.generated)} tokens, "
+            "and steps count from 0."
+        )
+    if arguments.model is None:
+        arguments.model, arguments.revision = record.model, arguments.revision or record.revision
+    if arguments.dtype == "auto":
+        arguments.dtype = record.dtype
+    model, tokenizer = _model_flags.load(arguments)
+
+    from pydecode.hf import Model
+
+    position = walk_to(
+        arguments.step,
+        Model(model),
+        record.prompt_ids,
+        record.config,
+        seed=record.seed,
+        max_new_tokens=record.max_new_tokens,
+        stream=record.stream,
+        recorded=record.generated,
+    )
+    if position.strayed is not None:
+        warnings.warn(
+            f"step {position.strayed} did not draw the recorded token, so the state of mirostat or "
+            "adaptive-p is no longer the run's.",
+            stacklevel=1,
+        )
+    return position, tokenizer, [record.generated[arguments.step]]
+
+
+def _columns(position: Position, arguments: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
+    """Return the sampler, and a copy of it for each ``--compare``."""
+    from pydecode.hf import resolve_breakers
+    from pydecode.hf._thinking import with_markers
+
+    columns = {"as given" if arguments.record is None else "recorded": position.sampler}
+    for changes in arguments.compare:
+        sampler = copy.copy(position.sampler)
+        config = with_markers(sampler._config.replace(**changes), tokenizer, {})
+        config = resolve_breakers(config, tokenizer, vocab_size=position.logits.shape[-1])
+        sampler.update(**{name: getattr(config, name) for name in specs(SamplingConfig)})
+        name = describe("", changes)
+        columns[f"{name} ({len(columns)})" if name in columns else name] = sampler
+    return columns
+
+
+def _verdict(recorded: int, drawn: int | None, vocabulary: Vocabulary) -> str:
+    text = quoted(recorded, vocabulary.text(recorded))
+    if drawn == recorded:
+        return f"This step draws the recorded token, {text}."
+    return (
+        f"This step does not draw the recorded token, {text}. The logits differ from the run's: "
+        "the weights, the dtype, the device and the batch size can each change them."
+    )
+
+
+def _refuse(arguments: argparse.Namespace, names: tuple[str, ...], why: str) -> None:
+    for name in names:
+        if getattr(arguments, name) is not None:
+            raise UsageError(f"{flag(name)} {why}")
+
+
+def _index(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, 0 or more, got {text!r}")
+    return int(text)
+
+
+def _changes(text: str) -> dict[str, Any]:
+    changes = _generate._json_object(text)
+    if not changes:
+        raise argparse.ArgumentTypeError("must change a setting")
+    try:
+        SamplingConfig(**changes)
+    except (TypeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return changes
+
+
+def _output(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"must be a file in a folder that exists, got {text!r}")
+    return path

@@ -47,10 +47,12 @@ class Extras:
         self.length_norm = given.get("length_norm", "power")
         self.config = given.get("config")
         self.keywords = {name: kwargs.pop(name) for name in free if self._is_own(name, kwargs)}
-        # Plain temperature 0 is greedy decoding, but with other stages it is one of them.
-        is_zero = "temperature" in free and kwargs.get("temperature") == 0
-        if is_zero and any(FIELDS[name].stage for name in self.keywords):
-            self.keywords["temperature"] = kwargs.pop("temperature")
+        if any(FIELDS[name].stage for name in self.keywords):
+            # These two can stay outside the core's stages, and would then lose their turn.
+            if "temperature" in free and kwargs.get("temperature") == 0:
+                self.keywords["temperature"] = kwargs.pop("temperature")
+            if kwargs.get("top_h") is not None:
+                self.keywords["top_h"] = kwargs.pop("top_h")
         self._settings = RowSettings(self.config, self.keywords)
         self.asked = [*given, *(name for name, v in self.keywords.items() if v is not None)]
 
@@ -91,11 +93,11 @@ class Extras:
             names |= {name for name, spec in FIELDS.items() if spec.stage}
         return frozenset(names.union(self.keywords).difference(_SPECIAL_IDS))
 
-    def settings(self, prompts: int, tokenizer: Any) -> dict[str, PerPrompt]:
+    def settings(self, prompts: int, tokenizer: Any, vocab: int) -> dict[str, PerPrompt]:
         """Return the settings that are switched on for some prompt."""
         configs = self._settings.configs(prompts)
         if tokenizer is not None and "dry_sequence_breakers" in self.names:
-            configs = [resolve(config, tokenizer) for config in configs]
+            configs = [resolve(config, tokenizer, vocab_size=vocab) for config in configs]
         if len(configs) == 1:
             configs *= prompts
         on = {name for config in configs for name in config._changed} | set(self.keywords)

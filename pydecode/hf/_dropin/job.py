@@ -63,7 +63,6 @@ class Job:
         self.stopping = Stopping(stopping_criteria, self.prompts, request.extras.limits)
         self.record = Record(config, model_kwargs.get("encoder_outputs") if encodes else None)
         self.batch = Batch(request.model, config, model_kwargs, request.unrepeated, copies)
-        self._own = request.extras.settings(self.prompts.count, request.tokenizer)
         self._rows = self._plan_rows()
 
     def _plan_rows(self) -> Rows:
@@ -93,7 +92,9 @@ class Job:
             beams=self.config.num_beams > 1,
             penalize_padding=request.extras.penalize_padding,
         )
-        own: dict[str, Any] = dict(self._own)
+        own: dict[str, Any] = dict(
+            request.extras.settings(self.prompts.count, request.tokenizer, vocab)
+        )
         if "top_k" in own and request.extras.config is None:
             own.setdefault("top_k_ties", "keep")
         return build_chain(self._processors, request.user_processors, own, context, self._rows)

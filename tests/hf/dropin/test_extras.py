@@ -153,6 +153,11 @@ def test_own_stages_come_before_a_watermark(model):
         ours(model, mirostat=2, **options)
 
 
+def test_top_h_keeps_its_turn_among_own_stages_in_beam_sampling(model):
+    options = {"num_beams": 2, "temperature": [3.0] * 3, "top_k": 0, **SAMPLE, **WITH_SCORES}
+    assert_same(ours(model, top_h=0.5, **options), ours(model, top_h=[0.5] * 3, **options))
+
+
 def test_a_function_in_order_is_a_stage(model):
     options = {"order": [lambda ids, values: np.where(ids % 2, values, -np.inf)], "top_k": 0}
     assert (ours(model, **options, **SAMPLE)[:, 6:] % 2).all()
@@ -160,7 +165,9 @@ def test_a_function_in_order_is_a_stage(model):
 
 def test_dry_breakers_may_be_strings_when_there_is_a_tokenizer(model):
     options = {"dry_multiplier": 9.0, "dry_allowed_length": 1, "logit_bias": {4: 9.0}}
-    as_text = ours(model, dry_sequence_breakers=["a"], tokenizer=tiny_tokenizer(), **options)
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["aa"])  # which has no logit
+    as_text = ours(model, dry_sequence_breakers=["a"], tokenizer=tokenizer, **options)
     assert_same(as_text, ours(model, dry_sequence_breakers=[[4]], **options))
     assert differ(as_text, ours(model, **options))
 

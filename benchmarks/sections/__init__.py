@@ -8,20 +8,26 @@ from benchmarks.sections import (
     beam,
     dtypes,
     end_to_end,
+    evaluation,
+    head,
     log_softmax,
     overhead,
     sampling,
     stages,
     threads,
+    worst_cases,
 )
 
 SECTIONS = {
     "sampling": sampling,
     "stages": stages,
+    "worst_cases": worst_cases,
     "dtypes": dtypes,
     "log_softmax": log_softmax,
+    "head": head,
     "beam": beam,
     "threads": threads,
     "overhead": overhead,
     "end_to_end": end_to_end,
+    "evaluation": evaluation,
 }

@@ -3,4 +3,4 @@
 from pydecode.evaluate.running import RunSummary, run
 from pydecode.evaluate.scoring import Score, score
 
-__all__ = ["Score", "score", "RunSummary", "run"]
+__all__ = ["RunSummary", "Score", "run", "score"]

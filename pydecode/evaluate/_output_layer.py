@@ -77,13 +77,13 @@ class OutputLayer:
             logprobs = head_logprobs(hidden, weight, tokens, bias=self._head.bias)
             return logprobs, self._are_greedy(hidden, tokens, logprobs, lengths)
         logprobs, best = self._through_logits(hidden, tokens)
-        return logprobs, [bool(part.all()) for part in best.split(lengths)]
+        return logprobs, [bool(part.all()) for part in torch.split(best, lengths)]
 
     def _are_greedy(
         self, hidden: torch.Tensor, tokens: torch.Tensor, logprobs: torch.Tensor, lengths: list[int]
     ) -> list[bool]:
         """Settle what logprobs alone cannot, from the logits of as few rows as will do."""
-        spans = torch.arange(len(tokens)).split(lengths)
+        spans = torch.split(torch.arange(len(tokens)), lengths)
         best = logprobs > _SURELY_BEST
         # The best token is at least as likely as the mean, so one below that rules a text out.
         possible = logprobs > math.log(0.99 / self._head.out_features)
@@ -109,7 +109,7 @@ class OutputLayer:
         self, hidden: torch.Tensor, tokens: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         rows = max(LOGITS_AT_ONCE // self._head.out_features, 1)
-        pieces = zip(hidden.split(rows), tokens.split(rows), strict=True)
+        pieces = zip(torch.split(hidden, rows), torch.split(tokens, rows), strict=True)
         results = [from_logits(self._logits(states), ids) for states, ids in pieces]
         logprobs, best = map(torch.cat, zip(*results, strict=True))
         return logprobs, best

@@ -56,7 +56,7 @@ class Scorer:
             wanted = [(place, pairs[index].tokens) for place, index in members]
             with torch.no_grad():
                 logprobs, greedy = self._run(rows, wanted)
-            parts = logprobs.split([len(tokens) for _, tokens in wanted])
+            parts = torch.split(logprobs, [len(tokens) for _, tokens in wanted])
             for (_, index), part, is_greedy in zip(members, parts, greedy, strict=True):
                 yield index, part.tolist(), is_greedy
 
@@ -87,7 +87,8 @@ class Scorer:
             source, mask = _pad(architecture, [list(row.source) for row in rows], left=False)
             inputs = {"input_ids": source, "attention_mask": mask, "decoder_input_ids": ids}
         # Columns count from the right, because prompt tuning puts positions of its own in front.
-        places, columns = [], []
+        places: list[int] = []
+        columns: list[int] = []
         for place, tokens in wanted:
             end = len(rows[place].ids) - ids.shape[1]
             places += [place] * len(tokens)
@@ -103,7 +104,7 @@ class Scorer:
             keep["logits_to_keep"] = -min(columns)
         logits = architecture.model(**inputs, **keep, use_cache=False, return_dict=True).logits
         logprobs, greedy = [], []
-        for (place, _), part in zip(wanted, targets.split(lengths), strict=True):
+        for (place, _), part in zip(wanted, torch.split(targets, lengths), strict=True):
             end = logits.shape[1] - ids.shape[1] + len(rows[place].ids)
             values, best = from_logits(logits[place, end - len(part) : end], part)
             logprobs.append(values)

@@ -1,0 +1,250 @@
+"""The harness gets the same answers from the pydecode model as from its own hf model."""
+
+import functools
+import importlib
+import json
+import sys
+import tomllib
+from contextlib import nullcontext
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("lm_eval")
+
+import lm_eval
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.api.registry import get_model
+from lm_eval.models.huggingface import HFLM
+
+from pydecode.cli import main
+from pydecode.evaluate.harness import PydecodeLM
+from tests.hf import vocabularies
+from tests.hf.tiny import tiny_model
+
+DOCUMENTS = [
+    ("1, 2, 3, 4,", [" 5", " 9", " 6, 7"], 0),
+    ("The capital of France is", [" a fish", " Paris", " Rome"], 1),
+    ("Monday, Tuesday, Wednesday,", [" Thursday", " June", " never again"], 0),
+    ("She opened the door and", [" seven", " purple the of", " walked into the room"], 2),
+    ("a b c d e f", [" z", " g"], 1),
+]
+TASKS = {
+    "choose": {
+        "output_type": "multiple_choice",
+        "doc_to_choice": "choices",
+        "doc_to_target": "label",
+        "metrics": ["acc", "acc_norm"],
+    },
+    "likely": {"output_type": "loglikelihood", "metrics": ["perplexity", "acc"]},
+    "rolling": {
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "{{ (text ~ answer ~ '. ') * 4 }}",
+        "metrics": ["bits_per_byte"],
+    },
+    "write": {
+        "output_type": "generate_until",
+        "generation_kwargs": {"until": [",", "."], "max_gen_toks": 6, "do_sample": False},
+        "metrics": ["exact_match"],
+    },
+}
+CONTEXTS = ["Hello", "the cat, the world", "é", "Hello world " * 3, "x"]
+
+
+def write_tasks(folder):
+    data = folder / "documents.jsonl"
+    rows = [
+        {"text": text, "choices": choices, "label": label, "answer": choices[label]}
+        for text, choices, label in DOCUMENTS
+    ]
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for name, fields in TASKS.items():
+        task = {
+            "task": name,
+            "dataset_path": "json",
+            "dataset_kwargs": {"data_files": {"test": str(data)}, "cache_dir": str(folder / "c")},
+            "test_split": "test",
+            "doc_to_text": "text",
+            "doc_to_target": "answer",
+            "target_delimiter": "",
+            **fields,
+        }
+        task["metric_list"] = [{"metric": metric} for metric in task.pop("metrics")]
+        (folder / f"{name}.yaml").write_text(json.dumps(task))
+
+
+def tiny_pair(kind="llama", **options):
+    """Return our model in batches, and the harness's own, a request at a time."""
+    tokenizer = vocabularies.byte_level()
+    model = tiny_model(kind, vocab_size=len(tokenizer))
+    shared = {"tokenizer": tokenizer, "max_length": 48}
+    return PydecodeLM(model, **{"batch_size": 4, **shared, **options}), HFLM(model, **shared)
+
+
+def ask(model, kind, arguments):
+    return getattr(model, kind)([Instance(kind, {}, item, 0) for item in arguments])
+
+
+def generate(model, contexts=CONTEXTS, **options):
+    options = {"until": [], "max_gen_toks": 12, **options}
+    return ask(model, "generate_until", [(context, options) for context in contexts])
+
+
+@pytest.mark.models
+def test_local_tasks_score_the_same_as_with_the_hf_model(tmp_path, monkeypatch):
+    write_tasks(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)  # slow
+    tasks = importlib.import_module("lm_eval.tasks")
+    # Reading the thousands of built-in tasks would take most of the time.
+    manager = tasks.TaskManager(include_path=str(tmp_path), include_defaults=False)
+    ours, theirs = (
+        lm_eval.simple_evaluate(
+            model=name,
+            model_args=f"pretrained=distilbert/distilgpt2,max_length=32{extra}",
+            tasks=list(TASKS),
+            task_manager=manager,
+            device="cpu",
+            batch_size=4,
+            bootstrap_iters=0,
+        )
+        # torch's float32 log-softmax is off by about 3e-5 a token, always the same way.
+        for name, extra in (("pydecode", ""), ("hf", ",softmax_dtype=float64"))
+    )
+    for task in TASKS:
+        for metric in TASKS[task]["metrics"]:
+            found, expected = (run["results"][task][f"{metric},none"] for run in (ours, theirs))
+            assert found == pytest.approx(expected, rel=1e-4)
+        for mine, other in zip(ours["samples"][task], theirs["samples"][task], strict=True):
+            for found, expected in zip(mine["resps"], other["resps"], strict=True):
+                assert found[0] == pytest.approx(expected[0], rel=1e-5, abs=1e-4)
+    assert 0 < ours["results"]["write"]["exact_match,none"] < 1
+    assert 0 < ours["results"]["likely"]["acc,none"] < 1
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "t5"])
+def test_log_likelihoods_agree_also_when_cut_to_max_length(kind):
+    ours, theirs = tiny_pair(kind)
+    pairs = [(context, text) for context in ["", *CONTEXTS] for text in (" cat", "z" * 40)]
+    pairs.append(("abc" * 30, "d"))
+    with pytest.warns(UserWarning, match="max_length=48") if kind != "t5" else nullcontext():
+        found = ask(ours, "loglikelihood", pairs)
+    for answer, expected in zip(found, ask(theirs, "loglikelihood", pairs), strict=True):
+        assert answer == pytest.approx(expected, rel=1e-5)
+    texts = [("abc def " * 30,), ("Hello",)]
+    expected = ask(theirs, "loglikelihood_rolling", texts)
+    assert ask(ours, "loglikelihood_rolling", texts) == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_automatic_batch_size_works():
+    ours, theirs = tiny_pair(batch_size="auto", max_batch_size=2)
+    pairs = [(context, " cat") for context in CONTEXTS]
+    found, expected = (ask(model, "loglikelihood", pairs) for model in (ours, theirs))
+    assert [value for value, _ in found] == pytest.approx([value for value, _ in expected], 1e-5)
+
+
+def test_answers_reach_the_harnesss_cache_one_by_one():
+    ours, _ = tiny_pair()
+    stored = {}
+    ours.cache_hook.add_partial = lambda kind, key, answer: stored.update({key: answer})
+    pairs = [(context, " cat") for context in CONTEXTS]
+    assert dict(zip(pairs, ask(ours, "loglikelihood", pairs), strict=True)) == stored
+
+
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.5}, {"num_beams": 2}], ids=str)
+def test_generation_agrees_with_the_hf_model_run_a_prompt_at_a_time(options):
+    ours, theirs = tiny_pair()
+    assert generate(ours, **options) == generate(theirs, **options)
+    assert "generate" not in vars(ours.model)
+
+
+def test_an_encoder_decoder_model_generates_and_stops_as_under_hf():
+    # The harness's length limit for these models grows with the batch's longest prompt.
+    ours, theirs = tiny_pair("bart", batch_size=1)
+    free = generate(theirs)
+    assert generate(ours) == free
+    until = [free[0][-1]]
+    assert generate(ours, until=until) == generate(theirs, until=until) != free
+
+
+def test_a_row_leaves_the_batch_at_its_stop_string(monkeypatch):
+    def record(ids, *rest):  # a hook on the model would make pydecode keep every row
+        shapes.append(ids.shape)
+        return embed(ids, *rest)
+
+    shapes, embed = [], torch.nn.functional.embedding
+    ours, theirs = tiny_pair(batch_size=8)
+    free = generate(ours)
+    stop = next(character for character in free[0][1:] if character.isalnum())
+    expected = generate(theirs, until=[stop])
+    monkeypatch.setattr(torch.nn.functional, "embedding", record)
+    assert generate(ours, until=[stop]) == expected != free
+    assert shapes[-1][0] < shapes[0][0] == len(CONTEXTS)
+
+
+def test_samples_follow_the_seed_at_any_batch_size_and_repeats_differ():
+    def sample(batch_size, torch_seed, **options):
+        ours, _ = tiny_pair(batch_size=batch_size)
+        torch.manual_seed(torch_seed)
+        options |= {"do_sample": True, "temperature": 2.0, "top_n_sigma": 3.0}
+        texts = generate(ours, CONTEXTS * 2, **options)
+        assert generate(ours, CONTEXTS * 2, **options) == texts
+        return texts
+
+    texts = sample(1, 5)
+    assert len(set(texts)) == len(texts)
+    assert texts == sample(3, 5) == sample(8, 6, seed=5) != sample(8, 6)
+
+
+def test_settings_that_cannot_apply_are_refused():
+    with pytest.raises(ValueError, match="softmax_dtype must be float32"):
+        tiny_pair(softmax_dtype="float16")
+    with pytest.raises(ValueError, match="49 tokens, but max_length is 48"):
+        ask(tiny_pair()[0], "loglikelihood", [("a", "z" * 49)])
+
+
+def test_the_entry_point_names_the_registered_model():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    value = project["entry-points"]["lm_eval.models"]["pydecode"]
+    # The harness takes the two for one model only if the entry point names the defining module.
+    assert value == f"{PydecodeLM.__module__}:{PydecodeLM.__name__}"
+    assert EntryPoint("pydecode", value, "lm_eval.models").load() is get_model("pydecode")
+
+
+@pytest.mark.parametrize(
+    ("given", "model"),
+    [([], "pydecode"), (["--model", "pydecode"], "pydecode"), (["--model=hf"], "hf")],
+)
+def test_the_command_hands_its_arguments_to_the_harness(given, model, tmp_path, monkeypatch):
+    def stop_here(**arguments):
+        seen.update(arguments)
+
+    seen, before = {}, sys.argv
+    write_tasks(tmp_path)
+    manager = importlib.import_module("lm_eval.tasks").TaskManager
+    only_local = functools.partialmethod(manager.__init__, include_defaults=False)
+    monkeypatch.setattr(manager, "__init__", only_local)
+    monkeypatch.setattr("lm_eval.evaluator.simple_evaluate", stop_here)
+    monkeypatch.setattr("lm_eval.simple_evaluate", stop_here)
+    flags = ["--tasks", "write", "--include_path", str(tmp_path), "--limit", "2"]
+    assert main(["lm-eval", *given, *flags]) == 0
+    assert (seen["model"], seen["tasks"], seen["limit"]) == (model, ["write"], 2)
+    assert sys.argv is before
+
+
+def test_the_command_says_how_to_install_the_harness(monkeypatch, capsys):
+    class Absent:
+        def find_spec(self, name, *where):
+            if name == "lm_eval":
+                raise ModuleNotFoundError(name=name)
+
+    for name in [name for name in sys.modules if name.startswith("lm_eval")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.delitem(sys.modules, "pydecode.evaluate.harness")
+    monkeypatch.setattr(sys, "meta_path", [Absent(), *sys.meta_path])
+    assert main(["lm-eval", "--tasks", "write"]) == 1
+    assert 'pip install ".[harness]"' in capsys.readouterr().err

@@ -9,9 +9,9 @@ from typing import Any
 try:
     import torch
     import transformers
-    from lm_eval.api.registry import register_model
-    from lm_eval.models.huggingface import HFLM
-    from tqdm import tqdm
+    from lm_eval.api.registry import register_model  # type: ignore[import, unused-ignore]
+    from lm_eval.models.huggingface import HFLM  # type: ignore[import, unused-ignore]
+    from tqdm import tqdm  # type: ignore[import, unused-ignore]
 except ModuleNotFoundError as error:
     if error.name not in ("torch", "transformers", "lm_eval", "accelerate", "peft"):
         raise

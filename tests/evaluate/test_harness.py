@@ -121,7 +121,10 @@ def test_local_tasks_score_the_same_as_with_the_hf_model(tmp_path, monkeypatch):
             assert found == pytest.approx(expected, rel=1e-4)
         for mine, other in zip(ours["samples"][task], theirs["samples"][task], strict=True):
             for found, expected in zip(mine["resps"], other["resps"], strict=True):
-                assert found[0] == pytest.approx(expected[0], rel=1e-5, abs=1e-4)
+                if task == "write":
+                    assert found == expected
+                else:
+                    assert found[0] == pytest.approx(expected[0], rel=1e-5, abs=1e-4)
     assert 0 < ours["results"]["write"]["exact_match,none"] < 1
     assert 0 < ours["results"]["likely"]["acc,none"] < 1
 

@@ -43,10 +43,11 @@ def prefixes(config: SamplingConfig) -> Iterator[Prefix]:
         return {name: changed[name] for name in names if name in changed}
 
     so_far = given(name for name in fields if fields[name].stage == "all" or name in _OPTIONS)
+    so_far.pop("order", None)
     for edit in given(name for name in fields if not fields[name].stage and name not in _OPTIONS):
         own = given([edit, *(name for name, edits in _OPTIONS.items() if edit in edits)])
         so_far |= own
-        yield Prefix(edit, own, SamplingConfig(**so_far | {"order": ()}))
+        yield Prefix(edit, own, SamplingConfig(order=(), **so_far))
 
     on = config._stages_on()
     order: list[Any] = []
@@ -60,12 +61,12 @@ def prefixes(config: SamplingConfig) -> Iterator[Prefix]:
         else:
             continue
         so_far |= own
-        yield Prefix(name, own, SamplingConfig(**so_far | {"order": order}))
+        yield Prefix(name, own, SamplingConfig(order=order, **so_far))
 
 
 def _once(function: Callable[[Array, Array], Any]) -> Callable[[Array, Array], Any]:
     """Give every prefix a function's first answer, as it may be random or count its calls."""
-    answers = []
+    answers: list[Any] = []
 
     @functools.wraps(function, updated=())
     def stage(ids: Array, values: Array) -> Any:

@@ -41,7 +41,7 @@ class Vocabulary:
             except LookupError:  # many models have more logits than their tokenizer has tokens
                 return None
         if not isinstance(text, bytes):
-            return str(text)
+            return str(text) or None  # some decoders leave out special and unknown tokens
         try:
             return text.decode() or None
         except UnicodeDecodeError:

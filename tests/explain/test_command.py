@@ -101,6 +101,15 @@ def test_a_records_steps_draw_its_tokens(run, record, kind, flags):
         assert "This step draws the recorded token" in text
 
 
+def test_a_greedy_record_is_found_by_its_configs_name(run, record):
+    output, _ = record("--preset", "factual", "--preset", "chat")
+    call = "explain", "--record", output, "--id", "a", "--step", 2
+    assert "factual" in run(*call)[2]
+    text = run(*call, "--config-name", "factual")[1]
+    assert "removed by temperature" in text
+    assert "This step draws the recorded token" in text
+
+
 def test_a_step_that_draws_another_token_says_so(run, record):
     output, last = record("--seed", 1, *STATEFUL)
     last["tokens"][1] ^= 1

@@ -4,7 +4,14 @@ from importlib.util import find_spec
 
 import pytest
 
-collect_ignore = [] if find_spec("torch") and find_spec("transformers") else ["pydecode/hf"]
+_WITH_MODELS = ("_joining", "_output_layer", "_provenance", "_resolving", "_scorer", "_worker")
+_NEEDS = {
+    "pydecode/hf": ("torch", "transformers"),
+    **{f"pydecode/evaluate/{name}.py": ("torch", "transformers") for name in _WITH_MODELS},
+    "pydecode/evaluate/_ray.py": ("ray",),
+    "pydecode/evaluate/harness.py": ("torch", "transformers", "lm_eval"),
+}
+collect_ignore = [path for path, extras in _NEEDS.items() if not all(map(find_spec, extras))]
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m selects.

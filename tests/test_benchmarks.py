@@ -183,7 +183,7 @@ def test_the_command_prints_a_table_for_every_section(capsys, monkeypatch):
     monkeypatch.setattr(timing, "TURN_SECONDS", 0)
     main(["--vocab", "200", "--rounds", "1", "--cases", "zipf"])
     heading, *tables = capsys.readouterr().out.split("\n### ")
-    assert len(tables) == len(SECTIONS.keys() - {"end_to_end"})  # which has no zipf case
+    assert len(tables) == len(SECTIONS.keys() - {"end_to_end", "evaluation"})  # no zipf case
     assert all("| zipf, " in table and "gpt2" not in table for table in tables)
     assert tables[0].count("| zipf, ") == 2 * len(WORKLOADS)
     for peer, version in samplers.installed_peers().items():

@@ -27,7 +27,7 @@ _MARKS = {  # UTF-32's first: its little-endian mark starts with UTF-16's
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _PACKED = {b"PK\x03\x04": "a workbook or zip file", b"\x1f\x8b": "gzip data", b"PAR1": "Parquet"}
-_UNREADABLE = re.compile("[\0\ud800-\udfff]")
+_UNREADABLE = re.compile("[\ud800-\udfff]")
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 10
 _LONGEST_CELL = 2**31 - 1
@@ -86,6 +86,8 @@ def _numbered(text: Iterable[str]) -> Lines:
     number = 0
     try:
         for number, line in enumerate(text, 1):
+            if "\0" in line:
+                raise ValueError(f"line {number}: it holds a NUL. Remove that, or save as UTF-8.")
             if _UNREADABLE.search(line):
                 raise ValueError(f"line {number}: not UTF-8 or UTF-16 text. Save it as UTF-8.")
             # Files that were joined have a byte order mark at each seam.
@@ -120,6 +122,7 @@ def _json_value(line: str) -> Any:
 
 
 def _text_rows(lines: Lines, fields: Sequence[str], *, sure: bool) -> Iterator[Row]:
+    warned = False
     for number, line in lines:
         if not line.strip():
             continue
@@ -132,7 +135,12 @@ def _text_rows(lines: Lines, fields: Sequence[str], *, sure: bool) -> Iterator[R
                     f"format (--prompt-format): {', '.join(FORMATS)}."
                 )
             sure = True
-        yield number, line.removesuffix("\n")
+        prompt = line.removesuffix("\n")
+        if prompt[-1].isspace() and not warned:
+            message = f"line {number} ends in a space. Spaces are kept, and change what follows."
+            warnings.warn(message, stacklevel=2)
+            warned = True
+        yield number, prompt
 
 
 def _header(line: str, fields: Sequence[str]) -> tuple[list[str], dict[str, Any]] | None:

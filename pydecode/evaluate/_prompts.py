@@ -4,9 +4,11 @@ import dataclasses
 import hashlib
 import json
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pydecode._beam_options import BEAM_ONLY
 from pydecode._fields import specs, unquote
 from pydecode._scalars import boolean, integer, plain, show
 from pydecode.config import SamplingConfig
@@ -18,6 +20,8 @@ from pydecode.evaluate._prompt_files import Cells, field_name
 FIELDS = ("prompt", "messages", "text")
 MAX_SAMPLES = 2**20
 _SETTINGS = {*specs(SamplingConfig), *_ARGUMENTS, "do_sample"}
+_OF_THE_RUN = {"num_beams", "force_words", *BEAM_ONLY, "chat_template_kwargs"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -52,15 +56,22 @@ def read_prompt(row: Any, index: int, fields: Sequence[str]) -> Prompt:
     present = [name for name in fields if name in known]
     if not present:
         raise ValueError(
-            f"there is no {' or '.join(map(repr, fields))} among {show(list(row))}. Fill it in, or "
-            "name the field of prompts (--prompt-field)."
+            f"{' or '.join(map(repr, fields))} is missing or empty. Fill it in, or name the field "
+            f"of prompts (--prompt-field) among {show(list(row))}."
         )
     if present[:2] == ["prompt", "messages"]:
         raise ValueError("it has both 'prompt' and 'messages'. Choose one (--prompt-field).")
     content = _content(present[0], known.pop(present[0]))
+    if system := known.pop("system", None):
+        content = _with_system(content, system)
     identifier = _identifier(known.pop("id", None))
     nested = known.pop("settings", {})
-    translate(metadata, "pydecode", specs(SamplingConfig))  # refuses a misspelt setting
+    try:
+        translate(metadata, "pydecode", specs(SamplingConfig))  # refuses a misspelt setting
+    except ValueError as error:
+        raise ValueError(f"{error} If it is data, rename it or put it in 'metadata'.") from None
+    if isinstance(metadata.get("metadata"), Mapping):
+        metadata = {**metadata.pop("metadata"), **metadata}
     metadata |= {name: known.pop(name) for name in present[1:]}
     options = _options(known, nested)
     stored = {name: to_json(name, value) for name, value in options.items()}
@@ -81,7 +92,9 @@ def _split(row: Mapping[Any, Any], fields: Sequence[str]) -> tuple[dict[str, Any
     metadata = {}
     for key, value in row.items():
         name = field_name(str(key))
-        if name not in _SETTINGS and name not in (*fields, "id", "settings"):
+        if name not in _SETTINGS and name not in (*fields, "id", "settings", "system"):
+            if name in _OF_THE_RUN:
+                raise ValueError(f"{name} cannot differ by prompt. Give it to the run or a config.")
             metadata[str(key)] = plain(value)
         elif name in known:
             raise ValueError(f"{name!r} is given twice. Keep one.")
@@ -122,7 +135,25 @@ def _content(field: str, value: Any) -> str | list[dict[str, Any]]:
                 f"a chat message needs 'role' and 'content', got {show(message)}. If the list "
                 "holds several prompts, put each on a line of its own."
             )
-    return [dict(message) for message in value]
+    return [{**message, "role": _role(message["role"])} for message in value]
+
+
+def _with_system(content: str | list[dict[str, Any]], system: Any) -> list[dict[str, Any]]:
+    if not isinstance(system, str):
+        raise TypeError(f"system must be text, got {show(system)}.")
+    messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    first = {"role": "system", "content": system}
+    if messages[0]["role"] == "system" and messages[0] != first:
+        raise ValueError("it has both 'system' and another system message. Keep one.")
+    return messages if messages[0] == first else [first, *messages]
+
+
+def _role(role: Any) -> str:
+    """Spell a usual role as templates do. Many pass over a message whose role they don't know."""
+    if not isinstance(role, str):
+        raise TypeError(f"a message's role must be text, got {show(role)}.")
+    usual = unicodedata.normalize("NFKC", role).strip(" .:").lower()
+    return usual if usual in _ROLES else role
 
 
 def _identifier(value: Any) -> str | int | None:

@@ -3,9 +3,11 @@
 import hashlib
 import importlib.metadata
 import platform
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 import pydecode
 
@@ -17,10 +19,19 @@ def describe_model(model: Any, name: str | None, revision: str | None) -> dict[s
     """Return the model's name, its commit on the Hub if it has one, and its dtype."""
     return {
         "name": name or model.name_or_path or type(model).__name__,
-        "revision": getattr(model.config, "_commit_hash", None) or revision,
+        "revision": _commit(model, name, revision),
         "dtype": str(model.dtype).removeprefix("torch."),
         "fingerprint": _fingerprint(model),
     }
+
+
+def _commit(model: Any, name: str | None, revision: str | None) -> str | None:
+    # Newer releases of transformers do not keep the commit, but the cache's folder is named by it.
+    commit: str | None = getattr(model.config, "_commit_hash", None)
+    if commit is not None or name is None or Path(name).is_dir():
+        return commit
+    library: Any = transformers
+    return Path(library.utils.cached_file(name, "config.json", revision=revision)).parent.name
 
 
 def _fingerprint(model: Any) -> str:

@@ -47,6 +47,8 @@ def _connect(address: str, workers: int) -> None:
     # that bind it to loopback on macOS. Its API server, which starts even without a dashboard,
     # would ask the clouds' metadata addresses where it runs.
     environment = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    # Workers get the priority of a run without Ray. By default, any other work starves them.
+    environment["RAY_worker_niceness"] = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112
     with (
         mock.patch.dict(os.environ, environment),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
@@ -78,18 +80,18 @@ class Pool:
     """Does what one `Worker` does. Ray restarts a worker that dies, and runs its batch again."""
 
     def __init__(self, request: RunRequest, count: int | None) -> None:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        library: Any = ray
+        nodes = [node["Resources"] for node in library.nodes() if node["Alive"]]
         gpus = int(str(request.loading.get("device")).startswith("cuda"))
         if count is None:
             places = (node.get("GPU", 0) if gpus else "CPU" in node for node in nodes)
             count = max(1, int(sum(places)))
         cpus = 1 if gpus else _cpus_each([int(node.get("CPU", 0)) for node in nodes], count)
-        remote: Any = ray.remote(_RemoteWorker)
-        actor = remote.options(
+        actor = library.remote(_RemoteWorker).options(
             num_cpus=cpus, num_gpus=gpus, max_restarts=_RETRIES, max_task_retries=_RETRIES
         )
-        stored = ray.put(request)
-        self._actors = [actor.remote(stored) for _ in range(count)]
+        self._request = ray.put(request)  # held here, because a restart reads it again
+        self._actors = [actor.remote(self._request) for _ in range(count)]
         self._expected: Record | None = None
         self._idle = list(self._actors)
         self._busy: dict[Any, tuple[Any, str]] = {}

@@ -199,7 +199,7 @@ class Worker:
             own = {k: v for k, v in job.resolved.to_dict().items() if v != usual.get(k)}
         for rank, sample in enumerate(job.samples):
             result = results[rank] if rank < len(results) else None
-            record = {
+            record: Record = {
                 "id": prompt.id,
                 "config": job.task.config,
                 "sample": sample,

@@ -182,7 +182,7 @@ def _seed(request: RunRequest, file: Output) -> int:
 def _write_records(
     runner: Any, ledger: Ledger, file: Output, seed: int, batch_size: int, progress: bool | None
 ) -> None:
-    from tqdm.auto import tqdm
+    from tqdm.auto import tqdm  # type: ignore[import-untyped, unused-ignore]
 
     settings, environment = runner.describe()
     settings = copy.deepcopy(settings)

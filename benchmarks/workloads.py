@@ -16,6 +16,7 @@ GREEDY = Workload("greedy", {"temperature": 0})
 SOFTMAX = Workload("temperature 1", {})
 TOP_K = Workload("0.7, top_k 50", {"temperature": 0.7, "top_k": 50})
 TOP_P = Workload("0.7, top_p 0.9", {"temperature": 0.7, "top_p": 0.9})
+WIDE_TOP_P = Workload("top_p 0.95", {"top_p": 0.95})
 MIN_P = Workload("min_p 0.05", {"min_p": 0.05})
 PENALTIES = Workload(
     "0.7, top_p 0.9, penalties",

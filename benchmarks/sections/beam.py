@@ -36,7 +36,7 @@ def rows(options: Options) -> Iterator[Row]:
             seconds = options.measure(run.contenders(1, options))
             ratio = seconds["pydecode"] / seconds["np.argmax"]
             stated = options.full_size and source != "gpt2"
-            yield _row(case, seconds, Target(ratio, 5) if stated else "")
+            yield _row(case, seconds, Target(ratio, 4) if stated else "")
 
     cases = {length: f"zipf, edits, {length:,} tokens" for length in (SHORT, LONG)}
     if any(map(options.wants, cases.values())):

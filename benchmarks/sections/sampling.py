@@ -9,14 +9,15 @@ from collections.abc import Iterator
 from benchmarks import logits, samplers
 from benchmarks.options import Options
 from benchmarks.report import Row, Target, beside, duration, multiple
-from benchmarks.workloads import GREEDY, PENALTIES, STAGES, WORKLOADS
+from benchmarks.workloads import GREEDY, PENALTIES, STAGES, WIDE_TOP_P, WORKLOADS
 
 # The most that a full batch may cost, as a multiple of np.argmax.
 LIMITS = {
     ("zipf", GREEDY.name): 1.1,
-    **{("zipf", workload.name): 2.5 for workload in STAGES},
-    ("zipf", PENALTIES.name): 4,
-    **{("gpt2", workload.name): 6 for workload in STAGES},
+    **{(source, stage.name): 1.4 for source in ("zipf", "xlm-roberta") for stage in STAGES},
+    ("zipf", PENALTIES.name): 2,
+    **{("gpt2", stage.name): 3 for stage in STAGES},
+    ("flat", WIDE_TOP_P.name): 8,
 }
 
 
@@ -24,7 +25,8 @@ def rows(options: Options) -> Iterator[Row]:
     """Time every workload on every source of logits, batched and one row at a time."""
     builders = {"np.argmax": samplers.build_argmax, "pydecode": samplers.build_pydecode}
     builders |= {peer: samplers.PEERS[peer] for peer in options.peers}
-    for batch, source, workload in itertools.product((logits.ROWS, 1), logits.SOURCES, WORKLOADS):
+    cases = [*itertools.product(logits.SOURCES, WORKLOADS), ("flat", WIDE_TOP_P)]
+    for batch, (source, workload) in itertools.product((logits.ROWS, 1), cases):
         case = f"{source}, batch {batch}, {workload.name}"
         if not options.wants(case):
             continue

@@ -2,8 +2,6 @@
 
 #include "decode/filters.h"
 
-#define LN_2 0.6931471805599453
-
 static double mu_of(const pd_row *row)
 {
     const double mu = pd_row_carried(row).mu;
@@ -34,7 +32,7 @@ static size_t mirostat_count(const pd_band *band, double mu)
     const double zipf = products / squares / band->temperature;
     const double log_vocab = log((double)band->view->vocab);
     const double scale = zipf == 1 ? 1 / log_vocab : (1 - zipf) / expm1((1 - zipf) * log_vocab);
-    const double k = exp((log(scale) + mu * LN_2) / zipf);
+    const double k = exp((log(scale) + mu / LOG2_E) / zipf);
     return k >= (double)band->view->vocab ? SIZE_MAX : k > 1 ? (size_t)k : 1;
 }
 
@@ -65,7 +63,7 @@ pd_carried pd_feedback_after(const pd_band *band, const pd_row *row, float value
     const double log_weight = pd_band_log_weight(band, value);
     pd_carried next = pd_row_carried(row);
     if (settings->mirostat) {
-        const double surprise = (log(pd_band_moments(band).total) - log_weight) / LN_2;
+        const double surprise = (log(pd_band_moments(band).total) - log_weight) * LOG2_E;
         next.mu = mu_of(row) - settings->mirostat_eta * (surprise - settings->mirostat_tau);
     } else {
         const double p = band->bell.total > 0 ? exp(log_weight) / band->bell.total : 1;

@@ -5,7 +5,6 @@
 #include "decode/bell.h"
 #include "decode/heap.h"
 
-#define LOG2_E 1.4426950408889634
 #define LOG2_BLOCK 6
 
 typedef struct {

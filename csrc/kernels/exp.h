@@ -2,7 +2,6 @@
  *
  * Both precisions use e^t = 2^n * e^r, with n the integer nearest t / ln 2. Adding 1.5 * 2^mantissa
  * rounds to n and leaves it in the low bits, from where a shift moves it into the exponent. */
-#define LOG2_E 1.4426950408889634
 
 typedef struct {
     vf top, floor, scale;

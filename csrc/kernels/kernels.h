@@ -11,6 +11,8 @@
 
 #include "kernels/philox.h"
 
+#define LOG2_E 1.4426950408889634
+
 #define PD_BLOCK ((size_t)64)
 /* The most blocks that one call of a summing kernel takes: 8 KiB, well inside the L1 cache. */
 #define PD_TILE_BLOCKS ((size_t)32)

@@ -262,58 +262,6 @@ static PyObject *rows_select(PyObject *object, PyObject *args)
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *list_rows(PyObject *object, PyObject *(*item_of)(const pd_row *row))
-{
-    py_rows *self = (py_rows *)object;
-    if (!py_is_idle(self->busy)) {
-        return NULL;
-    }
-    self->busy = true;
-    PyObject *list = PyList_New((Py_ssize_t)self->count);
-    for (size_t i = 0; list && i < self->count; i++) {
-        PyObject *item = item_of(&self->rows[i]);
-        if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) < 0) {
-            Py_CLEAR(list);
-        }
-    }
-    self->busy = false;
-    return list;
-}
-
-static PyObject *config_of(const pd_row *row)
-{
-    return Py_NewRef(((py_settings *)py_settings_owner(row->settings))->config);
-}
-
-static PyObject *prompt_of(const pd_row *row)
-{
-    return py_token_array(row->history.tokens, row->history.prompt_length);
-}
-
-static PyObject *generated_of(const pd_row *row)
-{
-    const size_t count = pd_history_generated(&row->history);
-    return py_token_array(count ? row->history.tokens + row->history.prompt_length : NULL, count);
-}
-
-static PyObject *numbers_of(const pd_row *row)
-{
-    typedef unsigned long long number;
-    return Py_BuildValue("(KKKK)", (number)row->seed, (number)row->stream, (number)row->first_step,
-                         (number)row->limit);
-}
-
-static PyObject *finished_of(const pd_row *row)
-{
-    return PyBool_FromLong(row->finished);
-}
-
-static PyObject *trail_of(const pd_row *row)
-{
-    return PyBytes_FromStringAndSize((const char *)row->trail,
-                                     (Py_ssize_t)(row->trail_length * sizeof *row->trail));
-}
-
 /* set_trail(row, bytes), for unpickling. */
 static PyObject *rows_set_trail(PyObject *object, PyObject *args)
 {
@@ -338,15 +286,6 @@ static PyObject *rows_set_trail(PyObject *object, PyObject *args)
     Py_RETURN_NONE;
 }
 
-#define LISTS(X) X(trail) X(config) X(prompt) X(generated) X(numbers) X(finished)
-#define DEFINE_LIST(name)                                                                          \
-    static PyObject *list_##name(PyObject *object, PyObject *Py_UNUSED(nothing))                   \
-    {                                                                                              \
-        return list_rows(object, name##_of);                                                       \
-    }
-LISTS(DEFINE_LIST)
-#define LIST_METHOD(name) {"each_" #name, list_##name, METH_NOARGS, NULL},
-
 static Py_ssize_t rows_length(PyObject *object)
 {
     return (Py_ssize_t)((py_rows *)object)->count;
@@ -358,6 +297,8 @@ static void rows_dealloc(PyObject *object)
     py_free_object(object);
 }
 
+#define LIST_METHOD(name) {"each_" #name, py_rows_each_##name, METH_NOARGS, NULL},
+
 static PyMethodDef methods[] = {
     {"extend", rows_extend, METH_VARARGS, NULL},
     {"accept", rows_accept, METH_O, NULL},
@@ -368,7 +309,7 @@ static PyMethodDef methods[] = {
     {"select", rows_select, METH_VARARGS, NULL},
     {"draw", PY_FAST_METHOD(py_rows_draw), NULL},
     {"write", py_rows_write, METH_VARARGS, NULL},
-    LISTS(LIST_METHOD){NULL, NULL, 0, NULL},
+    PY_ROW_LISTS(LIST_METHOD){NULL, NULL, 0, NULL},
 };
 
 static PyType_Slot slots[] = {

@@ -1,4 +1,5 @@
-/* Rows: the state of a batch of sequences. rows.c keeps it; step.c runs it on logits. */
+/* Rows: the state of a batch of sequences. rows.c changes it, rows_export.c reads it out, and
+ * step.c runs it on logits. */
 #ifndef PD_PYTHON_ROWS_H
 #define PD_PYTHON_ROWS_H
 
@@ -33,5 +34,9 @@ void py_free_rows(pd_row *rows, size_t count);
 
 PyObject *py_rows_draw(PyObject *object, PyObject *const *args, Py_ssize_t count);
 PyObject *py_rows_write(PyObject *object, PyObject *args);
+
+#define PY_ROW_LISTS(X) X(trail) X(config) X(prompt) X(generated) X(numbers) X(finished)
+#define PY_DECLARE_LIST(name) PyObject *py_rows_each_##name(PyObject *object, PyObject *nothing);
+PY_ROW_LISTS(PY_DECLARE_LIST)
 
 #endif

@@ -52,7 +52,7 @@ def _clean(name: str, row: Array) -> Array:
     if row.size > _core.MAX_HISTORY:  # counted in pieces, to refuse it without a copy
         pieces = np.array_split(row, row.size // _core.MAX_HISTORY + 1)
         for length in itertools.accumulate(np.count_nonzero(piece >= 0) for piece in pieces):
-            _check_length(name, length)
+            _check_length(name, int(length))
     if row.min() < 0:
         row = row[row >= 0]
     if row.size and row.max() >= _core.MAX_VOCAB:

@@ -5,12 +5,7 @@ import pytest
 
 import pydecode
 from pydecode import Sampler, SamplingConfig
-
-
-class BareDLPack:
-    def __init__(self, tensor):
-        self.__dlpack__ = tensor.__dlpack__
-        self.__dlpack_device__ = tensor.__dlpack_device__
+from tests.test_arrays import OnlyDLPack
 
 
 @pytest.mark.parametrize("samples", [1, 2])
@@ -18,7 +13,7 @@ def test_generate_reads_bfloat16_from_a_bare_dlpack_source(samples):
     torch = pytest.importorskip("torch")
 
     def model(rows):
-        return BareDLPack(torch.tensor([[1.0, 2.0, -1.0]] * len(rows), dtype=torch.bfloat16))
+        return OnlyDLPack(torch.tensor([[1.0, 2.0, -1.0]] * len(rows), dtype=torch.bfloat16))
 
     [results] = pydecode.generate(
         model, [[0]], max_new_tokens=2, temperature=0, num_return_sequences=samples

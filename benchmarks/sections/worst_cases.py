@@ -22,6 +22,7 @@ SHAPES: dict[str, Callable[[int], np.ndarray]] = {
     "all equal": lambda vocab: np.zeros((BATCH, vocab)),
     "ascending": lambda vocab: np.tile(np.linspace(0, 10, vocab), (BATCH, 1)),
     "two-valued": lambda vocab: np.random.default_rng(0).integers(2, size=(BATCH, vocab)),
+    "zipf": lambda vocab: logits.load("zipf", vocab)[:BATCH],
     "flat": lambda vocab: logits.load("flat", vocab)[:BATCH],
 }
 SETTINGS: dict[str, Callable[[int], dict[str, float]]] = {

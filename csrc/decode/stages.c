@@ -4,16 +4,16 @@
 
 /* Which survivors a stage's effect depends on. A cut can be deferred past one that cannot see it.
  */
-typedef enum {
+enum {
     SEES_NONE,
     SEES_TOP,
     SEES_ALL
-} sight;
+};
 
 static const struct {
     const char *name;
     pd_stage *apply;
-    sight sees;
+    int sees;
 } stages[] = {
     {"temperature", pd_temperature, SEES_NONE},
     {"top_n_sigma", pd_top_n_sigma, SEES_ALL},
@@ -40,11 +40,11 @@ int pd_stage_index(const char *name)
     return -1;
 }
 
-static sight sight_after(const pd_settings *settings, size_t place)
+static int sight_after(const pd_settings *settings, size_t place)
 {
-    sight widest = SEES_NONE;
+    int widest = SEES_NONE;
     for (size_t i = place + 1; i < settings->stage_count; i++) {
-        sight sees = stages[settings->order[i]].sees;
+        int sees = stages[settings->order[i]].sees;
         if (stages[settings->order[i]].apply == pd_temperature) {
             sees = settings->dynatemp_range > 0 ? SEES_ALL
                    : settings->temperature == 0 ? SEES_TOP
@@ -60,7 +60,7 @@ pd_outcome pd_apply_stages(pd_band *band, const pd_row *row, const pd_noise *noi
     const pd_settings *settings = row->settings;
     for (size_t i = 0; i < settings->stage_count; i++) {
         pd_stage *apply = stages[settings->order[i]].apply;
-        const sight later = lazy && band->keep == 1 ? sight_after(settings, i) : SEES_ALL;
+        const int later = lazy && band->keep == 1 ? sight_after(settings, i) : SEES_ALL;
         const pd_context context = {settings, row, noise, i, later <= SEES_TOP, later == SEES_NONE};
         const pd_status status =
             band->alone < 0 || apply == pd_user_stage ? apply(band, &context) : PD_OK;

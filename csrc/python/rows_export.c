@@ -53,9 +53,11 @@ static PyObject *trail_of(const pd_row *row)
                                      (Py_ssize_t)(row->trail_length * sizeof *row->trail));
 }
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): it defines a function */
 #define DEFINE_LIST(name)                                                                          \
     PyObject *py_rows_each_##name(PyObject *object, PyObject *Py_UNUSED(nothing))                  \
     {                                                                                              \
         return list_rows(object, name##_of);                                                       \
     }
+/* NOLINTEND(bugprone-macro-parentheses) */
 PY_ROW_LISTS(DEFINE_LIST)

@@ -11,6 +11,7 @@
 
 size_t choose(fuzz_input *input, size_t bound)
 {
+    REQUIRE(bound > 0);
     size_t value = 0;
     for (size_t range = 1; range < bound && input->left > 0; range *= 256, input->left--) {
         value = value * 256 + *input->bytes++;
@@ -212,6 +213,7 @@ static void choose_mask(fuzz_input *input, fuzz_row *row)
     const size_t length = packed ? 1 + choose(input, input->vocab / 32 + 2) : input->vocab;
     const size_t size = packed ? 4 * length : length;
     const size_t density = choose(input, 16);
+    REQUIRE(size > 0);
     uint8_t *bytes = malloc(size);
     REQUIRE(bytes);
     for (size_t i = 0; i < size; i++) {

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.metadata
+import json
 import platform
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,12 @@ def _fingerprint(model: Any) -> str:
             picked = values[:: len(values) // _VALUES_PER_TENSOR | 1]
             digest.update(picked.to("cpu", torch.float32).numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def describe_vocabulary(tokenizer: Any) -> str:
+    """Return a hash of the tokenizer's tokens and their ids."""
+    tokens = json.dumps(tokenizer.get_vocab(), sort_keys=True)
+    return hashlib.sha256(tokens.encode()).hexdigest()[:16]
 
 
 def describe_environment(model: Any) -> dict[str, Any]:

@@ -61,15 +61,15 @@ def _connect(address: str, workers: int) -> None:
 class _RemoteWorker:
     """Loads its model at the first call, so that a failure is that call's, and is not retried."""
 
-    def __init__(self, request: RunRequest) -> None:
-        self._request = request
-        self._worker: Any = None
+    _worker: Any = None
 
-    def call(self, expected: Record | None, method: str, *arguments: Any) -> Any:
+    def call(
+        self, request: list[Any], expected: Record | None, method: str, *arguments: Any
+    ) -> Any:
         if self._worker is None:
             from pydecode.evaluate._worker import Worker
 
-            self._worker = Worker(self._request)
+            self._worker = Worker(ray.get(request[0]))
             self._settings, _ = self._worker.describe()
         if expected is not None and (changes := differences(expected, self._settings)):
             raise ValueError(f"the workers loaded different models: {changes}.")
@@ -90,8 +90,9 @@ class Pool:
         actor = library.remote(_RemoteWorker).options(
             num_cpus=cpus, num_gpus=gpus, max_restarts=_RETRIES, max_task_retries=_RETRIES
         )
-        self._request = ray.put(request)  # held here, because a restart reads it again
-        self._actors = [actor.remote(self._request) for _ in range(count)]
+        # Any call may be the first after a restart. In a list, Ray fetches this only on demand.
+        self._request = [ray.put(request)]
+        self._actors = [actor.remote() for _ in range(count)]
         self._expected: Record | None = None
         self._idle = list(self._actors)
         self._busy: dict[Any, tuple[Any, str]] = {}
@@ -129,7 +130,8 @@ class Pool:
 
     def _submit(self, method: str, *arguments: Any) -> None:
         actor = self._idle.pop()
-        self._busy[actor.call.remote(self._expected, method, *arguments)] = actor, method
+        call = actor.call.remote(self._request, self._expected, method, *arguments)
+        self._busy[call] = actor, method
 
     def _next(self) -> tuple[str, Any]:
         [ready], _ = ray.wait(list(self._busy))

@@ -74,6 +74,7 @@ class Worker:
         revision = request.loading.get("revision")
         run = {
             "model": _provenance.describe_model(self._model, self._name, revision),
+            "vocabulary": _provenance.describe_vocabulary(self._tokenizer),
             "chat": self._chat,
             "system": request.system,
             "chat_template": self._template,

@@ -235,11 +235,15 @@ def test_another_run_is_refused_and_the_files_stay_as_they_were(run, out, change
     assert (out.read_bytes(), _records.run_path(out).read_bytes()) == before
 
 
-def test_other_weights_under_the_same_name_are_refused(run, parts, out):
+def test_other_weights_or_tokens_under_the_same_name_are_refused(run, parts, out):
     run(["a"])
     other = runs.tiny_parts(initializer_range=0.2)[0]
     with pytest.raises(ValueError, match=r"model\.fingerprint was"):
         evaluate.run(["a"], other, out, tokenizer=parts[1], **USUAL)
+    tokenizer = vocabularies.byte_level()
+    tokenizer.add_tokens(["new"])
+    with pytest.raises(ValueError, match="vocabulary was"):
+        run(["a"], tokenizer=tokenizer)
 
 
 def test_new_library_versions_are_noted_and_a_newer_format_is_refused(run, out):

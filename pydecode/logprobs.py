@@ -4,6 +4,7 @@ Each function takes logits as `sample` does, and a `temperature` above 0. None h
 """
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -34,13 +35,12 @@ def log_softmax(logits: Any, *, out: Any = None, temperature: float = 1.0) -> An
     if out is None:
         return like(logits, _run(_core.log_softmax, array, temperature, np.empty(array.shape, "f")))
     target = _writable(out, array.shape)
-    if target is not None:
-        _run(_core.check_rows, array, temperature)
-    in_place = target is not None and target.__array_interface__ == array.__array_interface__
-    if target is None or (np.may_share_memory(target, array) and not in_place):
+    if target is None or (np.may_share_memory(target, array) and not _same_view(target, array)):
         result = log_softmax(logits, temperature=temperature)
         out[...] = like(out, np.asarray(result.cpu() if is_tensor(result) else result))
     else:
+        if array.size > array.shape[-1]:  # or a later row could fail after this one is written
+            _run(_core.check_rows, array, temperature)
         _run(_core.log_softmax, array, temperature, target)
         if is_tensor(out):
             out[..., :0] = 0  # an empty write, which tells autograd that the tensor changed
@@ -128,11 +128,14 @@ def _read(function: str, logits: Any) -> Array:
     return read_logits(logits)
 
 
+def _same_view(first: Array, second: Array) -> bool:
+    return first.__array_interface__ == second.__array_interface__
+
+
 def _writable(out: Any, shape: tuple[int, ...]) -> Array | None:
     """Check `out`, and return its memory if the core can write there directly."""
-    if not (is_tensor(out) or isinstance(out, np.ndarray)) or not str(out.dtype).endswith(
-        "float32"
-    ):
+    float32 = sys.modules["torch"].float32 if is_tensor(out) else np.float32
+    if not (is_tensor(out) or isinstance(out, np.ndarray)) or out.dtype != float32:
         what = getattr(out, "dtype", type(out).__name__)
         raise TypeError(f"out must be a float32 array or tensor, got {what}.")
     if tuple(out.shape) != shape:

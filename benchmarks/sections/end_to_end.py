@@ -19,7 +19,7 @@ import pydecode
 from benchmarks.options import Options
 from benchmarks.report import Row, Target, duration, multiple
 
-TURN_BUDGET = 3  # A contender that has had this many seconds on a case takes no further turn.
+TURN_BUDGET = 12  # A contender that has had this many seconds on a case takes no further turn.
 GREEDY_LIMIT = 1.03
 TOP_P = {"do_sample": True, "top_p": 0.9, "top_k": 0}
 SHORTEST, LONGEST = 8, 128

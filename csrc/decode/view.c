@@ -79,11 +79,6 @@ static float *copy_of(const pd_view *view, size_t block)
 static float *new_copy(pd_view *view, size_t block)
 {
     view->scratch->copy_of[block] = (uint32_t)++view->copied;
-    /* The scan has pushed the copies' memory out of the cache. */
-    const size_t ahead = pd_min_size(view->copied + 3, view->blocks - 1) * PD_BLOCK;
-    for (size_t i = 0; i < PD_BLOCK; i += 16) {
-        __builtin_prefetch(view->scratch->copies + ahead + i, 1);
-    }
     return copy_of(view, block);
 }
 

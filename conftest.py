@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-_WITH_MODELS = ("_joining", "_output_layer", "_provenance", "_resolving", "_scorer", "_worker")
+_WITH_MODELS = ("_provenance", "_worker")
 _NEEDS = {
     "pydecode/hf": ("torch", "transformers"),
     **{f"pydecode/evaluate/{name}.py": ("torch", "transformers") for name in _WITH_MODELS},

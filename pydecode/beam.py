@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pydecode._arrays import Array, like, read_logits
-from pydecode._beam_options import BeamOptions
-from pydecode._beam_tree import BeamTree, Finished
-from pydecode._config_files import damaged, without_version
-from pydecode._reporting import Reporting
-from pydecode._rows import RowPlan
-from pydecode._scalars import check_callable, show
-from pydecode._settings import Configs, refuse_stage_keywords
+from pydecode._inputs.arrays import Array, like, read_logits
+from pydecode._inputs.json_files import damaged, without_version
+from pydecode._inputs.scalars import check_callable, show
+from pydecode._rows.beam_options import BeamOptions
+from pydecode._rows.beam_tree import BeamTree, Finished
+from pydecode._rows.plan import RowPlan
+from pydecode._rows.reporting import Reporting
+from pydecode._rows.settings import Configs, refuse_stage_keywords
 from pydecode.logprobs import top_logprobs as best_logprobs
 from pydecode.results import Generation, StopFn
 
@@ -112,22 +112,17 @@ class BeamSearch:
         )
         if not options.do_sample:
             refuse_stage_keywords(settings, "in a beam search that does not sample")
-        self._reporting = Reporting.checked(logprobs, top_logprobs)
-        if self._reporting.top and self._reporting.kind != "raw":
+        reporting = Reporting.checked(logprobs, top_logprobs)
+        plan = RowPlan(config, settings, prompts, None, seed, stream, None, max_new_tokens)
+        self._begin(BeamTree(plan.rows(len(plan.prompts)), options), reporting, stop_fn)
+
+    def _begin(self, tree: BeamTree, reporting: Reporting, stop_fn: StopFn | None) -> None:
+        if reporting.top and reporting.kind != "raw":
             raise ValueError("beam search reports top_logprobs only with logprobs='raw'.")
         check_callable("stop_fn", stop_fn)
-        self._stop_fn = stop_fn
+        self._tree, self._reporting, self._stop_fn = tree, reporting, stop_fn
         self._tops: list[list[dict[int, float]]] = []  # for each step, of each row
         self._lock = threading.RLock()
-        plan = RowPlan(
-            config,
-            settings,
-            prompt=prompts,
-            seed=seed,
-            stream=stream,
-            max_new_tokens=max_new_tokens,
-        )
-        self._tree = BeamTree(plan, options)
 
     @property
     def done(self) -> bool:
@@ -146,12 +141,14 @@ class BeamSearch:
         with self._lock:
             if self.done:
                 raise ValueError("the search is done and takes no more steps. Call results().")
-            stops = None if self._stop_fn is None else self._stops
-            tops = self._best_of(logits) if self._reporting.top else None
-            tokens, parents = self._tree.step(logits, mask, stops)
-            if tops is not None:
-                self._tops.append(tops)
-            return like(logits, tokens), like(logits, parents)
+            tokens, parents = self._step(logits, mask)
+        return like(logits, tokens), like(logits, parents)
+
+    def _step(self, logits: Any, mask: Any) -> tuple[Array, Array]:
+        tops = [self._best_of(logits)] if self._reporting.top else []
+        rows = self._tree.step(logits, mask, None if self._stop_fn is None else self._stops)
+        self._tops += tops
+        return rows
 
     def _best_of(self, logits: Any) -> list[dict[int, float]]:
         top = self._reporting.top
@@ -222,13 +219,8 @@ class BeamSearch:
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = without_version(state, FORMAT_VERSION, "this BeamSearch")
         with damaged("BeamSearch"):
-            check_callable("stop_fn", state["stop_fn"])
-            self.__dict__.update(
-                _reporting=Reporting.checked(state["logprobs"], state["top_logprobs"]),
-                _stop_fn=state["stop_fn"],
-                _tops=[[dict(row) for row in step] for step in state["tops"]],
-                _lock=threading.RLock(),
-                _tree=BeamTree.from_state(state),
-            )
+            reporting = Reporting.checked(state["logprobs"], state["top_logprobs"])
+            self._begin(BeamTree.from_state(state), reporting, state["stop_fn"])
+            self._tops = [[dict(row) for row in step] for step in state["tops"]]
             if len(self._tops) != (state["steps"] if self._reporting.top else 0):
                 raise ValueError("its top logprobs do not fit its steps")

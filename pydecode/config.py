@@ -7,22 +7,22 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from pydecode import _config_files
-from pydecode._fields import (
+from pydecode._inputs import json_files
+from pydecode._inputs.fields import (
     Biases,
     Breakers,
     Choice,
     Count,
     Number,
+    OneToken,
     Order,
     Sequences,
     Share,
     Spec,
-    Token,
     Tokens,
     specs,
 )
-from pydecode._scalars import choice
+from pydecode._inputs.scalars import choice
 from pydecode.dialects._presets import PRESETS
 from pydecode.dialects._translate import of_file, translate
 from pydecode.errors import unknown_setting
@@ -204,7 +204,7 @@ class SamplingConfig:
     min_length: int | None = Count(
         default=0, help="ban EOS until prompt and generated tokens are this many"
     ).field()
-    forced_bos_token_id: int | None = Token(help="forced when the history has one token").field()
+    forced_bos_token_id: int | None = OneToken(help="forced when the history has one token").field()
     forced_eos_token_id: int | Sequence[int] | None = Tokens(
         bare=True, help="forced at the last step"
     ).field()
@@ -272,7 +272,7 @@ class SamplingConfig:
         return {"format_version": FORMAT_VERSION, **plain}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        settings = _config_files.without_version(state, FORMAT_VERSION, "this SamplingConfig")
+        settings = json_files.without_version(state, FORMAT_VERSION, "this SamplingConfig")
         self.__dict__.update(SamplingConfig(**settings).__dict__)
 
     def replace(self, **settings: Any) -> Self:
@@ -289,7 +289,7 @@ class SamplingConfig:
             raise TypeError("order holds a function, which JSON cannot store. Pickle the config.")
         values = self.to_dict()
         changed = {name: values[name] for name in self._changed}
-        _config_files.write(path, {"format_version": FORMAT_VERSION, **changed})
+        json_files.write(path, {"format_version": FORMAT_VERSION, **changed})
 
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any], dialect: str = "pydecode") -> Self:
@@ -316,7 +316,7 @@ class SamplingConfig:
         if "format_version" in mapping:
             if dialect != "pydecode":
                 raise ValueError(f"pydecode saved these settings. Leave out dialect={dialect!r}.")
-            mapping = _config_files.without_version(mapping, FORMAT_VERSION, "this config")
+            mapping = json_files.without_version(mapping, FORMAT_VERSION, "this config")
             check_names(mapping)  # a later release's setting must not be dropped
         return cls(**translate(mapping, dialect, _specs()))
 
@@ -326,8 +326,8 @@ class SamplingConfig:
 
         The first two are told apart by themselves. The dialects are those of `from_dict`.
         """
-        mapping = _config_files.read(path)
-        with _config_files.blame(path):
+        mapping = json_files.read(path)
+        with json_files.blame(path):
             return cls.from_dict(mapping, of_file(path, mapping) if dialect is None else dialect)
 
     @classmethod
@@ -352,8 +352,8 @@ class SamplingConfig:
 
         `hub_options`, such as ``revision`` or ``token``, go to ``hf_hub_download``.
         """
-        path, mapping = _config_files.read_pretrained(name_or_folder, hub_options)
-        with _config_files.blame(path):
+        path, mapping = json_files.read_pretrained(name_or_folder, hub_options)
+        with json_files.blame(path):
             return cls.from_dict(mapping, "transformers")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pydecode import _core
-from pydecode._scalars import show, suggest
+from pydecode._inputs.scalars import show, suggest
 
 
 class LogitsError(ValueError):
@@ -43,12 +43,17 @@ def unknown_setting(name: object, known: Iterable[str]) -> UnknownSettingError:
 
 
 def explain_rows(
-    error: _core.RowError, configs: Sequence[Any] = (), masked: bool = False
+    error: _core.RowError,
+    configs: Sequence[Any] = (),
+    masked: bool = False,
+    names: Sequence[int] = (),
 ) -> Exception:
-    """Return the exception that users see for rows that failed in the core."""
+    """Return the exception that users see for rows that failed, whom they know by `names`."""
     failures, vocab = error.args
+    failed = [names[row] if names else row for row, *_ in failures]
     # A wrong argument comes first: it may be why other rows failed.
-    row, status, token, cause = min(failures, key=lambda failure: failure[1] != "bad_token")
+    place, status, token, cause = min(failures, key=lambda failure: failure[1] != "bad_token")
+    row = names[place] if names else place
     if status == "bad_token":
         where = f"the prompt or generated tokens of row {row}" if cause == "history" else cause
         where = "dry_sequence_breakers" if cause == "dry_breaker_tokens" else where
@@ -66,11 +71,11 @@ def explain_rows(
     elif status == "infinite":
         message = f"row {row} has +inf at token {token}, so it has no log-probabilities."
     else:
-        config = configs[row] if configs else None
+        config = configs[place] if configs else None
         message = f"row {row} has no token left: {_emptied_by(cause, config, masked)}."
     if len(failures) > 1:
         message += f" {len(failures)} rows failed in all; the error's .rows lists them."
-    return LogitsError(message, [failure[0] for failure in failures])
+    return LogitsError(message, failed)
 
 
 def _emptied_by(cause: str | None, config: Any, masked: bool) -> str:

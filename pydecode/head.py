@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pydecode import _core
-from pydecode._arrays import as_float32, like, read_logits, refuse_gradient
+from pydecode._inputs.arrays import as_float32, like, read_logits, refuse_gradient
 from pydecode.errors import LogitsError
 from pydecode.logprobs import read_targets, read_temperature
 from pydecode.runtime import open_blas

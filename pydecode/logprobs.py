@@ -11,8 +11,15 @@ from typing import Any
 import numpy as np
 
 from pydecode import _core
-from pydecode._arrays import Array, is_tensor, like, read_integers, read_logits, refuse_gradient
-from pydecode._scalars import integer, real
+from pydecode._inputs.arrays import (
+    Array,
+    is_tensor,
+    like,
+    read_integers,
+    read_logits,
+    refuse_gradient,
+)
+from pydecode._inputs.scalars import integer, real
 from pydecode.errors import explain_rows
 from pydecode.runtime import open_blas
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pydecode import _core
-from pydecode._scalars import integer
+from pydecode._inputs.scalars import integer
 from pydecode._version import __version__
 
 

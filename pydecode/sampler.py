@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from pydecode import _core
-from pydecode._arrays import NATIVE_FLOATS, Array, like, read_integers, read_logits, read_mask
-from pydecode._config_files import damaged, without_version
-from pydecode._rows import LIMIT, NO_LIMIT, SEED, STREAM, RowPlan, refuse_endless_forcing
-from pydecode._scalars import choice, integer
-from pydecode._settings import Configs, RowSettings, check_counts, compiled
-from pydecode._streams import UINT64_MAX, hash_items, prompt_hashes, read_seed, unsigned
-from pydecode._tokens import is_scalar, token_rows
+from pydecode._inputs.arrays import NATIVE_FLOATS, Array, like, read_integers, read_logits
+from pydecode._inputs.json_files import damaged, without_version
+from pydecode._inputs.per_row import UINT64_MAX, check_counts, is_scalar, token_rows, unsigned
+from pydecode._inputs.scalars import choice, integer
+from pydecode._rows import core, streams
+from pydecode._rows.core import LIMIT, NO_LIMIT, SEED, STREAM, numbers_of
+from pydecode._rows.plan import RowPlan
+from pydecode._rows.settings import Configs, RowSettings, compiled, refuse_endless_forcing
 from pydecode.config import SamplingConfig
 from pydecode.errors import explain_rows
 from pydecode.results import Step
@@ -59,25 +60,16 @@ class Sampler:
         max_new_tokens: Any = None,
         **settings: Any,
     ) -> None:
-        plan = RowPlan(
-            config,
-            settings,
-            prompt=prompt,
-            generated=generated,
-            seed=seed,
-            stream=stream,
-            max_new_tokens=max_new_tokens,
-        )
+        plan = RowPlan(config, settings, prompt, generated, seed, stream, None, max_new_tokens)
         self._lock = threading.RLock()
-        self._rows = _core.Rows()
-        self._held = 0  # rows that it has ever held; while 0, the next step makes them
+        self._rows = plan.rows(plan.count or 0)
+        self._held = len(self._rows)  # rows ever held; while 0, the next step makes them
         self._forks = 0
         # What a row starts from when it joins later.
         self._config = plan.settings.shared
-        self._seed = int(read_seed(None) if plan.seed.ndim else plan.seed)
+        self._seed = int(streams.read_seed(None) if plan.seed.ndim else plan.seed)
         self._stream = None if plan.stream is None or plan.stream.ndim else int(plan.stream)
         self._limit = NO_LIMIT if plan.limit.ndim else int(plan.limit)
-        self._held = len(plan.add_to(self._rows, plan.count or 0))
 
     def step(self, logits: Any, mask: Any = None) -> Any:
         """Draw a token for each row, and remember it.
@@ -114,12 +106,8 @@ class Sampler:
 
     def _draw(self, logits: Any, mask: Any, *logprob_options: Any) -> Any:
         array = read_logits(logits)
-        mask = read_mask(mask, array.shape)
         with self._rows_for(math.prod(array.shape[:-1])) as rows:
-            try:
-                return rows.draw(array, mask, True, *logprob_options)
-            except _core.RowError as error:
-                raise explain_rows(error, rows.each_config(), mask is not None) from None
+            return core.draw(rows, array, mask, True, *logprob_options)
 
     @contextlib.contextmanager
     def _rows_for(self, count: int) -> Iterator[_core.Rows]:
@@ -131,7 +119,7 @@ class Sampler:
             plan = RowPlan(
                 self._config, {}, seed=self._seed, stream=self._stream, max_new_tokens=self._limit
             )
-            rows = plan.add_to(_core.Rows(), count)
+            rows = plan.rows(count)
             yield rows
             self._rows, self._held = rows, count
 
@@ -165,11 +153,12 @@ class Sampler:
         """
         with self._lock:
             shared = RowSettings(self._config, settings)
-            count = next(iter(shared.counts.values()), 0)
-            with self._rows_for(count) as core:
-                chosen = list(range(len(core))) if rows is None else self._indices(rows).tolist()
-                configs = core.each_config()
-                limits = self._numbers()[chosen, LIMIT].tolist() if self._held else [self._limit]
+            with self._rows_for(shared.count or 0) as held:
+                chosen = list(range(len(held))) if rows is None else self._indices(rows).tolist()
+                configs = held.each_config()
+                limits = (
+                    numbers_of(self._rows)[chosen, LIMIT].tolist() if self._held else [self._limit]
+                )
                 refuse_endless_forcing(settings, NO_LIMIT in limits)
                 changes = RowSettings([configs[row] for row in chosen], settings)
                 for row, config in zip(chosen, changes.configs(len(chosen)), strict=True):
@@ -177,7 +166,7 @@ class Sampler:
                 config = shared.shared if rows is None else self._config
                 if not self._held:
                     compiled(config)
-                core.configure([compiled(config) for config in configs])
+                held.configure([compiled(config) for config in configs])
                 self._config = config
 
     def select(self, rows: Any, stream: Any = None) -> None:
@@ -189,17 +178,17 @@ class Sampler:
         with self._lock:
             sources = self._indices(rows)
             forks = self._forks
-            streams = self._numbers()[sources, STREAM]
+            chosen = numbers_of(self._rows)[sources, STREAM]
             repeated = np.ones(len(sources), bool)
             repeated[np.unique(sources, return_index=True)[1]] = False
             for row in np.flatnonzero(repeated):
                 forks += 1
-                streams[row] = hash_items([int(streams[row]), forks])
+                chosen[row] = streams.of_fork(int(chosen[row]), forks)
             if stream is not None:
                 given = unsigned("stream", stream)
                 check_counts({"stream": len(given)} if given.ndim else {}, len(sources))
-                streams[:] = given
-            self._rows.select(sources.astype(np.uint64), streams)
+                chosen[:] = given
+            self._rows.select(sources.astype(np.uint64), chosen)
             self._held += forks - self._forks
             self._forks = forks
 
@@ -234,9 +223,8 @@ class Sampler:
                 raise TypeError("add needs a prompt for each new row; [[]] is an empty one.")
             count = plan.count or 0
             if seed is None and stream is None:
-                held = np.arange(self._held, self._held + count, dtype=np.uint64)
-                plan.stream = prompt_hashes(plan.prompts, count) + held
-            plan.add_to(self._rows, count)
+                plan.stream = streams.of_joining(plan.prompts, count, self._held)
+            plan.rows(count, after=self._rows)
             self._held += count
 
     @property
@@ -255,11 +243,8 @@ class Sampler:
     def seed(self) -> int | Array:
         """The seed, also when it was drawn; one per row if the rows have their own."""
         with self._lock:
-            seeds = self._numbers()[:, SEED]
+            seeds = numbers_of(self._rows)[:, SEED]
         return self._seed if (seeds == np.uint64(self._seed)).all() else seeds
-
-    def _numbers(self) -> Array:
-        return np.array(self._rows.each_numbers(), np.uint64).reshape(-1, 4)
 
     def _indices(self, rows: Any) -> Array:
         count = len(self._rows)
@@ -299,19 +284,12 @@ class Sampler:
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = without_version(state, FORMAT_VERSION, "this Sampler")
         with damaged("Sampler"):
-            configs = [state["config"], *state["configs"]]
-            count = len(configs) - 1
-            lists = ("prompts", "generated", "numbers", "finished", "trails")
+            rows, config = core.restored_rows(state, state["generated"]), state["config"]
+            count = len(rows)
+            lists = ("generated", "finished", "trails")
             check_counts({name: len(state[name]) for name in lists}, count)
-            if not all(isinstance(config, SamplingConfig) for config in configs):
-                raise TypeError("it holds a config that is no SamplingConfig")
-            rows = _core.Rows()
-            rows.extend(
-                [compiled(config) for config in configs[1:]],
-                token_rows("prompts", state["prompts"]),
-                token_rows("generated", state["generated"]),
-                unsigned("numbers", state["numbers"]).reshape(4 * count),
-            )
+            if not isinstance(config, SamplingConfig):
+                raise TypeError("its config is no SamplingConfig")
             rows.set_finished(state["finished"])
             for row, trail in enumerate(state["trails"]):
                 rows.set_trail(row, trail)
@@ -322,5 +300,5 @@ class Sampler:
             stream = state["stream"]
             stream = None if stream is None else integer("stream", stream, 0, UINT64_MAX)
         self.__dict__.update(
-            numbers, _lock=threading.RLock(), _rows=rows, _config=configs[0], _stream=stream
+            numbers, _lock=threading.RLock(), _rows=rows, _config=config, _stream=stream
         )

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pydecode import _core
-from pydecode._arrays import Array, like, read_logits, read_mask
-from pydecode._rows import RowPlan
-from pydecode._settings import Configs, refuse_carried_state
-from pydecode.errors import explain_rows
+from pydecode._inputs.arrays import like, read_logits
+from pydecode._rows import core
+from pydecode._rows.plan import RowPlan
+from pydecode._rows.settings import Configs
 
 
 def sample(
@@ -64,10 +63,8 @@ def sample(
     >>> pydecode.sample([[4.0, 3.0, 2.0], [0.0, 1.0, 9.0]], temperature=0.7, top_p=0.5, seed=0)
     array([0, 2])
     """
-    plan = RowPlan(
-        config, settings, prompt=prompt, generated=generated, seed=seed, stream=stream, step=step
-    )
-    return _run(_core.Rows.draw, False, plan, logits, mask)
+    rows = prompt, generated, seed, stream, step
+    return _run(core.draw, False, logits, mask, config, settings, *rows)
 
 
 def probs(
@@ -90,10 +87,8 @@ def probs(
     >>> pydecode.probs([4.0, 3.0, 2.0], top_k=2).round(4)
     array([0.7311, 0.2689, 0.    ], dtype=float32)
     """
-    plan = RowPlan(
-        config, settings, prompt=prompt, generated=generated, seed=seed, stream=stream, step=step
-    )
-    return _run(_core.Rows.write, True, plan, logits, mask)
+    rows = prompt, generated, seed, stream, step
+    return _run(core.write, True, logits, mask, config, settings, *rows)
 
 
 def process(
@@ -119,23 +114,12 @@ def process(
     >>> pydecode.process([4.0, 3.0, 2.0], temperature=2, top_k=2)
     array([ 2. ,  1.5, -inf], dtype=float32)
     """
-    plan = RowPlan(
-        config, settings, prompt=prompt, generated=generated, seed=seed, stream=stream, step=step
-    )
-    return _run(_core.Rows.write, False, plan, logits, mask)
+    rows = prompt, generated, seed, stream, step
+    return _run(core.write, False, logits, mask, config, settings, *rows)
 
 
-def _run(
-    method: Callable[[_core.Rows, Array, Array | None, bool], Any],
-    flag: bool,
-    plan: RowPlan,
-    logits: Any,
-    mask: Any,
-) -> Any:
+def _run(method: Callable[..., Any], flag: bool, logits: Any, mask: Any, *described: Any) -> Any:
+    plan = RowPlan(*described)
     array = read_logits(logits)
-    rows = plan.add_to(_core.Rows(), math.prod(array.shape[:-1]))
-    refuse_carried_state(rows.each_config(), "a single step")
-    try:
-        return like(logits, method(rows, array, read_mask(mask, array.shape), flag))
-    except _core.RowError as error:
-        raise explain_rows(error, rows.each_config(), mask is not None) from None
+    rows = plan.rows(math.prod(array.shape[:-1]), stateless="a single step")
+    return like(logits, method(rows, array, mask, flag))

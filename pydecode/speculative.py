@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from pydecode import _core
-from pydecode._arrays import like, read_integers, read_logits, read_mask
-from pydecode._rows import RowPlan
-from pydecode._settings import Configs, refuse_carried_state
-from pydecode._tokens import is_scalar
-from pydecode.errors import explain_rows
+from pydecode._inputs.arrays import like, read_integers, read_logits, read_mask
+from pydecode._inputs.per_row import is_scalar
+from pydecode._rows import core
+from pydecode._rows.plan import RowPlan
+from pydecode._rows.settings import Configs
 
 
 def verify_draft(
@@ -55,9 +54,7 @@ def verify_draft(
     >>> pydecode.verify_draft([[1, 0]], target, seed=0)
     (array([[ 1,  2, -1]]), array([2]))
     """
-    plan = RowPlan(
-        config, settings, prompt=prompt, generated=generated, seed=seed, stream=stream, step=step
-    )
+    plan = RowPlan(config, settings, prompt, generated, seed, stream, step)
     logits = read_logits(target_logits, "target_logits")
     draft = read_integers("draft_tokens", _padded(draft_tokens))
     if draft.ndim == 0 or logits.shape[:-1] != (*draft.shape[:-1], draft.shape[-1] + 1):
@@ -72,25 +69,22 @@ def verify_draft(
         )
     masks = read_mask(mask, logits.shape)
     shape = draft.shape[:-1]
-    rows = plan.add_to(_core.Rows(), math.prod(shape))
-    refuse_carried_state(rows.each_config(), "verify_draft")
+    rows = plan.rows(math.prod(shape), stateless="verify_draft")
 
     tokens = np.full(logits.shape[:-1], -1, np.int64)
     going = np.ones(shape, bool)
     for at in range(logits.shape[-2]):
         rows.set_finished(~going.reshape(-1))
         try:
-            drawn = rows.draw(
-                logits[..., at, :], None if masks is None else masks[..., at, :], True
-            )
-        except _core.RowError as error:
-            explained = explain_rows(error, rows.each_config(), mask is not None)
-            explained.add_note(f"This is at position {at} of target_logits.")
-            raise explained from None
+            allowed = None if masks is None else masks[..., at, :]
+            drawn = core.draw(rows, logits[..., at, :], allowed, True)
+        except ValueError as error:
+            error.add_note(f"This is at position {at} of target_logits.")
+            raise
         tokens[..., at] = np.where(going, drawn, -1)
         if at < draft.shape[-1]:
-            going &= (drawn == draft[..., at]) & ~np.reshape(rows.each_finished(), shape).astype(
-                bool
+            going &= (drawn == draft[..., at]) & ~np.array(rows.each_finished(), bool).reshape(
+                shape
             )
     return like(target_logits, tokens), like(target_logits, np.asarray((tokens >= 0).sum(-1)))
 

@@ -9,7 +9,7 @@ import pytest
 
 import pydecode
 from pydecode import cli
-from pydecode._fields import specs
+from pydecode._inputs.fields import specs
 
 # No such folder exists, and an absolute path is never looked up on the Hub.
 ABSENT = "/no/such/model"

@@ -1,4 +1,4 @@
-/* Search: a beam search. Nodes and entries cross to Python as the bytes of their C structs. */
+/* BeamState: a beam search. Nodes and entries cross to Python as the bytes of their C structs. */
 #include "python/rows.h"
 
 #include "beam/search.h"
@@ -307,5 +307,5 @@ static PyType_Slot slots[] = {
     {0, NULL},
 };
 
-PyType_Spec py_search_spec = {"pydecode._core.Search", sizeof(py_search), 0, Py_TPFLAGS_DEFAULT,
+PyType_Spec py_search_spec = {"pydecode._core.BeamState", sizeof(py_search), 0, Py_TPFLAGS_DEFAULT,
                               slots};

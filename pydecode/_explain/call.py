@@ -8,14 +8,15 @@ from typing import Any, overload
 import numpy as np
 
 from pydecode import _core
-from pydecode._arrays import read_logits, read_mask
 from pydecode._explain.results import Comparison, Explanation
 from pydecode._explain.trace import trace
 from pydecode._explain.vocabulary import Vocabulary
-from pydecode._rows import STREAM, RowPlan
-from pydecode._scalars import integer, show
-from pydecode._settings import refuse_carried_state
-from pydecode._streams import read_seed
+from pydecode._inputs.arrays import read_logits, read_mask
+from pydecode._inputs.scalars import integer, show
+from pydecode._rows import core
+from pydecode._rows.plan import RowPlan
+from pydecode._rows.settings import refuse_carried_state
+from pydecode._rows.streams import read_seed
 from pydecode.config import SamplingConfig
 from pydecode.sampler import Sampler
 
@@ -109,13 +110,10 @@ def explain(
         if isinstance(subject, Sampler):
             rows = _next_step(subject, count, index, given, settings)
         else:
-            rows = RowPlan(subject, settings, **given | {"seed": shared_seed}).add_to(
-                _core.Rows(), count
-            )
+            rows = RowPlan(subject, settings, **given | {"seed": shared_seed}).rows(count)
             if len(rows.each_generated()[index]):  # before the first token, the state is known
                 refuse_carried_state([rows.each_config()[index]], "a config")
-        streams = [rows.each_numbers()[index][STREAM]]
-        rows.select(np.array([index], np.uint64), np.array(streams, np.uint64))
+        core.keep(rows, [index])
         traced = trace(rows, array[place], None if masks is None else masks[place], index)
         seeded = seed is not None or isinstance(subject, Sampler)
         return Explanation(traced, vocabulary, name=name, top=top, asked=asked, seeded=seeded)

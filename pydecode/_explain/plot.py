@@ -10,17 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pydecode._explain.wording import describe, escaped, percent, printable, quoted, shortened
+from pydecode._imports import needs_extra
 
-try:
+with needs_extra("plot", "a plot"):
     from matplotlib import font_manager, pyplot, ticker
     from matplotlib.backend_bases import FigureCanvasBase
     from matplotlib.patches import Patch
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"a plot needs {error.name}, which is not installed. "
-        'In a clone of pydecode, run: pip install ".[plot]"',
-        name=error.name,
-    ) from None
 
 if TYPE_CHECKING:
     from pydecode._explain.results import Candidate, Comparison, Explanation

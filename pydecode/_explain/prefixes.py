@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from pydecode._arrays import Array
-from pydecode._fields import specs
+from pydecode._inputs.arrays import Array
+from pydecode._inputs.fields import specs
 from pydecode.config import LAST_STAGES, STAGES, SamplingConfig
 
 # Fields that only tune edits, and the edits that read them. Each other field without a stage is an

@@ -1,62 +1,54 @@
 """Taking a model and a sampler to step k of one generation."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from pydecode._stepping import Prompts, SteppedModel
-from pydecode._streams import default_streams, read_seed
-from pydecode.config import LAST_STAGES, SamplingConfig
+from pydecode._engine.request import Request
+from pydecode._engine.runner import Runner
+from pydecode._engine.scheduler import drive
+from pydecode._engine.searches import NO_ROWS, Samples
+from pydecode._inputs.arrays import Array
+from pydecode.config import LAST_STAGES
 from pydecode.sampler import Sampler
 
 
-class Position(NamedTuple):
-    """A step's logits, and the sampler that is about to draw from them."""
+class Position(Samples):
+    """A request's first sample, stopped after `step` tokens: drawn ones, or those `recorded`.
 
-    logits: Any
-    sampler: Sampler
-    strayed: int | None  # the first step at which a stage's state could not follow the record
+    `sampler` is about to draw from `logits`. `strayed` is the first step at which a stage's state
+    could not follow the record.
+    """
 
+    def __init__(
+        self, runner: Runner, request: Request, step: int, recorded: Sequence[int] = ()
+    ) -> None:
+        super().__init__([dataclasses.replace(request, samples=[0])])
+        noise = {"seed": request.seed, "stream": request.stream, "max_new_tokens": request.limit}
+        self.sampler = Sampler(request.config, prompt=[request.prompt.history], **noise)
+        self.logits: Any = None
+        self.strayed: int | None = None
+        self._step, self._done, self._recorded = step, 0, recorded
+        for _ in drive(runner, self) if request.limit else ():
+            self._done += 1
+        if self.logits is None:
+            raise ValueError(f"there is no step {step}: the text ends after {self._done} tokens.")
 
-def walk_to(
-    step: int,
-    model: SteppedModel,
-    prompt: Sequence[int],
-    config: SamplingConfig,
-    *,
-    seed: int,
-    max_new_tokens: int,
-    stream: int | None = None,
-    recorded: Sequence[int] | None = None,
-    stop_fn: Callable[[int, list[int]], bool] | None = None,
-) -> Position:
-    """Generate `step` tokens as the decoding loop does, or follow those that were `recorded`."""
-    prompts = Prompts(model, [np.array(prompt, np.int64)], np.array(max_new_tokens, np.uint64))
-    sampler = Sampler(
-        config,
-        prompt=prompts.histories,
-        seed=seed,
-        stream=default_streams(prompts.identities, 1, read_seed(seed))
-        if stream is None
-        else stream,
-        max_new_tokens=prompts.limits,
-    )
-    stateful = not set(LAST_STAGES).isdisjoint(config._stages_on())
-    strayed = None
-    logits = model.start(prompts.inputs)
-    for done in range(step + 1):
-        so_far = sampler.generated[0]
-        if sampler.finished[0] or (done and stop_fn and stop_fn(0, so_far.tolist())):
-            raise ValueError(f"there is no step {step}: the text ends after {done} tokens.")
-        if done:
-            logits = model.advance(so_far[-1:], np.zeros(1, np.int64))
-        if done == step:
-            break
+    def answer(self, logits: Any, /) -> tuple[Array, Array]:
+        if self._done < self._step:
+            return super().answer(logits)
+        self.logits = logits
+        return NO_ROWS
+
+    def _draw(self, logits: Any, mask: Any, names: Sequence[int]) -> Array:
         # Only a draw moves the state of mirostat or adaptive-p on.
-        token = int(sampler.step(logits)[0])
-        if recorded is not None and token != recorded[done]:
-            sampler.rewind(1)
-            sampler.accept([recorded[done]])
-            strayed = done if stateful and strayed is None else strayed
-    return Position(logits, sampler, strayed)
+        token = int(self.sampler.step(logits)[0])
+        if self._recorded and token != self._recorded[self._done]:
+            token = self._recorded[self._done]
+            self.sampler.rewind(1)
+            self.sampler.accept([token])
+            stateful = not set(LAST_STAGES).isdisjoint(self.requests[0].config._stages_on())
+            self.strayed = self._done if stateful and self.strayed is None else self.strayed
+        return np.array([token])

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pydecode._arrays import Array
 from pydecode._explain import render, tables
 from pydecode._explain.trace import Trace
 from pydecode._explain.vocabulary import Vocabulary
 from pydecode._explain.wording import describe
+from pydecode._inputs.arrays import Array
 
 
 class Candidate(NamedTuple):

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from pydecode import _core
-from pydecode._arrays import Array
 from pydecode._explain.prefixes import Prefix, prefixes
-from pydecode._settings import PLAIN, compiled
+from pydecode._inputs.arrays import Array
+from pydecode._rows import core
+from pydecode._rows.settings import PLAIN, compiled
 from pydecode.config import SamplingConfig
-from pydecode.errors import explain_rows
+from pydecode.errors import LogitsError
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,12 +50,7 @@ def trace(rows: _core.Rows, logits: Array, mask: Array | None, index: int) -> Tr
     [config] = rows.each_config()
     steps = list(prefixes(config))
     _configure(rows, steps[-1].config if steps else PLAIN)
-    try:
-        token = int(rows.draw(logits, mask, False))
-    except _core.RowError as error:
-        [(_, *failure)], vocab = error.args
-        renumbered = _core.RowError([(index, *failure)], vocab)
-        raise explain_rows(renumbered, [config] * (index + 1), mask is not None) from None
+    token = int(core.draw(rows, logits, mask, False, names=[index]))
 
     _configure(rows, PLAIN)
     # NaN is allowed under the mask. The model alone then has no distribution.
@@ -75,8 +71,8 @@ def _configure(rows: _core.Rows, config: SamplingConfig) -> None:
 def _write(rows: _core.Rows, logits: Array, mask: Array | None) -> tuple[Array, Array] | None:
     """Return probabilities and processed logits, or None if this prefix leaves no token."""
     try:
-        return rows.write(logits, mask, True), rows.write(logits, mask, False)
-    except _core.RowError:
+        return core.write(rows, logits, mask, True), core.write(rows, logits, mask, False)
+    except LogitsError:
         return None
 
 

@@ -2,10 +2,10 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from importlib.util import find_spec
 from typing import Any
 
-from pydecode._scalars import integer, plain, show
+from pydecode._inputs.scalars import integer, plain, show
+from pydecode._inputs.spelling import TokenBytes, encode_exactly
 
 
 class Vocabulary:
@@ -21,12 +21,8 @@ class Vocabulary:
                 "tokenizer must have a decode method, or be a list with each token's text, got "
                 f"{show(tokenizer)}."
             )
-        self._bytes = None
         base = getattr(sys.modules.get("transformers"), "PreTrainedTokenizerBase", ())
-        if isinstance(tokenizer, base) and find_spec("torch"):
-            from pydecode.hf._token_bytes import TokenBytes
-
-            self._bytes = TokenBytes(tokenizer)
+        self._bytes = TokenBytes(tokenizer) if isinstance(tokenizer, base) else None
 
     def text(self, token: int) -> str | bytes | None:
         """Return what a token adds in the middle of a text: bytes, if it splits a character."""
@@ -62,8 +58,6 @@ class Vocabulary:
         if self._listed and token in self._tokenizer:
             return self._tokenizer.index(token)
         if self._bytes is not None:
-            from pydecode.hf._prompts import encode_exactly
-
             ids = encode_exactly(self._tokenizer, "tokens", token)
         elif hasattr(self._tokenizer, "encode"):
             encoded = self._tokenizer.encode(token)

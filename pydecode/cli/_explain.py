@@ -4,35 +4,39 @@ from __future__ import annotations
 
 import argparse
 import copy
+import functools
 import io
-import secrets
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydecode._explain import Comparison, Explanation, explain
-from pydecode._explain.replay import Position, walk_to
+from pydecode._explain.replay import Position
 from pydecode._explain.vocabulary import Vocabulary
 from pydecode._explain.wording import describe, quoted, shortened
-from pydecode._fields import specs
-from pydecode.cli import _config_flags, _generate, _model_flags, _setting_flags
+from pydecode._rows.settings import FIELDS
+from pydecode.cli import _arguments, _flags
+from pydecode.cli._flags import flag
 from pydecode.cli._parser import UsageError
-from pydecode.cli._setting_flags import flag
 from pydecode.config import SamplingConfig
+from pydecode.evaluate._records import replay
+
+if TYPE_CHECKING:
+    from pydecode.hf._text.calls import TextModel
 
 HELP = "Show what each setting does to one step, of a prompt or of a saved record."
 _RECORD_ONLY = ("id", "sample", "config_name")
 _PROMPT_ONLY = (
     *("chat", "system", "chat_template_kwargs", "seed", "do_sample", "max_new_tokens"),
-    *("stop", "config", "preset", "dialect", *_generate._THINKING_MARKERS),
+    *("stop", "config", "preset", "dialect", *_flags.THINKING_MARKERS),
 )
+_index = functools.partial(_flags.count, least=0)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
-    _model_flags.add_arguments(parser)
-    parser._option_string_actions["--model"].required = False  # a record names its own
+    _flags.add_model(parser, required=False)  # a record names its own
     where = parser.add_argument_group("which step")
     source = where.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="a text to continue; - reads stdin")
@@ -60,30 +64,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shown.add_argument("--html", type=_output, metavar="FILE", help="save the tables as HTML")
 
     prompt = parser.add_argument_group("with --prompt")
-    _generate.add_chat_arguments(prompt)
-    _generate.add_call_arguments(prompt)
-    _config_flags.add_arguments(prompt)
-    _setting_flags.add_arguments(parser)
-    # A settings file may hold these too. The step is that of the first sample.
-    parser.set_defaults(num_return_sequences=None, num_beams=None)
+    _flags.add_chat(prompt)
+    _flags.add_call(prompt)
+    _flags.add_settings(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Check the arguments, take the model to the step, and print what happens there."""
-    settings = _setting_flags.given_settings(arguments)
     if arguments.plot is not None:
         from pydecode._explain import plot
 
         if arguments.plot.suffix[1:].lower() not in plot.FORMATS:
             raise UsageError(f"--plot must end in .png, .svg or .pdf, got {arguments.plot}.")
     find = _of_prompt if arguments.record is None else _of_record
-    position, tokenizer, recorded = find(arguments, settings)
+    text, position, recorded = find(arguments)
+    tokenizer = text.tokenizer
 
     tokens = [*(arguments.token or ()), *(arguments.token_id or ()), *recorded]
     options = {"tokenizer": tokenizer, "top": arguments.top, "tokens": tokens}
     result: Explanation | Comparison
     if arguments.compare:
-        result = explain(position.logits, _columns(position, arguments, tokenizer), **options)
+        result = explain(position.logits, _columns(position, arguments, text), **options)
     else:
         result = explain(position.logits, position.sampler, **options)
 
@@ -101,57 +102,19 @@ def run(arguments: argparse.Namespace) -> None:
         plot.save(result, arguments.plot)
 
 
-def _of_prompt(
-    arguments: argparse.Namespace, settings: dict[str, Any]
-) -> tuple[Position, Any, list[int]]:
+def _of_prompt(arguments: argparse.Namespace) -> tuple[TextModel, Position, list[int]]:
     """Take the steps that ``pydecode generate`` takes with these flags."""
     _refuse(arguments, _RECORD_ONLY, "needs --record.")
     if arguments.model is None:
         raise UsageError("--prompt needs --model.")
-    config = _config_flags.load(arguments, settings)
-    if (arguments.num_beams or 1) > 1:
-        raise UsageError("--config asks for beam search, which draws no token to explain.")
-    _generate._refuse_conflicts(arguments, settings)
-    text = _generate._read_prompt(arguments.prompt)
-    model, tokenizer = _model_flags.load(arguments)
-
-    from pydecode.hf._request import Request
-
-    given = ("seed", "do_sample", *_generate._THINKING_MARKERS)
-    request = Request(
-        model,
-        tokenizer,
-        [_generate._as_prompt(text, arguments, tokenizer)],
-        config,
-        max_new_tokens=arguments.max_new_tokens,
-        stop=arguments.stop,
-        chat=False,
-        chat_template_kwargs=arguments.chat_template_kwargs,
-        skip_special_tokens=True,
-        options={name: getattr(arguments, name) for name in given} | settings | {"num_beams": 1},
-    )
-    left = {name: value for name, value in settings.items() if name in request.options}
-    greedy = {"temperature": 0} if arguments.do_sample is False else {}
-    position = walk_to(
-        arguments.step,
-        request.model,
-        request.prompts[0],
-        request.config.replace(**left | greedy),
-        seed=secrets.randbits(32) if arguments.seed is None else arguments.seed,
-        max_new_tokens=arguments.max_new_tokens or request.options["max_new_tokens"][0],
-        stop_fn=request.options.get("stop_fn"),
-    )
-    return position, tokenizer, []
+    text, request = _arguments.request(arguments, num_beams=1, num_return_sequences=1)
+    return text, Position(text.runner, request, arguments.step), []
 
 
-def _of_record(
-    arguments: argparse.Namespace, settings: dict[str, Any]
-) -> tuple[Position, Any, list[int]]:
+def _of_record(arguments: argparse.Namespace) -> tuple[TextModel, Position, list[int]]:
     """Follow a record's tokens, and also return the one that it has at the step."""
-    from pydecode.evaluate._records import replay
-
     _refuse(arguments, _PROMPT_ONLY, "is for --prompt: a record has its own.")
-    for name in settings:
+    for name in _arguments.settings(arguments):
         raise UsageError(f"{flag(name)}: a record has its own settings. Try others with --compare.")
     if arguments.id is None:
         raise UsageError("--record needs --id, the id of the prompt to explain.")
@@ -167,40 +130,24 @@ def _of_record(
         arguments.model, arguments.revision = record.model, arguments.revision or record.revision
     if arguments.dtype == "auto":
         arguments.dtype = record.dtype
-    model, tokenizer = _model_flags.load(arguments)
-
-    from pydecode.hf import Model
-
-    position = walk_to(
-        arguments.step,
-        Model(model),
-        record.prompt_ids,
-        record.config,
-        seed=record.seed,
-        max_new_tokens=record.max_new_tokens,
-        stream=record.stream,
-        recorded=record.generated,
-    )
+    text = _arguments.load(arguments)
+    position = Position(text.runner, record.request(text.runner), arguments.step, record.generated)
     if position.strayed is not None:
         warnings.warn(
             f"step {position.strayed} did not draw the recorded token, so the state of mirostat or "
             "adaptive-p is no longer the run's.",
             stacklevel=1,
         )
-    return position, tokenizer, [record.generated[arguments.step]]
+    return text, position, [record.generated[arguments.step]]
 
 
-def _columns(position: Position, arguments: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
+def _columns(position: Position, arguments: argparse.Namespace, text: TextModel) -> dict[str, Any]:
     """Return the sampler, and a copy of it for each ``--compare``."""
-    from pydecode.hf import resolve_breakers
-    from pydecode.hf._thinking import with_markers
-
     columns = {"as given" if arguments.record is None else "recorded": position.sampler}
     for changes in arguments.compare:
         sampler = copy.copy(position.sampler)
-        config = with_markers(sampler._config.replace(**changes), tokenizer, {})
-        config = resolve_breakers(config, tokenizer, vocab_size=position.logits.shape[-1])
-        sampler.update(**{name: getattr(config, name) for name in specs(SamplingConfig)})
+        config = text.to_tokens(position.requests[0].config.replace(**changes), {})
+        sampler.update(**{name: getattr(config, name) for name in FIELDS})
         name = describe("", changes)
         columns[f"{name} ({len(columns)})" if name in columns else name] = sampler
     return columns
@@ -222,14 +169,8 @@ def _refuse(arguments: argparse.Namespace, names: tuple[str, ...], why: str) -> 
             raise UsageError(f"{flag(name)} {why}")
 
 
-def _index(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"must be a whole number, 0 or more, got {text!r}")
-    return int(text)
-
-
 def _changes(text: str) -> dict[str, Any]:
-    changes = _generate._json_object(text)
+    changes = _flags.json_object(text)
     if not changes:
         raise argparse.ArgumentTypeError("must change a setting")
     try:

@@ -1,7 +1,5 @@
 """``pydecode info``."""
 
-from __future__ import annotations
-
 import argparse
 import json
 

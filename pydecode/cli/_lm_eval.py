@@ -1,7 +1,5 @@
 """``pydecode lm-eval``: the harness's own command, for releases that look for no plug-ins."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import sys

@@ -1,14 +1,23 @@
 """An argument parser whose errors are one line."""
 
-from __future__ import annotations
-
 import argparse
+import contextlib
 import difflib
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 
 class UsageError(Exception):
     """The command line is wrong."""
+
+
+@contextlib.contextmanager
+def usage(prefix: str = "") -> Iterator[None]:
+    """Blame the command line for what the block refuses."""
+    try:
+        yield
+    except (OSError, TypeError, ValueError) as error:
+        raise UsageError(f"{prefix}{error}") from error
 
 
 class Parser(argparse.ArgumentParser):

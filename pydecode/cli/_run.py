@@ -1,67 +1,55 @@
 """``pydecode run``."""
 
-from __future__ import annotations
-
 import argparse
-import copy
 import sys
 from pathlib import Path
 from typing import Any
 
-from pydecode.cli import _beam_flags, _config_flags, _generate, _model_flags, _setting_flags
+from pydecode.cli import _arguments, _flags
 from pydecode.cli._parser import UsageError
 from pydecode.evaluate._prompt_files import FORMATS
-from pydecode.evaluate._request import DEFAULT_CONFIG, LOADING
+from pydecode.evaluate._spec import DEFAULT_CONFIG, LOADING
 from pydecode.evaluate.running import run as run_prompts
 
 HELP = "Run a file of prompts into a file of records. The same command resumes it."
-# A settings file may hold these too.
-_CALL = ("seed", "max_new_tokens", "stop", "num_return_sequences")
 _PASSED_ON = (
     *("batch_size", "chat", "system", "chat_template_kwargs", "logprobs", "top_logprobs"),
-    *("prompt_format", "prompt_field", "ray_address", "workers", "progress", "do_sample"),
-    *_generate._THINKING_MARKERS,
-    *LOADING,
+    *("prompt_format", "prompt_field", "ray_address", "workers", "progress", *LOADING),
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
-    _model_flags.add_arguments(parser)
+    _flags.add_model(parser)
     prompts = parser.add_argument_group("prompts")
     add = prompts.add_argument
     add("prompts", metavar="PROMPTS", help="a JSONL, CSV or text file")
     add("--prompt-format", choices=FORMATS, help="default: as the file's name says")
     add("--prompt-field", metavar="NAME", help="the key or column that holds the prompts")
-    _generate.add_chat_arguments(prompts)
+    _flags.add_chat(prompts)
 
     add = parser.add_argument_group("records").add_argument
     add("--output", required=True, metavar="FILE", help="JSONL; the settings go in FILE.run.json")
     add("--logprobs", choices=("raw", "processed"), default="raw", help="default: the model's, raw")
-    add("--top-logprobs", type=_generate._count, default=0, metavar="N", help="the N best a step")
-    add("--progress", action=argparse.BooleanOptionalAction, help="default: in a terminal")
+    add("--top-logprobs", type=_flags.count, default=0, metavar="N", help="the N best a step")
+    add("--progress", action=_flags.ON_OR_OFF, help="default: in a terminal")
 
     add = parser.add_argument_group("work").add_argument
-    add("--batch-size", type=_generate._count, default=32, metavar="N", help="rows (default: 32)")
+    add("--batch-size", type=_flags.count, default=32, metavar="N", help="rows (default: 32)")
     add("--ray-address", metavar="ADDRESS", help="run on this Ray cluster; 'local' starts one")
-    add("--workers", type=_generate._count, metavar="N", help="default: one a node, or one a GPU")
+    add("--workers", type=_flags.count, metavar="N", help="default: one a node, or one a GPU")
 
-    generation = parser.add_argument_group("generation")
-    _generate.add_call_arguments(generation)
-    _config_flags.add_arguments(generation, several=True)
-    _beam_flags.add_arguments(parser)
-    _setting_flags.add_arguments(parser)
+    _flags.add_call(parser.add_argument_group("generation"), several=True)
+    _flags.add_beams(parser)
+    _flags.add_settings(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Run the prompts, and fail at the end if any of them did."""
-    settings = _setting_flags.given_settings(arguments)
-    configs = _configs(arguments, settings)
-    search = _beam_flags.given_options(arguments)
-    _generate._refuse_conflicts(arguments, settings)
+    configs = _configs(arguments)
     if arguments.workers is not None and arguments.ray_address is None:
         raise UsageError("--workers needs --ray-address too. For this machine, that is 'local'.")
-    options = {name: getattr(arguments, name) for name in _PASSED_ON} | search | settings
+    options = {name: getattr(arguments, name) for name in _PASSED_ON}
     if arguments.progress is None:
         options["progress"] = sys.stderr.isatty()
     try:
@@ -83,18 +71,13 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
 
-def _configs(arguments: argparse.Namespace, settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _configs(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
     """Return each config with its own call, named after its file or preset."""
-    if arguments.dialect is not None and not arguments.config:
-        raise UsageError("--dialect says how to read --config, so it needs that too.")
     sources = [(Path(path).stem, path, None) for path in arguments.config or ()]
     sources += [(name, None, name) for name in arguments.preset or ()]
     configs = {}
     for name, path, preset in sources or [(DEFAULT_CONFIG, None, None)]:
         if name in configs:
             raise UsageError(f"two configs are named {name!r}. Drop one, or rename its file.")
-        one = copy.copy(arguments)
-        one.config, one.preset, one.dialect = path, preset, path and arguments.dialect
-        config = _config_flags.load(one, settings)
-        configs[name] = {"config": config} | {key: getattr(one, key) for key in _CALL}
+        configs[name] = _arguments.call(arguments, path, preset)
     return configs

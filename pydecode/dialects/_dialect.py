@@ -1,10 +1,11 @@
 """What describes a dialect, and the keys that all of them treat alike."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from pydecode._fields import Spec, unquote
+from pydecode._inputs.fields import Spec, unquote
 
 Settings = dict[str, Any]
 Specs = Mapping[str, Spec]
@@ -91,6 +92,13 @@ def off_below(limit: float) -> Callable[[Any], Any]:
         return None if type(value) in (int, float) and value < limit else value
 
     return read
+
+
+def is_greedy(settings: Mapping[str, Any]) -> bool:
+    """Say whether some settings give the same token whatever the noise."""
+    earlier = itertools.takewhile(lambda stage: stage != "temperature", settings.get("order") or ())
+    by_chance = settings.get("xtc_probability") and "xtc" in earlier
+    return settings.get("temperature") == 0 and not (settings.get("dynatemp_range") or by_chance)
 
 
 def switched_on(settings: Settings, specs: Specs) -> list[str]:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pydecode._fields import unquote
-from pydecode._scalars import choice, integer, show
+from pydecode._inputs.fields import unquote
+from pydecode._inputs.scalars import choice, integer, show
 from pydecode.dialects._dialect import (
     USE_A_MASK,
     Dialect,

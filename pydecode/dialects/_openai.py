@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from pydecode._scalars import show
+from pydecode._inputs.scalars import show
 from pydecode.dialects._dialect import (
     USE_A_MASK,
     Dialect,

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydecode._fields import unquote
-from pydecode._scalars import choice, nearest, show
+from pydecode._inputs.fields import unquote
+from pydecode._inputs.scalars import choice, nearest, show
 from pydecode.dialects._dialect import (
     LACKING_EVERYWHERE,
     OTHER_NAMES,
     Dialect,
     Settings,
     Specs,
+    is_greedy,
     read_word,
 )
 from pydecode.dialects._llama_cpp import LLAMA_CPP
@@ -81,9 +82,8 @@ def translate(mapping: Mapping[str, Any], name: str, specs: Specs) -> Settings:
             raise ValueError(f"{keys[ours]} and {key} both set {ours}, and differ. Keep one.")
         keys[ours] = key
     settings = dialect.finish(settings, specs)
-    greedy = settings.get("temperature") == 0 and not settings.get("dynatemp_range")
     for key, value in others:
-        _check_harmless(key, value, name, specs, greedy)
+        _check_harmless(key, value, name, specs, is_greedy(settings))
     return settings
 
 

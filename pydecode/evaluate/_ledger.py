@@ -1,15 +1,14 @@
 """Which prompts a run has and which of their records exist, kept on disk so memory stays flat."""
 
-import collections
 import os
 import pickle
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydecode.evaluate._prompt_files import Row, field_name, read_rows
-from pydecode.evaluate._prompts import FIELDS, Prompt, read_prompt
+from pydecode.evaluate._prompts import PROMPT_FIELDS, Item, read_prompt
 
 _ERRORS_SHOWN = 10
 _SCHEMA = """
@@ -22,11 +21,11 @@ _SCHEMA = """
 
 
 class Task(NamedTuple):
-    """A prompt under one config, and the samples of it that are written already."""
+    """A prompt under one config, and the samples of it that have no record yet."""
 
-    prompt: Prompt
+    prompt: Item
     config: str
-    done: frozenset[int]
+    samples: Sequence[int]
 
 
 class Ledger:
@@ -43,7 +42,7 @@ class Ledger:
 
     def load(self, source: Any, file_format: str | None, field: str | None) -> None:
         """Read all prompts of a file or an iterable, and report the bad ones together."""
-        fields = FIELDS if field is None else (field_name(field),)
+        fields = PROMPT_FIELDS if field is None else (field_name(field),)
         rows: Iterable[Row]
         if isinstance(source, str | os.PathLike):
             name, unit = os.fspath(source), "line"
@@ -67,7 +66,7 @@ class Ledger:
         if not self._count:
             raise ValueError(f"{name}: there are no prompts in it.")
 
-    def _add(self, prompt: Prompt, place: int, unit: str) -> None:
+    def _add(self, prompt: Item, place: int, unit: str) -> None:
         if prompt.id is None:
             prompt.copy = self._one("SELECT count FROM copies WHERE digest = ?", prompt.digest) or 0
             self._run("REPLACE INTO copies VALUES (?, ?)", prompt.digest, prompt.copy + 1)
@@ -96,18 +95,19 @@ class Ledger:
         return sum(self._one(query, count) for count in samples.values())
 
     def pending(self, samples: Mapping[str, int], window: int) -> Iterator[list[Task]]:
-        """Yield the tasks that lack records, for `window` prompts and one config at a time."""
+        """Yield the tasks that lack records, for `window` prompts at a time."""
         for start in range(0, self._count, window):
             query = "SELECT data FROM prompts WHERE rowid > ? ORDER BY rowid LIMIT ?"
             prompts = [pickle.loads(data) for (data,) in self._run(query, start, window)]
-            tasks = collections.defaultdict(list)
+            tasks = []
             for prompt in prompts:
                 for config, count in samples.items():
                     query = "SELECT sample FROM done WHERE id = ? AND config = ?"
-                    done = frozenset(row[0] for row in self._run(query, str(prompt.id), config))
-                    if len(done) < prompt.options.get("num_return_sequences", count):
-                        tasks[config].append(Task(prompt, config, done))
-            yield from tasks.values()
+                    done = {row[0] for row in self._run(query, str(prompt.id), config)}
+                    every = range(prompt.options.get("num_return_sequences", count))
+                    if missing := [n for n in every if n not in done] if done else every:
+                        tasks.append(Task(prompt, config, missing))
+            yield tasks
 
     def _run(self, query: str, *values: Any) -> sqlite3.Cursor:
         return self._database.execute(query, values)

@@ -3,12 +3,13 @@
 import fcntl
 import json
 import os
+import time
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pydecode._scalars import show
+from pydecode._inputs.scalars import show
 from pydecode.config import SamplingConfig
 from pydecode.evaluate import _records
 from pydecode.evaluate._ledger import Ledger
@@ -36,12 +37,14 @@ class Output:
         self._path, self._ledger = path, ledger
         self._file = path.open("ab")
         self._end = self.records = self.failed = 0
+        self._synced = time.monotonic()
         self.first_error: str | None = None
         self.earlier: Record | None = None
 
     def close(self) -> None:
         """Close the file, which unlocks it."""
-        self._file.close()
+        with self._file:
+            os.fsync(self._file.fileno())
 
     def read(self) -> None:
         """Lock the file, and enter its records in the ledger."""
@@ -102,7 +105,9 @@ class Output:
         lines = [_records.encode(record) for record in records if self._count(record)]
         self._file.write(b"".join(lines))
         self._file.flush()
-        os.fsync(self._file.fileno())
+        if time.monotonic() > self._synced + 1:  # a killed process loses nothing either way
+            os.fsync(self._file.fileno())
+            self._synced = time.monotonic()
         return len(lines)
 
     def _count(self, record: Record) -> bool:

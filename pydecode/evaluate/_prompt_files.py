@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydecode import _config_files
-from pydecode._scalars import choice, show
+from pydecode._inputs import json_files
+from pydecode._inputs.scalars import choice, show
 
 FORMATS = ("jsonl", "csv", "text")
 _SUFFIXES = {
@@ -45,7 +45,7 @@ def read_rows(path: Path, file_format: str | None, fields: Sequence[str]) -> Ite
     """Yield each row, or a `ValueError` in its place. `fields` can hold the prompt."""
     if not path.exists():
         raise FileNotFoundError(f"there is no prompt file {path}.")
-    with path.open("rb") as raw, _config_files.blame(path):
+    with path.open("rb") as raw, json_files.blame(path):
         encoding = _encoding(raw.peek(4096)[:4096])
         named = file_format or _SUFFIXES.get(path.suffix.lower())
         if named is None:
@@ -109,9 +109,9 @@ def _json_rows(lines: Lines) -> Iterator[Row]:
 
 def _json_value(line: str) -> Any:
     try:
-        return json.loads(line, strict=False, object_pairs_hook=_config_files._without_repeats)
+        return json.loads(line, strict=False, object_pairs_hook=json_files._without_repeats)
     except json.JSONDecodeError as error:
-        cause = _config_files._cause(error).replace("the file", "the line")
+        cause = json_files._cause(error).replace("the file", "the line")
         if error.msg == "Extra data" and cause == error.msg:
             cause = "something follows the object, and each line holds just one, with no comma"
         return ValueError(f"column {error.colno}: not valid JSON: {cause}.")

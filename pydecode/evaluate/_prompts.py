@@ -8,25 +8,26 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydecode._beam_options import BEAM_ONLY
-from pydecode._fields import specs, unquote
-from pydecode._scalars import boolean, integer, plain, show
+from pydecode._inputs.fields import unquote
+from pydecode._inputs.scalars import boolean, integer, plain, show
+from pydecode._rows.beam_options import BEAM_ONLY
+from pydecode._rows.settings import FIELDS
 from pydecode.config import SamplingConfig
 from pydecode.dialects._call import _ARGUMENTS, call_arguments
 from pydecode.dialects._translate import translate
 from pydecode.errors import unknown_setting
 from pydecode.evaluate._prompt_files import Cells, field_name
 
-FIELDS = ("prompt", "messages", "text")
+PROMPT_FIELDS = ("prompt", "messages", "text")
 MAX_SAMPLES = 2**20
-_SETTINGS = {*specs(SamplingConfig), *_ARGUMENTS, "do_sample"}
+_SETTINGS = {*FIELDS, *_ARGUMENTS, "do_sample"}
 _OF_THE_RUN = {"num_beams", "force_words", *BEAM_ONLY, "chat_template_kwargs"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
-@dataclasses.dataclass
-class Prompt:
+@dataclasses.dataclass(eq=False)
+class Item:
     """One prompt of a run.
 
     Attributes
@@ -46,7 +47,7 @@ class Prompt:
     copy: int | None = None
 
 
-def read_prompt(row: Any, index: int, fields: Sequence[str]) -> Prompt:
+def read_prompt(row: Any, index: int, fields: Sequence[str]) -> Item:
     """Return the prompt of a text, a conversation, or a mapping that holds one in `fields`."""
     if not isinstance(row, Mapping):
         row = {fields[0]: row}
@@ -67,23 +68,17 @@ def read_prompt(row: Any, index: int, fields: Sequence[str]) -> Prompt:
     identifier = _identifier(known.pop("id", None))
     nested = known.pop("settings", {})
     try:
-        translate(metadata, "pydecode", specs(SamplingConfig))  # refuses a misspelt setting
+        translate(metadata, "pydecode", FIELDS)  # refuses a misspelt setting
     except ValueError as error:
         raise ValueError(f"{error} If it is data, rename it or put it in 'metadata'.") from None
     if isinstance(metadata.get("metadata"), Mapping):
         metadata = {**metadata.pop("metadata"), **metadata}
     metadata |= {name: known.pop(name) for name in present[1:]}
     options = _options(known, nested)
-    stored = {name: to_json(name, value) for name, value in options.items()}
+    stored = {k: FIELDS[k].to_json(v) if k in FIELDS else v for k, v in options.items()}
     _encoded([identifier, metadata])
     digest = hashlib.sha256(_encoded([content, stored], sort_keys=True)).hexdigest()[:16]
-    return Prompt(identifier, index, content, options, metadata, digest)
-
-
-def to_json(name: str, value: Any) -> Any:
-    """Return a setting or an option in the form that is stored."""
-    spec = specs(SamplingConfig).get(name)
-    return value if spec is None else spec.to_json(value)
+    return Item(identifier, index, content, options, metadata, digest)
 
 
 def _split(row: Mapping[Any, Any], fields: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -114,7 +109,7 @@ def _cell_value(name: str, cell: str) -> Any:
     if name not in _SETTINGS or name.startswith("stop"):
         return cell
     cell = cell.strip()
-    spec = specs(SamplingConfig).get(name)
+    spec = FIELDS.get(name)
     if spec is not None and spec.metavar == "X":  # a real number
         return cell.replace(",", ".") if re.fullmatch(r"[-+]?\d*,\d+", cell) else cell
     if _THOUSANDS.fullmatch(cell):
@@ -176,11 +171,10 @@ def _options(given: dict[str, Any], nested: Any) -> dict[str, Any]:
             raise ValueError(f"{name!r} is given twice, with different values. Keep one.")
     if not given:
         return {}
-    fields = specs(SamplingConfig)
     settings = {
-        name: fields[name].clean(fields[name].from_json(value))
+        name: FIELDS[name].clean(FIELDS[name].from_json(value))
         for name, value in given.items()
-        if name in fields
+        if name in FIELDS
     }
     SamplingConfig(**settings)
     options = settings | call_arguments(given)

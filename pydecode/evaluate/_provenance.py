@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import transformers
 
-import pydecode
+from pydecode._version import __version__
+from pydecode.hf import _internals
 
 _LIBRARIES = ("numpy", "torch", "transformers", "tokenizers")
 _VALUES_PER_TENSOR = 256
@@ -28,7 +29,7 @@ def describe_model(model: Any, name: str | None, revision: str | None) -> dict[s
 
 def _commit(model: Any, name: str | None, revision: str | None) -> str | None:
     # Newer releases of transformers do not keep the commit, but the cache's folder is named by it.
-    commit: str | None = getattr(model.config, "_commit_hash", None)
+    commit = _internals.commit(model)
     if commit is not None or name is None or Path(name).is_dir():
         return commit
     library: Any = transformers
@@ -56,7 +57,7 @@ def describe_environment(model: Any) -> dict[str, Any]:
     """Return what can change the model's rounding without being a setting."""
     on_gpu = model.device.type == "cuda"
     return {
-        "pydecode": pydecode.__version__,
+        "pydecode": __version__,
         **{name: importlib.metadata.version(name) for name in _LIBRARIES},
         "python": platform.python_version(),
         "machine": platform.machine(),

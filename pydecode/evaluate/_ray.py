@@ -1,6 +1,8 @@
-"""Workers on a Ray cluster. They only compute: the calling process alone writes the output."""
+"""Workers on a Ray cluster. They only compute: the calling process alone writes the output.
 
-import collections
+Every private name of Ray is in `_connect`, so the ``ray`` extra admits only the tested releases.
+"""
+
 import contextlib
 import logging
 import os
@@ -8,26 +10,22 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-try:
-    import ray
-except ModuleNotFoundError as error:
-    if error.name != "ray":
-        raise
-    raise ModuleNotFoundError(
-        'running on a cluster needs Ray. In a clone of pydecode, run: pip install ".[ray]"',
-        name="ray",
-    ) from None
-
+from pydecode._imports import needs_extra
 from pydecode.evaluate._ledger import Task
 from pydecode.evaluate._output import differences
 from pydecode.evaluate._records import Record
-from pydecode.evaluate._request import RunRequest
+from pydecode.evaluate._spec import RunSpec
+
+with needs_extra("ray", "running on a cluster", "ray"):
+    import ray
 
 _RETRIES = 3
+# A worker gets this many batches' rows at a time.
+_SHARE_BATCHES = 2
 
 
 @contextlib.contextmanager
-def cluster(request: RunRequest, address: str, workers: int | None) -> Iterator["Pool"]:
+def cluster(spec: RunSpec, seed: int, address: str, workers: int | None) -> Iterator["Pool"]:
     """Connect to a cluster, or start a local one, and keep a pool of workers on it."""
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
@@ -35,7 +33,7 @@ def cluster(request: RunRequest, address: str, workers: int | None) -> Iterator[
             _connect(address, workers or 1)
         elif address != "auto":
             raise ValueError("this process is connected to Ray already: pass ray_address='auto'.")
-        yield stack.enter_context(contextlib.closing(Pool(request, workers)))
+        yield stack.enter_context(contextlib.closing(Pool(spec, seed, workers)))
 
 
 def _connect(address: str, workers: int) -> None:
@@ -63,13 +61,11 @@ class _RemoteWorker:
 
     _worker: Any = None
 
-    def call(
-        self, request: list[Any], expected: Record | None, method: str, *arguments: Any
-    ) -> Any:
+    def call(self, setup: list[Any], expected: Record | None, method: str, *arguments: Any) -> Any:
         if self._worker is None:
             from pydecode.evaluate._worker import Worker
 
-            self._worker = Worker(ray.get(request[0]))
+            self._worker = Worker(*ray.get(setup[0]))
             self._settings, _ = self._worker.describe()
         if expected is not None and (changes := differences(expected, self._settings)):
             raise ValueError(f"the workers loaded different models: {changes}.")
@@ -77,12 +73,12 @@ class _RemoteWorker:
 
 
 class Pool:
-    """Does what one `Worker` does. Ray restarts a worker that dies, and runs its batch again."""
+    """Does what one `Worker` does. Ray restarts a worker that dies, and runs its share again."""
 
-    def __init__(self, request: RunRequest, count: int | None) -> None:
+    def __init__(self, spec: RunSpec, seed: int, count: int | None) -> None:
         library: Any = ray
         nodes = [node["Resources"] for node in library.nodes() if node["Alive"]]
-        gpus = int(str(request.loading.get("device")).startswith("cuda"))
+        gpus = int(str(spec.loading.get("device")).startswith("cuda"))
         if count is None:
             places = (node.get("GPU", 0) if gpus else "CPU" in node for node in nodes)
             count = max(1, int(sum(places)))
@@ -91,7 +87,8 @@ class Pool:
             num_cpus=cpus, num_gpus=gpus, max_restarts=_RETRIES, max_task_retries=_RETRIES
         )
         # Any call may be the first after a restart. In a list, Ray fetches this only on demand.
-        self._request = [ray.put(request)]
+        self._setup = [ray.put((spec, seed))]
+        self._share = _SHARE_BATCHES * spec.batch_size
         self._actors = [actor.remote() for _ in range(count)]
         self._expected: Record | None = None
         self._idle = list(self._actors)
@@ -110,27 +107,38 @@ class Pool:
         self._expected = settings
         return settings, environment | {"ray": ray.__version__}
 
-    def run(self, windows: Iterator[list[Task]], seed: int) -> Iterator[list[Record]]:
-        """Yield the records of all tasks, a batch at a time, as they are finished."""
-        batches: collections.deque[Any] = collections.deque()
+    def run(self, windows: Iterator[list[Task]]) -> Iterator[list[Record]]:
+        """Yield the records of all tasks, a share at a time, as they are finished."""
+        shares = (share for tasks in windows for share in self._shares(tasks))
         while True:
-            while self._idle and batches:
-                self._submit("generate", batches.popleft(), seed)
-            if self._idle and (tasks := next(windows, None)) is not None:
-                self._submit("plan", tasks)
-                continue
+            while self._idle and (share := next(shares, None)):
+                self._submit("generate", share)
             # A worker that still waits for its place in the cluster must not hold up the end.
             if self._idle and all(method == "describe" for _, method in self._busy.values()):
                 return
             method, result = self._next()
-            if method == "plan":
-                batches.extend(result)
-            elif method == "generate":
+            if method == "generate":
                 yield result
+
+    def _shares(self, tasks: list[Task]) -> Iterator[list[Task]]:
+        """Cut tasks into shares. Characters stand in for the tokens, which only workers know."""
+        assert self._expected is not None
+        share: list[Task] = []
+        rows = 0
+        for task in sorted(tasks, key=lambda task: -len(str(task.prompt.content))):
+            beams = self._expected["configs"][task.config]["num_beams"]
+            size = self._share if beams == 1 else len(task.samples)
+            for start in range(0, len(task.samples), size):
+                share.append(task._replace(samples=task.samples[start : start + size]))
+                if (rows := rows + max(beams, len(share[-1].samples))) >= self._share:
+                    yield share
+                    share, rows = [], 0
+        if share:
+            yield share
 
     def _submit(self, method: str, *arguments: Any) -> None:
         actor = self._idle.pop()
-        call = actor.call.remote(self._request, self._expected, method, *arguments)
+        call = actor.call.remote(self._setup, self._expected, method, *arguments)
         self._busy[call] = actor, method
 
     def _next(self) -> tuple[str, Any]:

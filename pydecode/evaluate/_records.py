@@ -7,9 +7,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pydecode import _config_files
-from pydecode._config_files import FilePath
-from pydecode._scalars import show
+from pydecode._engine.request import Request
+from pydecode._engine.resolve import resolve
+from pydecode._engine.runner import read_prompts
+from pydecode._inputs import json_files
+from pydecode._inputs.json_files import FilePath
+from pydecode._inputs.per_row import token_rows
+from pydecode._inputs.scalars import show
 from pydecode.config import SamplingConfig
 
 FORMAT_VERSION = 1
@@ -33,7 +37,7 @@ def read_run(output: FilePath) -> Record:
             f"{output} has no {path.name} beside it, so it is not known to be a run's output. "
             "Put that file back, or name another output."
         )
-    run = _config_files.without_version(_config_files.read(path), FORMAT_VERSION, str(path))
+    run = json_files.without_version(json_files.read(path), FORMAT_VERSION, str(path))
     kinds = {"seed": int, "model": dict, "configs": dict, "environments": list}
     for key, kind in kinds.items():
         if not isinstance(run.get(key), kind):
@@ -43,7 +47,7 @@ def read_run(output: FilePath) -> Record:
 
 def write_run(output: FilePath, run: Mapping[str, Any]) -> None:
     """Store the run's record, whole or not at all."""
-    _config_files.write(run_path(output), {"format_version": FORMAT_VERSION, **run})
+    json_files.write(run_path(output), {"format_version": FORMAT_VERSION, **run})
 
 
 def encode(record: Record) -> bytes:
@@ -103,6 +107,16 @@ class Replay:
     stream: int
     max_new_tokens: int
     num_beams: int
+
+    def request(self, runner: Any) -> Request:
+        """Return the request that drew the sample."""
+        prompts = read_prompts(runner, token_rows("prompt_tokens", [self.prompt_ids]))
+        numbers: Any = {
+            "seed": self.seed,
+            "stream": self.stream,
+            "max_new_tokens": self.max_new_tokens,
+        }
+        return resolve(prompts, self.config, **numbers)[0]
 
 
 def replay(

@@ -1,208 +1,176 @@
-"""One loaded model: it sorts tasks into batches, and turns a batch into records."""
+"""One loaded model: it turns tasks into requests, and their outcomes into records."""
 
 import collections
 import contextlib
 import dataclasses
-import json
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pydecode import hf
-from pydecode._config_files import blame
-from pydecode._streams import hash_items
+from pydecode._engine.request import Request
+from pydecode._engine.runner import check_prompt
+from pydecode._engine.scheduler import schedule
+from pydecode._inputs.json_files import blame
+from pydecode._rows import streams
+from pydecode._rows.beam_options import BEAM_ONLY
+from pydecode._rows.settings import without_stages
 from pydecode.errors import LogitsError
 from pydecode.evaluate import _provenance
 from pydecode.evaluate._ledger import Task
+from pydecode.evaluate._prompts import MAX_SAMPLES, Item
 from pydecode.evaluate._records import Record
-from pydecode.evaluate._request import RunRequest
-from pydecode.evaluate._resolving import Resolved, resolve
-from pydecode.hf import _loading
-from pydecode.hf._prompts import encode_prompt
-from pydecode.hf._settings import ModelDefaults
+from pydecode.evaluate._spec import RunSpec
+from pydecode.hf._model import loading
+from pydecode.hf._text.calls import TextModel
+from pydecode.hf._text.prompts import EncodedPrompt, encode_prompt, uses_chat
 from pydecode.results import Generation
 
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """Some samples of one task, ready to run unless there is an `error`."""
-
-    task: Task
-    samples: range
-    resolved: Resolved
-    content: Any = None
-    ids: list[int] = dataclasses.field(default_factory=list)
-    error: str | None = None
-
-
-Batch = list[Job]
+_TOO_FEW = "beam search found no more sequences that meet the settings."
 
 
 class Worker:
     """Loads the model, and refuses a config that no prompt could run with."""
 
-    def __init__(self, request: RunRequest) -> None:
-        self._request = request
-        self._model, self._tokenizer = request.model, request.tokenizer
-        self._name = request.model if isinstance(request.model, str) else None
-        if self._name is not None:
-            self._model, own = _loading.load(self._name, **request.loading)
-            self._tokenizer = own if request.tokenizer is None else request.tokenizer
-        self._stepped = hf.Model(self._model)
-        self._defaults = ModelDefaults(self._model, self._tokenizer)
-        self._template = getattr(self._tokenizer, "chat_template", None)
-        has_template = bool(self._template or request.chat_template_kwargs.get("chat_template"))
-        wants_chat = request.system is not None or bool(request.chat_template_kwargs)
-        if not has_template and (request.chat or wants_chat):
-            raise ValueError(
-                "this model has no chat template. Leave out chat, system and chat_template_kwargs."
-            )
-        self._chat = has_template if request.chat is None else request.chat
+    def __init__(self, spec: RunSpec, seed: int) -> None:
+        self._spec = spec
+        model, tokenizer = spec.model, spec.tokenizer
+        if isinstance(model, str):
+            model, own = loading.load(model, **spec.loading)
+            tokenizer = own if tokenizer is None else tokenizer
+        self._text = TextModel(model, tokenizer, seed=seed, most_samples=MAX_SAMPLES)
+        self._chat = uses_chat(tokenizer, spec.chat, spec.system, spec.chat_template_kwargs or None)
         self._configs = {}
-        for name, options in request.configs.items():
-            with (
-                blame(f"config {name!r}") if len(request.configs) > 1 else contextlib.nullcontext()
-            ):
-                self._configs[name] = resolved = resolve(self._model, self._tokenizer, options)
-                samples = resolved.row["num_return_sequences"]
-                trial = min(samples, resolved.call["num_beams"] + 1)
-                with contextlib.suppress(LogitsError):  # that depends on the prompt
-                    self._complete(["a"], [resolved], trial, max_new_tokens=1, seed=0)
+        for name, options in spec.configs.items():
+            with blame(f"config {name!r}") if len(spec.configs) > 1 else contextlib.nullcontext():
+                self._configs[name] = self._tried(options)
+
+    def _tried(self, options: Mapping[str, Any]) -> Record:
+        """Take one step with a config, and return it as it is stored."""
+        [trial] = self._requests([encode_prompt(self._text.tokenizer, "a")], options)
+        with contextlib.suppress(LogitsError):  # that depends on the prompt
+            next(schedule(self._text.runner, [dataclasses.replace(trial, samples=[0])]))
+        stored, own_limit = self._stored(trial, options), self._text.defaults.max_new_tokens
+        if "max_new_tokens" not in options and own_limit(0) != own_limit(1):
+            stored["max_new_tokens"] = None  # the model's own limit counts the prompt too
+        return stored
+
+    def _requests(self, prompts: list[EncodedPrompt], options: Mapping[str, Any]) -> list[Request]:
+        reported: Any = {"logprobs": self._spec.logprobs, "top_logprobs": self._spec.top_logprobs}
+        return self._text.requests(prompts, **options, **reported)
+
+    def _stored(self, request: Request, options: Mapping[str, Any]) -> Record:
+        """Return every setting of a request, in the form of format 1."""
+        config, beams = request.config, request.beams
+        stored: Record = {
+            "num_return_sequences": len(request.samples),
+            "max_new_tokens": request.max_new_tokens,
+            **({"seed": request.seed} if "seed" in options else {}),
+            "stop": self._text.stops(options.get("stop")),
+            "num_beams": beams.num_beams if beams else 1,
+            **{name: options[name] for name in BEAM_ONLY if name in options},
+        }
+        if beams:
+            stored |= {name: getattr(beams, name) for name in (*BEAM_ONLY, "do_sample")}
+            stored["force_words_ids"] = beams.words_as_given
+            config = config if beams.do_sample else without_stages(config, greedy=True)
+        return stored | config.to_dict()
 
     def describe(self) -> tuple[Record, Record]:
         """Return the settings of the run's record, and its environment."""
-        request = self._request
-        revision = request.loading.get("revision")
+        spec, model, tokenizer = self._spec, self._text.model, self._text.tokenizer
+        name = spec.model if isinstance(spec.model, str) else None
         run = {
-            "model": _provenance.describe_model(self._model, self._name, revision),
-            "vocabulary": _provenance.describe_vocabulary(self._tokenizer),
+            "model": _provenance.describe_model(model, name, spec.loading.get("revision")),
+            "vocabulary": _provenance.describe_vocabulary(tokenizer),
             "chat": self._chat,
-            "system": request.system,
-            "chat_template": self._template,
-            "chat_template_kwargs": request.chat_template_kwargs,
-            "logprobs": request.logprobs,
-            "top_logprobs": request.top_logprobs,
-            "configs": {name: resolved.to_dict() for name, resolved in self._configs.items()},
+            "system": spec.system,
+            "chat_template": getattr(tokenizer, "chat_template", None),
+            "chat_template_kwargs": spec.chat_template_kwargs,
+            "logprobs": spec.logprobs,
+            "top_logprobs": spec.top_logprobs,
+            "configs": self._configs,
         }
-        return run, _provenance.describe_environment(self._model)
+        return run, _provenance.describe_environment(model)
 
-    def plan(self, tasks: list[Task]) -> list[Batch]:
-        """Batch prompts of like length. The longest come first, so that lack of memory shows."""
-        groups: dict[tuple[int, str], list[Job]] = collections.defaultdict(list)
-        failed = []
-        for job in (job for task in tasks for job in self._jobs(task)):
-            if job.error is not None:
-                failed.append(job)
+    def run(self, windows: Iterable[list[Task]]) -> Iterator[list[Record]]:
+        """Yield the records of all tasks as they end. A prompt that cannot run fails alone."""
+        for tasks in windows:
+            failed: list[Record] = []
+            work = list(self._resolved(tasks, failed))
+            yield failed
+            requests = [request for _, request, _ in work]
+            for step in schedule(self._text.runner, requests, self._spec.batch_size, alone=True):
+                records: list[Record] = []
+                for outcome in step.ended:
+                    task, _, own = work[outcome.request.index]
+                    error = outcome.error or _TOO_FEW
+                    records += self._records(task, error, outcome.request, own, outcome.results())
+                if records:
+                    yield records
+
+    def generate(self, tasks: list[Task]) -> list[Record]:
+        """Return the records of some tasks."""
+        return [record for records in self.run([tasks]) for record in records]
+
+    def _resolved(
+        self, tasks: list[Task], failed: list[Record]
+    ) -> Iterator[tuple[Task, Request, Record]]:
+        """Yield each task, its request, and the settings in which that differs from its config."""
+        alike = collections.defaultdict(list)
+        for item, its_tasks in itertools.groupby(tasks, lambda task: task.prompt):
+            encoded = self._encoded(item)
+            for task in its_tasks:
+                if isinstance(encoded, str):
+                    failed += self._records(task, encoded)
+                else:
+                    alike[task.config, repr(item.options)].append((task, encoded))
+        places = itertools.count()
+        for (name, _), group in alike.items():
+            options, usual = (
+                self._spec.configs[name] | group[0][0].prompt.options,
+                self._configs[name],
+            )
+            try:
+                requests = self._requests([encoded for _, encoded in group], options)
+            except (TypeError, ValueError) as error:
+                failed += [one for task, _ in group for one in self._records(task, str(error))]
                 continue
-            call, samples = job.resolved.call, len(job.samples)
-            shared = json.dumps([call, job.resolved.config.eos_token_id, samples])
-            groups[max(samples, call["num_beams"]), shared].append(job)
-        batches = [failed] if failed else []
-        for (rows, _), jobs in groups.items():
-            jobs.sort(key=lambda job: (-len(job.ids), str(job.task.prompt.id)))
-            size = max(1, self._request.batch_size // rows)
-            batches += [jobs[start : start + size] for start in range(0, len(jobs), size)]
-        return batches
+            shared = self._stored(requests[0], options)
+            for (task, _), request in zip(group, requests, strict=True):
+                stored = shared | {"max_new_tokens": request.max_new_tokens}
+                own = {key: value for key, value in stored.items() if value != usual.get(key)}
+                stream = streams.of_item(task.prompt.id, task.prompt.copy, request.prompt.identity)
+                # One beam search gives all its results, and the output drops those that it has.
+                samples = request.samples if request.beams else task.samples
+                changes: Any = {"index": next(places), "stream": stream, "samples": samples}
+                yield task, dataclasses.replace(request, **changes), own
 
-    def _jobs(self, task: Task) -> Iterator[Job]:
-        resolved = self._configs[task.config]
-        count = (resolved.row | task.prompt.options)["num_return_sequences"]
-        job = Job(task, range(count), resolved)
+    def _encoded(self, item: Item) -> EncodedPrompt | str:
+        """Return a prompt's ids, or why the model cannot read it."""
+        spec, tokenizer = self._spec, self._text.tokenizer
         try:
-            job = self._prepared(job)
+            encoded = encode_prompt(
+                tokenizer, item.content, self._chat, spec.chat_template_kwargs, spec.system or None
+            )
+            check_prompt(self._text.runner, encoded.ids)
         except Exception as error:  # a chat template can raise anything
-            job = dataclasses.replace(job, error=str(error) or type(error).__name__)
-        size = count if job.resolved.call["num_beams"] > 1 else self._request.batch_size
-        for start in range(0, count, size):
-            if not task.done.issuperset(samples := job.samples[start : start + size]):
-                yield dataclasses.replace(job, samples=samples)
+            return str(error) or type(error).__name__
+        return encoded
 
-    def _prepared(self, job: Job) -> Job:
-        request, prompt, resolved = self._request, job.task.prompt, job.resolved
-        if prompt.options:
-            options = request.configs[job.task.config] | prompt.options
-            resolved = resolve(self._model, self._tokenizer, options)
-        content = prompt.content
-        if isinstance(content, str) and self._chat:
-            content = [{"role": "user", "content": content}]
-        if request.system and not isinstance(content, str) and content[0]["role"] != "system":
-            content = [{"role": "system", "content": request.system}, *content]
-        options = request.chat_template_kwargs
-        ids = encode_prompt(self._tokenizer, content, chat=False, template_options=options).ids
-        context = self._stepped.context_length
-        if context is not None and len(ids) > context:
-            raise ValueError(
-                f"the prompt has {len(ids)} tokens, but the model's context holds {context}."
-            )
-        if resolved.row["max_new_tokens"] is None:
-            [history] = self._stepped.decoder_prompts([ids]) or [ids]
-            limit = {"max_new_tokens": self._defaults.max_new_tokens(len(history))}
-            resolved = resolved._replace(row=resolved.row | limit)
-        return Job(job.task, job.samples, resolved, content, ids)
-
-    def generate(self, batch: Batch, seed: int) -> list[Record]:
-        """Return the records of a batch. A prompt that cannot be decoded fails alone."""
-        first = batch[0]
-        if first.error is not None:
-            return [record for job in batch for record in self._records(job, [], job.error)]
-        try:
-            results = self._complete(
-                [job.content for job in batch],
-                [job.resolved for job in batch],
-                len(first.samples),
-                max_new_tokens=[job.resolved.row["max_new_tokens"] for job in batch],
-                seed=[job.resolved.row.get("seed", seed) for job in batch],
-                stream=[self._stream(job, job.samples[0]) for job in batch],
-                chat_template_kwargs=self._request.chat_template_kwargs,
-            )
-        except ValueError as error:
-            if len(batch) == 1:
-                return list(self._records(first, [], str(error)))
-            return [record for job in batch for record in self.generate([job], seed)]
-        too_few = "beam search found no more sequences that meet the settings."
-        return [
-            record
-            for job, generations in zip(batch, results, strict=True)
-            for record in self._records(job, generations, too_few)
-        ]
-
-    def _complete(
-        self, prompts: list[Any], rows: list[Resolved], samples: int, **options: Any
-    ) -> list[list[Generation]]:
-        return hf.complete(
-            self._model,
-            self._tokenizer,
-            prompts,
-            [row.config for row in rows],
-            num_return_sequences=samples,
-            eos_token_id=rows[0].config.eos_token_id,
-            logprobs=self._request.logprobs,
-            top_logprobs=self._request.top_logprobs,
-            **rows[0].call,
-            **options,
-        )
-
-    def _stream(self, job: Job, sample: int) -> int:
-        prompt = job.task.prompt
-        if prompt.copy is None:
-            stream = hash_items(list(str(prompt.id).encode()))
-        else:
-            [start] = self._stepped.decoder_prompts([job.ids]) or [[]]
-            stream = hash_items(job.ids + start) + prompt.copy
-        is_rank = job.resolved.call["num_beams"] > 1  # one search gives all its results
-        return (stream + (0 if is_rank else sample << 32)) % 2**64
-
-    def _records(self, job: Job, results: list[Generation], error: str | None) -> Iterator[Record]:
+    def _records(
+        self,
+        task: Task,
+        error: str,
+        request: Request | None = None,
+        own: Record | None = None,
+        results: Sequence[Generation] = (),
+    ) -> Iterator[Record]:
         """Yield a record of each sample. Those with no result get the error."""
-        prompt, shared = job.task.prompt, self._configs[job.task.config]
-        own = {}
-        if job.resolved != shared:
-            usual = shared.to_dict()
-            own = {k: v for k, v in job.resolved.to_dict().items() if v != usual.get(k)}
-        for rank, sample in enumerate(job.samples):
-            result = results[rank] if rank < len(results) else None
+        item, beams = task.prompt, self._configs[task.config]["num_beams"] > 1
+        for sample, result in itertools.zip_longest((request or task).samples, results):
             record: Record = {
-                "id": prompt.id,
-                "config": job.task.config,
+                "id": item.id,
+                "config": task.config,
                 "sample": sample,
                 "text": result and result.text,
                 "finish_reason": result.finish_reason if result else "error",
@@ -211,23 +179,18 @@ class Worker:
                 "tokens": result.tokens if result else [],
                 "logprobs": result.logprobs if result else [],
             }
-            if job.resolved.call["num_beams"] > 1:
+            if beams:
                 record["score"] = result and result.score
-            if self._request.top_logprobs:
+            if self._spec.top_logprobs:
                 record["top_logprobs"] = result.top_logprobs if result else []
+            stream = request and streams.of_sample(request.stream, 0 if beams else sample)
             yield record | {
-                "index": prompt.index,
-                "prompt": prompt.content,
-                "prompt_tokens": job.ids,
-                "metadata": prompt.metadata,
-                "settings": own,
+                "index": item.index,
+                "prompt": item.content,
+                "prompt_tokens": request.prompt.ids.tolist() if request else [],
+                "metadata": item.metadata,
+                "settings": own or {},
                 # As text, because many JSON readers round a number of 64 bits.
-                "stream": f"{self._stream(job, sample):#018x}" if job.ids else None,
-                "digest": prompt.digest,
+                "stream": request and f"{stream:#018x}",
+                "digest": item.digest,
             }
-
-    def run(self, windows: Iterator[list[Task]], seed: int) -> Iterator[list[Record]]:
-        """Yield the records of all tasks, a batch at a time."""
-        for tasks in windows:
-            for batch in self.plan(tasks):
-                yield self.generate(batch, seed)

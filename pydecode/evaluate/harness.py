@@ -1,30 +1,28 @@
 """The lm-evaluation-harness model ``pydecode``, which importing this module registers."""
 
-from __future__ import annotations
-
 import collections
 import warnings
 from typing import Any
 
-try:
+import numpy as np
+
+from pydecode._engine.request import Prompt
+from pydecode._engine.resolve import Defaults
+from pydecode._engine.scheduler import scores
+from pydecode._imports import needs_extra
+from pydecode._rows import streams
+
+_PACKAGES = ("torch", "transformers", "lm_eval", "accelerate", "peft")
+with needs_extra("harness", "the harness model", *_PACKAGES):
     import torch
     import transformers
     from lm_eval.api.registry import register_model  # type: ignore[import, unused-ignore]
     from lm_eval.models.huggingface import HFLM  # type: ignore[import, unused-ignore]
     from tqdm import tqdm  # type: ignore[import, unused-ignore]
-except ModuleNotFoundError as error:
-    if error.name not in ("torch", "transformers", "lm_eval", "accelerate", "peft"):
-        raise
-    raise ModuleNotFoundError(
-        f"the harness model needs {error.name}, which is not installed. "
-        'In a clone of pydecode, run: pip install ".[harness]"',
-        name=error.name,
-    ) from None
 
-import pydecode.hf
-from pydecode._streams import UINT64_MAX, hash_items
-from pydecode.evaluate._scorer import Pair, Scorer
-from pydecode.hf._architecture import Architecture
+    import pydecode.hf
+    from pydecode.hf._model.architecture import Architecture
+    from pydecode.hf._model.scorer import Scorer
 
 __all__ = ["PydecodeLM"]
 
@@ -65,16 +63,24 @@ class PydecodeLM(HFLM):  # type: ignore[misc]
     def _model_generate(
         self, context: Any, max_length: int, stop: list[str], **options: Any
     ) -> Any:
-        if options.get("do_sample") is None and not options.get("temperature"):
-            options["do_sample"] = False
-        stored = self.model.generation_config
-        if options.get("do_sample", stored.do_sample):
-            options.setdefault("seed", torch.initial_seed())
-            options.setdefault("stream", self._streams(context, options["attention_mask"]))
+        own = self.model.generation_config
+        # To the harness, a task that gives no temperature is greedy.
+        stored = {
+            "do_sample": own.do_sample and options.get("temperature"),
+            "num_beams": own.num_beams or 1,
+        }
+        defaults = Defaults(stored=stored, as_transformers=True)
+        options["do_sample"] = defaults.samples(None, options)
+        if options["do_sample"]:
+            # The streams of one large batch, so that a prompt's repeats differ.
+            attended = zip(context, options["attention_mask"].bool(), strict=True)
+            prompts = [ids[mask].tolist() for ids, mask in attended]
+            noise = streams.of_batch(prompts, len(prompts), seen=self._times_sampled)
+            options = {"seed": torch.initial_seed(), "stream": noise, **options}
         elif not options.get("temperature"):
             options.pop("temperature", None)
         options.setdefault("penalize_padding", False)
-        if (options.get("num_beams", stored.num_beams) or 1) > 1:
+        if defaults.num_beams(None, options.get("num_beams")) > 1:
             # Ending single beams at a stop string would be another search than the harness's.
             with pydecode.hf.patch(self.model):
                 return super()._model_generate(context, max_length, stop, **options)
@@ -89,15 +95,6 @@ class PydecodeLM(HFLM):  # type: ignore[misc]
                 use_cache=True,
                 **options,
             )
-
-    def _streams(self, context: torch.Tensor, mask: torch.Tensor) -> list[int]:
-        """Give the default streams of one large batch, so that a prompt's repeats differ."""
-        streams = []
-        for ids, attended in zip(context, mask, strict=True):
-            prompt = hash_items(ids[attended.bool()].tolist())
-            streams.append((prompt + self._times_sampled[prompt]) & UINT64_MAX)
-            self._times_sampled[prompt] += 1
-        return streams
 
     def _loglikelihood_tokens(
         self, requests: list[Any], disable_tqdm: bool = False, override_bs: int | None = None
@@ -115,18 +112,18 @@ class PydecodeLM(HFLM):  # type: ignore[misc]
         answers = [(0.0, True)] * len(pairs)
         with self._autocast():
             self._scorer = self._scorer or Scorer(Architecture(self.model))
-            for index, logprobs, is_greedy in tqdm(
-                self._scorer.score(pairs, batch_size),
+            for index, found, is_greedy in tqdm(
+                scores(self._scorer, pairs, batch_size),
                 desc="Scoring",
                 total=len(pairs),
                 disable=disable_tqdm or self.rank != 0,
             ):
-                answers[index] = (sum(logprobs, 0.0), is_greedy)
+                answers[index] = (found.logprob or 0.0, is_greedy)
                 if (key := requests[index][0]) is not None:  # a rolling window has none
                     self.cache_hook.add_partial("loglikelihood", key, answers[index])
         return answers
 
-    def _truncated(self, context: list[int], tokens: list[int]) -> Pair:
+    def _truncated(self, context: list[int], tokens: list[int]) -> Prompt:
         """Drop the start of a context that is too long. The last token is never read."""
         room = self.max_length + 1 - len(tokens)
         if room < 1:
@@ -138,7 +135,7 @@ class PydecodeLM(HFLM):  # type: ignore[misc]
                 f"some requests exceed max_length={self.max_length}, and lose their first tokens.",
                 stacklevel=1,
             )
-        return Pair(tuple(context[-room:] or [self.prefix_token_id]), tuple(tokens))
+        return Prompt(np.array(context[-room:] or [self.prefix_token_id]), given=list(tokens))
 
     def _autocast(self) -> torch.autocast:
         dtype = getattr(self, "mixed_precision_dtype", None)

@@ -4,16 +4,16 @@ import contextlib
 import copy
 import dataclasses
 import os
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydecode._scalars import integer
+from pydecode._inputs.scalars import integer
+from pydecode._rows.streams import short_seed
 from pydecode.config import SamplingConfig
 from pydecode.evaluate._ledger import Ledger
 from pydecode.evaluate._output import Output
-from pydecode.evaluate._request import LOADING, RunRequest, named_configs
+from pydecode.evaluate._spec import LOADING, RunSpec, named_configs
 from pydecode.runtime import info
 
 # Prompts are sorted by length this many batches at a time.
@@ -130,7 +130,7 @@ def run(
     ' 5, 6,'
     """
     loading = {name: value for name in LOADING if (value := options.pop(name, None)) is not None}
-    request = RunRequest(
+    spec = RunSpec(
         model=model,
         tokenizer=tokenizer,
         loading=loading,
@@ -151,40 +151,40 @@ def run(
         ledger.load(prompts, prompt_format, prompt_field)
         file = stack.enter_context(contextlib.closing(Output(Path(output), ledger)))
         file.read()
-        seed = _seed(request, file)
+        seed = _seed(spec, file)
         before = file.records
 
-        from pydecode.hf import _loading
+        from pydecode.hf._model.loading import silence_progress_bars
 
-        if progress is False and isinstance(request.model, str):
-            _loading.silence_progress_bars()
+        if progress is False and isinstance(spec.model, str):
+            silence_progress_bars()
         if ray_address is None:
             from pydecode.evaluate._worker import Worker
 
-            runner: Any = Worker(request)
+            worker: Any = Worker(spec, seed)
         else:
             from pydecode.evaluate._ray import cluster
 
-            runner = stack.enter_context(cluster(request, ray_address, workers))
-        _write_records(runner, ledger, file, seed, request.batch_size, progress)
+            worker = stack.enter_context(cluster(spec, seed, ray_address, workers))
+        _write_records(worker, ledger, file, seed, spec.batch_size, progress)
     written = file.records - before
     return RunSummary(Path(output), seed, file.records, written, file.failed, file.first_error)
 
 
-def _seed(request: RunRequest, file: Output) -> int:
+def _seed(spec: RunSpec, file: Output) -> int:
     """Return the seed of the configs that have none of their own."""
-    first, *others = (options.get("seed") for options in request.configs.values())
+    first, *others = (options.get("seed") for options in spec.configs.values())
     if first is not None and all(seed == first for seed in others):
         return int(first)
-    return secrets.randbits(32) if file.earlier is None else int(file.earlier["seed"])
+    return short_seed() if file.earlier is None else int(file.earlier["seed"])
 
 
 def _write_records(
-    runner: Any, ledger: Ledger, file: Output, seed: int, batch_size: int, progress: bool | None
+    worker: Any, ledger: Ledger, file: Output, seed: int, batch_size: int, progress: bool | None
 ) -> None:
     from tqdm.auto import tqdm  # type: ignore[import-untyped, unused-ignore]
 
-    settings, environment = runner.describe()
+    settings, environment = worker.describe()
     settings = copy.deepcopy(settings)
     for stored in settings["configs"].values():
         if stored.get("seed") == seed:
@@ -195,5 +195,5 @@ def _write_records(
     hidden = None if progress is None else not progress
     total = ledger.total(samples)
     with tqdm(total=total, initial=file.records, unit="record", disable=hidden) as bar:
-        for records in runner.run(windows, seed):
+        for records in worker.run(windows):
             bar.update(file.write(records))

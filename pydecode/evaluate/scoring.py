@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from pydecode._scalars import boolean, integer, show
+from pydecode._engine.request import Prompt
+from pydecode._engine.scheduler import scores
+from pydecode._inputs.scalars import boolean, integer, show
+from pydecode._inputs.spelling import check_tokenizer
 
 if TYPE_CHECKING:
-    from pydecode.evaluate._scorer import Pair
-    from pydecode.hf._architecture import Architecture
-    from pydecode.hf._prompts import Prompt
+    from pydecode.hf._model.architecture import Architecture
+    from pydecode.hf._text.prompts import Content
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Score:
 def score(
     model: Any,
     tokenizer: Any,
-    prompts: Prompt | Iterable[Prompt],
+    prompts: Content | Iterable[Content],
     continuations: str | Iterable[str],
     *,
     batch_size: int = 16,
@@ -85,37 +86,26 @@ def score(
     >>> five.logprob > nine.logprob, five.is_greedy, nine.is_greedy
     (True, True, False)
     """
-    # First, because it says how to install torch and transformers.
-    import pydecode.hf  # noqa: F401
-    from pydecode.evaluate._joining import encode_pair
-    from pydecode.evaluate._scorer import Scorer
-    from pydecode.hf._architecture import Architecture
+    from pydecode.hf._model.architecture import Architecture
+    from pydecode.hf._model.scorer import Scorer
+    from pydecode.hf._text.joining import encode_pairs
+    from pydecode.hf._text.prompts import as_batch
 
     batch_size = integer("batch_size", batch_size, 1, 2**31)
-    chat = boolean("chat", chat)
-    architecture = Architecture(model)
-    if not hasattr(tokenizer, "convert_ids_to_tokens"):
-        raise TypeError(
-            f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}."
-        )
-    options = chat_template_kwargs or {}
-    pairs = [
-        encode_pair(architecture, tokenizer, prompt, text, chat=chat, template_options=options)
-        for prompt, text in _matched(prompts, continuations)
-    ]
+    chat, architecture = boolean("chat", chat), Architecture(model)
+    check_tokenizer(tokenizer)
+    texts = _matched(as_batch(prompts), continuations)
+    pairs = list(encode_pairs(architecture, tokenizer, texts, chat, chat_template_kwargs or {}))
     for index, pair in enumerate(pairs):
         _check_readable(architecture, index, pair)
-    scores = {
-        index: Score(list(pairs[index].tokens), logprobs, math.fsum(logprobs), is_greedy)
-        for index, logprobs, is_greedy in Scorer(architecture).score(pairs, batch_size)
+    found = {
+        index: Score(one.tokens, one.logprobs or [], one.logprob or 0.0, is_greedy)
+        for index, one, is_greedy in scores(Scorer(architecture), pairs, batch_size)
     }
-    return [scores[index] for index in range(len(pairs))]
+    return [found[index] for index in range(len(pairs))]
 
 
-def _matched(prompts: Any, continuations: Any) -> list[tuple[Any, str]]:
-    from pydecode.hf._prompts import as_batch
-
-    batch = as_batch(prompts)
+def _matched(batch: list[Any], continuations: Any) -> list[tuple[Any, str]]:
     if isinstance(continuations, str):
         return [(prompt, continuations) for prompt in batch]
     if isinstance(continuations, Mapping | bytes) or not isinstance(continuations, Iterable):
@@ -136,16 +126,16 @@ def _matched(prompts: Any, continuations: Any) -> list[tuple[Any, str]]:
     return list(zip(batch, texts, strict=True))
 
 
-def _check_readable(architecture: Architecture, index: int, pair: Pair) -> None:
+def _check_readable(architecture: Architecture, index: int, pair: Prompt) -> None:
     limit, vocab = architecture.context_length, architecture.vocab_size
-    if limit is not None and (length := max(map(len, pair.row))) > limit:
+    if limit is not None and (length := max(map(len, pair.read))) > limit:
         raise ValueError(
             f"pair {index} needs the model to read {length} tokens, but it reads at most {limit}. "
             "Shorten the prompt, or score the text in pieces."
         )
-    if architecture.is_encoder_decoder and not pair.source:
+    if architecture.is_encoder_decoder and not len(pair.ids):
         raise ValueError(f"prompt {index} is empty. The encoder needs at least one token.")
-    if vocab is not None and (token := max(pair.context + pair.tokens + pair.source)) >= vocab:
+    if vocab is not None and (token := max(*pair.identity.tolist(), *pair.given or (), 0)) >= vocab:
         raise ValueError(
             f"pair {index} holds token {token}, but the model has only {vocab} tokens. "
             "Use the model's own tokenizer."

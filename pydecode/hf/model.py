@@ -1,15 +1,17 @@
 """A transformers model behind the `start` and `advance` protocol of the decoding loop."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from pydecode.hf import _steppers
-from pydecode.hf._architecture import Architecture
+from pydecode.hf._model.architecture import Architecture
+from pydecode.hf._model.padded import CausalBatch, EncoderDecoderBatch
+from pydecode.hf._model.separate import SeparateRows
+from pydecode.hf._model.support import cache_is_covered, can_pad
+
+_Running = CausalBatch | EncoderDecoderBatch | SeparateRows
 
 
 class Model:
@@ -52,7 +54,7 @@ class Model:
         self._architecture = Architecture(model)
         self.context_length = self._architecture.context_length
         self.vocab_size = self._architecture.vocab_size
-        self._stepper: _steppers.Stepper | None = None
+        self._stepper: _Running | None = None
         self._lengths: list[int] = []
 
     def decoder_prompts(self, prompts: Iterable[Any]) -> list[list[int]] | None:
@@ -80,7 +82,7 @@ class Model:
         if not rows:
             return self._no_logits()
         with torch.no_grad():
-            self._stepper = _steppers.start(self._architecture, rows)
+            self._stepper = _start(self._architecture, rows)
         self._lengths = [len(row) for row in self.decoder_prompts(rows) or rows]
         return self._stepper.logits
 
@@ -141,6 +143,15 @@ class Model:
 
     def _no_logits(self) -> torch.Tensor:
         return torch.empty((0, self.vocab_size or 0))
+
+
+def _start(architecture: Architecture, prompts: list[list[int]]) -> _Running:
+    if can_pad(architecture.inner):
+        kind = EncoderDecoderBatch if architecture.is_encoder_decoder else CausalBatch
+        batch = kind(architecture, prompts)
+        if cache_is_covered(batch.cache):
+            return batch
+    return SeparateRows(architecture, prompts)
 
 
 def _integers(name: str, values: Any) -> list[int]:

@@ -1,24 +1,21 @@
 """Generation from text or chat messages, to text."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from pydecode import loop
+from pydecode._engine import scheduler
+from pydecode._engine.resolve import cannot_stream
 from pydecode.config import SamplingConfig
-from pydecode.hf._detokenize import Detokenizer, TextStream
-from pydecode.hf._prompts import Prompt, as_batch
-from pydecode.hf._request import Request
-from pydecode.results import Generation, Token
+from pydecode.hf._text.calls import TextModel
+from pydecode.hf._text.prompts import Content, as_batch, encode_prompt
+from pydecode.results import Generation
 
 
 def complete(
     model: Any,
     tokenizer: Any,
-    prompts: Prompt | Iterable[Prompt],
+    prompts: Content | Iterable[Content],
     config: SamplingConfig | Sequence[SamplingConfig] | None = None,
     *,
     max_new_tokens: int | Sequence[int] | None = None,
@@ -77,29 +74,18 @@ def complete(
     >>> result.text, result.finish_reason
     (' 5, 6,', 'stop')
     """
-    request = Request(
-        model,
-        tokenizer,
-        as_batch(prompts),
-        config,
-        max_new_tokens=max_new_tokens,
-        stop=stop,
-        chat=chat,
-        chat_template_kwargs=chat_template_kwargs,
-        skip_special_tokens=skip_special_tokens,
-        options=options,
+    batch, text = as_batch(prompts), TextModel(model, tokenizer)
+    encoded = [encode_prompt(tokenizer, prompt, chat, chat_template_kwargs) for prompt in batch]
+    options.update(
+        max_new_tokens=max_new_tokens, stop=stop, skip_special_tokens=skip_special_tokens
     )
-    results = loop.generate(request.model, request.prompts, request.config, **request.options)
-    return [
-        [_with_text(generation, detokenizer) for generation in generations]
-        for generations, detokenizer in zip(results, request.detokenizers, strict=True)
-    ]
+    return scheduler.results(text.runner, text.requests(encoded, config, **options))
 
 
 def stream_text(
     model: Any,
     tokenizer: Any,
-    prompt: Prompt,
+    prompt: Content,
     config: SamplingConfig | None = None,
     *,
     max_new_tokens: int | None = None,
@@ -132,39 +118,19 @@ def stream_text(
         raise ValueError(
             f"num_return_sequences must be 1 in a stream, got {samples}. Use complete."
         )
-    beams_chosen = config is not None or options.get("num_beams") is not None
-    if not beams_chosen:
+    text = TextModel(model, tokenizer)
+    encoded = encode_prompt(tokenizer, prompts[0], chat, chat_template_kwargs)
+    if options.get("num_beams") is None and (beams := text.defaults.num_beams(config, None)) > 1:
         options["num_beams"] = 1
-    request = Request(
-        model,
-        tokenizer,
-        prompts,
-        config,
-        max_new_tokens=max_new_tokens,
-        stop=stop,
-        chat=chat,
-        chat_template_kwargs=chat_template_kwargs,
-        skip_special_tokens=skip_special_tokens,
-        options=options,
-    )
-    if not beams_chosen and (beams := request.defaults.num_beams({})) > 1:
         warnings.warn(
             f"the model's generation config asks for {beams} beams, which cannot stream. Use "
             "complete for beam search, or pass num_beams=1.",
             stacklevel=2,
         )
-    events = loop.stream(request.model, request.prompts, request.config, **request.options)
-    return _pieces(events, TextStream(request.detokenizers[0]))
-
-
-def _with_text(generation: Generation, detokenizer: Detokenizer) -> Generation:
-    tokens = generation.tokens[:-1] if generation.finish_reason == "eos" else generation.tokens
-    return replace(generation, text=detokenizer.text(tokens))
-
-
-def _pieces(events: Iterable[Token], text: TextStream) -> Iterator[str]:
-    for event in events:
-        if event.finish_reason != "eos" and (piece := text.push(event.token)):
-            yield piece
-    if piece := text.finish():
-        yield piece
+    options.update(
+        max_new_tokens=max_new_tokens, stop=stop, skip_special_tokens=skip_special_tokens
+    )
+    [request] = text.requests([encoded], config, **options)
+    if request.beams:
+        raise cannot_stream("stream")
+    return text.pieces(request)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pydecode
-from pydecode._beam_options import BeamOptions
+from pydecode._rows.beam_options import BeamOptions
 from tests.oracle.stream import hash_items, mix
 
 
@@ -39,9 +39,8 @@ def run(model, prompts, **options):
 
 def admitting(by_sum):
     """Make new searches admit sampled candidates by their sums, or in the order drawn."""
-    return mock.patch(
-        "pydecode.beam.BeamOptions", functools.partial(BeamOptions, admit_by_sum=by_sum)
-    )
+    init = functools.partialmethod(BeamOptions.__init__, admit_by_sum=by_sum)
+    return mock.patch.object(BeamOptions, "__init__", init)
 
 
 def tokens_of(results):

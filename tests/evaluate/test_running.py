@@ -299,15 +299,15 @@ def test_the_command_resumes_after_a_kill(command, out, tmp_path):
 
 def test_ctrl_c_keeps_what_is_finished(command, out, monkeypatch, capsys):
     arguments = command(PROMPTS, "--max-new-tokens", 1, "--batch-size", 4, "--progress")
-    complete = pydecode.hf.complete
+    start = pydecode.hf.Model.start
 
     def interrupted(*call, **options):
         if out.read_bytes():
             raise KeyboardInterrupt
-        return complete(*call, **options)
+        return start(*call, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(pydecode.hf, "complete", interrupted)
+        patch.setattr(pydecode.hf.Model, "start", interrupted)
         assert main(arguments) == 130
     assert len(runs.read(out)) == 4
     assert main(arguments) == 0

@@ -3,8 +3,8 @@ import random
 import pytest
 import transformers
 
-from pydecode.hf._detokenize import Detokenizer
-from pydecode.hf._token_bytes import TokenBytes
+from pydecode._inputs.spelling import TokenBytes
+from pydecode.hf._text.detokenize import Detokenizer
 from tests.hf import vocabularies
 
 FRAGMENTS = [

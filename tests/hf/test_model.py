@@ -5,7 +5,7 @@ import transformers
 
 import pydecode
 from pydecode import hf
-from pydecode.hf._cache_rows import CAUSAL_TYPES, ENCODER_DECODER_TYPES
+from pydecode.hf._model.support import CAUSAL_TYPES, ENCODER_DECODER_TYPES
 from tests.hf.tiny import CONTEXT, VOCAB, record_calls, tiny_model, uncached_logits
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [13, 14, 15]]

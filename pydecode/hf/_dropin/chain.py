@@ -1,19 +1,17 @@
 """Dividing a call's logits processors between Python and the core, in their order."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from transformers.generation import logits_process
 
-from pydecode._fields import as_ids
-from pydecode._settings import refuse_carried_state
+from pydecode._inputs.fields import as_ids
+from pydecode._rows.settings import STAGE_FIELDS, refuse_carried_state
 from pydecode.config import SamplingConfig
-from pydecode.hf._dropin.core_step import CoreStep, Rows
+from pydecode.hf._dropin.core_step import CoreStep
 from pydecode.hf._dropin.equals import Context, Part, Place, translate
-from pydecode.hf._dropin.extras import FIELDS, PerPrompt
+from pydecode.hf._dropin.extras import PerPrompt
 
 # What transformers puts before its bans, and what it puts after its warpers.
 _BEFORE_BIAS = ("UnbatchedClassifierFreeGuidanceLogitsProcessor", "SequenceBiasLogitsProcessor")
@@ -42,11 +40,7 @@ class Chain:
 
 
 def build_chain(
-    processors: Sequence[Any],
-    from_user: Sequence[Any],
-    own: dict[str, Any],
-    context: Context,
-    rows: Rows,
+    processors: Sequence[Any], from_user: Sequence[Any], own: dict[str, Any], context: Context
 ) -> Chain:
     """Give the core the longest run of last processors that it can do at once.
 
@@ -57,7 +51,7 @@ def build_chain(
     if renormalizes:
         processors.pop()
     items = _with_own_settings(processors, from_user, own, context)
-    core = _Run()
+    core = _Stretch()
     while items and isinstance(items[-1], Part) and core.can_follow(items[-1]):
         core.prepend(items.pop())
 
@@ -68,10 +62,12 @@ def build_chain(
         elif item.processor is not None:
             before.append(item.processor)
         else:
-            step = _Run().prepend(item).step(context, rows)
-            refuse_carried_state(step.configs, "a stage before a watermark")
+            step = _Stretch().prepend(item).step(context)
+            refuse_carried_state(
+                (one.config for one in step.requests), "a stage before a watermark"
+            )
             before.append(step)
-    return Chain(before, core.step(context, rows), renormalizes)
+    return Chain(before, core.step(context), renormalizes)
 
 
 def _with_own_settings(
@@ -80,7 +76,7 @@ def _with_own_settings(
     """Return a Part or else the processor for each, with the own settings in their places."""
     items = [translate(processor, context) or processor for processor in processors]
     is_users = [any(processor is other for other in from_user) for processor in processors]
-    stages = {name: value for name, value in own.items() if FIELDS[name].stage}
+    stages = {name: value for name, value in own.items() if name in STAGE_FIELDS}
     edits = {name: value for name, value in own.items() if name not in stages}
 
     def after(names: Sequence[str]) -> int:
@@ -111,7 +107,7 @@ def _is_stage(item: Any) -> bool:
     return isinstance(item, Part) and item.place >= Place.STAGE
 
 
-class _Run:
+class _Stretch:
     """Parts that the core does at once, gathered from the last to the first."""
 
     def __init__(self) -> None:
@@ -128,14 +124,14 @@ class _Run:
                 return False
         return all(_in_order(part, later) for later in self._parts)
 
-    def prepend(self, part: Part) -> _Run:
+    def prepend(self, part: Part) -> Self:
         """Add a part that comes before the others."""
         self._parts.append(part)
         self._settings |= part.settings
         self._padded = self._padded if part.padded is None else part.padded
         return self
 
-    def step(self, context: Context, rows: Rows) -> CoreStep:
+    def step(self, context: Context) -> CoreStep:
         """Return the run as the core takes it."""
         settings: dict[str, Any] = self._settings | {"eos_token_id": context.eos}
         varies = any(isinstance(value, PerPrompt) for value in settings.values())
@@ -146,13 +142,10 @@ class _Run:
             )
             for row in range(count if varies else 1)
         ]
-        if context.beams and context.samples:  # as the search does, so that its scores agree
-            least = context.least_kept
-            configs = [
-                config.replace(min_tokens_to_keep=max(least, config.min_tokens_to_keep or 1))
-                for config in configs
-            ]
-        return CoreStep(configs if varies else configs * count, rows, bool(self._padded))
+        if (beams := context.requests[0].beams) and context.samples:
+            configs = list(map(beams.applied, configs))  # so that the scores are the search's
+        configs = configs if varies else configs * count
+        return CoreStep(context.requests, configs, context.prompts, bool(self._padded))
 
 
 def _in_order(first: Part, second: Part) -> bool:

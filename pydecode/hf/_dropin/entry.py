@@ -1,7 +1,5 @@
 """The public functions: generate, patch and unpatch."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ Processors are known by their exact type, since a subclass may do anything. A fu
 returns None when the core would not do just what this instance does.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import math
@@ -16,8 +14,10 @@ import numpy as np
 import torch
 from transformers.generation import logits_process
 
+from pydecode._engine.request import Request
+from pydecode._rows.beam_options import candidates_per_beam
 from pydecode.config import STAGES
-from pydecode.hf._dropin.prompts import Prompts
+from pydecode.hf._dropin.prompts import PaddedPrompts
 
 
 class Place(enum.IntEnum):
@@ -34,18 +34,12 @@ class Place(enum.IntEnum):
 class Context:
     """What a translation depends on."""
 
-    prompts: Prompts
+    prompts: PaddedPrompts
+    requests: Sequence[Request]
     vocab: int
     eos: tuple[int, ...]
-    limit: int
     samples: bool
-    beams: bool
     penalize_padding: bool
-
-    @property
-    def least_kept(self) -> int:
-        """How many tokens every filter of the core leaves."""
-        return max(2, 1 + len(self.eos)) if self.beams else 1
 
 
 @dataclasses.dataclass
@@ -87,7 +81,8 @@ def _warper(warper: Any, context: Context) -> Part | None:
     settings = {name: float(getattr(warper, attribute))}
     if name != "temperature":
         keep = getattr(warper, "min_tokens_to_keep", 1)
-        if keep < context.least_kept or warper.filter_value != -math.inf:
+        least = candidates_per_beam(context.eos) if context.requests[0].beams else 1
+        if keep < least or warper.filter_value != -math.inf:
             return None
         settings["min_tokens_to_keep"] = keep
     ties = {"top_k_ties": "keep"} if name == "top_k" else {}
@@ -174,7 +169,7 @@ def _forced_bos(processor: Any, context: Context) -> Part | None:
 
 
 def _forced_eos(processor: Any, context: Context) -> Part | None:
-    if processor.max_length != context.prompts.width + context.limit:
+    if processor.max_length != context.prompts.width + max(r.limit for r in context.requests):
         return None
     return Part(Place.FORCE, {"forced_eos_token_id": processor.eos_token_id.reshape(-1).tolist()})
 

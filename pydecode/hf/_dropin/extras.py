@@ -1,7 +1,5 @@
 """The arguments that transformers lacks, taken out of a call."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection
 from typing import Any
@@ -10,16 +8,13 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from pydecode._arrays import Array
-from pydecode._fields import specs
-from pydecode._scalars import boolean
-from pydecode._settings import RowSettings
-from pydecode._streams import hash_items, read_seed, unsigned
-from pydecode._tokens import is_scalar
-from pydecode.config import SamplingConfig
-from pydecode.hf._breakers import resolve
+from pydecode._inputs.arrays import Array
+from pydecode._inputs.per_row import is_scalar, unsigned
+from pydecode._inputs.scalars import boolean
+from pydecode._rows import streams
+from pydecode._rows.settings import FIELDS, STAGE_FIELDS, RowSettings
+from pydecode.hf._text.breakers import resolve_breakers
 
-FIELDS = specs(SamplingConfig)
 _STOCK_FIELDS = frozenset(vars(GenerationConfig()))  # type: ignore[no-untyped-call]
 # transformers needs these to prepare the call, so they always go to it.
 _SPECIAL_IDS = ("eos_token_id", "pad_token_id")
@@ -40,20 +35,23 @@ class Extras:
         free = [name for name in kwargs if name not in reserved]
         taken = {name: kwargs.pop(name) for name in free if name in _ARGUMENTS}
         given = {name: value for name, value in taken.items() if value is not None}
-        self._seed = read_seed(given["seed"]) if "seed" in given else None
+        self._seed = streams.read_seed(given["seed"]) if "seed" in given else None
         self._draws = 0
         self.stream = unsigned("stream", given["stream"]) if "stream" in given else None
         self.penalize_padding = boolean("penalize_padding", given.get("penalize_padding", True))
         self.length_norm = given.get("length_norm", "power")
         self.config = given.get("config")
         self.keywords = {name: kwargs.pop(name) for name in free if self._is_own(name, kwargs)}
-        if any(FIELDS[name].stage for name in self.keywords):
+        if STAGE_FIELDS & self.keywords.keys():
             # These two can stay outside the core's stages, and would then lose their turn.
             if "temperature" in free and kwargs.get("temperature") == 0:
                 self.keywords["temperature"] = kwargs.pop("temperature")
             if kwargs.get("top_h") is not None:
                 self.keywords["top_h"] = kwargs.pop("top_h")
         self._settings = RowSettings(self.config, self.keywords)
+        self._configs = self._settings.configs(
+            1 if self._settings.count is None else self._settings.count
+        )
         self.asked = [*given, *(name for name, v in self.keywords.items() if v is not None)]
 
         self.limits: Array | None = None
@@ -82,22 +80,18 @@ class Extras:
             kwargs[name] = list(value) if isinstance(value, tuple) else value
 
     @functools.cached_property
-    def _configs(self) -> list[SamplingConfig]:
-        return self._settings.configs(next(iter(self._settings.counts.values()), 1))
-
-    @functools.cached_property
     def names(self) -> frozenset[str]:
         """The settings for which the model's generation config does not count."""
         names = {name for config in self._configs for name in config._changed}
         if self.config is not None:
-            names |= {name for name, spec in FIELDS.items() if spec.stage}
+            names |= STAGE_FIELDS
         return frozenset(names.union(self.keywords).difference(_SPECIAL_IDS))
 
     def settings(self, prompts: int, tokenizer: Any, vocab: int) -> dict[str, PerPrompt]:
         """Return the settings that are switched on for some prompt."""
         configs = self._settings.configs(prompts)
         if tokenizer is not None and "dry_sequence_breakers" in self.names:
-            configs = [resolve(config, tokenizer, vocab_size=vocab) for config in configs]
+            configs = [resolve_breakers(config, tokenizer, vocab_size=vocab) for config in configs]
         if len(configs) == 1:
             configs *= prompts
         on = {name for config in configs for name in config._changed} | set(self.keywords)
@@ -112,9 +106,6 @@ class Extras:
         Some models run several loops in a call, as Whisper does for long audio. Each gets other
         noise.
         """
-        seed = read_seed(torch.default_generator) if self._seed is None else self._seed
-        if self._draws:
-            later = [hash_items([value, self._draws]) for value in seed.reshape(-1).tolist()]
-            seed = np.array(later, np.uint64).reshape(seed.shape)
+        seed = streams.read_seed(torch.default_generator) if self._seed is None else self._seed
         self._draws += 1
-        return seed
+        return streams.later_seed(seed, self._draws - 1)

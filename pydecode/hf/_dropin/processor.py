@@ -1,18 +1,22 @@
 """pydecode's settings as a processor inside transformers' own loop."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
-from pydecode._rows import NO_LIMIT, refuse_endless_forcing
-from pydecode._settings import Configs, RowSettings, refuse_carried_state
-from pydecode._streams import read_seed
-from pydecode.hf._dropin.core_step import CoreStep, Rows
-from pydecode.hf._dropin.prompts import Prompts
+from pydecode._engine.request import Prompt
+from pydecode._engine.resolve import resolve
+from pydecode._rows.core import NO_LIMIT
+from pydecode._rows.settings import (
+    Configs,
+    RowSettings,
+    refuse_carried_state,
+    refuse_endless_forcing,
+)
+from pydecode.hf._dropin.core_step import CoreStep
+from pydecode.hf._dropin.prompts import PaddedPrompts
 
 
 class LogitsProcessor(transformers.LogitsProcessor):
@@ -43,9 +47,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self, config: Configs = None, *, attention_mask: torch.Tensor | None = None, **settings: Any
     ) -> None:
         given = RowSettings(config, settings)
-        self._count = next(iter(given.counts.values()), None)
-        if attention_mask is not None:
-            self._count = len(attention_mask)
+        self._count = given.count if attention_mask is None else len(attention_mask)
         self._configs = given.configs(self._count or 1)
         refuse_carried_state(self._configs, "a logits processor")
         for one in self._configs:
@@ -82,11 +84,9 @@ class LogitsProcessor(transformers.LogitsProcessor):
         copies = total // count
         self._prompt = input_ids[:, :width].clone()
         mask = None if self._mask is None else self._mask.repeat_interleave(copies, dim=0)
-        rows = Rows(
-            Prompts(self._prompt, {"attention_mask": mask}, copies),
-            seeds=np.full(total, read_seed(torch.default_generator if self._needs_seed else 0)),
-            streams=np.arange(total, dtype=np.uint64),
-            limits=np.full(total, NO_LIMIT, np.uint64),
-        )
-        configs = self._configs * count if len(self._configs) == 1 else self._configs
-        self._step = CoreStep(configs, rows, padded=False)
+        # The noise is needed for XTC alone. As in `process` without prompts, it goes by row.
+        seed = torch.default_generator if self._needs_seed else 0
+        requests = resolve([Prompt(np.empty(0, int))] * total, seed=seed, max_new_tokens=NO_LIMIT)
+        configs = [one for one in self._configs for _ in range(total // len(self._configs))]
+        prompts = PaddedPrompts(self._prompt, {"attention_mask": mask})
+        self._step = CoreStep(requests, configs, prompts, padded=False)

@@ -1,17 +1,16 @@
 """The prompts of a call, with and without their padding."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from pydecode._arrays import Array
+from pydecode._engine.request import Prompt
+from pydecode._inputs.arrays import Array
 
 
-class Prompts:
+class PaddedPrompts:
     """The ids that a loop starts from, in which each prompt comes `copies` times in a row."""
 
     def __init__(
@@ -28,8 +27,8 @@ class Prompts:
         mask = model_kwargs.get("attention_mask")
         self._encoded: list[Array] | None = None
         if is_encoder_decoder:
-            if _are_ids(encoder_ids) and len(encoder_ids) == self.count:  # type: ignore[arg-type]
-                ids = encoder_ids.numpy(force=True)  # type: ignore[union-attr]
+            if encoder_ids is not None and _are_ids(encoder_ids, self.count):
+                ids = encoder_ids.numpy(force=True)
                 self._encoded = _kept(ids, self._attended(ids, mask))
             mask = model_kwargs.get("decoder_attention_mask")
         self.attended = self._attended(self.ids, mask)
@@ -46,16 +45,16 @@ class Prompts:
         """Return each prompt as penalties and bans are to see it."""
         return list(self.ids) if padded else _kept(self.ids, self.attended)
 
-    def for_streams(self) -> list[Array]:
-        """Return each prompt as its default stream hashes it."""
-        prompts = self.histories(padded=False)
+    def unpadded(self) -> list[Prompt]:
+        """Return each prompt as the other entry points would have it."""
+        histories = self.histories(padded=False)
         if self._encoded is None:
-            return prompts
-        return [np.concatenate(parts) for parts in zip(self._encoded, prompts, strict=True)]
+            return list(map(Prompt, histories))
+        return list(map(Prompt, self._encoded, histories))
 
 
-def _are_ids(inputs: torch.Tensor | None) -> bool:
-    return inputs is not None and inputs.ndim == 2 and not inputs.is_floating_point()
+def _are_ids(inputs: torch.Tensor, count: int) -> bool:
+    return inputs.ndim == 2 and len(inputs) == count and not inputs.is_floating_point()
 
 
 def _kept(ids: Array, attended: Array) -> list[Array]:

@@ -1,7 +1,5 @@
 """What ``return_dict_in_generate`` asks to keep of each step, and the object that holds it."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 
@@ -17,25 +15,25 @@ _OUTPUTS: dict[tuple[bool, bool], Any] = {
 }
 
 
-class Record:
+class StepLog:
     """The fields of the output that grow by one item a step."""
 
-    def __init__(self, config: Any, encoder_outputs: Any) -> None:
-        self.wanted = bool(config.return_dict_in_generate)
+    def __init__(self, config: Any, encoder_outputs: Any, device: torch.device) -> None:
+        self._device = device
+        self._wanted = bool(config.return_dict_in_generate)
         encodes = encoder_outputs is not None
         self._type = _OUTPUTS[config.num_beams > 1, encodes]
         self._fields: dict[str, Any] = {}
         self._from_model: list[str] = []
         for name in ("scores", "logits", "attentions", "hidden_states"):
-            if not (self.wanted and getattr(config, f"output_{name}")):
+            if not (self._wanted and getattr(config, f"output_{name}")):
                 continue
             if name in ("scores", "logits"):
                 self._fields[name] = ()
             elif encodes:
                 self._fields[f"encoder_{name}"] = encoder_outputs.get(name)
-                self._from_model += [f"decoder_{name}", "cross_attentions"][
-                    : 2 if name == "attentions" else 1
-                ]
+                self._from_model += [f"decoder_{name}"]
+                self._from_model += ["cross_attentions"] * (name == "attentions")
             else:
                 self._from_model.append(name)
         self._fields |= dict.fromkeys(self._from_model, ())
@@ -45,20 +43,20 @@ class Record:
         """The scores so far, if they are kept."""
         return self._fields.get("scores")
 
-    def add_step(self, outputs: Any, logits: torch.Tensor, device: torch.device) -> None:
+    def add_step(self, outputs: Any, logits: torch.Tensor) -> None:
         """Keep what was asked for of the model's outputs."""
         if "logits" in self._fields:
-            self._fields["logits"] += (logits.to(device, torch.float32, copy=True),)
+            self._fields["logits"] += (logits.to(self._device, torch.float32, copy=True),)
         for name in self._from_model:
             self._fields[name] += (getattr(outputs, name),)
 
     def add_scores(self, scores: torch.Tensor) -> None:
         """Keep a step's scores."""
-        self._fields["scores"] += (scores,)
+        self._fields["scores"] += (scores.to(self._device),)
 
-    def result(self, sequences: torch.Tensor, cache: Any, **beam_fields: Any) -> Any:
+    def output(self, sequences: torch.Tensor, cache: Any, **beam_fields: Any) -> Any:
         """Return what ``generate()`` does."""
-        if not self.wanted:
+        if not self._wanted:
             return sequences
         names = {field.name for field in dataclasses.fields(self._type)}
         cache_field = {"cache" if "cache" in names else "past_key_values": cache}

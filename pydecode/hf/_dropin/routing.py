@@ -1,20 +1,21 @@
-"""The base ``generate()``: transformers prepares the call, and pydecode's loops run it."""
-
-from __future__ import annotations
+"""The base ``generate()``: transformers prepares the call, and pydecode decodes it."""
 
 import copy
 import dataclasses
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from transformers import GenerationMixin
 
-from pydecode._settings import refuse_stage_keywords
-from pydecode.hf._dropin import beam_loop, sample_loop
-from pydecode.hf._dropin.extras import FIELDS, Extras
-from pydecode.hf._dropin.job import Job, Request
-from pydecode.hf._dropin.twins import twin
+from pydecode._engine.resolve import Defaults
+from pydecode._rows.settings import FIELDS, refuse_stage_keywords
+from pydecode.dialects._dialect import is_greedy
+from pydecode.hf import _internals
+from pydecode.hf._dropin import rectangle
+from pydecode.hf._dropin.extras import Extras
+from pydecode.hf._dropin.job import Job, Notes
 
 _MODES = {"greedy_search", "sample", "beam_search", "beam_sample"}
 # Searches that transformers runs as remote code, and the settings that switch them off.
@@ -25,21 +26,22 @@ _REMOTE_SETTINGS = {"num_beam_groups": 1, "diversity_penalty": 0.0, "force_words
 
 def run(model: Any, extras: Extras, kwargs: dict[str, Any]) -> Any:
     """Do the work of ``GenerationMixin.generate(model, **kwargs)``."""
-    if extras.config is not None and kwargs.get("do_sample") is None:
-        sources = (kwargs.get("generation_config"), model.generation_config)
-        beams = [kwargs.get("num_beams"), *(getattr(s, "num_beams", None) for s in sources)]
-        if next(filter(None, beams), 1) == 1:
-            kwargs["do_sample"] = True
+    sources = (kwargs.get("generation_config"), model.generation_config)
+    beams = next(filter(None, (getattr(source, "num_beams", None) for source in sources)), 1)
+    # What the generation config says on sampling is for transformers to add.
+    defaults = Defaults(stored={"num_beams": beams}, as_transformers=True)
+    if kwargs.get("do_sample") is None and defaults.samples(extras.config, kwargs):
+        kwargs["do_sample"] = True
     if kwargs.get("custom_generate") in _REMOTE_CODE:
         del kwargs["custom_generate"]
 
-    request = Request(model, extras, kwargs.get("tokenizer"))
-    if (reason := _reason_to_hand_back(request, kwargs)) is not None:
+    call = _Call(model, extras, kwargs.get("tokenizer"))
+    if (reason := call.reason_to_hand_back(kwargs)) is not None:
         hand_back(reason, extras)
         return GenerationMixin.generate(model, **kwargs)
-    if request.search:
+    if call.search:
         kwargs |= _REMOTE_SETTINGS
-    return GenerationMixin.generate(twin(model, (_Hooks, type(model)), request), **kwargs)
+    return GenerationMixin.generate(twin(model, (_internals.Hooks, type(model)), call), **kwargs)
 
 
 def hand_back(reason: str, extras: Extras) -> None:
@@ -52,78 +54,56 @@ def hand_back(reason: str, extras: Extras) -> None:
     warnings.warn(f"pydecode does not take over {reason}: this call runs as before.", stacklevel=1)
 
 
-def _reason_to_hand_back(request: Request, kwargs: Mapping[str, Any]) -> str | None:
-    """Say why transformers must run a call, or else note in the request which search it is."""
-    model = request.model
-    if kwargs.get("custom_generate") is not None:
-        return "custom_generate"
-    if kwargs.get("cache_implementation") == "paged":
-        return "paged batching"
-    for loop in ("_sample", "_beam_search"):
-        if getattr(type(model), loop) is not getattr(GenerationMixin, loop):
-            return f"the own decoding loop of {type(model).__name__}"
-    rest = dict(kwargs)
-    assistant, synced = rest.get("assistant_model"), rest.get("synced_gpus")
-    if model._extract_generation_mode_kwargs(None, rest, synced, None, None).get("synced_gpus"):
-        return "synced_gpus"
-    config, _ = model._prepare_generation_config(rest.pop("generation_config", None), **rest)
-    mode: str = config.get_generation_mode(assistant).value
-    if config.constraints is not None:
-        return "constraints"
-    if config.is_assistant:
-        return "drafting for assisted generation"
-    if mode in _REMOTE_MODES:
-        if config.num_beams == 1:
-            raise ValueError("force_words_ids needs a beam search. Pass num_beams=4 or so.")
-        request.search = {name: getattr(config, name) for name in _REMOTE_SETTINGS}
-    elif mode not in _MODES:
-        return mode.replace("_", " ")
-    return None
+class _Call(Notes):
+    """Takes its notes, as the hooks show it transformers' preparation."""
 
+    def reason_to_hand_back(self, kwargs: Mapping[str, Any]) -> str | None:
+        """Say why transformers must run the call, or else note which search it is."""
+        if kwargs.get("custom_generate") is not None:
+            return "custom_generate"
+        if kwargs.get("cache_implementation") == "paged":
+            return "paged batching"
+        if _internals.has_own_loop(self.model):
+            return f"the own decoding loop of {type(self.model).__name__}"
+        if _internals.syncs_gpus(self.model, kwargs):
+            return "synced_gpus"
+        config = _internals.generation_config(self.model, kwargs)
+        mode: str = config.get_generation_mode(kwargs.get("assistant_model")).value
+        if config.constraints is not None:
+            return "constraints"
+        if config.is_assistant:
+            return "drafting for assisted generation"
+        if mode in _REMOTE_MODES:
+            if config.num_beams == 1:
+                raise ValueError("force_words_ids needs a beam search. Pass num_beams=4 or so.")
+            self.search = {name: getattr(config, name) for name in _REMOTE_SETTINGS}
+        elif mode not in _MODES:
+            return mode.replace("_", " ")
+        return None
 
-class _Hooks:
-    """The steps of transformers' preparation at which pydecode looks or steps in."""
+    def note_inputs(self, inputs: dict[str, Any]) -> None:
+        self.unrepeated = _snapshot(inputs)
 
-    _pydecode: Request
+    def config_for_processors(self, generation_config: Any, arguments: Mapping[str, Any]) -> Any:
+        """Return the generation config without the settings that pydecode has taken over."""
+        self.encoder_ids = arguments.get("encoder_input_ids")
+        self.user_processors = list(arguments.get("logits_processor") or ())
+        config, extras = copy.copy(generation_config), self.extras
+        if config.min_new_tokens is not None or "min_new_tokens" in extras.names:
+            config.min_length = None  # it is overridden, and only says the same again
+        for name in extras.names:
+            setattr(config, name, None)
+        if not config.do_sample:
+            refuse_stage_keywords(extras.keywords, "without sampling")
+        elif is_greedy({"temperature": config.temperature}):  # which transformers would refuse
+            config.do_sample = False
+        elif config.temperature is not None:
+            config.temperature = FIELDS["temperature"].clean(config.temperature)
+        self.samples = bool(config.do_sample)
+        return config
 
-    def _expand_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
-        request = self._pydecode
-        request.unrepeated = _snapshot(kwargs)
-        return request.model._expand_inputs_for_generation(*args, **kwargs)
-
-    def heal_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        # It calls generate() for each prompt, and those calls are no part of this request.
-        return self._pydecode.model.heal_tokens(*args, **kwargs)
-
-    def _get_logits_processor(self, generation_config: Any, **kwargs: Any) -> Any:
-        request = self._pydecode
-        request.encoder_ids = kwargs.get("encoder_input_ids")
-        request.user_processors = list(kwargs.get("logits_processor") or ())
-        config = _without_own_settings(generation_config, request.extras)
-        request.samples = bool(config.do_sample)
-        return request.model._get_logits_processor(generation_config=config, **kwargs)
-
-    def _sample(self, input_ids: Any, **kwargs: Any) -> Any:
-        return sample_loop.run(Job(self._pydecode, input_ids, **kwargs))
-
-    def _beam_search(self, input_ids: Any, **kwargs: Any) -> Any:
-        return beam_loop.run(Job(self._pydecode, input_ids, **kwargs))
-
-
-def _without_own_settings(generation_config: Any, extras: Extras) -> Any:
-    """Return the generation config from which transformers is to build its processors."""
-    config = copy.copy(generation_config)
-    if config.min_new_tokens is not None or "min_new_tokens" in extras.names:
-        config.min_length = None  # it is overridden, and only says the same again
-    for name in extras.names:
-        setattr(config, name, None)
-    if not config.do_sample:
-        refuse_stage_keywords(extras.keywords, "without sampling")
-    elif config.temperature == 0:
-        config.do_sample = False
-    elif config.temperature is not None:
-        config.temperature = FIELDS["temperature"].clean(config.temperature)
-    return config
+    def decode(self, input_ids: Any, **kwargs: Any) -> Any:
+        return rectangle.decode(Job(self, input_ids, **kwargs))
 
 
 def _snapshot(value: Any) -> Any:
@@ -134,3 +114,23 @@ def _snapshot(value: Any) -> Any:
             copied[key] = _snapshot(item)
         return copied
     return value
+
+
+def twin(model: Any, bases: tuple[type, ...], state: Any) -> Any:
+    """Return an object of these bases that shares the model's attributes.
+
+    So a call can override methods without changing the model. The twin alone has `state`, as
+    ``_pydecode``, so calls in several threads don't meet.
+    """
+    original: type = type(model)
+    view: Any = object.__new__(_subclass(original, bases))
+    object.__setattr__(view, "__dict__", vars(model))
+    object.__setattr__(view, "_pydecode", state)
+    return view
+
+
+@functools.cache
+def _subclass(original: type, bases: tuple[type, ...]) -> type:
+    # transformers looks some things up by a class's name and module.
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    return type(original.__name__, bases, {"__slots__": ("_pydecode",), **names})

@@ -4,8 +4,6 @@ Whisper overrides it and calls it inside; PEFT and BLIP-2 call that of a model t
 Their code runs as it is, on a view in which the base method is pydecode's.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable
@@ -16,7 +14,6 @@ from transformers import GenerationMixin
 
 from pydecode.hf._dropin import routing
 from pydecode.hf._dropin.extras import Extras
-from pydecode.hf._dropin.twins import twin
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 
@@ -94,7 +91,7 @@ class Views:
             holder = module
         if not isinstance(module, GenerationMixin):
             return holder
-        return twin(holder, (_Unpatched, kind, _Base), functools.partial(self._run, module))
+        return routing.twin(holder, (_Unpatched, kind, _Base), functools.partial(self._run, module))
 
 
 def _may_generate(module: torch.nn.Module | None) -> bool:

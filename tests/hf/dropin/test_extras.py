@@ -8,7 +8,7 @@ import transformers
 import pydecode
 import pydecode.hf
 from pydecode import SamplingConfig
-from pydecode._fields import specs
+from pydecode._inputs.fields import specs
 from tests.hf.dropin.compare import (
     MANY_EOS,
     PAD,

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import pydecode.hf
-from pydecode.hf import _cache_rows
+from pydecode.hf._model import support
 from tests.hf.dropin.compare import (
     MANY_EOS,
     PAD,
@@ -25,7 +25,7 @@ from tests.hf.dropin.compare import (
 )
 from tests.hf.tiny import SPECIAL_IDS, VOCAB, tiny_model
 
-COVERED = sorted(_cache_rows.CAUSAL_TYPES | _cache_rows.ENCODER_DECODER_TYPES)
+COVERED = sorted(support.CAUSAL_TYPES | support.ENCODER_DECODER_TYPES)
 SEARCHES = pytest.mark.parametrize(
     "search", [{}, {"num_beams": 3, "num_return_sequences": 2}], ids=["greedy", "beams"]
 )

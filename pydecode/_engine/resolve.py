@@ -1,0 +1,223 @@
+"""From a call's keywords to its requests. docs/settings.md says where settings come from."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pydecode._engine.request import MaskFn, Prompt, Request
+from pydecode._inputs.fields import as_ids, token_sequences
+from pydecode._inputs.per_row import check_counts, unsigned
+from pydecode._inputs.scalars import boolean, check_callable, integer, plain, show
+from pydecode._rows import streams
+from pydecode._rows.beam_options import BEAM_ONLY, BeamOptions
+from pydecode._rows.reporting import Reporting
+from pydecode._rows.settings import (
+    STAGE_FIELDS,
+    Configs,
+    RowSettings,
+    compiled,
+    refuse_stage_keywords,
+    without_stages,
+)
+from pydecode.config import SamplingConfig
+from pydecode.dialects._dialect import is_greedy
+from pydecode.results import StopFn, Token
+
+DEFAULT_MAX_NEW_TOKENS = 256
+# transformers 4 fills this in for every model, so it says nothing about one.
+_PLACEHOLDER_MAX_LENGTH = 20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Defaults:
+    """How an entry point fills in what a call leaves out. As it stands, that of `generate`.
+
+    Attributes
+    ----------
+    stored : mapping, optional
+        A model's generation config. It gives the length limit, and stands in for a missing config.
+    eos : tuple of int
+        Ids that join those of each config.
+    to_tokens : function
+        Turns what a config holds as text into tokens.
+    seed : int, optional
+        For a call that has none. Unlike the call's own, it does not turn sampling on.
+    as_transformers : bool
+        A seed, a stage or a number of beams in the call has no say in whether it samples.
+    forgiving : bool
+        ``do_sample=True`` on a greedy config is a warning, and no error.
+    most_samples : int
+    """
+
+    stored: Mapping[str, Any] | None = None
+    eos: tuple[int, ...] = ()
+    to_tokens: Callable[[SamplingConfig], SamplingConfig] = lambda config: config
+    seed: int | None = None
+    as_transformers: bool = False
+    forgiving: bool = False
+    most_samples: int = 2**16
+
+    def own(self, config: Configs) -> Mapping[str, Any]:
+        """Return the model's settings, if they count in a call with this config."""
+        return self.stored or {} if config is None or self.as_transformers else {}
+
+    def num_beams(self, config: Configs, given: Any) -> int:
+        """Return the call's number of beams, or else the model's."""
+        beams = self.own(config).get("num_beams", 1) if given is None else given
+        return integer("num_beams", beams, 1, 2**31)
+
+    def samples(self, config: Configs, keywords: Mapping[str, Any]) -> bool:
+        """Decide whether a call samples, or takes the best tokens."""
+        if keywords.get("do_sample") is not None:
+            return boolean("do_sample", keywords["do_sample"])
+        asked = keywords.get("num_beams")
+        beams = self.num_beams(config, asked) > 1
+        own = bool(self.own(config).get("do_sample"))
+        if self.as_transformers:
+            return own or (config is not None and not beams)
+        if config is not None or self.stored is None:
+            return not beams
+        if beams and (asked is not None or plain(keywords.get("temperature")) == 0):
+            return False
+        return own or any(keywords.get(name) is not None for name in ("seed", *STAGE_FIELDS))
+
+    def max_new_tokens(self, history_length: int) -> int:
+        """Return the length limit of a call that gives none."""
+        stored = self.stored or {}
+        if "max_new_tokens" in stored:
+            return int(stored["max_new_tokens"])
+        total = int(stored.get("max_length", 0))
+        if total != _PLACEHOLDER_MAX_LENGTH and total > history_length:
+            return total - history_length
+        return DEFAULT_MAX_NEW_TOKENS
+
+    def base(self, config: Any, samples: bool, beams: bool) -> Any:
+        """Return the config, or the list of them, that a call's keywords are laid over."""
+        if self.stored is None:
+            return config
+        if isinstance(config, list | tuple):
+            configs = (SamplingConfig() if item is None else item for item in config)
+            return [self.base(item, samples, beams) for item in configs]
+        if config is None:
+            own = {k: v for k, v in self.stored.items() if not (beams and k in BEAM_ONLY)}
+            config = SamplingConfig.from_dict(own | {"do_sample": samples}, "transformers")
+        if not isinstance(config, SamplingConfig):
+            return config  # refused with the keywords
+        eos = tuple(dict.fromkeys(as_ids(config.eos_token_id) + self.eos))
+        return self.to_tokens(config).replace(eos_token_id=eos or None)
+
+
+def resolve(
+    prompts: Sequence[Prompt],
+    config: Configs = None,
+    defaults: Defaults = Defaults(),
+    /,
+    *,
+    max_new_tokens: Any = None,
+    num_beams: Any = None,
+    do_sample: Any = None,
+    num_return_sequences: Any = 1,
+    seed: Any = None,
+    stream: Any = None,
+    stop: Any = None,
+    stop_fn: StopFn | None = None,
+    mask_fn: MaskFn | None = None,
+    on_token: Callable[[Token], object] | None = None,
+    logprobs: str | None = None,
+    top_logprobs: int = 0,
+    **settings: Any,
+) -> list[Request]:
+    """Check a call, and return a request for each prompt. `generate` describes the keywords."""
+    for name, function in (("stop_fn", stop_fn), ("mask_fn", mask_fn), ("on_token", on_token)):
+        check_callable(name, function)
+    count = len(prompts)
+    if max_new_tokens is None and defaults.stored is not None:
+        max_new_tokens = [defaults.max_new_tokens(len(prompt.history)) for prompt in prompts]
+    limits = _each("max_new_tokens", max_new_tokens, count)
+    seeds = streams.read_seed(defaults.seed if seed is None else seed)
+    if stream is None:
+        identities = [prompt.identity for prompt in prompts]
+        stream = streams.of_batch(identities, count, own_seeds=seeds.ndim > 0)
+    noise = list(zip(_each("seed", seeds, count), _each("stream", stream, count), strict=True))
+    stop = () if stop is None else token_sequences("stop", stop)
+    reporting = Reporting.checked(logprobs, top_logprobs)
+    wanted = integer("num_return_sequences", num_return_sequences, 1, defaults.most_samples)
+
+    asked = {"do_sample": do_sample, "num_beams": num_beams, "seed": seed}
+    samples = defaults.samples(config, settings | asked)
+    width = defaults.num_beams(config, num_beams)
+    search = _take_beam_options(settings, defaults.own(config) if width > 1 else None)
+    beams = None
+    if width > 1:
+        beams = BeamOptions(
+            num_beams=width, num_return_sequences=wanted, do_sample=samples, stop=stop, **search
+        )
+        if on_token is not None:
+            raise cannot_stream("on_token")
+
+    configs = RowSettings(defaults.base(config, samples, width > 1), settings).each(count)
+    if not samples:
+        refuse_stage_keywords(settings, "in beam search" if beams else "in greedy search")
+        # A model that is greedy by itself has said so in its config, which a run's record holds.
+        if beams is None and do_sample is not None:
+            configs = [without_stages(one, greedy=True) for one in configs]
+    elif do_sample and "temperature" not in settings:
+        _refuse_greedy(configs, defaults.forgiving)
+    for one in dict.fromkeys(configs):
+        compiled(one)
+    return [
+        Request(
+            index=index,
+            prompt=prompt,
+            config=configs[index],
+            seed=noise[index][0],
+            stream=noise[index][1],
+            max_new_tokens=limits[index],
+            samples=range(wanted),
+            beams=beams,
+            reporting=reporting,
+            stop=stop,
+            stop_fn=stop_fn,
+            mask_fn=mask_fn,
+            on_token=on_token,
+        )
+        for index, prompt in enumerate(prompts)
+    ]
+
+
+def cannot_stream(what: str) -> ValueError:
+    """Return the error for a call that wants a beam search's tokens as they come."""
+    return ValueError(
+        f"{what} does not work with num_beams above 1: beam search knows its tokens only at the "
+        "end. Use generate() without on_token."
+    )
+
+
+def _each(name: str, value: Any, count: int) -> list[int]:
+    numbers = unsigned(name, value)
+    check_counts({name: len(numbers)} if numbers.ndim else {}, count)
+    return list(np.broadcast_to(numbers, count).tolist())
+
+
+def _take_beam_options(settings: dict[str, Any], own: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Move the options of beam search over the model's `own`, which is None with one beam."""
+    taken = {name: plain(settings.pop(name)) for name in BEAM_ONLY if name in settings}
+    options = {name: value for name, value in taken.items() if value is not None}
+    for name, value in options.items():
+        if own is None and value != BEAM_ONLY[name]:
+            raise ValueError(f"{name}={show(value)} is for beam search: pass num_beams above 1.")
+    return {name: value for name, value in (own or {}).items() if name in BEAM_ONLY} | options
+
+
+def _refuse_greedy(configs: Sequence[SamplingConfig], forgiving: bool) -> None:
+    if configs and all(is_greedy(config._changed) for config in configs):
+        message = (
+            "do_sample=True, but config has temperature 0, as a model's generation config does "
+            "when its sampling is off. Pass a temperature too."
+        )
+        if not forgiving:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=1)

@@ -1,0 +1,95 @@
+"""A model as the scheduler sees it: a runner."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from pydecode._engine.request import Prompt
+from pydecode._inputs.arrays import Array, is_tensor, read_logits
+
+
+class Runner(Protocol):
+    """A model that keeps its own state, such as a KV cache.
+
+    It may also have `vocab_size`, `context_length` and `decoder_prompts`. One that scores given
+    tokens has `score` instead of these methods.
+    """
+
+    def start(self, prompts: list[Array], /) -> Any:
+        """Return the logits of each prompt's next token."""
+
+    def advance(self, tokens: Array, parents: Array, /) -> Any:
+        """Continue row ``parents[r]`` with ``tokens[r]``, and return the new rows' logits."""
+
+
+class _WholeSequences:
+    """Steps a function of whole sequences."""
+
+    def __init__(self, function: Callable[[list[Array]], Any]) -> None:
+        self._function = function
+        self._sequences: list[Array] = []
+
+    def start(self, prompts: list[Array]) -> Any:
+        self._sequences = prompts
+        return self._function([row.copy() for row in prompts])
+
+    def advance(self, tokens: Array, parents: Array) -> Any:
+        pairs = zip(parents, tokens, strict=True)
+        return self.start([np.append(self._sequences[parent], token) for parent, token in pairs])
+
+
+def as_runner(model: Any) -> Runner:
+    """Return either kind of model as one that has `start` and `advance`."""
+    if hasattr(model, "start") and hasattr(model, "advance"):
+        return model  # type: ignore[no-any-return]
+    if hasattr(model, "generation_config"):
+        raise TypeError("model is a transformers model. Wrap it: pydecode.hf.Model(model).")
+    if not callable(model):
+        raise TypeError(
+            "model must be a function from token ids to logits, or have the methods start and "
+            f"advance, got {type(model).__name__}."
+        )
+    return _WholeSequences(model)
+
+
+def check_logits(logits: Any, rows: int) -> Any:
+    """Return a model's output, if it has one row of logits for each live row."""
+    if not is_tensor(logits):
+        logits = read_logits(logits, "the model's output")
+    shape = tuple(logits.shape)
+    if len(shape) != 2 or shape[0] != rows:
+        hint = " Return the last position alone: logits[:, -1]." if len(shape) == 3 else ""
+        raise ValueError(
+            f"the model must return logits of shape [{rows}, vocab], got {list(shape)}.{hint}"
+        )
+    return logits
+
+
+def check_prompt(model: Any, ids: Any, name: str = "the prompt", fix: str = "") -> None:
+    """Refuse ids that a model cannot read."""
+    vocab, context = getattr(model, "vocab_size", None), getattr(model, "context_length", None)
+    if vocab is not None and (top := np.max(ids, initial=-1)) >= vocab:
+        raise ValueError(
+            f"token id {top} in {name} is outside the model's vocabulary of {vocab}. Check that "
+            "the tokenizer belongs to this model."
+        )
+    if context is not None and len(ids) > context:
+        raise ValueError(
+            f"{name} has {len(ids)} tokens, but the model's context holds {context}.{fix}"
+        )
+
+
+def read_prompts(model: Any, rows: list[Array]) -> list[Prompt]:
+    """Check a call's ids, and return them with what the model adds."""
+    for index, ids in enumerate(rows):
+        check_prompt(model, ids, f"prompt {index}", " Shorten it.")
+    context = getattr(model, "context_length", None)
+    decoder = model.decoder_prompts(rows) if hasattr(model, "decoder_prompts") else None
+    starts = [None] * len(rows) if decoder is None else [np.array(s, np.int64) for s in decoder]
+    return [
+        Prompt(
+            ids, start, None if context is None else context - len(ids if start is None else start)
+        )
+        for ids, start in zip(rows, starts, strict=True)
+    ]

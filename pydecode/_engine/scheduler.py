@@ -1,0 +1,129 @@
+"""The one decoding loop: admit requests, run the model, step their search, hand back what ended."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pydecode._engine.request import Prompt, Request
+from pydecode._engine.resolve import resolve
+from pydecode._engine.runner import check_logits
+from pydecode._engine.searches import Batched, Beams, Given, Outcome, Samples, Search
+from pydecode.results import Generation, Token
+
+
+class Progress(NamedTuple):
+    """What one step gave."""
+
+    events: Sequence[Token]
+    ended: Sequence[Outcome]
+
+
+def drive(runner: Any, search: Search) -> Iterator[None]:
+    """Run the model and a search in turns, and pause after each step."""
+    tokens, parents = search.answer(search.begin(runner))
+    yield
+    while len(tokens):
+        tokens, parents = search.answer(check_logits(runner.advance(tokens, parents), len(tokens)))
+        yield
+
+
+def schedule(
+    runner: Any, requests: Sequence[Request], batch_size: int | None = None, *, alone: bool = False
+) -> Iterator[Progress]:
+    """Decode requests, as far as the steps are read.
+
+    Without `batch_size`, they are those of one call, and make one batch in their order. With
+    `alone`, a request that cannot be decoded fails alone, and its outcome says why.
+    """
+    if idle := [_without_tokens(request) for request in requests if not request.limit]:
+        yield Progress((), idle)
+    running = [request for request in requests if request.limit]
+    waiting = collections.deque([running] if batch_size is None else _admit(running, batch_size))
+    while waiting and (batch := waiting.popleft()):
+        unfinished = dict.fromkeys(batch)
+        try:
+            search = _search_for(batch)
+            for _ in drive(runner, search):
+                ended = search.ended()
+                for outcome in ended:
+                    del unfinished[outcome.request]
+                yield Progress(search.events, ended)
+        except ValueError as error:
+            if not alone:
+                raise
+            if len(batch) == 1:
+                yield Progress((), [Outcome(batch[0], error=str(error))])
+            else:
+                waiting.extendleft([request] for request in reversed(unfinished))
+
+
+def results(runner: Any, requests: Sequence[Request]) -> list[list[Generation]]:
+    """Decode the requests of one call, and return the results of each."""
+    ended = {one.request: one for step in schedule(runner, requests) for one in step.ended}
+    return [ended[request].results() for request in requests]
+
+
+def events(runner: Any, requests: Sequence[Request]) -> Iterator[Token]:
+    """Decode the requests of one call, and yield each token as it is drawn."""
+    return (event for step in schedule(runner, requests) for event in step.events)
+
+
+def scores(
+    runner: Any, prompts: Sequence[Prompt], batch_size: int
+) -> Iterator[tuple[int, Generation, bool]]:
+    """Yield each prompt's place, its given tokens with their logprobs, and if they are the best."""
+    lengths = [len(prompt.given or ()) for prompt in prompts]
+    requests = resolve(prompts, max_new_tokens=lengths, stream=0, logprobs="raw")
+    for step in schedule(runner, requests, batch_size):
+        yield from ((one.request.index, one.found[0], one.is_greedy) for one in step.ended)
+
+
+def _search_for(batch: Sequence[Request]) -> Batched:
+    if batch[0].prompt.given is not None:
+        return Given(batch)
+    return Samples(batch) if batch[0].beams is None else Beams(batch)
+
+
+def _without_tokens(request: Request) -> Outcome:
+    empty = request.reporting.generation
+    if request.beams is not None:
+        return Outcome(request, [empty([], "length", [], [], 0.0)])
+    return Outcome(request, [empty([], "length", [], []) for _ in request.samples])
+
+
+def _admit(requests: Sequence[Request], size: int) -> Iterator[list[Request]]:
+    """Yield batches of at most `size` rows, whose prompts are of like length.
+
+    The longest come first, so that a lack of memory shows at once. Samples are spread over
+    batches if need be, but a prompt's beams never are.
+    """
+    groups = collections.defaultdict(list)
+    for request in sorted(requests, key=_by_length, reverse=True):
+        for samples in [request.samples] if request.beams else _pieces(request.samples, size):
+            groups[request.beams, request.reporting].append(
+                dataclasses.replace(request, samples=samples)
+            )
+    for group in groups.values():
+        batch: list[Request] = []
+        used = 0
+        for request in group:
+            rows = request.beams.num_beams if request.beams else len(request.samples)
+            prompt = request.prompt
+            if batch and prompt.given is not None and prompt.read == batch[-1].prompt.read:
+                rows = 0  # choices that differ in their last token share a row
+            if batch and used + rows > size:
+                yield batch
+                batch, used = [], 0
+            batch.append(request)
+            used += rows
+        yield batch
+
+
+def _by_length(request: Request) -> tuple[Any, ...]:
+    read = request.prompt.read
+    return *map(len, read), read
+
+
+def _pieces(samples: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [samples[start : start + size] for start in range(0, len(samples), size)]

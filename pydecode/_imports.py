@@ -1,0 +1,28 @@
+"""Explains the imports that fail: of a source tree that is not built, and of a missing extra."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+if importlib.util.find_spec("pydecode._core") is None:
+    raise ImportError(
+        f"pydecode was imported from {Path(__file__).parent}, a source tree whose C core is not "
+        "built. Run `pip install -e .` in the folder above it, or, to use an installed copy, start "
+        "Python from another folder."
+    )
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str, user: str, *packages: str) -> Iterator[None]:
+    """Say which extra to install, if the block cannot import one of its packages."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if packages and error.name not in packages:
+            raise
+        raise ModuleNotFoundError(
+            f"{user} needs {error.name}, which is not installed. "
+            f'In a clone of pydecode, run: pip install ".[{extra}]"',
+            name=error.name,
+        ) from None

@@ -1,0 +1,1 @@
+"""What users pass, checked and made plain: scalars, arrays, token rows, settings and JSON."""

@@ -1,0 +1,164 @@
+"""NumPy, torch, JAX and DLPack arrays in; the caller's kind out."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pydecode import _core
+from pydecode._inputs.scalars import show
+
+Array = NDArray[Any]
+
+# What the core reads as it is.
+NATIVE_FLOATS = frozenset(map(np.dtype, (np.float32, np.float16, np.float64)))
+
+
+class _Bfloat16(np.ndarray[Any, Any]):
+    """NumPy has no bfloat16, so the core takes its bits as uint16. This marks them."""
+
+
+def is_tensor(value: object) -> bool:
+    """Say whether this is a torch tensor, without importing torch."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    return tensor is not None and isinstance(value, tensor)
+
+
+def to_numpy(name: str, value: Any) -> Array:
+    """Return any array or nested list as a NumPy array, sharing its memory where possible."""
+    if is_tensor(value):
+        return np.asarray(value.numpy(force=True))
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost. Use its .filled().")
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise ValueError(f"the rows of {name} must all have the same length.") from None
+
+
+def read_logits(logits: Any, name: str = "logits") -> Array:
+    """Return logits as an array that the core reads."""
+    if isinstance(logits, _Bfloat16):
+        return logits
+    if isinstance(logits, list | tuple) and logits and all(map(is_tensor, logits)):
+        logits = sys.modules["torch"].stack(list(logits))
+    if hasattr(logits, "logits"):
+        raise TypeError(f"{name} is a model's whole output. Pass its .logits[:, -1].")
+    if is_tensor(logits):
+        torch = sys.modules["torch"]
+        if logits.dtype == torch.bfloat16:
+            bits = logits.detach().view(torch.int16).numpy(force=True)
+            return _with_axis(name, bits.view(np.uint16, _Bfloat16))
+        if logits.dtype.is_floating_point and logits.dtype.itemsize == 1:
+            logits = logits.float()
+    try:
+        array = to_numpy(name, logits)
+    except (BufferError, RuntimeError):
+        # NumPy's DLPack has no bfloat16 and no GPU; torch's has both.
+        if is_tensor(logits) or not hasattr(logits, "__dlpack__") or not find_spec("torch"):
+            raise
+        return read_logits(import_module("torch").from_dlpack(logits), name)
+    if array.ndim and array.shape[-1] > _core.MAX_VOCAB:  # before any copy
+        raise ValueError(
+            f"the last axis of {name} is the vocabulary, which can hold at most "
+            f"{_core.MAX_VOCAB} tokens, got {array.shape[-1]}."
+        )
+    if array.dtype not in NATIVE_FLOATS:
+        if array.dtype.name == "bfloat16":
+            array = array.view(np.uint16, _Bfloat16)
+        elif array.dtype.kind in "iuf" or array.dtype.name.startswith("float"):
+            with np.errstate(over="ignore"):
+                array = array.astype(np.float32)
+        else:
+            raise TypeError(
+                f"{name} must be an array of real numbers, got {type(logits).__name__} of "
+                f"{array.dtype}."
+            )
+    return _with_axis(name, array)
+
+
+def as_float32(array: Array) -> Array:
+    """Return what `read_logits` gave as float32."""
+    if isinstance(array, _Bfloat16):
+        return (np.asarray(array).astype(np.uint32) << 16).view(np.float32)
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32, copy=False)
+
+
+def _with_axis(name: str, array: Array) -> Array:
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have the shape [..., vocab], got a single number.")
+    return array
+
+
+def read_mask(mask: Any, shape: tuple[int, ...]) -> Array | None:
+    """Return a mask with one row for each row of logits of this shape."""
+    if mask is None:
+        return None
+    array = to_numpy("mask", mask)
+    vocab = shape[-1]
+    packed = array.dtype.kind in "iu" and array.dtype.itemsize == 4
+    if not packed and array.dtype != np.bool_:
+        raise TypeError(
+            f"mask must be booleans (True allows) or a packed int32 bitmask, got {array.dtype}. "
+            "For zeros and ones, pass mask != 0."
+        )
+    if array.ndim == 0 or (not packed and array.shape[-1] != vocab):
+        raise ValueError(f"mask has shape {array.shape}, but logits has shape {shape}.")
+    far_too_long = array.shape[-1] > max(vocab // 2, 1)
+    if packed and far_too_long and array.size and not (array >> 1).any():
+        raise ValueError(
+            "an int32 mask is read as a packed bitmask, 32 tokens to a number, but this one has "
+            "a 0 or 1 for each token. Pass mask != 0."
+        )
+    if not array.dtype.isnative:
+        array = array.astype(np.uint32)
+    if array.shape[:-1] == shape[:-1]:
+        return array
+    if array.size == array.shape[-1]:  # one row serves all
+        return np.broadcast_to(array.reshape(-1), shape[:-1] + array.shape[-1:])
+    raise ValueError(
+        f"mask has shape {array.shape}, but logits has shape {shape}. Pass one row of the mask "
+        "for each row of logits, or one for all."
+    )
+
+
+def view_integers(name: str, value: Any) -> Array:
+    """Return an array or nested list of integers as an array, of whatever integer type it has."""
+    array = to_numpy(name, value)
+    if array.dtype.kind == "O" and all(type(item) is int for item in array.flat):
+        raise ValueError(f"{name} holds an integer that is far too large.")
+    if array.size and array.dtype.kind not in "iu":
+        hint = " Encode text with the tokenizer first." if array.dtype.kind in "US" else ""
+        raise TypeError(f"{name} must hold integers, got {show(value)}.{hint}")
+    return array
+
+
+def read_integers(name: str, value: Any) -> Array:
+    """Return an array or nested list of integers as int64."""
+    array = view_integers(name, value)
+    if array.dtype.kind == "u" and array.size and array.max() >= 2**63:
+        raise ValueError(f"{name} holds {array.max()}, which is far too large.")
+    return array.astype(np.int64, copy=False)
+
+
+def like(source: Any, result: Any) -> Any:
+    """Return a result as the kind of array that `source` is, on its device."""
+    if is_tensor(source):
+        tensor = sys.modules["torch"].from_numpy(np.asarray(result))
+        return tensor if source.is_cpu else tensor.to(source.device)
+    return result[()] if result.ndim == 0 else result
+
+
+def refuse_gradient(function: str, name: str, value: Any) -> None:
+    """Refuse a tensor whose gradient the caller may be counting on."""
+    if is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(
+            f"{function} has no gradient, but {name} requires one. Pass {name}.detach(), call it "
+            "under torch.no_grad(), or use torch's own function for training."
+        )

@@ -1,0 +1,143 @@
+"""Finding, reading and writing the JSON files that hold settings."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydecode._inputs.fields import unquote
+from pydecode._inputs.scalars import show
+
+MAX_BYTES = 16 * 2**20
+FilePath = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def blame(path: FilePath) -> Iterator[None]:
+    """Put the file's name before any complaint about its content."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if mapping.setdefault(key, value) is not value and mapping[key] != value:
+            raise ValueError(f"{key!r} is given twice, with different values. Keep one.")
+    return mapping
+
+
+def read(path: FilePath) -> dict[str, Any]:
+    """Return the JSON object in a file of UTF-8, UTF-16 or UTF-32."""
+    with Path(path).open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    with blame(path):
+        if len(data) > MAX_BYTES:
+            raise ValueError("a settings file can be at most 16 MiB.")
+        try:
+            value = json.loads(data, object_pairs_hook=_without_repeats)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"line {error.lineno}, column {error.colno}: not valid JSON: {_cause(error)}."
+            ) from None
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise ValueError(f"line {line}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+        except RecursionError:
+            raise ValueError("the JSON is nested too deeply.") from None
+        if not isinstance(value, dict):
+            raise ValueError(f"settings must be a JSON object, in braces, got {show(value)}.")
+    return value
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
+    if not error.doc.strip():
+        return "the file is empty"
+    if not after:
+        return "the file ends too soon"
+    if before.endswith(",") and after[0] in "}]":
+        return "a comma comes before the closing bracket"
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if after.startswith("```"):
+        return "remove the Markdown fence"
+    if after[0] in "'\u2018\u2019\u201c\u201d":
+        return 'JSON needs plain double quotes (")'
+    if after.startswith(("True", "False", "None")):
+        return "JSON writes true, false and null"
+    return error.msg.removesuffix(" at")
+
+
+def write(path: FilePath, mapping: Mapping[str, Any]) -> None:
+    """Write strict JSON. If that fails, a file that was there stays whole."""
+    text = json.dumps(mapping, indent=2, allow_nan=False) + "\n"
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist.")
+    if target.exists() and not target.is_file():
+        target.write_text(text, encoding="utf-8")
+        return
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def without_version(stored: Any, newest: int, what: str) -> dict[str, Any]:
+    """Check the format version of something that was stored, and return the rest of it."""
+    if not isinstance(stored, Mapping):
+        raise TypeError(f"{what} was not stored by pydecode, or is damaged.")
+    rest = dict(stored)
+    version = unquote(rest.pop("format_version", None))
+    if version not in range(1, newest + 1):
+        raise ValueError(
+            f"{what} has format version {show(version)}, and this pydecode reads versions up to "
+            f"{newest}. If a newer release wrote it, upgrade."
+        )
+    return rest
+
+
+@contextlib.contextmanager
+def damaged(what: str) -> Iterator[None]:
+    """Turn whatever goes wrong while reading a pickled state into one clear error."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"the stored state of this {what} is damaged: {error}") from None
+
+
+def read_pretrained(model: FilePath, hub_options: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
+    """Return a model's generation settings, and their file. Older models have only config.json."""
+    if Path(model).is_file():
+        return Path(model), read(model)
+    for name in ("generation_config.json", "config.json"):
+        path = Path(model, name) if Path(model).is_dir() else _download(model, name, hub_options)
+        if path is not None and path.is_file():
+            return path, read(path)
+    raise FileNotFoundError(f"{os.fspath(model)} has no generation_config.json or config.json.")
+
+
+def _download(model: FilePath, name: str, hub_options: Mapping[str, Any]) -> Path | None:
+    if not isinstance(model, str) or model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise FileNotFoundError(f"there is no folder {os.fspath(model)}.")
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError:
+        raise ImportError(
+            f"{model} is not a folder, and reading from the Hugging Face Hub needs "
+            "`pip install huggingface_hub`."
+        ) from None
+    try:
+        return Path(hf_hub_download(model, name, **hub_options))
+    except errors.LocalEntryNotFoundError:
+        raise  # offline: the file may well exist
+    except errors.EntryNotFoundError:
+        return None

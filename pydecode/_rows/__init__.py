@@ -1,0 +1,1 @@
+"""The rows that the core keeps: their settings, their streams, their steps and their errors."""

@@ -1,0 +1,170 @@
+"""The options of a beam search that are no sampling settings, checked."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from pydecode import _core
+from pydecode._inputs.fields import as_ids, token_sequence, token_sequences
+from pydecode._inputs.per_row import is_scalar
+from pydecode._inputs.scalars import boolean, choice, integer, plain, real, show
+from pydecode._rows.settings import refuse_carried_state, without_stages
+from pydecode.config import SamplingConfig
+
+Phrase = tuple[int, ...]
+EARLY_STOPPING = (False, True, "never")
+
+
+@dataclasses.dataclass(kw_only=True, unsafe_hash=True)
+class BeamOptions:
+    """`BeamSearch` describes all but the last two, which the transformers adapter sets."""
+
+    num_beams: int
+    num_return_sequences: int = 1
+    length_penalty: float = 1.0
+    length_norm: str = "power"
+    early_stopping: bool | str = False
+    renormalize_logits: bool = False
+    do_sample: bool = False
+    stop: Any = None
+    num_beam_groups: int = 1
+    diversity_penalty: float = 0.0
+    force_words_ids: Any = None
+    # The logits are log-probabilities already.
+    normalized: bool = False
+    # Sampled candidates that end are admitted by their sums, not in the order drawn.
+    admit_by_sum: bool = False
+
+    def __post_init__(self) -> None:
+        self.num_beams = integer("num_beams", self.num_beams, 1, _core.MAX_BEAMS)
+        for name in ("num_return_sequences", "num_beam_groups"):
+            setattr(self, name, integer(name, getattr(self, name), 1, 2**31))
+        for name in ("length_penalty", "diversity_penalty"):
+            setattr(self, name, real(name, getattr(self, name)))
+            if not abs(getattr(self, name)) < 1e30:
+                raise ValueError(f"{name} must be a finite number, got {getattr(self, name)}.")
+        for name in ("renormalize_logits", "do_sample"):
+            setattr(self, name, boolean(name, getattr(self, name)))
+        choice("length_norm", self.length_norm, ("power", "gnmt"))
+        self.early_stopping = plain(self.early_stopping)
+        if self.early_stopping not in EARLY_STOPPING:
+            raise ValueError(
+                f"early_stopping must be True, False or 'never', got {show(self.early_stopping)}."
+            )
+        self.stop = () if self.stop is None else token_sequences("stop", self.stop)
+        self.words_as_given = self.force_words_ids  # the form in a run's record
+        self.force_words_ids = _read_words(self.force_words_ids)
+        self._check_together()
+
+    def _check_together(self) -> None:
+        beams, groups = self.num_beams, self.num_beam_groups
+        if self.num_return_sequences > beams:
+            raise ValueError(
+                f"num_return_sequences must be at most num_beams, {beams}, got "
+                f"{self.num_return_sequences}. Raise num_beams."
+            )
+        if beams % groups:
+            raise ValueError(f"num_beam_groups must divide num_beams, {beams}, got {groups}.")
+        if groups > 1 and self.diversity_penalty <= 0:
+            raise ValueError(
+                f"diversity_penalty must be above 0 with num_beam_groups={groups}, or all groups "
+                f"give the same sequences; got {self.diversity_penalty:g}. Try 1.0."
+            )
+        if groups == 1 and self.diversity_penalty:
+            raise ValueError("diversity_penalty works between groups: pass num_beam_groups too.")
+        modes = {
+            "do_sample": self.do_sample,
+            "num_beam_groups": groups > 1,
+            "force_words_ids": self.force_words_ids,
+        }
+        if len(chosen := [name for name, on in modes.items() if on]) > 1:
+            raise ValueError(f"{' and '.join(chosen)} are different searches. Pass one of them.")
+
+    def applied(self, config: SamplingConfig) -> SamplingConfig:
+        """Return what this search runs of a config."""
+        if not self.do_sample:
+            return without_stages(config, greedy=False)
+        refuse_carried_state([config], "beam search")
+        keep = max(config.min_tokens_to_keep or 1, candidates_per_beam(config.eos_token_id))
+        return config.replace(min_tokens_to_keep=keep)
+
+    def check_fits(self, limit: int, eos: tuple[int, ...]) -> None:
+        """Refuse options that cannot work with this length limit and these EOS ids."""
+        words: tuple[tuple[Phrase, ...], ...] = self.force_words_ids
+        for phrase in (phrase for word in words for phrase in word):
+            if set(phrase) & set(eos):
+                raise ValueError(
+                    f"force_words_ids holds an EOS token, in {list(phrase)}. Encode the words with "
+                    "add_special_tokens=False."
+                )
+        # Words may overlap, so this is a lower bound.
+        required = {token for word in words if len(word) == 1 for token in word[0]}
+        needed = max([len(required), *(min(map(len, word)) for word in words)])
+        if needed > limit:
+            raise ValueError(
+                f"force_words_ids needs at least {needed} tokens, but max_new_tokens allows "
+                f"{limit}: no sequence fits. Raise it."
+            )
+        try:
+            fits = math.pow(max(limit, 1), abs(self.length_penalty)) < 1e290
+        except OverflowError:
+            fits = False
+        if not fits:
+            raise ValueError(
+                f"length_penalty={self.length_penalty:g} overflows at {limit} tokens. Usual values "
+                "lie between -1 and 3."
+            )
+
+    def to_core(self) -> dict[str, Any]:
+        """Return the keywords of the core's search."""
+        words = self.force_words_ids
+        return {
+            "width": self.num_beams // self.num_beam_groups,
+            "groups": self.num_beam_groups,
+            "length_penalty": self.length_penalty,
+            "diversity_penalty": self.diversity_penalty,
+            "early_stopping": EARLY_STOPPING.index(self.early_stopping),
+            "gnmt": self.length_norm == "gnmt",
+            "renormalize": self.renormalize_logits,
+            "sample": self.do_sample,
+            "normalized": self.normalized,
+            "admit_by_sum": self.admit_by_sum,
+            "stop": self.stop,
+            "phrases": [phrase for word in words for phrase in word],
+            "word_of": [index for index, word in enumerate(words) for _ in word],
+        }
+
+
+# What `generate` passes on only to a beam search, with the value at which each does nothing.
+BEAM_ONLY = {
+    name: getattr(BeamOptions, name)
+    for name in (
+        *("length_penalty", "length_norm", "early_stopping", "renormalize_logits"),
+        *("num_beam_groups", "diversity_penalty", "force_words_ids"),
+    )
+}
+
+
+def candidates_per_beam(eos: int | Iterable[int] | None) -> int:
+    """Return how many tokens a beam has to offer, so that one of them can go on."""
+    return max(2, 1 + len(as_ids(eos)))
+
+
+def _read_words(value: Any) -> tuple[tuple[Phrase, ...], ...]:
+    """Return each forced word as its alternatives."""
+    name = "force_words_ids"
+    if value is None:
+        return ()
+    if is_scalar(value) or any(is_scalar(word) for word in value):
+        raise TypeError(
+            f"{name} must be a list of words, each a list of token ids or a list of alternatives "
+            f"like [[1, 2], [3]]; got {show(value)}."
+        )
+    words = (
+        token_sequences(name, word)
+        if len(word) and not is_scalar(word[0])
+        else (token_sequence(name, word),)
+        for word in value
+    )
+    return tuple(dict.fromkeys(words))

@@ -1,0 +1,206 @@
+"""From a call's `config` and keywords to each row's settings, in the form that the core reads."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pydecode import _core
+from pydecode._inputs.arrays import Array, to_numpy
+from pydecode._inputs.fields import as_ids, specs
+from pydecode._inputs.per_row import check_counts, flatten, is_scalar
+from pydecode._inputs.scalars import show
+from pydecode.config import LAST_STAGES, STAGES, SamplingConfig, check_names
+
+Configs = SamplingConfig | Sequence[SamplingConfig] | None
+
+PLAIN = SamplingConfig()
+FIELDS = specs(SamplingConfig)
+STAGE_FIELDS = frozenset(name for name, spec in FIELDS.items() if spec.stage)
+
+
+class RowSettings:
+    """A call's settings: `shared` by all rows, and what differs between them.
+
+    `counts` says how many values each per-row argument holds.
+    """
+
+    def __init__(self, config: Configs, keywords: Mapping[str, Any]) -> None:
+        check_names(keywords)
+        self.columns = {
+            name: flatten(value)
+            for name, value in keywords.items()
+            if FIELDS[name].per_row and not is_scalar(value)
+        }
+        self.counts = {name: len(column) for name, column in self.columns.items()}
+        scalars = {name: value for name, value in keywords.items() if name not in self.columns}
+        self._scalars = tuple((name, FIELDS[name].clean(value)) for name, value in scalars.items())
+        self._configs: Sequence[SamplingConfig] | None = None
+        self._base = PLAIN
+        if isinstance(config, list | tuple):
+            self._configs = [PLAIN if item is None else _checked(item) for item in config]
+            self.counts["config"] = len(config)
+        elif config is not None:
+            self._base = _checked(config)
+
+    @property
+    def count(self) -> int | None:
+        """The number of rows, if any argument was given row by row."""
+        return next(iter(self.counts.values()), None)
+
+    @property
+    def shared(self) -> SamplingConfig:
+        """The settings without those that differ from row to row."""
+        base = self._base
+        if self._configs:
+            first, *others = dict.fromkeys(self._configs)
+            differing = [
+                name
+                for name in first._changed
+                if any(getattr(other, name) != getattr(first, name) for other in others)
+            ]
+            base = first.replace(**dict.fromkeys(differing))
+        return _replaced(base, self._scalars)
+
+    def each(self, count: int) -> list[SamplingConfig]:
+        """Return one config for each row."""
+        configs = self.configs(count)
+        return configs if self.counts else configs * count
+
+    def configs(self, count: int) -> list[SamplingConfig]:
+        """Return one config for each row, or a single one that serves all."""
+        check_counts(self.counts, count)
+        if not self.counts:
+            return [self.shared]
+        return [
+            _replaced(
+                self._base if self._configs is None else self._configs[row],
+                self._scalars
+                + tuple((k, FIELDS[k].clean(column[row])) for k, column in self.columns.items()),
+            )
+            for row in range(count)
+        ]
+
+
+def _checked(config: object) -> SamplingConfig:
+    if isinstance(config, SamplingConfig):
+        return config
+    hint = " Settings go by keyword, as in temperature=0.7."
+    if isinstance(config, Mapping):
+        hint = " Use SamplingConfig.from_dict(...)."
+    raise TypeError(f"config must be a SamplingConfig, or one per row, got {show(config)}.{hint}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _replaced(config: SamplingConfig, changes: tuple[tuple[str, Any], ...]) -> SamplingConfig:
+    return config.replace(**dict(changes)) if changes else config
+
+
+@functools.lru_cache(maxsize=1024)
+def compiled(config: SamplingConfig) -> _core.Settings:
+    """Return a config as the core reads it."""
+    _check_complete(config)
+    values: dict[str, Any] = {}
+    for name, spec in FIELDS.items():
+        values |= spec.to_core(getattr(config, name))
+    if config.pad_token_id is None:
+        values["pad_token_id"] = (*as_ids(config.eos_token_id), -1)[0]
+    close = config.thinking_close_ids or config.thinking_end_ids
+    values["thinking_close_ids"] = () if config.thinking_budget is None else close
+    on = config._stages_on()
+    order = (
+        _checked_stage(stage) if callable(stage) else stage
+        for stage in (*(config.order or STAGES), *LAST_STAGES)
+        if callable(stage) or stage in on
+    )
+    return _core.Settings(config, values, tuple(order))
+
+
+def _checked_stage(function: Callable[[Array, Array], Any]) -> Callable[[Array, Array], Array]:
+    """Wrap a user's stage so that the core gets booleans or values, one for each survivor."""
+    name = f"the stage {getattr(function, '__name__', function)}"
+
+    def stage(ids: Array, values: Array) -> Array:
+        ids.flags.writeable = False  # the result is matched to them by position
+        returned = function(ids, values)
+        result = to_numpy(f"the result of {name}", returned)
+        if result.dtype.kind not in "bf":
+            what = "None" if returned is None else f"{type(returned).__name__} of {result.dtype}"
+            raise TypeError(
+                f"{name} must return booleans (True keeps a token) or new float values (-inf "
+                f"removes one), got {what}. To keep some ids, return np.isin(ids, those)."
+            )
+        if result.shape != ids.shape:
+            raise ValueError(
+                f"{name} must return one result for each of its {len(ids)} tokens, in the same "
+                f"order, got shape {result.shape}."
+            )
+        if np.isnan(result).any():
+            raise ValueError(f"{name} returned NaN for token {ids[np.isnan(result)][0]}.")
+        return result if result.dtype.kind == "b" else result.astype(np.float64, copy=False)
+
+    return stage
+
+
+def _check_complete(config: SamplingConfig) -> None:
+    """Refuse what a config may hold while it is being put together, but not when it is used."""
+    for name in ("min_new_tokens", "min_length"):
+        if getattr(config, name) and config.eos_token_id is None:
+            raise ValueError(f"{name} works by banning EOS, so it needs eos_token_id too.")
+    if config.thinking_budget is not None and not (
+        config.thinking_start_ids and config.thinking_end_ids
+    ):
+        raise ValueError("thinking_budget needs thinking_start_ids and thinking_end_ids too.")
+    breakers = config.dry_sequence_breakers or ()
+    if config.dry_multiplier and any(isinstance(breaker, str) for breaker in breakers):
+        raise ValueError(
+            f"dry_sequence_breakers holds strings, {show(breakers)}, and this call has no "
+            "tokenizer. Pass token ids, or use pydecode.hf.resolve_breakers(config, tokenizer)."
+        )
+
+
+def refuse_carried_state(configs: Iterable[SamplingConfig], where: str) -> None:
+    """Refuse a stage that learns from step to step, where nothing keeps its state."""
+    for config in configs:
+        if config.mirostat or config.adaptive_p_target is not None:
+            name = "mirostat" if config.mirostat else "adaptive_p_target"
+            raise ValueError(
+                f"{name} carries state from one token to the next, which {where} cannot keep. "
+                "Use a Sampler, or generate() with one beam."
+            )
+
+
+def refuse_endless_forcing(settings: Mapping[str, Any], endless: bool) -> None:
+    """Refuse a keyword that could never act."""
+    if endless and settings.get("forced_eos_token_id") is not None:
+        raise ValueError(
+            "forced_eos_token_id is forced at the last step, and this call has none. Use "
+            "generate(), or a Sampler with max_new_tokens."
+        )
+
+
+def stage_keyword(keywords: Mapping[str, Any]) -> str | None:
+    """Name a keyword that switches a stage on, and so would be lost without sampling."""
+    check_names(keywords)
+    for name, value in keywords.items():
+        spec = FIELDS[name]
+        values = flatten(value) if spec.per_row and not is_scalar(value) else [value]
+        harmless = (spec.default, 0) if name == "temperature" else (spec.default,)
+        if spec.stage is not None and any(spec.clean(item) not in harmless for item in values):
+            return name
+    return None
+
+
+def refuse_stage_keywords(keywords: Mapping[str, Any], why: str) -> None:
+    """Refuse a stage that is passed by keyword to a search that runs none."""
+    if (name := stage_keyword(keywords)) is not None:
+        raise ValueError(
+            f"{name}={show(keywords[name])} has no effect {why}. Remove it, or pass do_sample=True."
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def without_stages(config: SamplingConfig, *, greedy: bool) -> SamplingConfig:
+    """Return a config's edits alone: for a beam search, or to take the best token after them."""
+    return config.replace(**dict.fromkeys(STAGE_FIELDS) | {"temperature": 0 if greedy else None})

@@ -1,0 +1,119 @@
+"""From parsed flags to the library's keywords. All that needs no model is checked first."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING, Any
+
+from pydecode._engine.request import Request
+from pydecode._engine.resolve import Defaults
+from pydecode._inputs import json_files
+from pydecode._rows.beam_options import BEAM_ONLY, BeamOptions
+from pydecode._rows.settings import FIELDS, stage_keyword
+from pydecode._rows.streams import short_seed
+from pydecode.cli._flags import EARLY_STOPPING, THINKING_MARKERS, flag
+from pydecode.cli._parser import UsageError, usage
+from pydecode.config import SamplingConfig
+from pydecode.dialects import call_arguments
+from pydecode.dialects._translate import of_file
+from pydecode.evaluate._spec import LOADING
+
+if TYPE_CHECKING:
+    from pydecode.hf._text.calls import TextModel
+
+_SEARCH = ("num_beams", "num_return_sequences", *BEAM_ONLY)
+_CALL = ("max_new_tokens", "stop", "seed", "do_sample", "force_words", *THINKING_MARKERS, *_SEARCH)
+
+
+def settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the fields of `SamplingConfig` that the flags give."""
+    given = {}
+    for name in filter(arguments.__contains__, FIELDS):
+        with usage(f"{flag(name)}: "):
+            given[name] = FIELDS[name].parse(getattr(arguments, name))
+    with usage():
+        SamplingConfig(**given)
+    return given
+
+
+def call(arguments: argparse.Namespace, path: str | None, preset: str | None) -> dict[str, Any]:
+    """Return the keywords of `complete`: the flags, laid over a file of settings or a preset."""
+    if arguments.dialect is not None and not arguments.config:
+        raise UsageError("--dialect says how to read --config, so it needs that too.")
+    if arguments.chat is False and (arguments.system, arguments.chat_template_kwargs) != (
+        None,
+        None,
+    ):
+        raise UsageError("--system and --chat-template-kwargs have no effect with --no-chat.")
+    given = settings(arguments)
+    keywords: dict[str, Any] = {} if preset is None else {"config": SamplingConfig.preset(preset)}
+    if path is not None:
+        with usage("--config: "):
+            mapping = json_files.read(path)
+            dialect = arguments.dialect or of_file(path, mapping)
+            with json_files.blame(path):
+                config = SamplingConfig.from_dict(mapping, dialect)
+                keywords = {"config": config, **call_arguments(mapping, dialect)}
+            config.replace(**given)
+    keywords |= {name: v for name in _CALL if (v := getattr(arguments, name, None)) is not None}
+    if "early_stopping" in keywords:
+        keywords["early_stopping"] = EARLY_STOPPING[keywords["early_stopping"]]
+    if keywords.get("num_beams", 1) != 1:
+        _check_beams({name: keywords[name] for name in _SEARCH if name in keywords})
+    if not Defaults().samples(None, keywords) and (idle := stage_keyword(given)):
+        refused = arguments.do_sample is False
+        cause = (
+            "--no-do-sample. Drop one" if refused else "--num-beams. Drop it, or add --do-sample"
+        )
+        raise UsageError(f"{flag(idle)} has no effect with {cause}.")
+    return keywords | given
+
+
+def _check_beams(options: dict[str, Any]) -> None:
+    if ("num_beam_groups" in options) != ("diversity_penalty" in options):
+        # The model's config may hold the other of the two.
+        options.pop("num_beam_groups", None)
+        options.pop("diversity_penalty", None)
+    with usage():
+        BeamOptions(**options)
+
+
+def load(arguments: argparse.Namespace) -> "TextModel":
+    """Return the model and its tokenizer. This is slow: check all other arguments first."""
+    from pydecode.hf._model import loading
+    from pydecode.hf._text.calls import TextModel
+
+    if not sys.stderr.isatty():
+        loading.silence_progress_bars()
+    parts = loading.load(arguments.model, **{name: getattr(arguments, name) for name in LOADING})
+    return TextModel(*parts, seed=short_seed(), forgiving=True)
+
+
+def request(arguments: argparse.Namespace, **fixed: Any) -> tuple["TextModel", Request]:
+    """Load the model, and return it with the request of ``--prompt``."""
+    keywords = call(arguments, arguments.config, arguments.preset) | fixed
+    prompt = _read_prompt(arguments.prompt)
+    text = load(arguments)
+
+    from pydecode.hf._text.prompts import encode_prompt, uses_chat
+
+    system, options = arguments.system, arguments.chat_template_kwargs
+    try:
+        chat = uses_chat(text.tokenizer, arguments.chat, system, options)
+    except ValueError:
+        raise UsageError(
+            f"{arguments.model} has no chat template. "
+            "Leave out --chat, --system and --chat-template-kwargs."
+        ) from None
+    encoded = encode_prompt(text.tokenizer, prompt, chat, options, system)
+    return text, text.requests([encoded], **keywords)[0]
+
+
+def _read_prompt(text: str) -> str:
+    if text == "-":
+        # echo and editors end a text with a line break, which would change its continuation.
+        text = sys.stdin.read().removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UsageError("the prompt is not valid text. Save or type it as UTF-8.") from None
+    return text

@@ -1,0 +1,128 @@
+"""The flags that several commands have. One that is not given is None, or absent if a setting."""
+
+import argparse
+import json
+from typing import Any
+
+from pydecode._rows.settings import FIELDS
+from pydecode.dialects._presets import PRESETS
+from pydecode.dialects._translate import DIALECTS
+
+THINKING_MARKERS = {
+    "thinking_start": "what opens a section for --thinking-budget (default: <think>)",
+    "thinking_end": "what closes one (default: </think>)",
+    "thinking_close": "forced when the budget is spent; it ends with --thinking-end",
+}
+EARLY_STOPPING = {"true": True, "false": False, "never": "never"}
+ON_OR_OFF = argparse.BooleanOptionalAction
+
+
+def flag(name: str) -> str:
+    """Return the flag of a keyword."""
+    return "--" + name.replace("_", "-")
+
+
+def add_model(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+    """Add ``--model`` and its options."""
+    add = parser.add_argument_group("model").add_argument
+    add("--model", required=required, metavar="NAME", help="a Hub name or a folder")
+    add("--revision", help="a branch, tag or commit on the Hub")
+    add("--device", default="cpu", help="a torch device (default: cpu)")
+    dtypes = ["auto", "float32", "bfloat16", "float16"]
+    what = "the type of the weights (default: auto, as saved)"
+    add("--dtype", default="auto", choices=dtypes, help=what)
+    add("--trust-remote-code", action="store_true", help="let the model run code of its own")
+
+
+def add_chat(group: argparse._ArgumentGroup) -> None:
+    """Add the flags of the chat template."""
+    add = group.add_argument
+    what = "send the prompt as a user's message (default: if the model has a chat template)"
+    add("--chat", action=ON_OR_OFF, help=what)
+    add("--system", metavar="TEXT", help="a system message to put first")
+    what = """options of the chat template, like '{"enable_thinking": false}'"""
+    add("--chat-template-kwargs", type=json_object, metavar="JSON", help=what)
+
+
+def add_call(group: argparse._ArgumentGroup, *, several: bool = False) -> None:
+    """Add the flags of a call that are no settings. With `several`, configs come as lists."""
+    add = group.add_argument
+    add("--max-new-tokens", type=count, metavar="N", help="default: the model's limit, or 256")
+    add("--stop", action="append", type=_stop, metavar="TEXT", help="end before this; may repeat")
+    add("--seed", type=_seed, metavar="N", help="repeat a run; turns sampling on")
+    what = "sample, or take the best token (default: as the model and the other flags say)"
+    add("--do-sample", action=ON_OR_OFF, help=what)
+    for name, what in THINKING_MARKERS.items():
+        add(flag(name), metavar="TEXT", help=what)
+    start = (group if several else group.add_mutually_exclusive_group()).add_argument
+    action, also = ("append", "; may repeat") if several else ("store", "")
+    what = f"start from a JSON file of settings, not the model's own{also}"
+    start("--config", action=action, metavar="FILE", help=what)
+    what = f"start from the settings for a task{also}"
+    start("--preset", action=action, choices=PRESETS, help=what)
+    add("--dialect", choices=DIALECTS, help="the library that --config was made for")
+
+
+def add_beams(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of beam search."""
+    add = parser.add_argument_group("beam search", "The model's own are the defaults.").add_argument
+    add("--num-beams", type=int, metavar="N", help="more than 1 runs a beam search")
+    add("--num-return-sequences", type=int, metavar="N", help="results for each prompt")
+    add("--length-penalty", type=float, metavar="X", help="a score is the sum over length ** X")
+    add("--length-norm", choices=("power", "gnmt"), help="gnmt uses (5 + length) / 6 as the length")
+    what = "true stops once enough sequences are finished; never, once none can beat them"
+    add(
+        "--early-stopping",
+        nargs="?",
+        const="true",
+        type=str.lower,
+        choices=EARLY_STOPPING,
+        help=what,
+    )
+    add("--renormalize-logits", action=ON_OR_OFF, help="normalise each row again after the edits")
+    add("--num-beam-groups", type=int, metavar="N", help="diverse search with this many groups")
+    add("--diversity-penalty", type=float, metavar="X", help="the cost of another group's token")
+    what = "the text must hold this word or phrase, or one of these; may repeat"
+    add("--force-word", dest="force_words", action="append", nargs="+", metavar="TEXT", help=what)
+    add("--force-words-ids", type=json.loads, metavar="JSON", help="the same, like '[[1, 2], [3]]'")
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    """Add one flag for each field of `SamplingConfig`."""
+    stages = parser.add_argument_group("sampling stages", "Any of these turns sampling on.")
+    others = parser.add_argument_group("other settings")
+    for name, spec in FIELDS.items():
+        add = (others if spec.stage is None else stages).add_argument
+        what = spec.help.replace("%", "%%")
+        add(flag(name), default=argparse.SUPPRESS, metavar=spec.metavar, help=what)
+
+
+def count(text: str, least: int = 1) -> int:
+    """Read a whole number."""
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"must be a whole number, {least} or more, got {text!r}")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**64:
+        message = f"must be a whole number from 0 to 2**64 - 1, got {text!r}"
+        raise argparse.ArgumentTypeError(message)
+    return int(text)
+
+
+def _stop(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """Read a JSON object."""
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise argparse.ArgumentTypeError(f"is not JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"must be a JSON object, got {text}")
+    return value

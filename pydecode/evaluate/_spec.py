@@ -1,0 +1,109 @@
+"""What a run asks for, checked as far as that goes without a model."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pydecode._inputs.scalars import boolean, integer, plain, show
+from pydecode._rows.beam_options import BEAM_ONLY
+from pydecode._rows.reporting import Reporting
+from pydecode._rows.settings import FIELDS
+from pydecode._rows.streams import read_seed
+from pydecode.config import SamplingConfig
+from pydecode.errors import unknown_setting
+from pydecode.evaluate._prompts import MAX_SAMPLES
+
+DEFAULT_CONFIG = "default"
+LOADING = ("revision", "device", "dtype", "trust_remote_code")
+_COUNTS = {"max_new_tokens": 2**31, "num_return_sequences": MAX_SAMPLES, "num_beams": 2**31}
+_OPTIONS = (
+    *("config", "seed", "stop", "do_sample", "force_words", *_COUNTS, *BEAM_ONLY),
+    *("thinking_start", "thinking_end", "thinking_close"),
+)
+
+
+@dataclasses.dataclass
+class RunSpec:
+    """All that a worker needs. Each of `configs` holds keywords of `pydecode.hf.complete`."""
+
+    model: Any
+    tokenizer: Any
+    loading: dict[str, Any]
+    configs: dict[str, dict[str, Any]]
+    chat: bool | None
+    system: str | None
+    chat_template_kwargs: dict[str, Any]
+    logprobs: str
+    top_logprobs: int
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        self.batch_size = integer("batch_size", self.batch_size, 1, 2**20)
+        self.top_logprobs = Reporting.checked(self.logprobs, self.top_logprobs).top
+        if self.chat is not None:
+            self.chat = boolean("chat", self.chat)
+        if not isinstance(self.system, str | None):
+            raise TypeError(f"system must be text, got {show(self.system)}.")
+        if self.chat is False and self.system is not None:
+            raise ValueError("system has no effect with chat=False. Drop one.")
+        if isinstance(self.model, str | os.PathLike):
+            self.model = os.fspath(self.model)
+        elif self.loading:
+            raise ValueError(f"{next(iter(self.loading))} has no effect on a loaded model.")
+        elif self.tokenizer is None:
+            raise TypeError("model must be a name, a folder, or a loaded model with tokenizer=...")
+        elif getattr(self.model, "training", False):
+            raise ValueError("model is in training mode, whose dropout is random. Call .eval().")
+
+
+def named_configs(config: Any, keywords: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return each config's name and its keywords, with the call's own laid over them."""
+    if isinstance(config, list | tuple):
+        config = {f"config-{index}": item for index, item in enumerate(config)}
+    elif not isinstance(config, Mapping):
+        config = {DEFAULT_CONFIG: config}
+    if not config:
+        raise ValueError("config is empty. For the model's own settings, pass None.")
+    shared = _checked(keywords)
+    named = {}
+    for name, item in config.items():
+        if not isinstance(name, str):
+            raise TypeError(f"a config's name must be text, got {show(name)}.")
+        if not isinstance(item, SamplingConfig | Mapping | None):
+            raise TypeError(
+                "config must be a SamplingConfig, or a list or a dict by name of those or of "
+                f"dicts of keywords, got {show(item)} for {name!r}."
+            )
+        named[name] = _checked(item if isinstance(item, Mapping) else {"config": item}) | shared
+        base = named[name].get("config") or SamplingConfig()
+        if not isinstance(base, SamplingConfig):
+            raise TypeError(f"config must be a SamplingConfig, got {show(base)} for {name!r}.")
+        settings = {key: value for key, value in named[name].items() if key in FIELDS}
+        if any(map(callable, base.replace(**settings).order or ())):
+            raise TypeError("order holds a function, which the run's record cannot store.")
+    return named
+
+
+def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for name, value in keywords.items():
+        if name in FIELDS:
+            options[name] = FIELDS[name].clean(value)
+        elif name not in _OPTIONS:
+            raise unknown_setting(name, [*FIELDS, *_OPTIONS])
+        elif value is None:
+            continue
+        elif name in _COUNTS:
+            options[name] = integer(name, value, 1, _COUNTS[name])
+        elif name == "seed":
+            if (seeds := read_seed(value)).ndim:
+                raise TypeError(
+                    "seed must be one number. A prompt's own seed goes with the prompt."
+                )
+            options[name] = int(seeds)
+        elif name == "do_sample":
+            options[name] = boolean(name, value)
+        else:
+            options[name] = plain(value)
+    return options

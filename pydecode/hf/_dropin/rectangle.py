@@ -1,0 +1,237 @@
+"""A search, seen as transformers' rectangular batch.
+
+transformers gives each prompt a row for every beam or sample, from start to end: its slots. A
+search has a row only for those that are live. Processors, stopping criteria, streamers and the
+output go by slot, and so does the model unless rows may leave it.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from packaging.version import Version
+
+from pydecode._engine.scheduler import drive
+from pydecode._engine.searches import NO_ROWS, Beams, Samples
+from pydecode._inputs.arrays import Array, like
+from pydecode._rows import core
+from pydecode._rows.beam_options import candidates_per_beam
+from pydecode._rows.settings import without_stages
+from pydecode.hf._dropin.job import Job
+from pydecode.hf._internals import special_ids
+from pydecode.hf._model.support import Freedom
+
+_ADMITS_BY_SUM = Version(transformers.__version__).release >= (5, 24)
+
+
+def decode(job: Job) -> Any:
+    """Return what transformers' own loop does, for sampling and beams alike."""
+    rectangle = _SampleSlots(job) if job.config.num_beams == 1 else _BeamSlots(job)
+    steps = drive(job.runner, rectangle)
+    next(steps)
+    with job.feed.decoding():
+        for _ in steps:
+            pass
+    return rectangle.output()
+
+
+class _Slots:
+    """The `sequences` of all slots, and the slots of the search's rows and of the model's."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.sequences = job.input_ids
+        self._slots = self._live = self._in_model = np.arange(len(self.sequences))
+
+    def begin(self, runner: Any) -> torch.Tensor:
+        logits: torch.Tensor = runner.start(self.sequences)
+        self._chain = self._job.chain(vocab=logits.shape[-1])
+        self._start_search()
+        return logits
+
+    def answer(self, logits: torch.Tensor, /) -> tuple[Array, Array]:
+        job, chain, device = self._job, self._chain, self.sequences.device
+        if chain.before:
+            logits = chain.before(self.sequences, self._for_processors(logits, device))
+        logits = logits.cpu()
+        if job.log.scores is not None:
+            scores = self._scores(logits)
+            job.log.add_scores(scores.log_softmax(-1) if chain.renormalizes else scores)
+        in_model = self._in_model
+        rows = np.searchsorted(in_model, self._live)
+        tokens, parents = self._step(logits if len(rows) == len(logits) else logits[rows], logits)
+        if not len(self._live):
+            return NO_ROWS
+        # A processor in Python may keep something for each row.
+        if len(self._live) < len(self._slots) and (
+            chain.before or job.runner.freedom < Freedom.FULL
+        ):
+            return tokens, parents
+        self._in_model = self._live
+        return tokens[self._live], np.searchsorted(in_model, parents[self._live])
+
+    def _extended(self, tokens: Array, parents: Array | slice) -> torch.Tensor:
+        column = torch.from_numpy(tokens).to(self.sequences.device)[:, None]
+        return torch.cat([self.sequences[parents], column], dim=1)
+
+    def _start_search(self) -> None:
+        raise NotImplementedError
+
+    def _for_processors(self, logits: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return logits.to(device, torch.float32, copy=True)
+
+    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _step(self, live: torch.Tensor, logits: torch.Tensor) -> tuple[Array, Array]:
+        """Move the search and the sequences on, and return each slot's token and parent."""
+        raise NotImplementedError
+
+
+class _SampleSlots(_Slots):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        pad, _ = special_ids(job.config)
+        if pad is None and job.pads:
+            raise ValueError("rows may end at different lengths, so pad_token_id must be set.")
+        self._pad = 0 if pad is None else int(pad)
+        self._ended = np.zeros(len(self._slots), bool)
+
+    def _start_search(self) -> None:
+        requests = self._chain.core.requests
+        if not self._job.notes.samples:
+            requests = [
+                dataclasses.replace(one, config=without_stages(one.config, greedy=True))
+                for one in requests
+            ]
+        self._search = Samples(requests, forked=True)
+
+    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
+        step, live = self._chain.core, self._live
+        if not self._job.notes.samples:
+            return step(self.sequences, logits)
+        scores = torch.empty_like(logits, dtype=torch.float32)
+        scores[live] = like(logits, core.write(self._search.rows, logits[live], None, False))
+        # The search no longer follows a row that has ended, but transformers scores its padding.
+        if (ended := np.setdiff1d(self._slots, live)).size:
+            scores[ended] = step.apply(self.sequences, logits[ended], ended)
+        return scores
+
+    def _step(self, live: torch.Tensor, logits: torch.Tensor) -> tuple[Array, Array]:
+        job, search, slots = self._job, self._search, self._live
+        going = search.choose(live, None, names=slots.tolist())[1]
+        tokens = np.full(len(self._slots), self._pad)
+        tokens[slots] = [event.token for event in search.events]
+        self.sequences = self._extended(tokens, slice(None))
+        if job.streamer is not None:
+            job.streamer.put(torch.tensor(tokens))
+        self._ended[slots] |= [event.finish_reason is not None for event in search.events]
+        if job.others:
+            self._ended |= job.ended_by_others(self.sequences)
+        self._live = slots[going]
+        if job.pads or self._ended.all():
+            kept = np.flatnonzero(~self._ended[self._live])
+            search.keep(kept.tolist())
+            self._live = self._live[kept]
+        return tokens, self._slots
+
+    def output(self) -> Any:
+        if self._job.streamer is not None:
+            self._job.streamer.end()
+        return self._job.log.output(self.sequences, self._job.feed.cache)
+
+
+class _BeamSlots(_Slots):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        if job.config.low_memory:
+            raise ValueError("transformers no longer has low_memory=True. Leave it out.")
+        self._beams = job.config.num_beams
+        self._live = self._slots[:: self._beams]
+        self._trail = [self._live]  # for each step, the slots of the search's rows
+
+    def _start_search(self) -> None:
+        chain = self._chain
+        given: Any = chain.core.requests[0].beams
+        known = {"normalized": bool(chain.before), "renormalize_logits": chain.renormalizes}
+        options = dataclasses.replace(given, admit_by_sum=_ADMITS_BY_SUM, **known)
+        self._tree = Beams(
+            [dataclasses.replace(r, beams=options) for r in chain.core.requests]
+        ).tree
+
+    def _for_processors(self, logits: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return logits.to(device, torch.float32).log_softmax(-1)
+
+    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
+        scores = logits if self._chain.before else logits.float().log_softmax(-1)
+        return self._chain.core(self.sequences, scores)
+
+    def _step(self, live: torch.Tensor, logits: torch.Tensor) -> tuple[Array, Array]:
+        chosen, rows = self._tree.step(live, stops=self._stops if self._job.others else None)
+        prompts = self._live[rows] // self._beams
+        tokens, parents = np.zeros_like(self._slots), self._slots.copy()
+        slots = prompts * self._beams + _rank_in_group(prompts)
+        tokens[slots], parents[slots] = chosen, self._live[rows]
+        self._live = slots
+        self._trail.append(slots)
+        if len(slots):
+            self._fill_spare_slots(tokens, parents, logits)
+            self.sequences = self._extended(tokens, parents)
+        return tokens, parents
+
+    def _fill_spare_slots(self, tokens: Array, parents: Array, logits: torch.Tensor) -> None:
+        """Give the slots without a beam a sequence that a constraint in Python can accept."""
+        spare = np.setdiff1d(self._slots, self._live)
+        first = spare - spare % self._beams
+        has_beam = np.isin(first, self._live)
+        copies, best = spare[has_beam], first[has_beam]
+        tokens[copies], parents[copies] = tokens[best], parents[best]
+        if self._chain.before and (done := spare[~has_beam]).size:
+            scores = logits[done]
+            eos = [token for token in self._job.eos if token < scores.shape[1]]
+            scores[:, eos] = scores[:, eos].clamp(max=torch.finfo(scores.dtype).min)
+            tokens[done] = scores.argmax(-1).numpy()
+
+    def _stops(self, rows: Array, tokens: Array) -> Array:
+        """Ask the stopping criteria about candidates, with as many for each prompt."""
+        job, slots = self._job, self._live[rows]
+        prompts = slots // self._beams
+        ranks = _rank_in_group(prompts)
+        each = max(candidates_per_beam(job.eos) * self._beams, ranks.max(initial=0) + 1)
+        places = prompts * each + ranks
+        parents = np.repeat(self._slots[:: self._beams], each)
+        last = np.zeros(len(parents), np.int64)
+        parents[places], last[places] = slots, tokens
+        ended: Array = job.ended_by_others(self._extended(last, parents))[places]
+        return ended
+
+    def output(self) -> Any:
+        job, finished = self._job, self._tree.finished()
+        each = job.config.num_return_sequences
+        longest = max((len(one.nodes) for found in finished for one in found), default=0)
+        pad, eos = special_ids(job.config)
+        # transformers pads with EOS when the pad id is 0.
+        tokens = np.full((len(finished) * each, longest), -1 if eos is None else int(pad or eos[0]))
+        indices = np.full(tokens.shape, -1, np.int32)
+        scores = np.full(len(tokens), -math.inf, np.float32)
+        for prompt, found in enumerate(finished):
+            for row, (score, _, nodes) in enumerate(found, start=prompt * each):
+                tokens[row, : len(nodes)] = nodes["token"]
+                indices[row, : len(nodes)] = [self._trail[i][r] for i, r in enumerate(nodes["row"])]
+                scores[row] = score
+        ids = self.sequences
+        return job.log.output(
+            like(ids, np.hstack([job.prompts.ids.repeat(each, axis=0), tokens])),
+            job.feed.cache,
+            sequences_scores=like(ids, scores) if job.config.output_scores else None,
+            beam_indices=like(ids, indices),
+        )
+
+
+def _rank_in_group(groups: Array) -> Array:
+    """Return each item's place among its equals, in a sorted array."""
+    ranks: Array = np.arange(len(groups)) - np.searchsorted(groups, groups)
+    return ranks

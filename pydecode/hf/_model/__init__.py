@@ -1,0 +1,1 @@
+"""All that runs a transformers model: what it supports, the runners, its cache, and scoring."""

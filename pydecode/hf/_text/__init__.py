@@ -1,0 +1,1 @@
+"""Between text and tokens: prompts, chat, settings given as text, stop strings and the output."""

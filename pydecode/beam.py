@@ -1,23 +1,31 @@
 """BeamSearch: the likeliest sequences of many prompts at once."""
 
+import dataclasses
+import functools
 import threading
 import warnings
 from typing import Any
 
 import numpy as np
 
+from pydecode import _core
 from pydecode._inputs.arrays import Array, like, read_logits
 from pydecode._inputs.json_files import damaged, without_version
 from pydecode._inputs.scalars import check_callable, show
+from pydecode._rows import core
 from pydecode._rows.beam_options import BeamOptions
-from pydecode._rows.beam_tree import BeamTree, Finished
-from pydecode._rows.plan import RowPlan
-from pydecode._rows.reporting import Reporting
-from pydecode._rows.settings import Configs, refuse_stage_keywords
+from pydecode._rows.settings import Configs, Reporting, compiled, refuse_stage_keywords
 from pydecode.logprobs import top_logprobs as best_logprobs
-from pydecode.results import Generation, StopFn
+from pydecode.results import FinishReason, Generation, StopFn
+from pydecode.runtime import open_blas
 
 FORMAT_VERSION = 1
+# pd_node, pd_entry and pd_ending in csrc/beam/search.h. Pickles hold them as they are.
+_NODE = np.dtype(
+    [("parent", "<i4"), ("token", "<i4"), ("row", "<i4"), ("raw", "<f4"), ("processed", "<f4")]
+)
+_ENTRY = np.dtype([("value", "<f8"), ("node", "<i4"), ("ending", "<i4")])
+_ENDINGS: dict[int, FinishReason] = {1: "eos", 2: "stop", 3: "length"}
 
 
 class BeamSearch:
@@ -113,21 +121,31 @@ class BeamSearch:
         if not options.do_sample:
             refuse_stage_keywords(settings, "in a beam search that does not sample")
         reporting = Reporting.checked(logprobs, top_logprobs)
-        plan = RowPlan(config, settings, prompts, None, seed, stream, None, max_new_tokens)
-        self._begin(BeamTree(plan.rows(len(plan.prompts)), options), reporting, stop_fn)
+        plan = core.RowPlan(config, settings, prompts, None, seed, stream, None, max_new_tokens)
+        self._start(plan.rows(len(plan.prompts)), options, reporting, stop_fn)
 
-    def _begin(self, tree: BeamTree, reporting: Reporting, stop_fn: StopFn | None) -> None:
+    def _start(
+        self, origins: _core.Rows, options: BeamOptions, reporting: Reporting, stop_fn: Any
+    ) -> None:
+        """Start a search from each of these rows."""
         if reporting.top and reporting.kind != "raw":
             raise ValueError("beam search reports top_logprobs only with logprobs='raw'.")
         check_callable("stop_fn", stop_fn)
-        self._tree, self._reporting, self._stop_fn = tree, reporting, stop_fn
+        configs = list(map(functools.cache(options.applied), origins.each_config()))
+        origins.configure(list(map(compiled, configs)))
+        limits = core.numbers_of(origins)[:, core.LIMIT].tolist()
+        for limit, config in set(zip(limits, configs, strict=True)):
+            options.check_fits(limit, config)
+        open_blas()
+        self._tree = _core.BeamState(origins, **options.to_core())
+        self._origins, self._prompts, self._options = origins, origins.each_prompt(), options
+        self._reporting, self._stop_fn, self._lock = reporting, stop_fn, threading.RLock()
         self._tops: list[list[dict[int, float]]] = []  # for each step, of each row
-        self._lock = threading.RLock()
 
     @property
     def done(self) -> bool:
         """Whether every prompt is done."""
-        return self._tree.rows == 0
+        return not len(self._tree)
 
     def step(self, logits: Any, mask: Any = None) -> tuple[Any, Any]:
         """Take one row of logits for each live beam; at first, one for each prompt.
@@ -144,9 +162,11 @@ class BeamSearch:
             tokens, parents = self._step(logits, mask)
         return like(logits, tokens), like(logits, parents)
 
-    def _step(self, logits: Any, mask: Any) -> tuple[Array, Array]:
+    def _step(self, logits: Any, mask: Any, stops: Any = None) -> tuple[Array, Array]:
+        """Advance. `stops`, given each candidate's row and token, says which of them end."""
         tops = [self._best_of(logits)] if self._reporting.top else []
-        rows = self._tree.step(logits, mask, None if self._stop_fn is None else self._stops)
+        stops = stops if self._stop_fn is None else self._stops
+        rows: tuple[Array, Array] = core.run(self._tree.step, logits, mask, stops)
         self._tops += tops
         return rows
 
@@ -156,26 +176,45 @@ class BeamSearch:
         return [dict(zip(*row, strict=True)) for row in zip(*best, strict=True)]
 
     def _stops(self, rows: Array, tokens: Array) -> list[bool]:
-        assert self._stop_fn is not None
-        live = [
-            (prompt, self._tree.path(node)["token"].tolist()) for prompt, node in self._tree.live()
-        ]
+        live = [(prompt, self._path(node)["token"].tolist()) for prompt, node in self._live()]
         pairs = zip(rows.tolist(), tokens.tolist(), strict=True)
         return [bool(self._stop_fn(live[row][0], [*live[row][1], token])) for row, token in pairs]
+
+    def _live(self) -> list[tuple[int, int]]:
+        """Return the prompt and the last node of each row that the next step takes."""
+        (steps, standings), groups = self._tree.standings(), self._options.num_beam_groups
+        return [
+            (index // groups, node)
+            for index, (live, _) in enumerate(standings)
+            if steps or index % groups == 0
+            for node in np.frombuffer(live, _ENTRY)["node"].tolist()
+        ]
+
+    def _path(self, node: int) -> Array:
+        """Return the nodes from a sequence's first generated token to this one."""
+        return np.frombuffer(self._tree.path(node), _NODE)
+
+    def _finished(self) -> list[list[tuple[float, FinishReason, Array]]]:
+        """Return the score, reason and nodes of each prompt's best finished sequences."""
+        standings, groups = self._tree.standings()[1], self._options.num_beam_groups
+        results = []
+        for first in range(0, len(standings), groups):
+            merged = b"".join(finished for _, finished in standings[first : first + groups])
+            entries = sorted(np.frombuffer(merged, _ENTRY).tolist(), key=lambda entry: -entry[0])
+            best = entries[: self._options.num_return_sequences]
+            results.append([(score, _ENDINGS[end], self._path(node)) for score, node, end in best])
+        return results
 
     def prompt_indices(self) -> Array:
         """Return the prompt that each live row belongs to."""
         with self._lock:
-            return np.array([prompt for prompt, _ in self._tree.live()], np.int64)
+            return np.array([prompt for prompt, _ in self._live()], np.int64)
 
     def sequences(self) -> list[Array]:
         """Return the live rows, prompt included."""
-        tree = self._tree
         with self._lock:
-            return [
-                np.concatenate([tree.prompts[prompt], tree.path(node)["token"]])
-                for prompt, node in tree.live()
-            ]
+            paths = ((prompt, self._path(node)["token"]) for prompt, node in self._live())
+            return [np.concatenate([self._prompts[prompt], tokens]) for prompt, tokens in paths]
 
     def results(self) -> list[list[Generation]]:
         """Return each prompt's finished sequences so far, best first.
@@ -184,10 +223,10 @@ class BeamSearch:
         that is done without a sequence that holds the forced words gives a RuntimeWarning.
         """
         with self._lock:
-            results = [list(map(self._generation, best)) for best in self._tree.finished()]
+            results = [[self._generation(*one) for one in best] for best in self._finished()]
             live = set(self.prompt_indices().tolist())
         empty = [prompt for prompt, best in enumerate(results) if not best and prompt not in live]
-        if empty and self._tree.options.force_words_ids:
+        if empty and self._options.force_words_ids:
             warnings.warn(
                 f"no sequence that holds all of force_words_ids fits in max_new_tokens, for "
                 f"prompts {show(empty)}: they have no results. Raise max_new_tokens, and check "
@@ -197,19 +236,21 @@ class BeamSearch:
             )
         return results
 
-    def _generation(self, finished: Finished) -> Generation:
-        nodes = finished.nodes
+    def _generation(self, score: float, reason: FinishReason, nodes: Array) -> Generation:
         tops = [dict(step[row]) for step, row in zip(self._tops, nodes["row"], strict=False)]
         logprobs = nodes[self._reporting.kind or "raw"].tolist()
-        return self._reporting.generation(
-            nodes["token"].tolist(), finished.reason, logprobs, tops, finished.score
-        )
+        return self._reporting.generation(nodes["token"].tolist(), reason, logprobs, tops, score)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
+            steps, standings = self._tree.standings()
             return {
                 "format_version": FORMAT_VERSION,
-                **self._tree.state(),
+                "options": dataclasses.asdict(self._options),
+                **core.stored_rows(self._origins),
+                "nodes": self._tree.nodes(),
+                "steps": steps,
+                "standings": standings,
                 "stop_fn": self._stop_fn,
                 "logprobs": self._reporting.kind,
                 "top_logprobs": self._reporting.top,
@@ -220,7 +261,9 @@ class BeamSearch:
         state = without_version(state, FORMAT_VERSION, "this BeamSearch")
         with damaged("BeamSearch"):
             reporting = Reporting.checked(state["logprobs"], state["top_logprobs"])
-            self._begin(BeamTree.from_state(state), reporting, state["stop_fn"])
+            options = BeamOptions(**state["options"])
+            self._start(core.restored_rows(state), options, reporting, state["stop_fn"])
+            self._tree.restore(state["nodes"], state["steps"], state["standings"])
             self._tops = [[dict(row) for row in step] for step in state["tops"]]
             if len(self._tops) != (state["steps"] if self._reporting.top else 0):
                 raise ValueError("its top logprobs do not fit its steps")

@@ -14,8 +14,7 @@ from pydecode._inputs.json_files import damaged, without_version
 from pydecode._inputs.per_row import UINT64_MAX, check_counts, is_scalar, token_rows, unsigned
 from pydecode._inputs.scalars import choice, integer
 from pydecode._rows import core, streams
-from pydecode._rows.core import LIMIT, NO_LIMIT, SEED, STREAM, numbers_of
-from pydecode._rows.plan import RowPlan
+from pydecode._rows.core import LIMIT, NO_LIMIT, SEED, STREAM, RowPlan, numbers_of
 from pydecode._rows.settings import Configs, RowSettings, compiled, refuse_endless_forcing
 from pydecode.config import SamplingConfig
 from pydecode.errors import explain_rows
@@ -107,7 +106,7 @@ class Sampler:
     def _draw(self, logits: Any, mask: Any, *logprob_options: Any) -> Any:
         array = read_logits(logits)
         with self._rows_for(math.prod(array.shape[:-1])) as rows:
-            return core.draw(rows, array, mask, True, *logprob_options)
+            return core.run(rows.draw, array, mask, True, *logprob_options)
 
     @contextlib.contextmanager
     def _rows_for(self, count: int) -> Iterator[_core.Rows]:
@@ -273,10 +272,8 @@ class Sampler:
                 "limit": self._limit,
                 "held": self._held,
                 "forks": self._forks,
-                "configs": self._rows.each_config(),
-                "prompts": [row.tolist() for row in self._rows.each_prompt()],
+                **core.stored_rows(self._rows),
                 "generated": [row.tolist() for row in self._rows.each_generated()],
-                "numbers": self._rows.each_numbers(),
                 "finished": self._rows.each_finished(),
                 "trails": self._rows.each_trail(),
             }

@@ -1,12 +1,10 @@
 """One step with no state: a token, or the distribution that it comes from."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from pydecode._inputs.arrays import like, read_logits
 from pydecode._rows import core
-from pydecode._rows.plan import RowPlan
 from pydecode._rows.settings import Configs
 
 
@@ -63,8 +61,7 @@ def sample(
     >>> pydecode.sample([[4.0, 3.0, 2.0], [0.0, 1.0, 9.0]], temperature=0.7, top_p=0.5, seed=0)
     array([0, 2])
     """
-    rows = prompt, generated, seed, stream, step
-    return _run(core.draw, False, logits, mask, config, settings, *rows)
+    return _run("token", logits, mask, config, settings, prompt, generated, seed, stream, step)
 
 
 def probs(
@@ -87,8 +84,7 @@ def probs(
     >>> pydecode.probs([4.0, 3.0, 2.0], top_k=2).round(4)
     array([0.7311, 0.2689, 0.    ], dtype=float32)
     """
-    rows = prompt, generated, seed, stream, step
-    return _run(core.write, True, logits, mask, config, settings, *rows)
+    return _run("probs", logits, mask, config, settings, prompt, generated, seed, stream, step)
 
 
 def process(
@@ -114,12 +110,11 @@ def process(
     >>> pydecode.process([4.0, 3.0, 2.0], temperature=2, top_k=2)
     array([ 2. ,  1.5, -inf], dtype=float32)
     """
-    rows = prompt, generated, seed, stream, step
-    return _run(core.write, False, logits, mask, config, settings, *rows)
+    return _run("logits", logits, mask, config, settings, prompt, generated, seed, stream, step)
 
 
-def _run(method: Callable[..., Any], flag: bool, logits: Any, mask: Any, *described: Any) -> Any:
-    plan = RowPlan(*described)
-    array = read_logits(logits)
+def _run(wanted: str, logits: Any, mask: Any, *described: Any) -> Any:
+    plan, array = core.RowPlan(*described), read_logits(logits)
     rows = plan.rows(math.prod(array.shape[:-1]), stateless="a single step")
-    return like(logits, method(rows, array, mask, flag))
+    method = rows.draw if wanted == "token" else rows.write
+    return like(logits, core.run(method, array, mask, wanted == "probs"))

@@ -8,7 +8,7 @@ import numpy as np
 from pydecode._inputs.arrays import like, read_integers, read_logits, read_mask
 from pydecode._inputs.per_row import is_scalar
 from pydecode._rows import core
-from pydecode._rows.plan import RowPlan
+from pydecode._rows.core import RowPlan
 from pydecode._rows.settings import Configs
 
 
@@ -77,7 +77,7 @@ def verify_draft(
         rows.set_finished(~going.reshape(-1))
         try:
             allowed = None if masks is None else masks[..., at, :]
-            drawn = core.draw(rows, logits[..., at, :], allowed, True)
+            drawn = core.run(rows.draw, logits[..., at, :], allowed, True)
         except ValueError as error:
             error.add_note(f"This is at position {at} of target_logits.")
             raise

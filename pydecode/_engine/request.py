@@ -9,7 +9,7 @@ import numpy as np
 
 from pydecode._inputs.arrays import Array
 from pydecode._rows.beam_options import BeamOptions
-from pydecode._rows.reporting import Reporting
+from pydecode._rows.settings import Reporting
 from pydecode.config import SamplingConfig
 from pydecode.dialects._dialect import is_greedy
 from pydecode.results import FinishReason, Generation, StopFn, Token
@@ -20,9 +20,7 @@ MaskFn = Callable[[Array, list[Array]], object]
 class Reader(Protocol):
     """How the tokens that follow a prompt read as text."""
 
-    @property
-    def stops(self) -> Sequence[bytes]:
-        """The stop strings."""
+    stops: list[bytes]
 
     def ends_at_stop(self, tokens: Sequence[int]) -> bool:
         """Say whether the last token completes a stop string."""
@@ -33,26 +31,13 @@ class Reader(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prompt:
-    """What a model is given.
+    """What a model is given."""
 
-    Attributes
-    ----------
-    ids : array
-        What the model reads, or its encoder if it has one.
-    start : array, optional
-        What the decoder of an encoder-decoder model starts from.
-    room : int, optional
-        How many tokens the model's context has room for.
-    reader : Reader, optional
-    given : list of int, optional
-        The tokens that follow, if they are to be scored and not chosen.
-    """
-
-    ids: Array
-    start: Array | None = None
-    room: int | None = None
+    ids: Array  # what the model reads, or its encoder if it has one
+    start: Array | None = None  # what the decoder of an encoder-decoder model starts from
+    room: int | None = None  # how many more tokens the model's context holds
     reader: Reader | None = None
-    given: list[int] | None = None
+    given: list[int] | None = None  # the tokens that follow, if they are scored and not chosen
 
     @property
     def history(self) -> Array:
@@ -71,7 +56,7 @@ class Prompt:
         return (*self.history.tolist(), *(self.given or ())[:-1]), source
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Request:
     """One prompt of a call, resolved. Its noise is fixed, so when it runs changes no token.
 

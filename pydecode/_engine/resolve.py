@@ -5,18 +5,16 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from pydecode._engine.request import MaskFn, Prompt, Request
 from pydecode._inputs.fields import as_ids, token_sequences
-from pydecode._inputs.per_row import check_counts, unsigned
+from pydecode._inputs.per_row import unsigned
 from pydecode._inputs.scalars import boolean, check_callable, integer, plain, show
-from pydecode._rows import streams
 from pydecode._rows.beam_options import BEAM_ONLY, BeamOptions
-from pydecode._rows.reporting import Reporting
+from pydecode._rows.core import LIMIT, SEED, STREAM, RowPlan
 from pydecode._rows.settings import (
     STAGE_FIELDS,
     Configs,
+    Reporting,
     RowSettings,
     compiled,
     refuse_stage_keywords,
@@ -33,31 +31,15 @@ _PLACEHOLDER_MAX_LENGTH = 20
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Defaults:
-    """How an entry point fills in what a call leaves out. As it stands, that of `generate`.
+    """How an entry point fills in what a call leaves out. As it stands, that of `generate`."""
 
-    Attributes
-    ----------
-    stored : mapping, optional
-        A model's generation config. It gives the length limit, and stands in for a missing config.
-    eos : tuple of int
-        Ids that join those of each config.
-    to_tokens : function
-        Turns what a config holds as text into tokens.
-    seed : int, optional
-        For a call that has none. Unlike the call's own, it does not turn sampling on.
-    as_transformers : bool
-        A seed, a stage or a number of beams in the call has no say in whether it samples.
-    forgiving : bool
-        ``do_sample=True`` on a greedy config is a warning, and no error.
-    most_samples : int
-    """
-
+    # A model's generation config. It gives the length limit, and stands in for a missing config.
     stored: Mapping[str, Any] | None = None
-    eos: tuple[int, ...] = ()
+    eos: tuple[int, ...] = ()  # these join the ids of each config
     to_tokens: Callable[[SamplingConfig], SamplingConfig] = lambda config: config
-    seed: int | None = None
-    as_transformers: bool = False
-    forgiving: bool = False
+    seed: int | None = None  # unlike a call's own, it does not turn sampling on
+    as_transformers: bool = False  # nor does any keyword but do_sample
+    forgiving: bool = False  # do_sample=True on a greedy config is only a warning
     most_samples: int = 2**16
 
     def own(self, config: Configs) -> Mapping[str, Any]:
@@ -136,12 +118,10 @@ def resolve(
     count = len(prompts)
     if max_new_tokens is None and defaults.stored is not None:
         max_new_tokens = [defaults.max_new_tokens(len(prompt.history)) for prompt in prompts]
-    limits = _each("max_new_tokens", max_new_tokens, count)
-    seeds = streams.read_seed(defaults.seed if seed is None else seed)
-    if stream is None:
-        identities = [prompt.identity for prompt in prompts]
-        stream = streams.of_batch(identities, count, own_seeds=seeds.ndim > 0)
-    noise = list(zip(_each("seed", seeds, count), _each("stream", stream, count), strict=True))
+    limits = unsigned("max_new_tokens", max_new_tokens)
+    noise = defaults.seed if seed is None else seed, stream
+    plan = RowPlan(None, {}, [one.identity for one in prompts], None, *noise, None, limits)
+    numbers = plan.numbers(count).tolist()
     stop = () if stop is None else token_sequences("stop", stop)
     reporting = Reporting.checked(logprobs, top_logprobs)
     wanted = integer("num_return_sequences", num_return_sequences, 1, defaults.most_samples)
@@ -168,23 +148,10 @@ def resolve(
         _refuse_greedy(configs, defaults.forgiving)
     for one in dict.fromkeys(configs):
         compiled(one)
+    shared = range(wanted), beams, reporting, stop, stop_fn, mask_fn, on_token
     return [
-        Request(
-            index=index,
-            prompt=prompt,
-            config=configs[index],
-            seed=noise[index][0],
-            stream=noise[index][1],
-            max_new_tokens=limits[index],
-            samples=range(wanted),
-            beams=beams,
-            reporting=reporting,
-            stop=stop,
-            stop_fn=stop_fn,
-            mask_fn=mask_fn,
-            on_token=on_token,
-        )
-        for index, prompt in enumerate(prompts)
+        Request(index, prompts[index], configs[index], row[SEED], row[STREAM], row[LIMIT], *shared)
+        for index, row in enumerate(numbers)
     ]
 
 
@@ -194,12 +161,6 @@ def cannot_stream(what: str) -> ValueError:
         f"{what} does not work with num_beams above 1: beam search knows its tokens only at the "
         "end. Use generate() without on_token."
     )
-
-
-def _each(name: str, value: Any, count: int) -> list[int]:
-    numbers = unsigned(name, value)
-    check_counts({name: len(numbers)} if numbers.ndim else {}, count)
-    return list(np.broadcast_to(numbers, count).tolist())
 
 
 def _take_beam_options(settings: dict[str, Any], own: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydecode._engine.request import Prompt, Request
 from pydecode._engine.resolve import resolve
 from pydecode._engine.runner import check_logits
-from pydecode._engine.searches import Batched, Beams, Given, Outcome, Samples, Search
+from pydecode._engine.searches import Beams, Given, Outcome, Samples, Search
 from pydecode.results import Generation, Token
 
 
@@ -41,9 +41,9 @@ def schedule(
     running = [request for request in requests if request.limit]
     waiting = collections.deque([running] if batch_size is None else _admit(running, batch_size))
     while waiting and (batch := waiting.popleft()):
-        unfinished = dict.fromkeys(batch)
+        first, unfinished = batch[0], dict.fromkeys(batch)
         try:
-            search = _search_for(batch)
+            search = (Given if first.prompt.given else Beams if first.beams else Samples)(batch)
             for _ in drive(runner, search):
                 ended = search.ended()
                 for outcome in ended:
@@ -53,7 +53,7 @@ def schedule(
             if not alone:
                 raise
             if len(batch) == 1:
-                yield Progress((), [Outcome(batch[0], error=str(error))])
+                yield Progress((), [Outcome(first, error=str(error))])
             else:
                 waiting.extendleft([request] for request in reversed(unfinished))
 
@@ -79,12 +79,6 @@ def scores(
         yield from ((one.request.index, one.found[0], one.is_greedy) for one in step.ended)
 
 
-def _search_for(batch: Sequence[Request]) -> Batched:
-    if batch[0].prompt.given is not None:
-        return Given(batch)
-    return Samples(batch) if batch[0].beams is None else Beams(batch)
-
-
 def _without_tokens(request: Request) -> Outcome:
     empty = request.reporting.generation
     if request.beams is not None:
@@ -99,18 +93,20 @@ def _admit(requests: Sequence[Request], size: int) -> Iterator[list[Request]]:
     batches if need be, but a prompt's beams never are.
     """
     groups = collections.defaultdict(list)
-    for request in sorted(requests, key=_by_length, reverse=True):
-        for samples in [request.samples] if request.beams else _pieces(request.samples, size):
-            groups[request.beams, request.reporting].append(
-                dataclasses.replace(request, samples=samples)
-            )
+    for request in sorted(
+        requests, key=lambda r: (*map(len, r.prompt.read), r.prompt.read), reverse=True
+    ):
+        each = len(request.samples) if request.beams else size
+        for start in range(0, len(request.samples), each):
+            part = dataclasses.replace(request, samples=request.samples[start : start + each])
+            groups[request.beams, request.reporting].append(part)
     for group in groups.values():
         batch: list[Request] = []
         used = 0
         for request in group:
             rows = request.beams.num_beams if request.beams else len(request.samples)
             prompt = request.prompt
-            if batch and prompt.given is not None and prompt.read == batch[-1].prompt.read:
+            if batch and prompt.given and prompt.read == batch[-1].prompt.read:
                 rows = 0  # choices that differ in their last token share a row
             if batch and used + rows > size:
                 yield batch
@@ -118,12 +114,3 @@ def _admit(requests: Sequence[Request], size: int) -> Iterator[list[Request]]:
             batch.append(request)
             used += rows
         yield batch
-
-
-def _by_length(request: Request) -> tuple[Any, ...]:
-    read = request.prompt.read
-    return *map(len, read), read
-
-
-def _pieces(samples: Sequence[int], size: int) -> list[Sequence[int]]:
-    return [samples[start : start + size] for start in range(0, len(samples), size)]

@@ -13,7 +13,6 @@ from pydecode._inputs.arrays import Array, is_tensor
 from pydecode._inputs.fields import as_ids
 from pydecode._inputs.scalars import show
 from pydecode._rows import core, streams
-from pydecode._rows.beam_tree import BeamTree
 from pydecode.beam import BeamSearch
 from pydecode.errors import LogitsError
 from pydecode.results import FinishReason, Generation, Token
@@ -55,47 +54,22 @@ def rows_of(samples: Sequence[tuple[Request, int]], generated: Sequence[Array] =
     )
 
 
-class Batched:
-    """A search over requests that agree on their beams, their mask and what they report."""
+def _begin(search: "Samples | Beams", runner: Any) -> Any:
+    """Have the model read each prompt once, whatever the number of its rows."""
+    prompts = [request.prompt.ids for request in search.requests]
+    return check_logits(runner.start(prompts), len(prompts))
 
-    def __init__(self, requests: Sequence[Request]) -> None:
-        self.requests = requests
-        self.events: list[Token] = []
 
-    def begin(self, runner: Any) -> Any:
-        """Have the model read each prompt once, whatever the number of its rows."""
-        prompts = [request.prompt.ids for request in self.requests]
-        return check_logits(runner.start(prompts), len(prompts))
-
-    def answer(self, logits: Any, /) -> tuple[Array, Array]:
-        """Step under the caller's mask."""
-        mask_fn = self.requests[0].mask_fn
-        mask = None if mask_fn is None else mask_fn(self._indices(), self.sequences())
-        try:
-            return self.choose(logits, mask)
-        except LogitsError as error:
-            prompts = self._indices()[error.rows].tolist()
-            error.add_note(f"The live rows {show(error.rows)} belong to prompts {show(prompts)}.")
-            raise
-
-    def _indices(self) -> Array:
-        return np.array([request.index for request in self.owners()], np.int64)
-
-    def owners(self) -> list[Request]:
-        """Return the request of each live row."""
-        raise NotImplementedError
-
-    def sequences(self) -> list[Array]:
-        """Return the live rows, prompt included."""
-        raise NotImplementedError
-
-    def choose(self, logits: Any, mask: Any) -> tuple[Array, Array]:
-        """Do the work of `answer`."""
-        raise NotImplementedError
-
-    def ended(self) -> list[Outcome]:
-        """Hand back the requests that ended in the last step."""
-        raise NotImplementedError
+def _answer(search: "Samples | Beams", logits: Any, /) -> tuple[Array, Array]:
+    """Step under the caller's mask, and say whose rows fail."""
+    mask_fn = search.requests[0].mask_fn
+    mask = None if mask_fn is None else mask_fn(search.owners(), search.sequences())
+    try:
+        return search.choose(logits, mask)
+    except LogitsError as error:
+        prompts = search.owners()[error.rows].tolist()
+        error.add_note(f"The live rows {show(error.rows)} belong to prompts {show(prompts)}.")
+        raise
 
 
 @dataclasses.dataclass
@@ -127,15 +101,17 @@ class _Sample:
         return report(self.tokens, self.reason or "length", self.logprobs, self.tops)
 
 
-class Samples(Batched):
+class Samples:
     """Independent samples, greedy or drawn. All their rows go to the core in one call.
 
     A prompt's row forks into its samples at the first step, unless the model has `forked` it.
     """
 
+    begin, answer = _begin, _answer
+
     def __init__(self, requests: Sequence[Request], *, forked: bool = False) -> None:
-        super().__init__(requests)
-        self._open = {}
+        self.requests, self._open = requests, {}
+        self.events: list[Token] = []
         for request in requests:
             eos = frozenset(as_ids(request.config.eos_token_id))
             self._open[request] = [_Sample(request, number, eos) for number in request.samples]
@@ -146,10 +122,12 @@ class Samples(Batched):
         if len(self._live) > len(requests) and not forked:
             self._sources = np.arange(len(requests)).repeat([len(r.samples) for r in requests])
 
-    def owners(self) -> list[Request]:
-        return [row.request for row in self._live]
+    def owners(self) -> Array:
+        """Return the index of each live row's request."""
+        return np.array([row.request.index for row in self._live], np.int64)
 
     def sequences(self) -> list[Array]:
+        """Return the live rows, prompt included."""
         return [
             np.concatenate([row.request.prompt.history, np.array(row.tokens, np.int64)])
             for row in self._live
@@ -170,17 +148,17 @@ class Samples(Batched):
         self.keep(going)
         return tokens[going], parents[going]
 
-    def _draw(self, logits: Any, mask: Any, names: Sequence[int]) -> Array:
+    def _draw(self, logits: Any, mask: Any, names: Sequence[int]) -> Any:
         kind, top = self.requests[0].reporting
         if kind is None:
-            return core.draw(self.rows, logits, mask, True, names=names)  # type: ignore[no-any-return]
+            return core.run(self.rows.draw, logits, mask, True, names=names)
         if kind == "raw":
             open_blas()
-        tokens, *rest = core.draw(self.rows, logits, mask, True, top, kind == "processed")
+        tokens, *rest = core.run(self.rows.draw, logits, mask, True, top, kind == "processed")
         for row, logprob, *best in zip(self._live, *(part.tolist() for part in rest), strict=True):
             row.logprobs.append(logprob)
             row.tops.append(dict(zip(*best, strict=True)))
-        return tokens  # type: ignore[no-any-return]
+        return tokens
 
     def keep(self, places: Sequence[int]) -> None:
         """Go on with only the live rows at these places, which are in order."""
@@ -189,35 +167,40 @@ class Samples(Batched):
             core.keep(self.rows, places)
 
     def ended(self) -> list[Outcome]:
-        going = set(self.owners())
+        """Hand back the requests that ended in the last step."""
+        going = {row.request for row in self._live}
         over = [request for request in self._open if request not in going]
         return [Outcome(r, list(map(_Sample.result, self._open.pop(r)))) for r in over]
 
 
-class Beams(BeamSearch, Batched):
+class Beams(BeamSearch):
     """One beam search for each request."""
+
+    begin, answer, choose, events = _begin, _answer, BeamSearch._step, ()
 
     def __init__(self, requests: Sequence[Request]) -> None:
         def stops(place: int, tokens: list[int]) -> bool:
             return requests[place].stops_at(tokens)
 
-        Batched.__init__(self, requests)
-        assert requests[0].beams is not None
-        self.tree = BeamTree(rows_of([(request, 0) for request in requests]), requests[0].beams)
+        self.requests, first = requests, requests[0]
+        assert first.beams is not None
+        rows = rows_of([(request, 0) for request in requests])
         asks = any(request.has_stop_checks for request in requests)
-        self._begin(self.tree, requests[0].reporting, stops if asks else None)
+        self._start(rows, first.beams, first.reporting, stops if asks else None)
 
-    choose = BeamSearch._step
-
-    def owners(self) -> list[Request]:
-        return [self.requests[place] for place in self.prompt_indices()]
+    def owners(self) -> Array:
+        return np.array([self.requests[place].index for place in self.prompt_indices()], np.int64)
 
     def ended(self) -> list[Outcome]:
         return list(map(Outcome, self.requests, self.results())) if self.done else []
 
 
-class Given(Batched):
+@dataclasses.dataclass
+class Given:
     """Scoring: a search whose tokens are given, so that the model reads them all in one step."""
+
+    requests: Sequence[Request]
+    events = ()
 
     def begin(self, runner: Any) -> Any:
         return runner.score([request.prompt for request in self.requests])
@@ -227,8 +210,8 @@ class Given(Batched):
         return NO_ROWS
 
     def ended(self) -> list[Outcome]:
-        outcomes = []
-        for request, (logprobs, is_greedy) in zip(self.requests, self._scores, strict=True):
-            found = request.reporting.generation(request.prompt.given or [], "length", logprobs, [])
-            outcomes.append(Outcome(request, [found], is_greedy=is_greedy))
-        return outcomes
+        report = self.requests[0].reporting.generation
+        return [
+            Outcome(one, [report(one.prompt.given or [], "length", logprobs, [])], None, is_greedy)
+            for one, (logprobs, is_greedy) in zip(self.requests, self._scores, strict=True)
+        ]

@@ -14,7 +14,7 @@ from pydecode._explain.vocabulary import Vocabulary
 from pydecode._inputs.arrays import read_logits, read_mask
 from pydecode._inputs.scalars import integer, show
 from pydecode._rows import core
-from pydecode._rows.plan import RowPlan
+from pydecode._rows.core import RowPlan
 from pydecode._rows.settings import refuse_carried_state
 from pydecode._rows.streams import read_seed
 from pydecode.config import SamplingConfig

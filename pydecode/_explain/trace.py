@@ -1,18 +1,87 @@
-"""One row, run through the core once for each prefix of its config."""
+"""One row, run through the core on ever longer prefixes of its config's edits and stages."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pydecode import _core
-from pydecode._explain.prefixes import Prefix, prefixes
 from pydecode._inputs.arrays import Array
+from pydecode._inputs.fields import specs
 from pydecode._rows import core
 from pydecode._rows.settings import PLAIN, compiled
-from pydecode.config import SamplingConfig
+from pydecode.config import LAST_STAGES, STAGES, SamplingConfig
 from pydecode.errors import LogitsError
+
+# Fields that only tune edits, and the edits that read them. Each other field without a stage is an
+# edit, and the fields are in the order in which the core applies them.
+_OPTIONS = {
+    "repetition_scope": ("repetition_penalty",),
+    "frequency_scope": ("frequency_penalty", "presence_penalty"),
+    "penalty_window": ("repetition_penalty", "frequency_penalty", "presence_penalty"),
+    **dict.fromkeys(
+        ("dry_base", "dry_allowed_length", "dry_sequence_breakers", "dry_window"),
+        ("dry_multiplier",),
+    ),
+    **dict.fromkeys(
+        ("thinking_start_ids", "thinking_end_ids", "thinking_close_ids"), ("thinking_budget",)
+    ),
+    "eos_token_id": ("min_new_tokens", "min_length"),
+    "pad_token_id": (),
+}
+
+
+class Prefix(NamedTuple):
+    """An edit or stage, its own settings, and the config that stops after it."""
+
+    name: str
+    settings: dict[str, Any]
+    config: SamplingConfig
+
+
+def prefixes(config: SamplingConfig) -> Iterator[Prefix]:
+    """Yield one prefix for each edit and stage that is on. The last acts as `config` does."""
+    fields = specs(SamplingConfig)
+    changed = config._changed
+
+    def given(names: Iterable[str]) -> dict[str, Any]:
+        return {name: changed[name] for name in names if name in changed}
+
+    so_far = given(name for name in fields if fields[name].stage == "all" or name in _OPTIONS)
+    so_far.pop("order", None)
+    for edit in given(name for name in fields if not fields[name].stage and name not in _OPTIONS):
+        own = given([edit, *(name for name, edits in _OPTIONS.items() if edit in edits)])
+        so_far |= own
+        yield Prefix(edit, own, SamplingConfig(order=(), **so_far))
+
+    on = config._stages_on()
+    order: list[Any] = []
+    for stage in (*(config.order or STAGES), *LAST_STAGES):
+        if callable(stage):
+            name, own = getattr(stage, "__name__", type(stage).__name__), {}
+            order.append(_once(stage))
+        elif stage in on:
+            name, own = stage, given(name for name in fields if fields[name].stage == stage)
+            order += [stage] * (stage in STAGES)
+        else:
+            continue
+        so_far |= own
+        yield Prefix(name, own, SamplingConfig(order=order, **so_far))
+
+
+def _once(function: Callable[[Array, Array], Any]) -> Callable[[Array, Array], Any]:
+    """Give every prefix a function's first answer, as it may be random or count its calls."""
+    answers: list[Any] = []
+
+    @functools.wraps(function, updated=())
+    def stage(ids: Array, values: Array) -> Any:
+        if not answers:
+            answers.append(function(ids, values))
+        return answers[0]
+
+    return stage
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,7 +119,7 @@ def trace(rows: _core.Rows, logits: Array, mask: Array | None, index: int) -> Tr
     [config] = rows.each_config()
     steps = list(prefixes(config))
     _configure(rows, steps[-1].config if steps else PLAIN)
-    token = int(core.draw(rows, logits, mask, False, names=[index]))
+    token = int(core.run(rows.draw, logits, mask, False, names=[index]))
 
     _configure(rows, PLAIN)
     # NaN is allowed under the mask. The model alone then has no distribution.
@@ -71,7 +140,7 @@ def _configure(rows: _core.Rows, config: SamplingConfig) -> None:
 def _write(rows: _core.Rows, logits: Array, mask: Array | None) -> tuple[Array, Array] | None:
     """Return probabilities and processed logits, or None if this prefix leaves no token."""
     try:
-        return core.write(rows, logits, mask, True), core.write(rows, logits, mask, False)
+        return core.run(rows.write, logits, mask, True), core.run(rows.write, logits, mask, False)
     except LogitsError:
         return None
 

@@ -89,11 +89,15 @@ class BeamOptions:
         keep = max(config.min_tokens_to_keep or 1, candidates_per_beam(config.eos_token_id))
         return config.replace(min_tokens_to_keep=keep)
 
-    def check_fits(self, limit: int, eos: tuple[int, ...]) -> None:
-        """Refuse options that cannot work with this length limit and these EOS ids."""
+    def check_fits(self, limit: int, config: SamplingConfig) -> None:
+        """Refuse options that cannot work with this length limit and this config's EOS ids."""
+        if not 1 <= limit <= _core.MAX_HISTORY:
+            raise ValueError(
+                f"max_new_tokens must be between 1 and {_core.MAX_HISTORY}, got {limit}."
+            )
         words: tuple[tuple[Phrase, ...], ...] = self.force_words_ids
         for phrase in (phrase for word in words for phrase in word):
-            if set(phrase) & set(eos):
+            if set(phrase) & set(as_ids(config.eos_token_id)):
                 raise ValueError(
                     f"force_words_ids holds an EOS token, in {list(phrase)}. Encode the words with "
                     "add_special_tokens=False."

@@ -1,15 +1,22 @@
 """Making the core's rows, running them on logits, and wording their failures."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pydecode import _core
-from pydecode._inputs.arrays import read_logits, read_mask
+from pydecode._inputs.arrays import Array, read_logits, read_mask
 from pydecode._inputs.per_row import UINT64_MAX, check_counts, token_rows, unsigned
-from pydecode._rows.settings import compiled
+from pydecode._rows import streams
+from pydecode._rows.settings import (
+    Configs,
+    RowSettings,
+    compiled,
+    refuse_carried_state,
+    refuse_endless_forcing,
+)
 from pydecode.config import SamplingConfig
 from pydecode.errors import explain_rows
 
@@ -35,6 +42,12 @@ def new_rows(
     return rows
 
 
+def stored_rows(rows: _core.Rows) -> dict[str, Any]:
+    """Return what a pickle holds of any rows, in plain types and configs."""
+    prompts = [row.tolist() for row in rows.each_prompt()]
+    return {"configs": rows.each_config(), "prompts": prompts, "numbers": rows.each_numbers()}
+
+
 def restored_rows(state: Mapping[str, Any], generated: Any = None) -> _core.Rows:
     """Return the rows of a pickled state, which may be damaged."""
     configs = state["configs"]
@@ -57,26 +70,75 @@ def keep(rows: _core.Rows, places: ArrayLike) -> None:
     rows.select(sources, numbers_of(rows)[sources, STREAM])
 
 
-def draw(rows: _core.Rows, logits: Any, mask: Any, *how: Any, names: Sequence[int] = ()) -> Any:
-    """Return what the core's `draw` does. Errors call the rows by `names`, if there are any."""
-    return _run(rows.draw, rows, logits, mask, how, names)
-
-
-def write(rows: _core.Rows, logits: Any, mask: Any, as_probs: bool) -> Any:
-    """Return each row's distribution, or its processed logits."""
-    return _run(rows.write, rows, logits, mask, (as_probs,), ())
-
-
-def _run(
-    method: Callable[..., Any],
-    rows: _core.Rows,
-    logits: Any,
-    mask: Any,
-    how: tuple[Any, ...],
-    names: Sequence[int],
-) -> Any:
+def run(method: Any, logits: Any, mask: Any, *how: Any, names: Sequence[int] = ()) -> Any:
+    """Call a method of the core on logits. Errors call the rows by `names`, if there are any."""
     array = read_logits(logits)
     try:
         return method(array, read_mask(mask, array.shape), *how)
     except _core.RowError as error:
-        raise explain_rows(error, rows.each_config(), mask is not None, names) from None
+        owner = method.__self__  # a beam never fails for having no token left: it dies
+        configs = owner.each_config() if isinstance(owner, _core.Rows) else ()
+        raise explain_rows(error, configs, mask is not None, names) from None
+
+
+class RowPlan:
+    """Rows that are described, though their number may not be known yet."""
+
+    def __init__(
+        self,
+        config: Configs,
+        settings: Mapping[str, Any],
+        prompt: Any = None,
+        generated: Any = None,
+        seed: Any = None,
+        stream: Any = None,
+        step: Any = None,
+        max_new_tokens: Any = None,
+    ) -> None:
+        refuse_endless_forcing(settings, max_new_tokens is None)
+        self.settings = RowSettings(config, settings)
+        self.prompts = token_rows("prompt", prompt)
+        self.generated = token_rows("generated", generated)
+        self.stream = None if stream is None else unsigned("stream", stream)
+        self.step = None if step is None else unsigned("step", step)
+        self.limit = unsigned(
+            "max_new_tokens", NO_LIMIT if max_new_tokens is None else max_new_tokens
+        )
+        self.seed = streams.read_seed(seed)
+        rows = {"prompt": self.prompts, "generated": self.generated}
+        numbers = {"seed": self.seed, "stream": self.stream, "step": self.step}
+        numbers["max_new_tokens"] = self.limit
+        self.counts = {name: len(value) for name, value in rows.items() if value}
+        self.counts |= {name: len(v) for name, v in numbers.items() if v is not None and v.ndim}
+        self.counts |= self.settings.counts
+
+    @property
+    def count(self) -> int | None:
+        """The number of rows, if any argument was given row by row."""
+        return next(iter(self.counts.values()), None)
+
+    def numbers(self, count: int) -> Array:
+        """Return each row's seed, stream, first step and limit."""
+        check_counts(self.counts, count)
+        numbers = np.zeros((count, 4), np.uint64)
+        numbers[:, STREAM] = (
+            streams.of_batch(self.prompts, count, own_seeds=self.seed.ndim > 0)
+            if self.stream is None
+            else self.stream
+        )
+        numbers[:, SEED] = self.seed
+        numbers[:, LIMIT] = self.limit
+        if self.step is not None:
+            numbers[:, FIRST_STEP] = self.step
+            if self.generated:
+                numbers[:, FIRST_STEP] -= np.array([len(row) for row in self.generated], np.uint64)
+        return numbers
+
+    def rows(
+        self, count: int, *, after: _core.Rows | None = None, stateless: str | None = None
+    ) -> _core.Rows:
+        """Make the rows. `stateless` names a call that keeps nothing from step to step."""
+        numbers, configs = self.numbers(count), self.settings.configs(count)
+        if stateless and count:
+            refuse_carried_state(configs, stateless)
+        return new_rows(configs, self.prompts, self.generated, numbers, after)

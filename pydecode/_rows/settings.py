@@ -1,8 +1,9 @@
-"""From a call's `config` and keywords to each row's settings, in the form that the core reads."""
+"""From a call's `config` and keywords to what each row does and reports."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from pydecode import _core
 from pydecode._inputs.arrays import Array, to_numpy
 from pydecode._inputs.fields import as_ids, specs
 from pydecode._inputs.per_row import check_counts, flatten, is_scalar
-from pydecode._inputs.scalars import show
+from pydecode._inputs.scalars import choice, integer, show
 from pydecode.config import LAST_STAGES, STAGES, SamplingConfig, check_names
+from pydecode.results import FinishReason, Generation
 
 Configs = SamplingConfig | Sequence[SamplingConfig] | None
 
@@ -204,3 +206,36 @@ def refuse_stage_keywords(keywords: Mapping[str, Any], why: str) -> None:
 def without_stages(config: SamplingConfig, *, greedy: bool) -> SamplingConfig:
     """Return a config's edits alone: for a beam search, or to take the best token after them."""
     return config.replace(**dict.fromkeys(STAGE_FIELDS) | {"temperature": 0 if greedy else None})
+
+
+class Reporting(NamedTuple):
+    """The arguments `logprobs` and `top_logprobs`."""
+
+    kind: str | None
+    top: int
+
+    @classmethod
+    def checked(cls, logprobs: Any, top_logprobs: Any) -> Self:
+        top = integer("top_logprobs", top_logprobs, 0, _core.MAX_VOCAB)
+        if logprobs is None and top:
+            raise ValueError("top_logprobs needs logprobs='raw' or logprobs='processed'.")
+        kinds = ("raw", "processed")
+        return cls(None if logprobs is None else choice("logprobs", logprobs, kinds), top)
+
+    def generation(
+        self,
+        tokens: list[int],
+        reason: FinishReason,
+        logprobs: list[float],
+        tops: list[dict[int, float]],
+        score: float | None = None,
+    ) -> Generation:
+        """Return a result that holds what was asked for."""
+        return Generation(
+            tokens=tokens,
+            finish_reason=reason,
+            score=score,
+            logprobs=logprobs if self.kind else None,
+            logprob=math.fsum(logprobs) if self.kind else None,
+            top_logprobs=tops if self.top else None,
+        )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from pydecode._version import __version__
 from pydecode.cli import _explain, _generate, _info, _lm_eval, _run
-from pydecode.cli._parser import Parser, UsageError
+from pydecode.cli._flags import Parser, UsageError
 
 __all__ = ["main"]
 

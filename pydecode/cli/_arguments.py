@@ -10,8 +10,7 @@ from pydecode._inputs import json_files
 from pydecode._rows.beam_options import BEAM_ONLY, BeamOptions
 from pydecode._rows.settings import FIELDS, stage_keyword
 from pydecode._rows.streams import short_seed
-from pydecode.cli._flags import EARLY_STOPPING, THINKING_MARKERS, flag
-from pydecode.cli._parser import UsageError, usage
+from pydecode.cli._flags import EARLY_STOPPING, THINKING_MARKERS, UsageError, flag, usage
 from pydecode.config import SamplingConfig
 from pydecode.dialects import call_arguments
 from pydecode.dialects._translate import of_file

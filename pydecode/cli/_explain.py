@@ -17,8 +17,7 @@ from pydecode._explain.vocabulary import Vocabulary
 from pydecode._explain.wording import describe, quoted, shortened
 from pydecode._rows.settings import FIELDS
 from pydecode.cli import _arguments, _flags
-from pydecode.cli._flags import flag
-from pydecode.cli._parser import UsageError
+from pydecode.cli._flags import UsageError, flag
 from pydecode.config import SamplingConfig
 from pydecode.evaluate._records import replay
 

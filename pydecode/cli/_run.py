@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pydecode.cli import _arguments, _flags
-from pydecode.cli._parser import UsageError
+from pydecode.cli._flags import UsageError
 from pydecode.evaluate._prompt_files import FORMATS
 from pydecode.evaluate._spec import DEFAULT_CONFIG, LOADING
 from pydecode.evaluate.running import run as run_prompts

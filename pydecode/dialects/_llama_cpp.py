@@ -18,7 +18,7 @@ from pydecode.dialects._dialect import (
     switched_on,
     with_order,
 )
-from pydecode.dialects._openai import RESPONSE_FORMAT
+from pydecode.dialects._libraries import RESPONSE_FORMAT
 
 _DEFAULTS = {
     "temperature": 0.8,

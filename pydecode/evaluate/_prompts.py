@@ -13,8 +13,7 @@ from pydecode._inputs.scalars import boolean, integer, plain, show
 from pydecode._rows.beam_options import BEAM_ONLY
 from pydecode._rows.settings import FIELDS
 from pydecode.config import SamplingConfig
-from pydecode.dialects._call import _ARGUMENTS, call_arguments
-from pydecode.dialects._translate import translate
+from pydecode.dialects._translate import _ARGUMENTS, call_arguments, translate
 from pydecode.errors import unknown_setting
 from pydecode.evaluate._prompt_files import Cells, field_name
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from pydecode._inputs.scalars import boolean, integer, plain, show
 from pydecode._rows.beam_options import BEAM_ONLY
-from pydecode._rows.reporting import Reporting
-from pydecode._rows.settings import FIELDS
+from pydecode._rows.settings import FIELDS, Reporting
 from pydecode._rows.streams import read_seed
 from pydecode.config import SamplingConfig
 from pydecode.errors import unknown_setting

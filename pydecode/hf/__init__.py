@@ -5,7 +5,7 @@ from pydecode._imports import needs_extra
 with needs_extra("hf", "pydecode.hf", "torch", "transformers"):
     from pydecode.hf._dropin.entry import generate, patch, unpatch
     from pydecode.hf._dropin.processor import LogitsProcessor
-    from pydecode.hf._text.breakers import resolve_breakers
+    from pydecode.hf._text.settings import resolve_breakers
     from pydecode.hf.model import Model
     from pydecode.hf.text import complete, stream_text
 

@@ -119,6 +119,8 @@ class Feed:
 
     def reorder(self, index: torch.Tensor) -> None:
         """Make row r of any cache what row ``index[r]`` was, as transformers' beam search does."""
+        if self.cache is None:
+            return
         if hasattr(self.model, "_reorder_cache"):
             self.inputs[self._cache_name] = self.model._reorder_cache(self.cache, index)
         elif hasattr(self.cache, "reorder_cache"):

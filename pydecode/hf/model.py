@@ -6,12 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pydecode.hf._model import batches
 from pydecode.hf._model.architecture import Architecture
-from pydecode.hf._model.padded import CausalBatch, EncoderDecoderBatch
-from pydecode.hf._model.separate import SeparateRows
-from pydecode.hf._model.support import cache_is_covered, can_pad
-
-_Running = CausalBatch | EncoderDecoderBatch | SeparateRows
 
 
 class Model:
@@ -54,7 +50,7 @@ class Model:
         self._architecture = Architecture(model)
         self.context_length = self._architecture.context_length
         self.vocab_size = self._architecture.vocab_size
-        self._stepper: _Running | None = None
+        self._batch: Any = None
         self._lengths: list[int] = []
 
     def decoder_prompts(self, prompts: Iterable[Any]) -> list[list[int]] | None:
@@ -78,13 +74,13 @@ class Model:
             The logits of each prompt's next token, ``[prompts, vocab]``.
         """
         rows = [self._checked_prompt(index, prompt) for index, prompt in enumerate(prompts)]
-        self._stepper = None
+        self._batch = None
         if not rows:
-            return self._no_logits()
+            return torch.empty((0, self.vocab_size or 0))
         with torch.no_grad():
-            self._stepper = _start(self._architecture, rows)
+            self._batch, logits = batches.start(self._architecture, rows)
         self._lengths = [len(row) for row in self.decoder_prompts(rows) or rows]
-        return self._stepper.logits
+        return logits
 
     def advance(self, tokens: Any, parents: Any = None) -> torch.Tensor:
         """Add one token to each row.
@@ -102,8 +98,7 @@ class Model:
         torch.Tensor
             The logits of each row's next token, ``[len(tokens), vocab]``.
         """
-        stepper = self._stepper
-        if stepper is None:
+        if (batch := self._batch) is None:
             raise ValueError("there are no rows to advance: call start(prompts) first.")
         tokens = _integers("tokens", tokens)
         count = len(self._lengths)
@@ -118,13 +113,14 @@ class Model:
         for row, length in enumerate(lengths):
             self._check_fits(f"row {row}", length)
         # A model that fails part-way leaves its cache half written, so that ends the generation.
-        self._stepper = None
+        self._batch = None
         if not tokens:
-            return self._no_logits()
+            return torch.empty((0, self.vocab_size or 0))
         with torch.no_grad():
-            stepper.advance(tokens, parents)
-        self._stepper, self._lengths = stepper, lengths
-        return stepper.logits
+            batch.extend(tokens, parents)
+            logits: torch.Tensor = batch.run()
+        self._batch, self._lengths = batch, lengths
+        return logits
 
     def _checked_prompt(self, index: int, prompt: Any) -> list[int]:
         name = f"prompt {index}"
@@ -141,18 +137,6 @@ class Model:
                 f"{name} has {length} tokens, but the model reads at most {self.context_length}."
             )
 
-    def _no_logits(self) -> torch.Tensor:
-        return torch.empty((0, self.vocab_size or 0))
-
-
-def _start(architecture: Architecture, prompts: list[list[int]]) -> _Running:
-    if can_pad(architecture.inner):
-        kind = EncoderDecoderBatch if architecture.is_encoder_decoder else CausalBatch
-        batch = kind(architecture, prompts)
-        if cache_is_covered(batch.cache):
-            return batch
-    return SeparateRows(architecture, prompts)
-
 
 def _integers(name: str, values: Any) -> list[int]:
     array = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
@@ -160,8 +144,7 @@ def _integers(name: str, values: Any) -> list[int]:
         raise TypeError(
             f"{name} must be a flat sequence of integers, got {array.dtype} of shape {array.shape}."
         )
-    integers: list[int] = array.tolist()
-    return integers
+    return list(array.tolist())
 
 
 def _check_range(name: str, values: list[int], limit: int | None) -> None:

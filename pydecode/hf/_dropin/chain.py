@@ -4,14 +4,66 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
+import torch
 from transformers.generation import logits_process
 
+from pydecode._engine.request import Prompt, Request
+from pydecode._engine.searches import rows_of
+from pydecode._inputs.arrays import Array, like
 from pydecode._inputs.fields import as_ids
+from pydecode._inputs.per_row import token_rows
+from pydecode._rows import core
 from pydecode._rows.settings import STAGE_FIELDS, refuse_carried_state
 from pydecode.config import SamplingConfig
-from pydecode.hf._dropin.core_step import CoreStep
-from pydecode.hf._dropin.equals import Context, Part, Place, translate
+from pydecode.errors import LogitsError
+from pydecode.hf._dropin.equals import Part, Place, translate
 from pydecode.hf._dropin.extras import PerPrompt
+from pydecode.hf._dropin.job import Job, PaddedPrompts
+
+
+class CoreStep:
+    """A call's `requests`, with these configs, and with or without the padding in their history."""
+
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        configs: Sequence[SamplingConfig],
+        prompts: PaddedPrompts,
+        padded: bool,
+    ) -> None:
+        self._prompts = prompts
+        histories = token_rows("prompt", prompts.histories(padded))
+        self.requests = [
+            dataclasses.replace(request, config=config, prompt=Prompt(history))
+            for request, config, history in zip(requests, configs, histories, strict=True)
+        ]
+
+    def apply(self, input_ids: torch.Tensor, scores: torch.Tensor, slots: Array) -> torch.Tensor:
+        """Return what the settings make of the scores of these rows, whether they ended or not.
+
+        A row with no token left is all -inf, as from a processor of transformers: it may be a
+        beam that dies, or a row that nothing is drawn for.
+        """
+        generated = input_ids[:, self._prompts.width :].numpy(force=True)[slots]
+        places = (divmod(slot, self._prompts.copies) for slot in slots.tolist())
+        samples = [(self.requests[prompt], copy) for prompt, copy in places]
+        try:
+            rows = rows_of(samples, token_rows("generated", generated))
+            return like(scores, core.run(rows.write, scores, None, False))  # type: ignore[no-any-return]
+        except LogitsError as error:
+            if scores[error.rows].isnan().any():
+                raise
+            others = np.delete(np.arange(len(slots)), error.rows)
+        result = torch.full_like(scores, -torch.inf, dtype=torch.float32)
+        if others.size:
+            result[others] = self.apply(input_ids, scores[others], slots[others])
+        return result
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """Act on the full batch."""
+        return self.apply(input_ids, scores, np.arange(len(scores)))
+
 
 # What transformers puts before its bans, and what it puts after its warpers.
 _BEFORE_BIAS = ("UnbatchedClassifierFreeGuidanceLogitsProcessor", "SequenceBiasLogitsProcessor")
@@ -39,18 +91,13 @@ class Chain:
     renormalizes: bool
 
 
-def build_chain(
-    processors: Sequence[Any], from_user: Sequence[Any], own: dict[str, Any], context: Context
-) -> Chain:
-    """Give the core the longest run of last processors that it can do at once.
-
-    `own` holds the settings that transformers built no processor for.
-    """
-    processors = list(processors)
+def build_chain(job: Job) -> Chain:
+    """Give the core the longest run of last processors that it can do at once."""
+    processors = job.processors.copy()
     renormalizes = bool(processors) and type(processors[-1]) is logits_process.LogitNormalization
     if renormalizes:
         processors.pop()
-    items = _with_own_settings(processors, from_user, own, context)
+    items = _with_own_settings(processors, job)
     core = _Stretch()
     while items and isinstance(items[-1], Part) and core.can_follow(items[-1]):
         core.prepend(items.pop())
@@ -62,20 +109,24 @@ def build_chain(
         elif item.processor is not None:
             before.append(item.processor)
         else:
-            step = _Stretch().prepend(item).step(context)
+            step = _Stretch().prepend(item).step(job)
             refuse_carried_state(
                 (one.config for one in step.requests), "a stage before a watermark"
             )
             before.append(step)
-    return Chain(before, core.step(context), renormalizes)
+    return Chain(before, core.step(job), renormalizes)
 
 
-def _with_own_settings(
-    processors: list[Any], from_user: Sequence[Any], own: dict[str, Any], context: Context
-) -> list[Any]:
-    """Return a Part or else the processor for each, with the own settings in their places."""
-    items = [translate(processor, context) or processor for processor in processors]
-    is_users = [any(processor is other for other in from_user) for processor in processors]
+def _with_own_settings(processors: list[Any], job: Job) -> list[Any]:
+    """Return a Part or else the processor for each, with the own settings in their places.
+
+    Those are the settings that transformers built no processor for.
+    """
+    own = job.notes.extras.settings(job.prompts.count, job.notes.tokenizer, job.vocab)
+    items = [translate(processor, job) or processor for processor in processors]
+    is_users = [
+        any(processor is other for other in job.notes.user_processors) for processor in processors
+    ]
     stages = {name: value for name, value in own.items() if name in STAGE_FIELDS}
     edits = {name: value for name, value in own.items() if name not in stages}
 
@@ -85,7 +136,7 @@ def _with_own_settings(
                 return index
         return len(processors)
 
-    if stages and context.samples:
+    if stages and job.notes.samples:
         # They and transformers' warpers take turns, so the core must have them all as one.
         end = len(items) - (bool(items) and type(processors[-1]) in _WATERMARKS)
         start = end
@@ -96,7 +147,7 @@ def _with_own_settings(
         items[:start] = [item.processor if _is_stage(item) else item for item in items[:start]]
     bias = edits.pop("logit_bias", None)
     if edits:
-        sees_prompt = context.prompts.is_padded and not edits.keys() <= _BLIND_TO_PADDING
+        sees_prompt = job.prompts.is_padded and not edits.keys() <= _BLIND_TO_PADDING
         items.insert(after(_BEFORE_BANS), Part(Place.BAN, edits, False if sees_prompt else None))
     if bias is not None:
         items.insert(after(_BEFORE_BIAS), Part(Place.BIAS, {"logit_bias": bias}))
@@ -131,21 +182,21 @@ class _Stretch:
         self._padded = self._padded if part.padded is None else part.padded
         return self
 
-    def step(self, context: Context) -> CoreStep:
+    def step(self, job: Job) -> CoreStep:
         """Return the run as the core takes it."""
-        settings: dict[str, Any] = self._settings | {"eos_token_id": context.eos}
+        settings: dict[str, Any] = self._settings | {"eos_token_id": job.eos}
         varies = any(isinstance(value, PerPrompt) for value in settings.values())
-        count = context.prompts.count
+        count = job.prompts.count
         configs = [
             SamplingConfig(
                 **{k: v[row] if isinstance(v, PerPrompt) else v for k, v in settings.items()}
             )
             for row in range(count if varies else 1)
         ]
-        if (beams := context.requests[0].beams) and context.samples:
+        if (beams := job.requests[0].beams) and job.notes.samples:
             configs = list(map(beams.applied, configs))  # so that the scores are the search's
         configs = configs if varies else configs * count
-        return CoreStep(context.requests, configs, context.prompts, bool(self._padded))
+        return CoreStep(job.requests, configs, job.prompts, bool(self._padded))
 
 
 def _in_order(first: Part, second: Part) -> bool:

@@ -13,7 +13,7 @@ from pydecode._inputs.per_row import is_scalar, unsigned
 from pydecode._inputs.scalars import boolean
 from pydecode._rows import streams
 from pydecode._rows.settings import FIELDS, STAGE_FIELDS, RowSettings
-from pydecode.hf._text.breakers import resolve_breakers
+from pydecode.hf._text.settings import resolve_breakers
 
 _STOCK_FIELDS = frozenset(vars(GenerationConfig()))  # type: ignore[no-untyped-call]
 # transformers needs these to prepare the call, so they always go to it.
@@ -87,7 +87,7 @@ class Extras:
             names |= STAGE_FIELDS
         return frozenset(names.union(self.keywords).difference(_SPECIAL_IDS))
 
-    def settings(self, prompts: int, tokenizer: Any, vocab: int) -> dict[str, PerPrompt]:
+    def settings(self, prompts: int, tokenizer: Any, vocab: int) -> dict[str, Any]:
         """Return the settings that are switched on for some prompt."""
         configs = self._settings.configs(prompts)
         if tokenizer is not None and "dry_sequence_breakers" in self.names:
@@ -95,10 +95,11 @@ class Extras:
         if len(configs) == 1:
             configs *= prompts
         on = {name for config in configs for name in config._changed} | set(self.keywords)
-        return {
-            name: PerPrompt(getattr(config, name) for config in configs)
-            for name in on.difference(_SPECIAL_IDS)
+        own = {
+            k: PerPrompt(getattr(one, k) for one in configs) for k in on.difference(_SPECIAL_IDS)
         }
+        # As a keyword, top_k keeps the meaning that it has in transformers.
+        return {"top_k_ties": "keep", **own} if "top_k" in own and self.config is None else own
 
     def next_seed(self) -> Array:
         """Return the seed of a sampling loop.

@@ -1,6 +1,7 @@
-"""A call as transformers has prepared it, resolved into requests."""
+"""A call as transformers has prepared it: its prompts, its stopping criteria and its requests."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,64 @@ import torch
 import transformers
 
 from pydecode import _core
+from pydecode._engine.request import Prompt
 from pydecode._engine.resolve import Defaults, resolve
 from pydecode._inputs.arrays import Array
-from pydecode.hf._dropin.chain import Chain, build_chain
-from pydecode.hf._dropin.equals import Context
 from pydecode.hf._dropin.extras import Extras
-from pydecode.hf._dropin.prompts import PaddedPrompts
-from pydecode.hf._dropin.record import StepLog
+from pydecode.hf._dropin.output import StepLog
 from pydecode.hf._internals import Feed
 from pydecode.hf._model.prepared import PreparedBatch
+
+
+class PaddedPrompts:
+    """The ids that a loop starts from, in which each prompt comes `copies` times in a row."""
+
+    def __init__(
+        self,
+        input_ids: torch.Tensor,
+        model_kwargs: Mapping[str, Any],
+        copies: int = 1,
+        is_encoder_decoder: bool = False,
+        encoder_ids: torch.Tensor | None = None,
+    ) -> None:
+        self.copies = copies
+        self.ids: Array = input_ids[::copies].numpy(force=True)
+        self.count, self.width = self.ids.shape
+        mask = model_kwargs.get("attention_mask")
+        self._encoded: list[Array] | None = None
+        if is_encoder_decoder:
+            if encoder_ids is not None and _are_ids(encoder_ids, self.count):
+                ids = encoder_ids.numpy(force=True)
+                self._encoded = _kept(ids, self._attended(ids, mask))
+            mask = model_kwargs.get("decoder_attention_mask")
+        self.attended = self._attended(self.ids, mask)
+        self.is_padded = not self.attended.all()
+
+    def _attended(self, ids: Array, mask: torch.Tensor | None) -> Array:
+        """Return which ids are no padding. A mask may also cover a cache that comes first."""
+        width = ids.shape[1]
+        if mask is None or mask.ndim != 2 or mask.shape[1] < width:
+            return np.ones(ids.shape, bool)
+        return (mask[:: self.copies, mask.shape[1] - width :] != 0).numpy(force=True)
+
+    def histories(self, padded: bool) -> list[Array]:
+        """Return each prompt as penalties and bans are to see it."""
+        return list(self.ids) if padded else _kept(self.ids, self.attended)
+
+    def unpadded(self) -> list[Prompt]:
+        """Return each prompt as the other entry points would have it."""
+        histories = self.histories(padded=False)
+        if self._encoded is None:
+            return list(map(Prompt, histories))
+        return list(map(Prompt, self._encoded, histories))
+
+
+def _are_ids(inputs: torch.Tensor, count: int) -> bool:
+    return inputs.ndim == 2 and len(inputs) == count and not inputs.is_floating_point()
+
+
+def _kept(ids: Array, attended: Array) -> list[Array]:
+    return [row[keep] for row, keep in zip(ids, attended & (ids >= 0), strict=True)]
 
 
 @dataclasses.dataclass
@@ -38,6 +88,8 @@ class Notes:
 class Job:
     """Takes the arguments of transformers' own loops."""
 
+    vocab: int  # known once the model has run
+
     def __init__(
         self,
         notes: Notes,
@@ -53,13 +105,12 @@ class Job:
             inputs.pop(name, None)
         self.notes, self.input_ids, self.streamer = notes, input_ids, streamer
         self.config = config = generation_config
-        self._processors = logits_processor
+        self.processors = list(logits_processor)
+        self.penalize_padding = notes.extras.penalize_padding
         copies = max(config.num_beams, config.num_return_sequences)
         encodes = notes.model.config.is_encoder_decoder
         self.prompts = PaddedPrompts(input_ids, inputs, copies, encodes, notes.encoder_ids)
-        self.log = StepLog(
-            config, inputs.get("encoder_outputs") if encodes else None, input_ids.device
-        )
+        self.log = StepLog(config, inputs.get("encoder_outputs") if encodes else None, input_ids)
         self.feed = Feed(notes.model, config, inputs)
         self.runner = PreparedBatch(self.feed, notes.unrepeated, copies, self.log.add_step)
 
@@ -81,13 +132,13 @@ class Job:
         )
 
     def _read_criteria(self, criteria: Any) -> Array:
-        """Sort them into `eos` ids and `others`, and return each prompt's number of new tokens."""
-        self.eos: list[int] = []
+        """Sort them into EOS ids and `others`, and return each prompt's number of new tokens."""
+        self.all_eos: list[int] = []
         self.others = transformers.StoppingCriteriaList()
         limit, limits = _core.MAX_HISTORY, self.notes.extras.limits
         for criterion in criteria:
             if type(criterion) is transformers.EosTokenCriteria:
-                self.eos += criterion.eos_token_id.reshape(-1).tolist()
+                self.all_eos += criterion.eos_token_id.reshape(-1).tolist()
             elif type(criterion) is transformers.MaxLengthCriteria:
                 limit = min(limit, max(1, criterion.max_length - self.prompts.width))
             else:
@@ -96,23 +147,12 @@ class Job:
         self.pads = limits is not None or any(hasattr(c, "eos_token_id") for c in criteria)
         return np.array(limit) if limits is None else np.minimum(limits, limit)
 
+    @property
+    def eos(self) -> list[int]:
+        """The EOS ids that have a logit."""
+        return [token for token in self.all_eos if 0 <= token < self.vocab]
+
     def ended_by_others(self, sequences: torch.Tensor) -> Array:
         """Return which sequences the other stopping criteria end."""
         ended: torch.Tensor = self.others(sequences, self.log.scores)
         return ended.numpy(force=True).astype(bool, copy=False)
-
-    def chain(self, vocab: int) -> Chain:
-        """Return the logits processors, divided between Python and the core."""
-        notes, extras = self.notes, self.notes.extras
-        context = Context(
-            prompts=self.prompts,
-            requests=self.requests,
-            vocab=vocab,
-            eos=tuple(token for token in self.eos if 0 <= token < vocab),
-            samples=notes.samples,
-            penalize_padding=extras.penalize_padding,
-        )
-        own: dict[str, Any] = dict(extras.settings(self.prompts.count, notes.tokenizer, vocab))
-        if "top_k" in own and extras.config is None:
-            own.setdefault("top_k_ties", "keep")
-        return build_chain(self._processors, notes.user_processors, own, context)

@@ -15,8 +15,8 @@ from pydecode._rows.settings import (
     refuse_carried_state,
     refuse_endless_forcing,
 )
-from pydecode.hf._dropin.core_step import CoreStep
-from pydecode.hf._dropin.prompts import PaddedPrompts
+from pydecode.hf._dropin.chain import CoreStep
+from pydecode.hf._dropin.job import PaddedPrompts
 
 
 class LogitsProcessor(transformers.LogitsProcessor):

@@ -7,19 +7,21 @@ output go by slot, and so does the model unless rows may leave it.
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 import transformers
 from packaging.version import Version
 
+from pydecode._engine.request import Request
 from pydecode._engine.scheduler import drive
 from pydecode._engine.searches import NO_ROWS, Beams, Samples
 from pydecode._inputs.arrays import Array, like
 from pydecode._rows import core
-from pydecode._rows.beam_options import candidates_per_beam
+from pydecode._rows.beam_options import BeamOptions, candidates_per_beam
 from pydecode._rows.settings import without_stages
+from pydecode.hf._dropin.chain import build_chain
 from pydecode.hf._dropin.job import Job
 from pydecode.hf._internals import special_ids
 from pydecode.hf._model.support import Freedom
@@ -48,14 +50,17 @@ class _Slots:
 
     def begin(self, runner: Any) -> torch.Tensor:
         logits: torch.Tensor = runner.start(self.sequences)
-        self._chain = self._job.chain(vocab=logits.shape[-1])
-        self._start_search()
+        self._job.vocab = logits.shape[-1]
+        self._chain = build_chain(self._job)
+        self._start_search(self._chain.core.requests)
         return logits
 
     def answer(self, logits: torch.Tensor, /) -> tuple[Array, Array]:
         job, chain, device = self._job, self._chain, self.sequences.device
         if chain.before:
-            logits = chain.before(self.sequences, self._for_processors(logits, device))
+            scores = logits.to(device, torch.float32, copy=True)
+            beams = job.config.num_beams > 1
+            logits = chain.before(self.sequences, scores.log_softmax(-1) if beams else scores)
         logits = logits.cpu()
         if job.log.scores is not None:
             scores = self._scores(logits)
@@ -77,11 +82,8 @@ class _Slots:
         column = torch.from_numpy(tokens).to(self.sequences.device)[:, None]
         return torch.cat([self.sequences[parents], column], dim=1)
 
-    def _start_search(self) -> None:
+    def _start_search(self, requests: list[Request]) -> None:
         raise NotImplementedError
-
-    def _for_processors(self, logits: torch.Tensor, device: torch.device) -> torch.Tensor:
-        return logits.to(device, torch.float32, copy=True)
 
     def _scores(self, logits: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
@@ -100,8 +102,7 @@ class _SampleSlots(_Slots):
         self._pad = 0 if pad is None else int(pad)
         self._ended = np.zeros(len(self._slots), bool)
 
-    def _start_search(self) -> None:
-        requests = self._chain.core.requests
+    def _start_search(self, requests: list[Request]) -> None:
         if not self._job.notes.samples:
             requests = [
                 dataclasses.replace(one, config=without_stages(one.config, greedy=True))
@@ -114,7 +115,7 @@ class _SampleSlots(_Slots):
         if not self._job.notes.samples:
             return step(self.sequences, logits)
         scores = torch.empty_like(logits, dtype=torch.float32)
-        scores[live] = like(logits, core.write(self._search.rows, logits[live], None, False))
+        scores[live] = like(logits, core.run(self._search.rows.write, logits[live], None, False))
         # The search no longer follows a row that has ended, but transformers scores its padding.
         if (ended := np.setdiff1d(self._slots, live)).size:
             scores[ended] = step.apply(self.sequences, logits[ended], ended)
@@ -153,24 +154,18 @@ class _BeamSlots(_Slots):
         self._live = self._slots[:: self._beams]
         self._trail = [self._live]  # for each step, the slots of the search's rows
 
-    def _start_search(self) -> None:
-        chain = self._chain
-        given: Any = chain.core.requests[0].beams
-        known = {"normalized": bool(chain.before), "renormalize_logits": chain.renormalizes}
+    def _start_search(self, requests: list[Request]) -> None:
+        chain, given = self._chain, cast(BeamOptions, requests[0].beams)
+        known: Any = {"normalized": bool(chain.before), "renormalize_logits": chain.renormalizes}
         options = dataclasses.replace(given, admit_by_sum=_ADMITS_BY_SUM, **known)
-        self._tree = Beams(
-            [dataclasses.replace(r, beams=options) for r in chain.core.requests]
-        ).tree
-
-    def _for_processors(self, logits: torch.Tensor, device: torch.device) -> torch.Tensor:
-        return logits.to(device, torch.float32).log_softmax(-1)
+        self._search = Beams([dataclasses.replace(one, beams=options) for one in requests])
 
     def _scores(self, logits: torch.Tensor) -> torch.Tensor:
         scores = logits if self._chain.before else logits.float().log_softmax(-1)
         return self._chain.core(self.sequences, scores)
 
     def _step(self, live: torch.Tensor, logits: torch.Tensor) -> tuple[Array, Array]:
-        chosen, rows = self._tree.step(live, stops=self._stops if self._job.others else None)
+        chosen, rows = self._search.choose(live, None, self._stops if self._job.others else None)
         prompts = self._live[rows] // self._beams
         tokens, parents = np.zeros_like(self._slots), self._slots.copy()
         slots = prompts * self._beams + _rank_in_group(prompts)
@@ -190,8 +185,7 @@ class _BeamSlots(_Slots):
         copies, best = spare[has_beam], first[has_beam]
         tokens[copies], parents[copies] = tokens[best], parents[best]
         if self._chain.before and (done := spare[~has_beam]).size:
-            scores = logits[done]
-            eos = [token for token in self._job.eos if token < scores.shape[1]]
+            scores, eos = logits[done], self._job.eos
             scores[:, eos] = scores[:, eos].clamp(max=torch.finfo(scores.dtype).min)
             tokens[done] = scores.argmax(-1).numpy()
 
@@ -200,7 +194,7 @@ class _BeamSlots(_Slots):
         job, slots = self._job, self._live[rows]
         prompts = slots // self._beams
         ranks = _rank_in_group(prompts)
-        each = max(candidates_per_beam(job.eos) * self._beams, ranks.max(initial=0) + 1)
+        each = max(candidates_per_beam(job.all_eos) * self._beams, ranks.max(initial=0) + 1)
         places = prompts * each + ranks
         parents = np.repeat(self._slots[:: self._beams], each)
         last = np.zeros(len(parents), np.int64)
@@ -209,9 +203,9 @@ class _BeamSlots(_Slots):
         return ended
 
     def output(self) -> Any:
-        job, finished = self._job, self._tree.finished()
+        job, finished = self._job, self._search._finished()
         each = job.config.num_return_sequences
-        longest = max((len(one.nodes) for found in finished for one in found), default=0)
+        longest = max((len(nodes) for found in finished for *_, nodes in found), default=0)
         pad, eos = special_ids(job.config)
         # transformers pads with EOS when the pad id is 0.
         tokens = np.full((len(finished) * each, longest), -1 if eos is None else int(pad or eos[0]))

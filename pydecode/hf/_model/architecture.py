@@ -49,10 +49,6 @@ class Architecture:
             inputs["logits_to_keep"] = keep
         return self.model(**inputs, return_dict=True)
 
-    def encode(self, ids: torch.Tensor, mask: torch.Tensor) -> Any:
-        """Run the encoder of an encoder-decoder model."""
-        return self.inner.get_encoder()(input_ids=ids, attention_mask=mask, return_dict=True)
-
     def forward(
         self, cache: Any, *, use_cache: bool = True, **inputs: Any
     ) -> tuple[torch.Tensor, Any]:

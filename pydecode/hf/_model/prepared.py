@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from pydecode._inputs.arrays import Array
 from pydecode.hf._internals import Feed
 from pydecode.hf._model.architecture import last_logits
-from pydecode.hf._model.padded import CacheRows
+from pydecode.hf._model.cache import CacheRows, gathered
 from pydecode.hf._model.support import ROW_INPUTS, Freedom, freedom_in_generate
 
 
@@ -44,21 +43,18 @@ class PreparedBatch:
         feed.inputs |= repeated
         parents = [row // copies for row in range(len(ids))]
         logits = self._took(outputs, parents)
-        self._rows.fork(feed.cache, parents)
+        self._rows.gather(feed.cache, parents, grows=False)
         return logits
 
     def advance(self, tokens: Array, parents: Array) -> torch.Tensor:
         """Continue row ``parents[r]`` with ``tokens[r]``, and return the new rows' logits."""
-        feed, ids = self._feed, self._ids
-        index, column = torch.from_numpy(np.stack([parents, tokens])).to(ids.device)
-        stay = np.array_equal(parents, np.arange(len(ids)))
-        if stay or self.freedom:
-            if self._rows.step(feed.cache, parents.tolist()):
-                for name in ROW_INPUTS & feed.inputs.keys():
-                    feed.inputs[name] = _gathered(feed.inputs[name], index, len(ids))
-        elif feed.cache is not None:
-            feed.reorder(index)
-        self._ids = torch.cat([ids if stay else ids[index], column[:, None]], dim=1)
+        feed, ids, rows = self._feed, self._ids, parents.tolist()
+        if rows != list(range(len(ids))) and not self.freedom:
+            feed.reorder(torch.from_numpy(parents).to(ids.device))
+        elif self._rows.gather(feed.cache, rows):
+            names = ROW_INPUTS & feed.inputs.keys()
+            feed.inputs |= {name: gathered(feed.inputs[name], rows, len(ids)) for name in names}
+        self._ids = torch.cat([ids[rows], torch.from_numpy(tokens).to(ids.device)[:, None]], dim=1)
         return self._took(feed.read_newest(self._ids))
 
     def _took(self, outputs: Any, rows: list[int] | None = None) -> torch.Tensor:
@@ -66,14 +62,3 @@ class PreparedBatch:
         logits = last_logits(outputs) if rows is None else outputs.logits[rows, -1]
         self._watch(outputs, logits)
         return logits
-
-
-def _gathered(value: Any, index: torch.Tensor, count: int) -> Any:
-    """Return these rows of an input. One with another `count` of rows serves them all."""
-    if isinstance(value, dict):
-        return type(value)(**{key: _gathered(item, index, count) for key, item in value.items()})
-    if isinstance(value, tuple):
-        return tuple(_gathered(item, index, count) for item in value)
-    if isinstance(value, torch.Tensor) and len(value) == count:
-        return value[index.to(value.device)]
-    return value

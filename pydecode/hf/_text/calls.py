@@ -13,10 +13,9 @@ from pydecode._inputs.per_row import token_rows
 from pydecode._inputs.spelling import TokenBytes, check_tokenizer
 from pydecode._rows.settings import Configs
 from pydecode.config import SamplingConfig
-from pydecode.hf._text.breakers import resolve_breakers
 from pydecode.hf._text.detokenize import Detokenizer, TextStream
-from pydecode.hf._text.prompts import EncodedPrompt, encode_words
-from pydecode.hf._text.thinking import MARKERS, with_markers
+from pydecode.hf._text.prompts import EncodedPrompt
+from pydecode.hf._text.settings import MARKERS, encode_words, resolve_breakers, with_markers
 from pydecode.hf.model import Model
 
 

@@ -111,29 +111,3 @@ def chat_options(
     prefilled = messages[-1]["role"] == "assistant" and not given.get("add_generation_prompt")
     continues = given.get("continue_final_message", prefilled)
     return {"continue_final_message": continues, "add_generation_prompt": not continues, **given}
-
-
-def encode_words(tokenizer: Any, words: Any) -> list[list[list[int]]]:
-    """Return the ids of each forced word's alternatives, spelt as they are after a space."""
-    if not isinstance(words, list | tuple):
-        words = [words]
-    return [
-        [
-            _encode_word(tokenizer, text)
-            for text in (word if isinstance(word, list | tuple) else [word])
-        ]
-        for word in words
-    ]
-
-
-def _encode_word(tokenizer: Any, text: Any) -> list[int]:
-    if not isinstance(text, str):
-        raise TypeError(f"force_words must hold strings, got {text!r}. Ids go in force_words_ids.")
-    # Tokenizers differ in what they make of a space at the start, but not of one between words.
-    lead = len(tokenizer.encode("a", add_special_tokens=False))
-    ids: list[int] = tokenizer.encode(f"a {text.strip()}", add_special_tokens=False)[lead:]
-    if not text.strip() or not ids or tokenizer.unk_token_id in ids:
-        raise ValueError(
-            f"force_words holds {text!r}, which is no word that the tokenizer can spell."
-        )
-    return ids

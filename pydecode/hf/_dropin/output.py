@@ -18,9 +18,8 @@ _OUTPUTS: dict[tuple[bool, bool], Any] = {
 class StepLog:
     """The fields of the output that grow by one item a step."""
 
-    def __init__(self, config: Any, encoder_outputs: Any, device: torch.device) -> None:
-        self._device = device
-        self._wanted = bool(config.return_dict_in_generate)
+    def __init__(self, config: Any, encoder_outputs: Any, ids: torch.Tensor) -> None:
+        self._device, self._wanted = ids.device, bool(config.return_dict_in_generate)
         encodes = encoder_outputs is not None
         self._type = _OUTPUTS[config.num_beams > 1, encodes]
         self._fields: dict[str, Any] = {}

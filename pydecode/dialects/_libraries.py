@@ -1,17 +1,49 @@
-"""An OpenAI request, and vLLM's parameters, which extend it."""
+"""The dialects of transformers' generation config, OpenAI's requests, and vLLM's extension."""
 
 from collections.abc import Mapping
 
-from pydecode._inputs.scalars import show
+from pydecode._inputs.scalars import boolean, show
 from pydecode.dialects._dialect import (
     USE_A_MASK,
     Dialect,
     Lacking,
     Settings,
     Specs,
+    is_greedy,
     off_below,
     with_order,
 )
+
+
+def _finish_transformers(given: Settings, specs: Specs) -> Settings:
+    settings: Settings = {"top_k": 50, "top_k_ties": "keep", **given}
+    if not boolean("do_sample", settings.pop("do_sample", False)):
+        settings["temperature"] = 0
+        if not is_greedy(settings):
+            settings |= {"dynatemp_range": None, "xtc_probability": None}
+    # Models' files say -1 for "has none".
+    for name in ("pad_token_id", "eos_token_id"):
+        if isinstance(settings.get(name), int) and settings[name] < 0:
+            del settings[name]
+    return settings
+
+
+TRANSFORMERS = Dialect(
+    renamed={"sequence_bias": "logit_bias"},
+    lacking={
+        "encoder_repetition_penalty": Lacking(1),
+        "encoder_no_repeat_ngram_size": Lacking(0),
+        "exponential_decay_length_penalty": Lacking(),
+        "guidance_scale": Lacking(1),
+        "penalty_alpha": Lacking(0),
+        "dola_layers": Lacking(),
+        "watermarking_config": Lacking(),
+        "remove_invalid_values": Lacking(False),
+    },
+    special=("do_sample",),
+    finish=_finish_transformers,
+)
+
 
 RESPONSE_FORMAT = Lacking({"type": "text"}, USE_A_MASK)
 _ORDER = ("temperature", "min_p", "top_k", "top_p")
@@ -21,7 +53,7 @@ _LACKING = {
 }
 
 
-def _finish(settings: Settings, specs: Specs) -> Settings:
+def _in_openai_order(settings: Settings, specs: Specs) -> Settings:
     return with_order(settings, _ORDER, specs)
 
 
@@ -31,7 +63,7 @@ def check_text_format(text: object) -> None:
         raise ValueError(f"a config cannot hold text.format={show(text['format'])}. {USE_A_MASK}")
 
 
-OPENAI = Dialect(lacking=_LACKING, finish=_finish)
+OPENAI = Dialect(lacking=_LACKING, finish=_in_openai_order)
 
 VLLM = Dialect(
     renamed={
@@ -63,5 +95,5 @@ VLLM = Dialect(
         "guided_decoding_backend",
     ),
     no_seed=(-1,),
-    finish=_finish,
+    finish=_in_openai_order,
 )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pydecode._explain import render, tables
+from pydecode._explain import render
 from pydecode._explain.trace import Trace
 from pydecode._explain.vocabulary import Vocabulary
 from pydecode._explain.wording import describe
@@ -26,7 +26,7 @@ class Candidate(NamedTuple):
 class _Shown:
     """Text and HTML, from the same tables."""
 
-    def _blocks(self) -> list[tables.Table | str]:
+    def _blocks(self) -> list[render.Table | str]:
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -113,8 +113,8 @@ class Explanation(_Shown):
     def _listed(self, ids: Iterable[int]) -> list[Candidate]:
         return sorted(map(self.token, ids), key=lambda token: token.rank)
 
-    def _blocks(self) -> list[tables.Table | str]:
-        return [tables.stages(self), tables.tokens(self), *tables.notes([self])]
+    def _blocks(self) -> list[render.Table | str]:
+        return [render.stages(self), render.tokens(self), *render.notes([self])]
 
 
 class Comparison(_Shown):
@@ -153,9 +153,9 @@ class Comparison(_Shown):
 
         return draw(self._explanations, self._tokens, axes)
 
-    def _blocks(self) -> list[tables.Table | str]:
+    def _blocks(self) -> list[render.Table | str]:
         each = self._explanations
-        return [*tables.side_by_side(each, self._tokens), *tables.notes(each)]
+        return [*render.side_by_side(each, self._tokens), *render.notes(each)]
 
 
 def _best_first(values: Array) -> Array:

@@ -39,28 +39,34 @@ def read(path: FilePath) -> dict[str, Any]:
     with blame(path):
         if len(data) > MAX_BYTES:
             raise ValueError("a settings file can be at most 16 MiB.")
-        try:
-            value = json.loads(data, object_pairs_hook=_without_repeats)
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"line {error.lineno}, column {error.colno}: not valid JSON: {_cause(error)}."
-            ) from None
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise ValueError(f"line {line}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-        except RecursionError:
-            raise ValueError("the JSON is nested too deeply.") from None
+        value = parse(data)
         if not isinstance(value, dict):
             raise ValueError(f"settings must be a JSON object, in braces, got {show(value)}.")
     return value
 
 
-def _cause(error: json.JSONDecodeError) -> str:
+def parse(data: bytes | str) -> Any:
+    """Return the JSON in a file's bytes, or in the text of one of its lines."""
+    whole = isinstance(data, bytes)
+    try:
+        return json.loads(data, strict=whole, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, " * whole + f"column {error.colno}"
+        cause = _cause(error, "file" if whole else "line")
+        raise ValueError(f"{place}: not valid JSON: {cause}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply.") from None
+
+
+def _cause(error: json.JSONDecodeError, unit: str) -> str:
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
     if not error.doc.strip():
-        return "the file is empty"
+        return f"the {unit} is empty"
     if not after:
-        return "the file ends too soon"
+        return f"the {unit} ends too soon"
     if before.endswith(",") and after[0] in "}]":
         return "a comma comes before the closing bracket"
     if after.startswith(("//", "/*", "#")):
@@ -71,6 +77,8 @@ def _cause(error: json.JSONDecodeError) -> str:
         return 'JSON needs plain double quotes (")'
     if after.startswith(("True", "False", "None")):
         return "JSON writes true, false and null"
+    if error.msg == "Extra data" and unit == "line":
+        return "something follows the object, and each line holds just one, with no comma"
     return error.msg.removesuffix(" at")
 
 

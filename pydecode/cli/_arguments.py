@@ -38,10 +38,8 @@ def call(arguments: argparse.Namespace, path: str | None, preset: str | None) ->
     """Return the keywords of `complete`: the flags, laid over a file of settings or a preset."""
     if arguments.dialect is not None and not arguments.config:
         raise UsageError("--dialect says how to read --config, so it needs that too.")
-    if arguments.chat is False and (arguments.system, arguments.chat_template_kwargs) != (
-        None,
-        None,
-    ):
+    for_chat = arguments.system is not None or arguments.chat_template_kwargs is not None
+    if arguments.chat is False and for_chat:
         raise UsageError("--system and --chat-template-kwargs have no effect with --no-chat.")
     given = settings(arguments)
     keywords: dict[str, Any] = {} if preset is None else {"config": SamplingConfig.preset(preset)}
@@ -93,18 +91,17 @@ def request(arguments: argparse.Namespace, **fixed: Any) -> tuple["TextModel", R
     prompt = _read_prompt(arguments.prompt)
     text = load(arguments)
 
-    from pydecode.hf._text.prompts import encode_prompt, uses_chat
+    from pydecode.hf._text.prompts import Encoder
 
     system, options = arguments.system, arguments.chat_template_kwargs
     try:
-        chat = uses_chat(text.tokenizer, arguments.chat, system, options)
+        encoder = Encoder.as_trained(text.tokenizer, arguments.chat, options, system)
     except ValueError:
         raise UsageError(
             f"{arguments.model} has no chat template. "
             "Leave out --chat, --system and --chat-template-kwargs."
         ) from None
-    encoded = encode_prompt(text.tokenizer, prompt, chat, options, system)
-    return text, text.requests([encoded], **keywords)[0]
+    return text, text.requests([encoder.encode(prompt)], **keywords)[0]
 
 
 def _read_prompt(text: str) -> str:

@@ -34,11 +34,8 @@ class Ledger:
     def __init__(self) -> None:
         self._database = sqlite3.connect("")  # a file that is gone when the process is
         self._database.executescript(_SCHEMA)
+        self.close = self._database.close  # which deletes it
         self._count = 0
-
-    def close(self) -> None:
-        """Delete the database."""
-        self._database.close()
 
     def load(self, source: Any, file_format: str | None, field: str | None) -> None:
         """Read all prompts of a file or an iterable, and report the bad ones together."""

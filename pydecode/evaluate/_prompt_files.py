@@ -1,6 +1,5 @@
 """The rows of a JSONL, CSV or text file, however it was saved."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -19,12 +18,6 @@ _SUFFIXES = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".txt", ".text"), "text"),
-}
-_MARKS = {  # UTF-32's first: its little-endian mark starts with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
 }
 _PACKED = {b"PK\x03\x04": "a workbook or zip file", b"\x1f\x8b": "gzip data", b"PAR1": "Parquet"}
 _UNREADABLE = re.compile("[\ud800-\udfff]")
@@ -73,13 +66,11 @@ def _encoding(head: bytes) -> str:
     for magic, kind in _PACKED.items():
         if head.startswith(magic):
             raise ValueError(f"this is {kind}, not text. Save it as JSONL, CSV or plain text.")
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
+    if (marked := json.detect_encoding(head)) in ("utf-16", "utf-32"):
+        return marked
+    # With no mark, that call expects a first character in ASCII, which prompts need not have.
     even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+    return "utf-8" if max(even, odd) <= len(head) / 8 else f"utf-16-{'le' if odd > even else 'be'}"
 
 
 def _numbered(text: Iterable[str]) -> Lines:
@@ -109,14 +100,7 @@ def _json_rows(lines: Lines) -> Iterator[Row]:
 
 def _json_value(line: str) -> Any:
     try:
-        return json.loads(line, strict=False, object_pairs_hook=json_files._without_repeats)
-    except json.JSONDecodeError as error:
-        cause = json_files._cause(error).replace("the file", "the line")
-        if error.msg == "Extra data" and cause == error.msg:
-            cause = "something follows the object, and each line holds just one, with no comma"
-        return ValueError(f"column {error.colno}: not valid JSON: {cause}.")
-    except RecursionError:
-        return ValueError("the JSON is nested too deeply.")
+        return json_files.parse(line)
     except ValueError as error:
         return error
 
@@ -181,21 +165,17 @@ def _csv_rows(lines: Lines, fields: Sequence[str]) -> Iterator[Row]:
     if repeated := [name for name in spelt if spelt.count(name) > 1]:
         raise ValueError(f"line {header_line}: two columns are named {repeated[0]!r}. Keep one.")
     reader = csv.reader((line for _, line in lines), strict=True, **dialect)
-    limit = csv.field_size_limit(_LONGEST_CELL)
+    limit, number = csv.field_size_limit(_LONGEST_CELL), header_line + 1
     try:
-        while True:
-            number = header_line + reader.line_num + 1
-            try:
-                cells = next(reader)
-            except StopIteration:
-                return
-            except csv.Error:
-                raise ValueError(
-                    f"line {number}: a quoted cell is not closed, or text follows its closing "
-                    'quote. Inside a cell, write " as "".'
-                ) from None
+        for cells in reader:
             if [cell.strip() for cell in cells] != names and any(map(str.strip, cells)):
                 yield number, _csv_row(names, cells, dialect["delimiter"])
+            number = header_line + reader.line_num + 1
+    except csv.Error:
+        raise ValueError(
+            f"line {number}: a quoted cell is not closed, or text follows its closing quote. "
+            'Inside a cell, write " as "".'
+        ) from None
     finally:
         csv.field_size_limit(limit)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from transformers.utils.hub import cached_file
 
 from pydecode._version import __version__
 from pydecode.hf import _internals
@@ -19,21 +19,15 @@ _VALUES_PER_TENSOR = 256
 
 def describe_model(model: Any, name: str | None, revision: str | None) -> dict[str, Any]:
     """Return the model's name, its commit on the Hub if it has one, and its dtype."""
+    # Newer releases of transformers do not keep the commit, but the cache's folder is named by it.
+    if (commit := _internals.commit(model)) is None and name and not Path(name).is_dir():
+        commit = Path(str(cached_file(name, "config.json", revision=revision))).parent.name
     return {
         "name": name or model.name_or_path or type(model).__name__,
-        "revision": _commit(model, name, revision),
+        "revision": commit,
         "dtype": str(model.dtype).removeprefix("torch."),
         "fingerprint": _fingerprint(model),
     }
-
-
-def _commit(model: Any, name: str | None, revision: str | None) -> str | None:
-    # Newer releases of transformers do not keep the commit, but the cache's folder is named by it.
-    commit = _internals.commit(model)
-    if commit is not None or name is None or Path(name).is_dir():
-        return commit
-    library: Any = transformers
-    return Path(library.utils.cached_file(name, "config.json", revision=revision)).parent.name
 
 
 def _fingerprint(model: Any) -> str:

@@ -12,8 +12,7 @@ from unittest import mock
 
 from pydecode._imports import needs_extra
 from pydecode.evaluate._ledger import Task
-from pydecode.evaluate._output import differences
-from pydecode.evaluate._records import Record
+from pydecode.evaluate._records import Record, differences
 from pydecode.evaluate._spec import RunSpec
 
 with needs_extra("ray", "running on a cluster", "ray"):

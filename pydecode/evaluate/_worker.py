@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from pydecode import _core
 from pydecode._engine.request import Request
 from pydecode._engine.runner import check_prompt
 from pydecode._engine.scheduler import schedule
@@ -22,7 +23,7 @@ from pydecode.evaluate._records import Record
 from pydecode.evaluate._spec import RunSpec
 from pydecode.hf._model import loading
 from pydecode.hf._text.calls import TextModel
-from pydecode.hf._text.prompts import EncodedPrompt, encode_prompt, uses_chat
+from pydecode.hf._text.prompts import EncodedPrompt, Encoder
 from pydecode.results import Generation
 
 _TOO_FEW = "beam search found no more sequences that meet the settings."
@@ -32,13 +33,15 @@ class Worker:
     """Loads the model, and refuses a config that no prompt could run with."""
 
     def __init__(self, spec: RunSpec, seed: int) -> None:
-        self._spec = spec
+        self._spec, self._seed = spec, seed
         model, tokenizer = spec.model, spec.tokenizer
         if isinstance(model, str):
             model, own = loading.load(model, **spec.loading)
             tokenizer = own if tokenizer is None else tokenizer
         self._text = TextModel(model, tokenizer, seed=seed, most_samples=MAX_SAMPLES)
-        self._chat = uses_chat(tokenizer, spec.chat, spec.system, spec.chat_template_kwargs or None)
+        template = spec.chat_template_kwargs or None
+        self._encoder = Encoder.as_trained(tokenizer, spec.chat, template, spec.system)
+        self._encoder.system = spec.system or None  # as runs of format 1 have it
         self._configs = {}
         for name, options in spec.configs.items():
             with blame(f"config {name!r}") if len(spec.configs) > 1 else contextlib.nullcontext():
@@ -46,7 +49,7 @@ class Worker:
 
     def _tried(self, options: Mapping[str, Any]) -> Record:
         """Take one step with a config, and return it as it is stored."""
-        [trial] = self._requests([encode_prompt(self._text.tokenizer, "a")], options)
+        [trial] = self._requests([Encoder(self._text.tokenizer, False, None).encode("a")], options)
         with contextlib.suppress(LogitsError):  # that depends on the prompt
             next(schedule(self._text.runner, [dataclasses.replace(trial, samples=[0])]))
         stored, own_limit = self._stored(trial, options), self._text.defaults.max_new_tokens
@@ -79,16 +82,22 @@ class Worker:
         """Return the settings of the run's record, and its environment."""
         spec, model, tokenizer = self._spec, self._text.model, self._text.tokenizer
         name = spec.model if isinstance(spec.model, str) else None
+        configs = {
+            key: {k: v for k, v in stored.items() if (k, v) != ("seed", self._seed)}
+            for key, stored in self._configs.items()
+        }
         run = {
+            "seed": self._seed,
+            "stream_version": _core.STREAM_VERSION,
             "model": _provenance.describe_model(model, name, spec.loading.get("revision")),
             "vocabulary": _provenance.describe_vocabulary(tokenizer),
-            "chat": self._chat,
+            "chat": self._encoder.chat,
             "system": spec.system,
             "chat_template": getattr(tokenizer, "chat_template", None),
             "chat_template_kwargs": spec.chat_template_kwargs,
             "logprobs": spec.logprobs,
             "top_logprobs": spec.top_logprobs,
-            "configs": self._configs,
+            "configs": configs,
         }
         return run, _provenance.describe_environment(model)
 
@@ -147,11 +156,8 @@ class Worker:
 
     def _encoded(self, item: Item) -> EncodedPrompt | str:
         """Return a prompt's ids, or why the model cannot read it."""
-        spec, tokenizer = self._spec, self._text.tokenizer
         try:
-            encoded = encode_prompt(
-                tokenizer, item.content, self._chat, spec.chat_template_kwargs, spec.system or None
-            )
+            encoded = self._encoder.encode(item.content)
             check_prompt(self._text.runner, encoded.ids)
         except Exception as error:  # a chat template can raise anything
             return str(error) or type(error).__name__

@@ -1,7 +1,6 @@
 """Running many prompts into a file that can be resumed."""
 
 import contextlib
-import copy
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,9 +11,8 @@ from pydecode._inputs.scalars import integer
 from pydecode._rows.streams import short_seed
 from pydecode.config import SamplingConfig
 from pydecode.evaluate._ledger import Ledger
-from pydecode.evaluate._output import Output
+from pydecode.evaluate._records import Output
 from pydecode.evaluate._spec import LOADING, RunSpec, named_configs
-from pydecode.runtime import info
 
 # Prompts are sorted by length this many batches at a time.
 _WINDOW_BATCHES = 32
@@ -130,18 +128,9 @@ def run(
     ' 5, 6,'
     """
     loading = {name: value for name in LOADING if (value := options.pop(name, None)) is not None}
-    spec = RunSpec(
-        model=model,
-        tokenizer=tokenizer,
-        loading=loading,
-        configs=named_configs(config, options),
-        chat=chat,
-        system=system,
-        chat_template_kwargs=dict(chat_template_kwargs or {}),
-        logprobs=logprobs,
-        top_logprobs=top_logprobs,
-        batch_size=batch_size,
-    )
+    template, configs = dict(chat_template_kwargs or {}), named_configs(config, options)
+    report = logprobs, top_logprobs
+    spec = RunSpec(model, tokenizer, loading, configs, chat, system, template, *report, batch_size)
     if workers is not None:
         workers = integer("workers", workers, 1, 2**16)
         if ray_address is None:
@@ -151,8 +140,7 @@ def run(
         ledger.load(prompts, prompt_format, prompt_field)
         file = stack.enter_context(contextlib.closing(Output(Path(output), ledger)))
         file.read()
-        seed = _seed(spec, file)
-        before = file.records
+        seed, before = _seed(spec, file), file.records
 
         from pydecode.hf._model.loading import silence_progress_bars
 
@@ -166,7 +154,7 @@ def run(
             from pydecode.evaluate._ray import cluster
 
             worker = stack.enter_context(cluster(spec, seed, ray_address, workers))
-        _write_records(worker, ledger, file, seed, spec.batch_size, progress)
+        _write(worker, ledger, file, spec.batch_size * _WINDOW_BATCHES, progress)
     written = file.records - before
     return RunSummary(Path(output), seed, file.records, written, file.failed, file.first_error)
 
@@ -179,21 +167,14 @@ def _seed(spec: RunSpec, file: Output) -> int:
     return short_seed() if file.earlier is None else int(file.earlier["seed"])
 
 
-def _write_records(
-    worker: Any, ledger: Ledger, file: Output, seed: int, batch_size: int, progress: bool | None
-) -> None:
+def _write(worker: Any, ledger: Ledger, file: Output, window: int, progress: bool | None) -> None:
     from tqdm.auto import tqdm  # type: ignore[import-untyped, unused-ignore]
 
     settings, environment = worker.describe()
-    settings = copy.deepcopy(settings)
-    for stored in settings["configs"].values():
-        if stored.get("seed") == seed:
-            del stored["seed"]
-    file.begin({"seed": seed, "stream_version": info()["stream_version"], **settings}, environment)
+    file.begin(settings, environment)
     samples = {name: stored["num_return_sequences"] for name, stored in settings["configs"].items()}
-    windows = ledger.pending(samples, batch_size * _WINDOW_BATCHES)
     hidden = None if progress is None else not progress
     total = ledger.total(samples)
     with tqdm(total=total, initial=file.records, unit="record", disable=hidden) as bar:
-        for records in worker.run(windows):
+        for records in worker.run(ledger.pending(samples, window)):
             bar.update(file.write(records))

@@ -88,14 +88,16 @@ def score(
     """
     from pydecode.hf._model.architecture import Architecture
     from pydecode.hf._model.scorer import Scorer
-    from pydecode.hf._text.joining import encode_pairs
-    from pydecode.hf._text.prompts import as_batch
+    from pydecode.hf._text.joining import apart, joined
+    from pydecode.hf._text.prompts import Encoder, as_batch
 
     batch_size = integer("batch_size", batch_size, 1, 2**31)
-    chat, architecture = boolean("chat", chat), Architecture(model)
-    check_tokenizer(tokenizer)
-    texts = _matched(as_batch(prompts), continuations)
-    pairs = list(encode_pairs(architecture, tokenizer, texts, chat, chat_template_kwargs or {}))
+    architecture, texts = Architecture(model), _matched(as_batch(prompts), continuations)
+    encoder = Encoder(check_tokenizer(tokenizer), boolean("chat", chat), chat_template_kwargs)
+    if architecture.is_encoder_decoder:
+        pairs = list(apart(encoder, texts, architecture.decoder_start()))
+    else:
+        pairs = list(joined(encoder, texts))
     for index, pair in enumerate(pairs):
         _check_readable(architecture, index, pair)
     found = {

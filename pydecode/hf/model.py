@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pydecode.hf._model import batches
+from pydecode.hf._model import runners
 from pydecode.hf._model.architecture import Architecture
 
 
@@ -78,7 +78,7 @@ class Model:
         if not rows:
             return torch.empty((0, self.vocab_size or 0))
         with torch.no_grad():
-            self._batch, logits = batches.start(self._architecture, rows)
+            self._batch, logits = runners.start(self._architecture, rows)
         self._lengths = [len(row) for row in self.decoder_prompts(rows) or rows]
         return logits
 

@@ -8,7 +8,7 @@ from pydecode._engine import scheduler
 from pydecode._engine.resolve import cannot_stream
 from pydecode.config import SamplingConfig
 from pydecode.hf._text.calls import TextModel
-from pydecode.hf._text.prompts import Content, as_batch, encode_prompt
+from pydecode.hf._text.prompts import Content, Encoder, as_batch
 from pydecode.results import Generation
 
 
@@ -75,11 +75,9 @@ def complete(
     (' 5, 6,', 'stop')
     """
     batch, text = as_batch(prompts), TextModel(model, tokenizer)
-    encoded = [encode_prompt(tokenizer, prompt, chat, chat_template_kwargs) for prompt in batch]
-    options.update(
-        max_new_tokens=max_new_tokens, stop=stop, skip_special_tokens=skip_special_tokens
-    )
-    return scheduler.results(text.runner, text.requests(encoded, config, **options))
+    encoded = list(map(Encoder(tokenizer, chat, chat_template_kwargs).encode, batch))
+    options |= {"max_new_tokens": max_new_tokens, "skip_special_tokens": skip_special_tokens}
+    return scheduler.results(text.runner, text.requests(encoded, config, stop=stop, **options))
 
 
 def stream_text(
@@ -119,7 +117,7 @@ def stream_text(
             f"num_return_sequences must be 1 in a stream, got {samples}. Use complete."
         )
     text = TextModel(model, tokenizer)
-    encoded = encode_prompt(tokenizer, prompts[0], chat, chat_template_kwargs)
+    encoded = Encoder(tokenizer, chat, chat_template_kwargs).encode(prompts[0])
     if options.get("num_beams") is None and (beams := text.defaults.num_beams(config, None)) > 1:
         options["num_beams"] = 1
         warnings.warn(
@@ -127,10 +125,8 @@ def stream_text(
             "complete for beam search, or pass num_beams=1.",
             stacklevel=2,
         )
-    options.update(
-        max_new_tokens=max_new_tokens, stop=stop, skip_special_tokens=skip_special_tokens
-    )
-    [request] = text.requests([encoded], config, **options)
+    options |= {"max_new_tokens": max_new_tokens, "skip_special_tokens": skip_special_tokens}
+    [request] = text.requests([encoded], config, stop=stop, **options)
     if request.beams:
         raise cannot_stream("stream")
     return text.pieces(request)

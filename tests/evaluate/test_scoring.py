@@ -13,7 +13,7 @@ import transformers
 from tokenizers.processors import TemplateProcessing
 
 from pydecode.evaluate import score
-from pydecode.hf._model import output_layer, scorer
+from pydecode.hf._model import scorer
 from tests.hf import vocabularies
 from tests.hf.tiny import tiny_model
 
@@ -50,13 +50,13 @@ def model_of(kind):
 @pytest.fixture
 def tiled(monkeypatch):
     """List the number of tokens in each call of head_logprobs."""
-    calls, real = [], output_layer.head_logprobs
+    calls, real = [], scorer.head_logprobs
 
     def record(hidden, *args, **options):
         calls.append(len(hidden))
         return real(hidden, *args, **options)
 
-    monkeypatch.setattr(output_layer, "head_logprobs", record)
+    monkeypatch.setattr(scorer, "head_logprobs", record)
     return calls
 
 
@@ -130,8 +130,7 @@ def test_adapters_count(method):
 def test_small_batches_and_a_low_memory_limit_change_no_score(kind, monkeypatch):
     model = model_of(kind)
     assert_own_scores(model, PROMPTS, LONG, score(model, TOKENIZER, PROMPTS, LONG, batch_size=4))
-    for module in (output_layer, scorer):
-        monkeypatch.setattr(module, "LOGITS_AT_ONCE", 3 * VOCAB)
+    monkeypatch.setattr(scorer, "LOGITS_AT_ONCE", 3 * VOCAB)
     assert_own_scores(model, PROMPTS, SHORT, score(model, TOKENIZER, PROMPTS, SHORT))
 
 
@@ -147,7 +146,7 @@ def test_is_greedy_is_exact_on_the_tiled_route(tiled):
     ranks = torch.zeros(200, 10, dtype=torch.long)
     ranks[50:, 3] = torch.tensor([1, 1, 49]).repeat(50)
     tokens = ranked.gather(-1, ranks[..., None])
-    layer = output_layer.OutputLayer(None, head)
+    layer = scorer.OutputLayer(None, head)
     logprobs, greedy = layer.score(hidden.flatten(0, 1), tokens.flatten(), [10] * 200)
     assert tiled == [2000]
     assert (logprobs.view(200, 10)[50:].argmin(1) != 3).any()

@@ -21,50 +21,6 @@ from pydecode.hf._dropin.equals import Part, Place, translate
 from pydecode.hf._dropin.extras import PerPrompt
 from pydecode.hf._dropin.job import Job, PaddedPrompts
 
-
-class CoreStep:
-    """A call's `requests`, with these configs, and with or without the padding in their history."""
-
-    def __init__(
-        self,
-        requests: Sequence[Request],
-        configs: Sequence[SamplingConfig],
-        prompts: PaddedPrompts,
-        padded: bool,
-    ) -> None:
-        self._prompts = prompts
-        histories = token_rows("prompt", prompts.histories(padded))
-        self.requests = [
-            dataclasses.replace(request, config=config, prompt=Prompt(history))
-            for request, config, history in zip(requests, configs, histories, strict=True)
-        ]
-
-    def apply(self, input_ids: torch.Tensor, scores: torch.Tensor, slots: Array) -> torch.Tensor:
-        """Return what the settings make of the scores of these rows, whether they ended or not.
-
-        A row with no token left is all -inf, as from a processor of transformers: it may be a
-        beam that dies, or a row that nothing is drawn for.
-        """
-        generated = input_ids[:, self._prompts.width :].numpy(force=True)[slots]
-        places = (divmod(slot, self._prompts.copies) for slot in slots.tolist())
-        samples = [(self.requests[prompt], copy) for prompt, copy in places]
-        try:
-            rows = rows_of(samples, token_rows("generated", generated))
-            return like(scores, core.run(rows.write, scores, None, False))  # type: ignore[no-any-return]
-        except LogitsError as error:
-            if scores[error.rows].isnan().any():
-                raise
-            others = np.delete(np.arange(len(slots)), error.rows)
-        result = torch.full_like(scores, -torch.inf, dtype=torch.float32)
-        if others.size:
-            result[others] = self.apply(input_ids, scores[others], slots[others])
-        return result
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """Act on the full batch."""
-        return self.apply(input_ids, scores, np.arange(len(scores)))
-
-
 # What transformers puts before its bans, and what it puts after its warpers.
 _BEFORE_BIAS = ("UnbatchedClassifierFreeGuidanceLogitsProcessor", "SequenceBiasLogitsProcessor")
 _BEFORE_BANS = (
@@ -80,6 +36,45 @@ _FORCED = {"forced_bos_token_id", "forced_eos_token_id"}
 _SUPPRESSED = {"suppress_tokens", "begin_suppress_tokens"}
 # Own edits that never read the prompt.
 _BLIND_TO_PADDING = {"frequency_penalty", "presence_penalty", "min_new_tokens", *_SUPPRESSED}
+
+
+class CoreStep:
+    """A call's `requests`, with these configs, and with or without the padding in their history."""
+
+    def __init__(
+        self, requests: list[Request], configs: Any, prompts: PaddedPrompts, padded: bool
+    ) -> None:
+        self._prompts = prompts
+        histories = token_rows("prompt", prompts.histories(padded))
+        self.requests = [
+            dataclasses.replace(request, config=config, prompt=Prompt(history))
+            for request, config, history in zip(requests, configs, histories, strict=True)
+        ]
+
+    def apply(self, input_ids: torch.Tensor, scores: torch.Tensor, slots: Array) -> Any:
+        """Return what the settings make of the scores of these rows, whether they ended or not.
+
+        A row with no token left is all -inf, as from a processor of transformers: it may be a
+        beam that dies, or a row that nothing is drawn for.
+        """
+        generated = input_ids[:, self._prompts.width :].numpy(force=True)[slots]
+        places = (divmod(slot, self._prompts.copies) for slot in slots.tolist())
+        samples = [(self.requests[prompt], copy) for prompt, copy in places]
+        try:
+            rows = rows_of(samples, token_rows("generated", generated))
+            return like(scores, core.run(rows.write, scores, None, False))
+        except LogitsError as error:
+            if scores[error.rows].isnan().any():
+                raise
+            others = np.delete(np.arange(len(slots)), error.rows)
+        result = torch.full_like(scores, -torch.inf, dtype=torch.float32)
+        if others.size:
+            result[others] = self.apply(input_ids, scores[others], slots[others])
+        return result
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:
+        """Act on the full batch."""
+        return self.apply(input_ids, scores, np.arange(len(scores)))
 
 
 @dataclasses.dataclass

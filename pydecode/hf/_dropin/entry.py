@@ -1,16 +1,22 @@
-"""The public functions: generate, patch and unpatch."""
+"""`generate`, `patch` and `unpatch`, which reach the base method through what stands before it.
+
+Whisper overrides it and calls it inside; PEFT and BLIP-2 call that of a model that they hold.
+Their code runs as it is, on a view in which the base method is pydecode's.
+"""
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 
+from pydecode.hf._dropin import routing
 from pydecode.hf._dropin.extras import Extras
-from pydecode.hf._dropin.views import Views
 
-_STREAMER_POSITION = 7
+_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 
 
 def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,11 +50,9 @@ def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     torch.Size([1, 5])
     """
     _check_model(model)
-    streamer = args[_STREAMER_POSITION] if len(args) > _STREAMER_POSITION else None
-    streamer = kwargs.get("streamer", streamer)
+    streamer = (dict(zip(_POSITIONAL, args, strict=False)) | kwargs).get("streamer")
     try:
-        views = Views(model, is_patch=_is_patch)
-        return views.generate(Extras(kwargs, views.named_arguments), args, kwargs)
+        return _Views().generate(model, args, kwargs)
     except BaseException:
         # Its reader, often in another thread, would wait for ever.
         if streamer is not None:
@@ -125,3 +129,67 @@ def _check_model(model: Any) -> None:
             f"model must be a transformers model that has generate(), got "
             f"{type(model).__name__}. {hint}"
         )
+
+
+class _Unpatched:
+    """Hides a patch, which would start the call again."""
+
+    @property
+    def generate(self) -> Any:
+        return super().generate  # type: ignore[misc]
+
+
+class _Base(GenerationMixin):
+    """Comes just before GenerationMixin, and so after the model's own overrides."""
+
+    _pydecode: Callable[..., Any]
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > len(_POSITIONAL) or kwargs.keys() & _POSITIONAL[: len(args)]:
+            inspect.signature(GenerationMixin.generate).bind(self, *args, **kwargs)  # raises
+        return self._pydecode(dict(zip(_POSITIONAL, args, strict=False)) | kwargs)
+
+
+class _Views:
+    """One call's view of a model."""
+
+    _replaced = _reached = False
+
+    def generate(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._named: set[str] = set()  # the arguments that the overrides of generate() name
+        view = self._view_of(model)
+        self._extras = Extras(kwargs, self._named)
+        if self._replaced:
+            routing.hand_back("a generate() that something else has replaced", self._extras)
+        result = view.generate(*args, **kwargs)
+        if not self._reached and not self._replaced:
+            routing.hand_back(f"the own decoding loop of {type(model).__name__}", self._extras)
+        return result
+
+    def _run(self, model: Any, kwargs: dict[str, Any]) -> Any:
+        self._reached = True
+        return routing.run(model, self._extras, kwargs)
+
+    def _view_of(self, module: Any) -> Any:
+        """Return a module's view, or the module if nothing in it generates."""
+        own = vars(module).get("generate")
+        if own is not None and not _is_patch(own):
+            self._replaced = True
+            return module
+        kind = type(module)
+        method = getattr(kind, "generate", None)
+        holder, children = module, {}
+        if method is not GenerationMixin.generate:
+            if method is not None:
+                self._named.update(inspect.signature(method).parameters)
+            for name, child in module._modules.items():
+                # Wrappers hand the lookup on to the model that they hold.
+                if hasattr(child, "generate") and (view := self._view_of(child)) is not child:
+                    children[name] = view
+        if children or (own is not None and not isinstance(module, GenerationMixin)):
+            attributes = {k: v for k, v in vars(module).items() if k != "generate"}
+            holder = object.__new__(kind)
+            vars(holder).update(attributes, _modules=module._modules | children)
+        if not isinstance(module, GenerationMixin):
+            return holder
+        return routing.twin(holder, (_Unpatched, kind, _Base), functools.partial(self._run, module))

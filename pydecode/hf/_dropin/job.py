@@ -15,7 +15,7 @@ from pydecode._inputs.arrays import Array
 from pydecode.hf._dropin.extras import Extras
 from pydecode.hf._dropin.output import StepLog
 from pydecode.hf._internals import Feed
-from pydecode.hf._model.prepared import PreparedBatch
+from pydecode.hf._model.runners import PreparedBatch
 
 
 class PaddedPrompts:

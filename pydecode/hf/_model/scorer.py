@@ -1,45 +1,138 @@
 """The runner for tokens that are given: it reads each row whole, and keeps no cache."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
+from torch import Tensor
 
+from pydecode import _core
 from pydecode._engine.request import Prompt
+from pydecode.head import head_logprobs
 from pydecode.hf._model.architecture import Architecture
-from pydecode.hf._model.output_layer import LOGITS_AT_ONCE, OutputLayer, Scored, from_logits
 from pydecode.hf._model.support import can_pad
+from pydecode.logprobs import token_logprobs
+
+# How many logits may exist at a time: 128 MiB in float32.
+LOGITS_AT_ONCE = 2**25
+# On the tiled route each continuation costs about one more row, to learn if it is greedy.
+_TOKENS_WORTH_TILING = 8
+# A token this likely is the best one, with room to spare for rounding.
+_SURELY_BEST = math.log(0.51)
 
 # What the decoder and the encoder read.
 Row = tuple[tuple[int, ...], tuple[int, ...]]
+# Each token's logprob, and for each text whether all its tokens are the best ones.
+Scored = tuple[Tensor, list[bool]]
+
+
+def from_logits(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the logprob of each row's token, and whether it is the row's best."""
+    tokens = tokens.to(logits.device)
+    if logits.is_cpu:
+        logprobs = token_logprobs(logits, tokens)
+    else:  # copying the logits to the host would take longer than the model did
+        logprobs = -torch.nn.functional.cross_entropy(logits.float(), tokens, reduction="none")
+    return logprobs.cpu(), (logits.argmax(dim=-1) == tokens).cpu()
+
+
+class OutputLayer(NamedTuple):
+    """A causal model whose logits are one linear layer's result, and nothing more."""
+
+    body: Any
+    head: torch.nn.Linear
+
+    @classmethod
+    def probe(cls, architecture: Architecture) -> Self | None:
+        """Split a model, if the parts give the logits of its own forward, bit for bit.
+
+        A tolerance would miss a soft cap, which changes small logits very little.
+        """
+        model = architecture.inner
+        head = model.get_output_embeddings()
+        body = getattr(model, "base_model", model)
+        if architecture.is_encoder_decoder or type(head) is not torch.nn.Linear or body is model:
+            return None
+        ids = architecture.tensor([[head.out_features * part // 7 for part in (1, 4, 2, 3)]])
+        ids = ids[:, : architecture.context_length] % (architecture.vocab_size or head.out_features)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        own = architecture.run(0, **inputs, use_cache=False).logits
+        layer = cls(body, head)
+        try:
+            logits = layer._logits(layer.hidden_states(inputs))
+        except (AttributeError, RuntimeError, TypeError):  # the body's output doesn't fit the head
+            return None
+        return layer if torch.equal(logits.to(own), own) else None
+
+    def hidden_states(self, inputs: dict[str, Tensor]) -> Any:
+        """Run all of the model but its last layer."""
+        return self.body(**inputs, use_cache=False, return_dict=True).last_hidden_state
+
+    def score(self, hidden: Tensor, tokens: Tensor, lengths: list[int]) -> Scored:
+        """Score one token for each row of `hidden`. The texts have these `lengths`."""
+        weight = self.head.weight
+        # A half-precision model rounds its logits, and the float32 tiles would not.
+        exact = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        enough = len(tokens) >= max(_core.HEAD_ROWS, _TOKENS_WORTH_TILING * len(lengths))
+        if not (weight.is_cpu and exact and enough):
+            return _by_text(*self._through_logits(hidden, tokens), lengths)
+        logprobs = head_logprobs(hidden, weight, tokens, bias=self.head.bias)
+        best = logprobs > _SURELY_BEST
+
+        def settle(spans: list[Tensor]) -> None:
+            """Settle what logprobs alone cannot, from the logits of as few rows as will do."""
+            if rows := [row for span in spans for row in span[~best[span]].tolist()]:
+                best[rows] = self._through_logits(hidden[rows], tokens[rows])[1]
+
+        # The best token is at least as likely as the mean, so one below that rules a text out.
+        possible = logprobs > math.log(0.99 / self.head.out_features)
+        spans = [s for s in torch.split(torch.arange(len(tokens)), lengths) if possible[s].all()]
+        # Nearly every other text fails at its least likely token. The rest get a full check.
+        settle(worst := [span[logprobs[span].argmin()][None] for span in spans])
+        settle([span for span, row in zip(spans, worst, strict=True) if best[row]])
+        return _by_text(logprobs, best, lengths)
+
+    def _through_logits(self, hidden: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        rows = max(LOGITS_AT_ONCE // self.head.out_features, 1)
+        return _joined(map(self._logits, torch.split(hidden, rows)), torch.split(tokens, rows))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        # Not the layer's own call: a hook on it must fail the probe, as the tiles cannot run one.
+        weight = self.head.weight
+        return torch.nn.functional.linear(hidden.to(weight.device), weight, self.head.bias)
+
+
+def _joined(logits: Iterable[Tensor], tokens: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    logprobs, best = zip(*map(from_logits, logits, tokens), strict=True)
+    return torch.cat(logprobs), torch.cat(best)
+
+
+def _by_text(logprobs: Tensor, best: Tensor, lengths: list[int]) -> Scored:
+    return logprobs, [bool(part.all()) for part in torch.split(best, lengths)]
 
 
 class Scorer:
     """Scores by the cheapest route that gives the model's own logprobs."""
 
+    @torch.no_grad()
     def __init__(self, architecture: Architecture) -> None:
-        self._architecture = architecture
-        with torch.no_grad():
-            self._layer = OutputLayer.probe(architecture)
+        self._architecture, self._layer = architecture, OutputLayer.probe(architecture)
 
+    @torch.no_grad()
     def score(self, prompts: Sequence[Prompt]) -> list[tuple[list[float], bool]]:
         """Return the logprobs of each prompt's given tokens, and whether they are the best ones.
 
-        The longest prompts come first.
+        The longest prompts come first, and those that the model reads alike stand together.
         """
-        readers: dict[Row, list[Prompt]] = {}
-        for prompt in prompts:
-            readers.setdefault(prompt.read, []).append(prompt)
-        scores = {}
-        for rows in self._at_once(list(readers)):
-            members = [(place, prompt) for place, row in enumerate(rows) for prompt in readers[row]]
-            wanted = [(place, prompt.given or []) for place, prompt in members]
-            with torch.no_grad():
-                logprobs, greedy = self._run(rows, wanted)
-            parts = torch.split(logprobs, [len(tokens) for _, tokens in wanted])
-            for (_, prompt), part, is_greedy in zip(members, parts, greedy, strict=True):
-                scores[prompt] = part.tolist(), is_greedy
-        return [scores[prompt] for prompt in prompts]
+        scores: list[tuple[list[float], bool]] = []
+        for rows in self._at_once(list(dict.fromkeys(prompt.read for prompt in prompts))):
+            places = {row: place for place, row in enumerate(rows)}
+            wanted = [(places[one.read], one.given or []) for one in prompts if one.read in places]
+            lengths = [len(tokens) for _, tokens in wanted]
+            logprobs, greedy = self._run(rows, wanted, lengths)
+            scores += zip(map(Tensor.tolist, torch.split(logprobs, lengths)), greedy, strict=True)
+        return scores
 
     def _at_once(self, rows: list[Row]) -> Iterator[list[Row]]:
         """Split a batch where the model cannot be padded, or its logits would be too many."""
@@ -54,31 +147,24 @@ class Scorer:
             part.append(row)
         yield part
 
-    def _run(self, rows: list[Row], wanted: list[tuple[int, list[int]]]) -> Scored:
+    def _run(self, rows: list[Row], wanted: list[Any], lengths: list[int]) -> Scored:
         """Score each of `wanted`: a row's place in the batch, and the tokens that end it."""
         architecture = self._architecture
         decoded, encoded = zip(*rows, strict=True)
         ids, mask = architecture.pad(decoded, left=False)
         # A causal model's pad id can lie outside its vocabulary, and any id will do.
-        inputs: dict[str, Any] = {"input_ids": ids * mask, "attention_mask": mask}
+        inputs = {"input_ids": ids * mask, "attention_mask": mask}
         if architecture.is_encoder_decoder:
             source, mask = architecture.pad(encoded, left=False)
             inputs = {"input_ids": source, "attention_mask": mask, "decoder_input_ids": ids}
         # Columns count from the right, because prompt tuning puts positions of its own in front.
-        ends = [len(row) - ids.shape[1] for row in decoded]
-        places = [place for place, tokens in wanted for _ in tokens]
-        columns = [ends[place] + at for place, tokens in wanted for at in range(-len(tokens), 0)]
+        ends = [(place, len(decoded[place]) - ids.shape[1], tokens) for place, tokens in wanted]
+        spans = [(place, list(range(end - len(tokens), end))) for place, end, tokens in ends]
         targets = torch.tensor([token for _, tokens in wanted for token in tokens])
-        lengths = [len(tokens) for _, tokens in wanted]
-        if self._layer is not None:
-            hidden = self._layer.hidden_states(inputs)[places, columns]
-            return self._layer.score(hidden, targets, lengths)
-
-        logits = architecture.run(-min(columns), **inputs, use_cache=False).logits
-        logprobs, greedy = [], []
-        for (place, _), part in zip(wanted, torch.split(targets, lengths), strict=True):
-            end = logits.shape[1] + ends[place]
-            values, best = from_logits(logits[place, end - len(part) : end], part)
-            logprobs.append(values)
-            greedy.append(bool(best.all()))
-        return torch.cat(logprobs), greedy
+        if self._layer is None:
+            keep = -min(columns[0] for _, columns in spans)
+            logits = architecture.run(keep, **inputs, use_cache=False).logits
+            parts = (logits[span] for span in spans)
+            return _by_text(*_joined(parts, torch.split(targets, lengths)), lengths)
+        hidden = self._layer.hidden_states(inputs)
+        return self._layer.score(torch.cat([hidden[span] for span in spans]), targets, lengths)

@@ -1,64 +1,57 @@
 """A prompt and its continuation to token ids, cut where the continuation begins."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from pydecode._engine.request import Prompt
-from pydecode.hf._model.architecture import Architecture
-from pydecode.hf._text.prompts import as_messages, chat_options, encode_prompt
+from pydecode.hf._text.prompts import Encoder
 
 
-def encode_pairs(
-    architecture: Architecture,
-    tokenizer: Any,
-    pairs: Sequence[tuple[Any, str]],
-    chat: bool,
-    template_options: Mapping[str, Any],
-) -> Iterator[Prompt]:
-    """Tokenise each text or conversation once, and the texts that follow it."""
-
-    def bare(text: str) -> list[int]:
-        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-    def target(text: str, special: bool = False) -> list[int]:
-        return list(
-            tokenizer(text_target=text, add_special_tokens=special, verbose=False).input_ids
-        )
+def joined(encoder: Encoder, pairs: Sequence[tuple[Any, str]]) -> Iterator[Prompt]:
+    """Tokenise each prompt as one text with its continuation, and once alone to find the cut."""
+    tokenizer = encoder.tokenizer
+    lead = _lead(tokenizer.encode("a"), encoder.bare("a"))
 
     def opened(text: str) -> list[int]:
         """Return a text's ids with what the tokenizer puts before it, but not after."""
-        ids = bare(text)
+        ids = encoder.bare(text)
         return ids if ids[: len(lead)] == lead else lead + ids
 
     def read(prompt: Any) -> tuple[list[int], str]:
-        messages = as_messages(prompt, chat)
-        if messages is None and not (encodes or template_options):
+        if not (encoder.is_chat(prompt) or encoder.options):
             return opened(prompt), prompt
-        ids = encode_prompt(tokenizer, prompt, chat, template_options).ids
-        if messages is None or encodes:
-            return ids, ""
-        options = chat_options(tokenizer, messages, template_options)
-        return ids, tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        return encoder.encode(prompt).ids, encoder.apply_template(prompt, tokenize=False)[0]
 
-    # The tokens that open a text, such as BOS or a language.
-    encodes = architecture.is_encoder_decoder
-    wrapped, word = (
-        (target("a", True), target("a")) if encodes else (tokenizer.encode("a"), bare("a"))
-    )
-    lead = wrapped[: wrapped.index(word[0])] if word else []
-    known: dict[str | int, tuple[list[int], str]] = {}
-    for prompt, continuation in pairs:
-        key = prompt if isinstance(prompt, str) else id(prompt)
-        alone, text = known[key] = known.get(key) or read(prompt)
-        if encodes:
-            start = np.array([architecture.decoder_start(), *lead])
-            yield Prompt(np.array(alone, np.int64), start, given=target(continuation))
-            continue
-        whole = (opened if isinstance(prompt, str) and not chat else bare)(text + continuation)
+    for prompt, (alone, text), continuation in _once(read, pairs):
+        whole = (encoder.bare if encoder.is_chat(prompt) else opened)(text + continuation)
         cut = _prompt_length(tokenizer, alone, whole)
         yield Prompt(np.array(whole[:cut] or [_first_token(tokenizer)]), given=whole[cut:])
+
+
+def apart(encoder: Encoder, pairs: Sequence[tuple[Any, str]], start: int) -> Iterator[Prompt]:
+    """Tokenise each prompt for an encoder, and its continuation as the decoder's text."""
+
+    def target(text: str, special: bool = False) -> Any:
+        options = {"text_target": text, "add_special_tokens": special, "verbose": False}
+        return encoder.tokenizer(**options).input_ids
+
+    opening = np.array([start, *_lead(target("a", special=True), target("a"))])
+    for _, encoded, continuation in _once(encoder.encode, pairs):
+        yield Prompt(np.array(encoded.ids, np.int64), opening, given=target(continuation))
+
+
+def _once(read: Any, pairs: Sequence[tuple[Any, str]]) -> Iterator[tuple[Any, Any, str]]:
+    known: dict[str | int, Any] = {}
+    for prompt, continuation in pairs:
+        key = prompt if isinstance(prompt, str) else id(prompt)
+        yield prompt, known.get(key) or known.setdefault(key, read(prompt)), continuation
+
+
+def _lead(wrapped: list[int], bare: list[int]) -> list[int]:
+    """Return the tokens that open a text, such as BOS or a language."""
+    return wrapped[: wrapped.index(bare[0])] if bare else []
 
 
 def _prompt_length(tokenizer: Any, alone: list[int], whole: list[int]) -> int:

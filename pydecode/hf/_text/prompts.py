@@ -1,7 +1,8 @@
 """Text and chat messages to token ids."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 Content = str | Sequence[Mapping[str, Any]]
 
@@ -29,57 +30,77 @@ def as_batch(prompts: Content | Iterable[Content]) -> list[Any]:
     return [items] if items and isinstance(items[0], Mapping) else items
 
 
-def uses_chat(tokenizer: Any, chat: bool | None, system: str | None, options: Any) -> bool:
-    """Say whether texts become a user's messages: by default, if there is a template."""
-    has_template = _has_template(tokenizer, options or {})
-    if not has_template and (chat or system is not None or options is not None):
-        raise ValueError(
-            "this model has no chat template. Leave out chat, system and chat_template_kwargs."
-        )
-    return has_template if chat is None else chat
+@dataclasses.dataclass
+class Encoder:
+    """How a call's prompts become ids. With `chat`, a text is a user's message."""
 
+    tokenizer: Any
+    chat: bool
+    options: Mapping[str, Any] | None  # those of the chat template
+    system: str | None = None
 
-def _has_template(tokenizer: Any, options: Mapping[str, Any]) -> bool:
-    return bool(options.get("chat_template") or getattr(tokenizer, "chat_template", None))
+    @classmethod
+    def as_trained(cls, tokenizer: Any, chat: bool | None, options: Any, system: Any) -> Self:
+        """Return an encoder that by default uses the chat template, if there is one."""
+        encoder = cls(tokenizer, bool(chat), options, system)
+        if not encoder._has_template and (chat or system is not None or options is not None):
+            raise ValueError(
+                "this model has no chat template. Leave out chat, system and chat_template_kwargs."
+            )
+        encoder.chat = encoder._has_template if chat is None else chat
+        return encoder
 
+    @property
+    def _has_template(self) -> bool:
+        own = getattr(self.tokenizer, "chat_template", None)
+        return bool(own or (self.options or {}).get("chat_template"))
 
-def as_messages(prompt: Any, chat: bool, system: str | None = None) -> list[Any] | None:
-    """Return a prompt as a conversation; None for a text, unless `chat` makes it a message."""
-    if isinstance(prompt, str) and not chat:
-        return None
-    messages = _checked(
-        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    )
-    has_one = system is None or messages[0]["role"] == "system"
-    return messages if has_one else [{"role": "system", "content": system}, *messages]
+    def is_chat(self, prompt: Any) -> bool:
+        """Say whether a prompt goes through the chat template."""
+        return bool(self.chat) or not isinstance(prompt, str)
 
+    def encode(self, prompt: Any) -> EncodedPrompt:
+        """Tokenise a text or a conversation."""
+        if self.is_chat(prompt):
+            # The template writes every special token itself; this route adds none.
+            encoded, continues = self.apply_template(prompt, tokenize=True, return_dict=True)
+            return EncodedPrompt(list(encoded["input_ids"]), continues)
+        if self.options:
+            raise ValueError(
+                "chat_template_kwargs has no effect on plain text. Pass chat messages, or "
+                "chat=True."
+            )
+        ids, bos = self.tokenizer.encode(prompt, verbose=False), self.tokenizer.bos_token_id
+        if bos is not None and not ids:
+            ids = [bos]
+        elif ids[:2] == [bos, bos]:  # the text may be a template's, with its own BOS
+            written = self.bare(prompt)
+            if written[:1] == [bos] and ids[1 : len(written) + 1] == written:
+                ids = ids[1:]
+        return EncodedPrompt(ids, continues=bool(prompt))
 
-def encode_prompt(
-    tokenizer: Any,
-    prompt: Any,
-    chat: bool = False,
-    template_options: Mapping[str, Any] | None = None,
-    system: str | None = None,
-) -> EncodedPrompt:
-    """Tokenise a text or a conversation."""
-    if (messages := as_messages(prompt, chat, system)) is not None:
-        options = chat_options(tokenizer, messages, template_options or {})
-        # The template writes every special token itself; this route adds none.
-        found = tokenizer.apply_chat_template(messages, tokenize=True, return_dict=True, **options)
-        return EncodedPrompt(list(found["input_ids"]), bool(options["continue_final_message"]))
-    if template_options:
-        raise ValueError(
-            "chat_template_kwargs has no effect on plain text. Pass chat messages, or chat=True."
-        )
-    ids: list[int] = tokenizer.encode(prompt, verbose=False)
-    bos = tokenizer.bos_token_id
-    if bos is not None and not ids:
-        ids = [bos]
-    elif ids[:2] == [bos, bos]:  # the text may be a template's, with its own BOS
-        written = tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
-        if written[:1] == [bos] and ids[1 : len(written) + 1] == written:
-            ids = ids[1:]
-    return EncodedPrompt(ids, continues=bool(prompt))
+    def bare(self, text: str) -> list[int]:
+        """Tokenise a text, with no special token added."""
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def apply_template(self, prompt: Any, **form: bool) -> tuple[Any, bool]:
+        """Return the template's result, and whether it leaves the last message to be continued."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages, given = _checked(messages), self.options or {}
+        if self.system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.system})
+        if not self._has_template:
+            raise ValueError(
+                "this tokenizer has no chat template. Pass plain text, or give a template as "
+                "'chat_template' in chat_template_kwargs."
+            )
+        for name in _RESERVED_OPTIONS:
+            if name in given:
+                raise ValueError(f"chat_template_kwargs cannot set {name!r}: leave it out.")
+        prefilled = messages[-1]["role"] == "assistant" and not given.get("add_generation_prompt")
+        continues = bool(given.get("continue_final_message", prefilled))
+        usual = {"continue_final_message": continues, "add_generation_prompt": not continues}
+        return self.tokenizer.apply_chat_template(messages, **{**usual, **given}, **form), continues
 
 
 def _checked(prompt: Any) -> list[Mapping[str, Any]]:
@@ -94,20 +115,3 @@ def _checked(prompt: Any) -> list[Mapping[str, Any]]:
         if "role" not in message or not message.keys() & {"content", "tool_calls"}:
             raise ValueError(f"a chat message needs 'role' and 'content', got {message!r:.60}.")
     return list(prompt)
-
-
-def chat_options(
-    tokenizer: Any, messages: list[Mapping[str, Any]], given: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Return the keywords of ``apply_chat_template``. A last message by the assistant goes on."""
-    if not _has_template(tokenizer, given):
-        raise ValueError(
-            "this tokenizer has no chat template. Pass plain text, or give a template as "
-            "'chat_template' in chat_template_kwargs."
-        )
-    for name in _RESERVED_OPTIONS:
-        if name in given:
-            raise ValueError(f"chat_template_kwargs cannot set {name!r}: leave it out.")
-    prefilled = messages[-1]["role"] == "assistant" and not given.get("add_generation_prompt")
-    continues = given.get("continue_final_message", prefilled)
-    return {"continue_final_message": continues, "add_generation_prompt": not continues, **given}

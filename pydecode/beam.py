@@ -238,8 +238,8 @@ class BeamSearch:
 
     def _generation(self, score: float, reason: FinishReason, nodes: Array) -> Generation:
         tops = [dict(step[row]) for step, row in zip(self._tops, nodes["row"], strict=False)]
-        logprobs = nodes[self._reporting.kind or "raw"].tolist()
-        return self._reporting.generation(nodes["token"].tolist(), reason, logprobs, tops, score)
+        bare, report = Generation(nodes["token"].tolist(), reason, score), self._reporting
+        return report.generation(bare, nodes[report.kind or "raw"].tolist(), tops)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:

@@ -15,7 +15,7 @@ from pydecode._inputs.per_row import UINT64_MAX, check_counts, is_scalar, token_
 from pydecode._inputs.scalars import choice, integer
 from pydecode._rows import core, streams
 from pydecode._rows.core import LIMIT, NO_LIMIT, SEED, STREAM, RowPlan, numbers_of
-from pydecode._rows.settings import Configs, RowSettings, compiled, refuse_endless_forcing
+from pydecode._rows.settings import Configs, RowSettings, compiled, refuse_endless
 from pydecode.config import SamplingConfig
 from pydecode.errors import explain_rows
 from pydecode.results import Step
@@ -155,10 +155,8 @@ class Sampler:
             with self._rows_for(shared.count or 0) as held:
                 chosen = list(range(len(held))) if rows is None else self._indices(rows).tolist()
                 configs = held.each_config()
-                limits = (
-                    numbers_of(self._rows)[chosen, LIMIT].tolist() if self._held else [self._limit]
-                )
-                refuse_endless_forcing(settings, NO_LIMIT in limits)
+                limits = numbers_of(held)[chosen, LIMIT].tolist() if self._held else [self._limit]
+                refuse_endless(settings, NO_LIMIT in limits)
                 changes = RowSettings([configs[row] for row in chosen], settings)
                 for row, config in zip(chosen, changes.configs(len(chosen)), strict=True):
                     configs[row] = config
@@ -208,16 +206,11 @@ class Sampler:
         rows take the one that the sampler was given for all rows.
         """
         with self._lock:
-            inherited = None if self._limit == NO_LIMIT else self._limit
-            plan = RowPlan(
-                self._config if config is None else config,
-                settings,
-                prompt=prompt,
-                generated=generated,
-                seed=self._seed if seed is None else seed,
-                stream=stream,
-                max_new_tokens=inherited if max_new_tokens is None else max_new_tokens,
-            )
+            if max_new_tokens is None and self._limit != NO_LIMIT:
+                max_new_tokens = self._limit
+            config = self._config if config is None else config
+            noise = self._seed if seed is None else seed, stream
+            plan = RowPlan(config, settings, prompt, generated, *noise, None, max_new_tokens)
             if prompt is None:
                 raise TypeError("add needs a prompt for each new row; [[]] is an empty one.")
             count = plan.count or 0

@@ -83,9 +83,8 @@ def verify_draft(
             raise
         tokens[..., at] = np.where(going, drawn, -1)
         if at < draft.shape[-1]:
-            going &= (drawn == draft[..., at]) & ~np.array(rows.each_finished(), bool).reshape(
-                shape
-            )
+            ended = np.array(rows.each_finished(), bool).reshape(shape)
+            going &= (drawn == draft[..., at]) & ~ended
     return like(target_logits, tokens), like(target_logits, np.asarray((tokens >= 0).sum(-1)))
 
 

@@ -30,6 +30,7 @@ def pages_with_code():
     for page in PAGES:
         if script := page_as_script(page.read_text(encoding="utf-8")):
             marks = [pytest.mark.models] if "from_pretrained(" in script else []
+            marks += [pytest.mark.slow] if marks and page.name != "README.md" else []
             yield pytest.param(script, id=page.name, marks=marks)
 
 

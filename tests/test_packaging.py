@@ -80,6 +80,7 @@ def wheel(tmp_path_factory):
 
 
 @pytest.mark.install
+@pytest.mark.slow
 def test_the_wheel_is_for_the_stable_abi_and_holds_openblas_and_the_types(wheel):
     assert wheel.name.startswith(f"pydecode_lm-{pydecode.__version__}-cp311-abi3-")
     with zipfile.ZipFile(wheel) as archive:
@@ -92,12 +93,14 @@ def test_the_wheel_is_for_the_stable_abi_and_holds_openblas_and_the_types(wheel)
 
 
 @pytest.mark.install
+@pytest.mark.slow
 def test_the_wheel_samples_outside_the_checkout_with_the_oldest_numpy(wheel, tmp_path):
     oldest = "numpy==1.26.*" if sys.version_info < (3, 13) else "numpy"
     install_and_report(tmp_path, wheel, oldest)
 
 
 @pytest.mark.install
+@pytest.mark.slow
 def test_an_install_from_git_samples_without_openmp_and_despite_fast_math_flags(tmp_path):
     source = copy_sources(tmp_path / "source")
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]

@@ -1,5 +1,6 @@
 """Sampler: each method, alone and in random sequences against a model built on the oracle."""
 
+import contextlib
 import copy
 import pickle
 from dataclasses import dataclass, field
@@ -291,6 +292,22 @@ def test_logprobs_are_the_models_or_those_drawn_from(isa, kind, settings):
         assert_allclose(step.logprobs[r], wanted[row.token], atol=3e-6)
         assert_array_equal(step.top_tokens[r], best)
         assert_allclose(step.top_logprobs[r], wanted[best], atol=3e-6)
+
+
+@pytest.mark.parametrize("shape", ["peaked", "tied"])
+def test_no_edit_or_stage_shows_in_raw_logprobs(isa, rng, shape):
+    """A row that the settings left as it was is not scanned again, so each change must be seen."""
+    for _ in range(300):
+        [row] = logits = workloads.logits(rng, shape, 1, rng.integers(2, 700))
+        pool = workloads.token_pool(rng, row)
+        settings = workloads.settings(rng, pool, carried=0.2)
+        sampler = Sampler(
+            prompt=[workloads.history(rng, pool)], max_new_tokens=9, seed=0, **settings
+        )
+        with contextlib.suppress(LogitsError):  # the bans may leave no token
+            step = sampler.step_with_logprobs(logits, top=2)
+            assert_array_equal(step.logprobs, pydecode.token_logprobs(logits, step.tokens))
+            assert_array_equal(step[2:], pydecode.top_logprobs(logits, 2))
 
 
 def test_a_greedy_token_has_processed_logprob_zero():

@@ -139,6 +139,7 @@ def test_input_past_a_limit_is_refused_under_a_2_gb_cap():
 
 @linux_only
 @needs_plain_malloc
+@pytest.mark.slow
 def test_memory_and_references_stay_flat_over_a_million_steps():
     code = """
         import gc, pickle

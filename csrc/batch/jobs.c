@@ -17,28 +17,14 @@ static void write_logprobs(const pd_logprobs_out *out, size_t row, const pd_band
     }
 }
 
-pd_outcome pd_softmax_job(const void *request, const pd_batch *batch, size_t row,
-                          pd_scratch *scratch)
+static pd_outcome softmax_of(const pd_softmax_request *want, size_t row, pd_view *view)
 {
-    const pd_softmax_request *want = request;
-    if (want->tokens && want->tokens[row] < 0) {
-        want->logprobs.chosen[row] = 0;
-        return PD_SUCCESS;
-    }
-    if (want->tokens && (size_t)want->tokens[row] >= batch->logits.vocab) {
-        return (pd_outcome){PD_BAD_TOKEN, (int32_t)want->tokens[row], "tokens"};
-    }
-    pd_view view;
-    pd_outcome outcome = pd_view_open(&view, scratch, pd_batch_logits(batch, row), PD_NO_MASK);
-    if (outcome.status != PD_OK) {
-        return outcome;
-    }
-    if (want->logsumexp && isinf(pd_view_top(&view))) {
-        want->logsumexp[row] = pd_view_top(&view);
+    if (want->logsumexp && isinf(pd_view_top(view))) {
+        want->logsumexp[row] = pd_view_top(view);
         return PD_SUCCESS;
     }
     pd_band band;
-    if (!pd_band_open(&band, &view, 1)) {
+    if (!pd_band_open(&band, view, 1)) {
         return (pd_outcome){.status = PD_EMPTY, .cause = "logits"};
     }
     band.temperature = want->temperature;
@@ -54,10 +40,26 @@ pd_outcome pd_softmax_job(const void *request, const pd_batch *batch, size_t row
         want->logsumexp[row] = (float)(band.top / band.temperature + log_total);
     }
     if (want->log_softmax) {
-        pd_write_logprobs(&band, log_total, want->log_softmax + row * view.vocab);
+        pd_write_logprobs(&band, log_total, want->log_softmax + row * view->vocab);
     }
     write_logprobs(&want->logprobs, row, &band, log_total, want->tokens ? want->tokens[row] : -1);
     return PD_SUCCESS;
+}
+
+pd_outcome pd_softmax_job(const void *request, const pd_batch *batch, size_t row,
+                          pd_scratch *scratch)
+{
+    const pd_softmax_request *want = request;
+    if (want->tokens && want->tokens[row] < 0) {
+        want->logprobs.chosen[row] = 0;
+        return PD_SUCCESS;
+    }
+    if (want->tokens && (size_t)want->tokens[row] >= batch->logits.vocab) {
+        return (pd_outcome){PD_BAD_TOKEN, (int32_t)want->tokens[row], "tokens"};
+    }
+    pd_view view;
+    pd_outcome outcome = pd_view_open(&view, scratch, pd_batch_logits(batch, row), PD_NO_MASK);
+    return outcome.status == PD_OK ? softmax_of(want, row, &view) : outcome;
 }
 
 static void pad_finished(const pd_draw_request *want, size_t row)
@@ -102,7 +104,8 @@ pd_outcome pd_draw_job(const void *request, const pd_batch *batch, size_t row, p
     } else if (want->kind == PD_RAW) {
         const pd_softmax_request raw = {
             .temperature = 1, .tokens = want->tokens, .logprobs = want->logprobs};
-        return pd_softmax_job(&raw, batch, row, scratch);
+        return prepared.view.changed ? pd_softmax_job(&raw, batch, row, scratch)
+                                     : softmax_of(&raw, row, &prepared.view);
     }
     return PD_SUCCESS;
 }

@@ -139,6 +139,7 @@ pd_outcome pd_view_open(pd_view *view, pd_scratch *scratch, pd_logits logits, pd
                 mask.packed ? pack_words(mask, block) : pack_bytes(mask, block);
         }
         view->allowed = scratch->allowed;
+        view->changed = true;
     }
     view->in_place = view->dtype == PD_FLOAT32 && (uintptr_t)view->data % sizeof(float) == 0;
     memset(scratch->copy_of, 0, blocks * sizeof *scratch->copy_of);
@@ -158,6 +159,7 @@ void pd_view_shift(pd_view *view, float top, float offset)
     view->kernels->shift(view->maxima, view->padded_blocks, top, 1, offset, view->maxima);
     view->kernels->shift(copies, view->copied * PD_BLOCK, top, 1, offset, copies);
     view->in_place = false;
+    view->changed = true;
     view->shifted = true;
     view->shift_top = top;
     view->shift_offset = offset;
@@ -227,6 +229,7 @@ int32_t pd_view_first(const pd_view *view, float low)
 float *pd_view_own(pd_view *view, size_t block)
 {
     const bool owned = view->scratch->copy_of[block] != 0;
+    view->changed = true;
     float *copy = owned ? copy_of(view, block) : new_copy(view, block);
     if (view->maxima[block] == -INFINITY) {
         fill_banned(copy, PD_BLOCK);
@@ -256,6 +259,7 @@ void pd_view_ban(pd_view *view, int32_t token)
 void pd_view_ban_bits(pd_view *view, size_t block, uint64_t bits)
 {
     if (bits == UINT64_MAX) {
+        view->changed = true;
         view->maxima[block] = -INFINITY;
     } else if (bits) {
         float *copy = pd_view_own(view, block);
@@ -266,6 +270,7 @@ void pd_view_ban_bits(pd_view *view, size_t block, uint64_t bits)
 
 void pd_view_ban_from(pd_view *view, size_t block)
 {
+    view->changed = true;
     fill_banned(view->maxima + block, view->blocks - block);
 }
 

@@ -36,6 +36,7 @@ typedef struct {
     const uint64_t *allowed; /* a word for each block, or NULL */
     size_t copied;
     bool in_place; /* an unedited block can be read where the caller keeps it */
+    bool changed;  /* by the mask or an edit, so that it is no longer the caller's row */
     bool shifted;
     float shift_top, shift_offset;
 } pd_view;

@@ -35,7 +35,7 @@ class Prompt:
 
     ids: Array  # what the model reads, or its encoder if it has one
     start: Array | None = None  # what the decoder of an encoder-decoder model starts from
-    room: int | None = None  # how many more tokens the model's context holds
+    context: int | None = None  # the most tokens that the model can read
     reader: Reader | None = None
     given: list[int] | None = None  # the tokens that follow, if they are scored and not chosen
 
@@ -81,18 +81,13 @@ class Request:
     @functools.cached_property
     def limit(self) -> int:
         """The most tokens that it can get."""
-        room = self.prompt.room
-        return self.max_new_tokens if room is None else min(self.max_new_tokens, room)
+        context, asked = self.prompt.context, self.max_new_tokens
+        return asked if context is None else min(asked, context - len(self.prompt.history))
 
     @property
     def draws(self) -> bool:
         """Whether its tokens depend on the seed."""
         return (self.beams is None or self.beams.do_sample) and not is_greedy(self.config._changed)
-
-    @functools.cached_property
-    def has_stop_checks(self) -> bool:
-        """Whether `stops_at` can be true."""
-        return self.stop_fn is not None or bool(self.prompt.reader and self.prompt.reader.stops)
 
     def stops_at(self, tokens: list[int]) -> bool:
         """Say whether the caller's function or a stop string ends these generated tokens."""

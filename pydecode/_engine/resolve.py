@@ -48,7 +48,7 @@ class Defaults:
 
     def num_beams(self, config: Configs, given: Any) -> int:
         """Return the call's number of beams, or else the model's."""
-        beams = self.own(config).get("num_beams", 1) if given is None else given
+        beams = (self.own(config).get("num_beams") or 1) if given is None else given
         return integer("num_beams", beams, 1, 2**31)
 
     def samples(self, config: Configs, keywords: Mapping[str, Any]) -> bool:

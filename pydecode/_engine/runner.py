@@ -87,9 +87,4 @@ def read_prompts(model: Any, rows: list[Array]) -> list[Prompt]:
     context = getattr(model, "context_length", None)
     decoder = model.decoder_prompts(rows) if hasattr(model, "decoder_prompts") else None
     starts = [None] * len(rows) if decoder is None else [np.array(s, np.int64) for s in decoder]
-    return [
-        Prompt(
-            ids, start, None if context is None else context - len(ids if start is None else start)
-        )
-        for ids, start in zip(rows, starts, strict=True)
-    ]
+    return [Prompt(ids, start, context) for ids, start in zip(rows, starts, strict=True)]

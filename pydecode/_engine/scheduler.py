@@ -69,21 +69,18 @@ def events(runner: Any, requests: Sequence[Request]) -> Iterator[Token]:
     return (event for step in schedule(runner, requests) for event in step.events)
 
 
-def scores(
-    runner: Any, prompts: Sequence[Prompt], batch_size: int
-) -> Iterator[tuple[int, Generation, bool]]:
-    """Yield each prompt's place, its given tokens with their logprobs, and if they are the best."""
+def scores(runner: Any, prompts: list[Prompt], size: int) -> Iterator[tuple[int, Any, bool]]:
+    """Yield each prompt's place, its given tokens' logprobs, and whether they are the best ones."""
     lengths = [len(prompt.given or ()) for prompt in prompts]
     requests = resolve(prompts, max_new_tokens=lengths, stream=0, logprobs="raw")
-    for step in schedule(runner, requests, batch_size):
-        yield from ((one.request.index, one.found[0], one.is_greedy) for one in step.ended)
+    for step in schedule(runner, requests, size):
+        yield from ((one.request.index, one.found[0].logprobs, one.is_greedy) for one in step.ended)
 
 
 def _without_tokens(request: Request) -> Outcome:
-    empty = request.reporting.generation
-    if request.beams is not None:
-        return Outcome(request, [empty([], "length", [], [], 0.0)])
-    return Outcome(request, [empty([], "length", [], []) for _ in request.samples])
+    scores = [0.0] if request.beams else [None] * len(request.samples)
+    report = request.reporting.generation
+    return Outcome(request, [report(Generation([], "length", score), [], []) for score in scores])
 
 
 def _admit(requests: Sequence[Request], size: int) -> Iterator[list[Request]]:
@@ -93,9 +90,8 @@ def _admit(requests: Sequence[Request], size: int) -> Iterator[list[Request]]:
     batches if need be, but a prompt's beams never are.
     """
     groups = collections.defaultdict(list)
-    for request in sorted(
-        requests, key=lambda r: (*map(len, r.prompt.read), r.prompt.read), reverse=True
-    ):
+    reads = {request: (*map(len, request.prompt.read), request.prompt.read) for request in requests}
+    for request in sorted(requests, key=reads.__getitem__, reverse=True):
         each = len(request.samples) if request.beams else size
         for start in range(0, len(request.samples), each):
             part = dataclasses.replace(request, samples=request.samples[start : start + each])
@@ -105,8 +101,7 @@ def _admit(requests: Sequence[Request], size: int) -> Iterator[list[Request]]:
         used = 0
         for request in group:
             rows = request.beams.num_beams if request.beams else len(request.samples)
-            prompt = request.prompt
-            if batch and prompt.given and prompt.read == batch[-1].prompt.read:
+            if batch and request.prompt.given and request.prompt.read == batch[-1].prompt.read:
                 rows = 0  # choices that differ in their last token share a row
             if batch and used + rows > size:
                 yield batch

@@ -87,9 +87,7 @@ class _Sample:
         tokens.append(token)
         if token in self.eos:
             self.reason = "eos"
-        elif any(tuple(tokens[-len(stop) :]) == stop for stop in request.stop) or (
-            request.has_stop_checks and request.stops_at(tokens)
-        ):
+        elif any(tuple(tokens[-len(s) :]) == s for s in request.stop) or request.stops_at(tokens):
             self.reason = "stop"
         elif len(tokens) >= request.limit:
             self.reason = request.full
@@ -97,8 +95,8 @@ class _Sample:
         return Token(request.index, self.number, token, logprob, self.reason)
 
     def result(self) -> Generation:
-        report = self.request.reporting.generation
-        return report(self.tokens, self.reason or "length", self.logprobs, self.tops)
+        bare = Generation(self.tokens, self.reason or "length")
+        return self.request.reporting.generation(bare, self.logprobs, self.tops)
 
 
 class Samples:
@@ -185,7 +183,7 @@ class Beams(BeamSearch):
         self.requests, first = requests, requests[0]
         assert first.beams is not None
         rows = rows_of([(request, 0) for request in requests])
-        asks = any(request.has_stop_checks for request in requests)
+        asks = any(r.stop_fn or (r.prompt.reader and r.prompt.reader.stops) for r in requests)
         self._start(rows, first.beams, first.reporting, stops if asks else None)
 
     def owners(self) -> Array:
@@ -206,12 +204,11 @@ class Given:
         return runner.score([request.prompt for request in self.requests])
 
     def answer(self, scores: list[tuple[list[float], bool]], /) -> tuple[Array, Array]:
-        self._scores = scores
+        self._outcomes = []
+        for one, (logprobs, best) in zip(self.requests, scores, strict=True):
+            found = Generation(one.prompt.given or [], "length", logprobs=logprobs)
+            self._outcomes.append(Outcome(one, [found], is_greedy=best))
         return NO_ROWS
 
     def ended(self) -> list[Outcome]:
-        report = self.requests[0].reporting.generation
-        return [
-            Outcome(one, [report(one.prompt.given or [], "length", logprobs, [])], None, is_greedy)
-            for one, (logprobs, is_greedy) in zip(self.requests, self._scores, strict=True)
-        ]
+        return self._outcomes

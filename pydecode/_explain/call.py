@@ -15,7 +15,7 @@ from pydecode._inputs.arrays import read_logits, read_mask
 from pydecode._inputs.scalars import integer, show
 from pydecode._rows import core
 from pydecode._rows.core import RowPlan
-from pydecode._rows.settings import refuse_carried_state
+from pydecode._rows.settings import refuse_stateful
 from pydecode._rows.streams import read_seed
 from pydecode.config import SamplingConfig
 from pydecode.sampler import Sampler
@@ -112,7 +112,7 @@ def explain(
         else:
             rows = RowPlan(subject, settings, **given | {"seed": shared_seed}).rows(count)
             if len(rows.each_generated()[index]):  # before the first token, the state is known
-                refuse_carried_state([rows.each_config()[index]], "a config")
+                refuse_stateful([rows.each_config()[index]], "a config")
         core.keep(rows, [index])
         traced = trace(rows, array[place], None if masks is None else masks[place], index)
         seeded = seed is not None or isinstance(subject, Sampler)

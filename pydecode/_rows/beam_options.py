@@ -9,7 +9,7 @@ from pydecode import _core
 from pydecode._inputs.fields import as_ids, token_sequence, token_sequences
 from pydecode._inputs.per_row import is_scalar
 from pydecode._inputs.scalars import boolean, choice, integer, plain, real, show
-from pydecode._rows.settings import refuse_carried_state, without_stages
+from pydecode._rows.settings import refuse_stateful, without_stages
 from pydecode.config import SamplingConfig
 
 Phrase = tuple[int, ...]
@@ -85,7 +85,7 @@ class BeamOptions:
         """Return what this search runs of a config."""
         if not self.do_sample:
             return without_stages(config, greedy=False)
-        refuse_carried_state([config], "beam search")
+        refuse_stateful([config], "beam search")
         keep = max(config.min_tokens_to_keep or 1, candidates_per_beam(config.eos_token_id))
         return config.replace(min_tokens_to_keep=keep)
 

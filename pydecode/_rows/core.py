@@ -14,8 +14,8 @@ from pydecode._rows.settings import (
     Configs,
     RowSettings,
     compiled,
-    refuse_carried_state,
-    refuse_endless_forcing,
+    refuse_endless,
+    refuse_stateful,
 )
 from pydecode.config import SamplingConfig
 from pydecode.errors import explain_rows
@@ -95,16 +95,14 @@ class RowPlan:
         step: Any = None,
         max_new_tokens: Any = None,
     ) -> None:
-        refuse_endless_forcing(settings, max_new_tokens is None)
+        refuse_endless(settings, max_new_tokens is None)
         self.settings = RowSettings(config, settings)
         self.prompts = token_rows("prompt", prompt)
         self.generated = token_rows("generated", generated)
         self.stream = None if stream is None else unsigned("stream", stream)
         self.step = None if step is None else unsigned("step", step)
-        self.limit = unsigned(
-            "max_new_tokens", NO_LIMIT if max_new_tokens is None else max_new_tokens
-        )
-        self.seed = streams.read_seed(seed)
+        limit = NO_LIMIT if max_new_tokens is None else max_new_tokens
+        self.limit, self.seed = unsigned("max_new_tokens", limit), streams.read_seed(seed)
         rows = {"prompt": self.prompts, "generated": self.generated}
         numbers = {"seed": self.seed, "stream": self.stream, "step": self.step}
         numbers["max_new_tokens"] = self.limit
@@ -140,5 +138,5 @@ class RowPlan:
         """Make the rows. `stateless` names a call that keeps nothing from step to step."""
         numbers, configs = self.numbers(count), self.settings.configs(count)
         if stateless and count:
-            refuse_carried_state(configs, stateless)
+            refuse_stateful(configs, stateless)
         return new_rows(configs, self.prompts, self.generated, numbers, after)

@@ -1,5 +1,6 @@
 """From a call's `config` and keywords to what each row does and reports."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ from pydecode._inputs.fields import as_ids, specs
 from pydecode._inputs.per_row import check_counts, flatten, is_scalar
 from pydecode._inputs.scalars import choice, integer, show
 from pydecode.config import LAST_STAGES, STAGES, SamplingConfig, check_names
-from pydecode.results import FinishReason, Generation
+from pydecode.results import Generation
 
 Configs = SamplingConfig | Sequence[SamplingConfig] | None
 
@@ -162,7 +163,7 @@ def _check_complete(config: SamplingConfig) -> None:
         )
 
 
-def refuse_carried_state(configs: Iterable[SamplingConfig], where: str) -> None:
+def refuse_stateful(configs: Iterable[SamplingConfig], where: str) -> None:
     """Refuse a stage that learns from step to step, where nothing keeps its state."""
     for config in configs:
         if config.mirostat or config.adaptive_p_target is not None:
@@ -173,7 +174,7 @@ def refuse_carried_state(configs: Iterable[SamplingConfig], where: str) -> None:
             )
 
 
-def refuse_endless_forcing(settings: Mapping[str, Any], endless: bool) -> None:
+def refuse_endless(settings: Mapping[str, Any], endless: bool) -> None:
     """Refuse a keyword that could never act."""
     if endless and settings.get("forced_eos_token_id") is not None:
         raise ValueError(
@@ -222,20 +223,7 @@ class Reporting(NamedTuple):
         kinds = ("raw", "processed")
         return cls(None if logprobs is None else choice("logprobs", logprobs, kinds), top)
 
-    def generation(
-        self,
-        tokens: list[int],
-        reason: FinishReason,
-        logprobs: list[float],
-        tops: list[dict[int, float]],
-        score: float | None = None,
-    ) -> Generation:
-        """Return a result that holds what was asked for."""
-        return Generation(
-            tokens=tokens,
-            finish_reason=reason,
-            score=score,
-            logprobs=logprobs if self.kind else None,
-            logprob=math.fsum(logprobs) if self.kind else None,
-            top_logprobs=tops if self.top else None,
-        )
+    def generation(self, bare: Generation, logprobs: list[float], tops: list[Any]) -> Generation:
+        """Return a result with what was asked for."""
+        asked: Any = {"logprobs": logprobs, "logprob": math.fsum(logprobs)} if self.kind else {}
+        return dataclasses.replace(bare, **asked, top_logprobs=tops if self.top else None)

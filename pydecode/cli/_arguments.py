@@ -57,10 +57,8 @@ def call(arguments: argparse.Namespace, path: str | None, preset: str | None) ->
     if keywords.get("num_beams", 1) != 1:
         _check_beams({name: keywords[name] for name in _SEARCH if name in keywords})
     if not Defaults().samples(None, keywords) and (idle := stage_keyword(given)):
-        refused = arguments.do_sample is False
-        cause = (
-            "--no-do-sample. Drop one" if refused else "--num-beams. Drop it, or add --do-sample"
-        )
+        cause = "--num-beams. Drop it, or add --do-sample"
+        cause = "--no-do-sample. Drop one" if arguments.do_sample is False else cause
         raise UsageError(f"{flag(idle)} has no effect with {cause}.")
     return keywords | given
 

@@ -113,14 +113,8 @@ def add_beams(parser: argparse.ArgumentParser) -> None:
     add("--length-penalty", type=float, metavar="X", help="a score is the sum over length ** X")
     add("--length-norm", choices=("power", "gnmt"), help="gnmt uses (5 + length) / 6 as the length")
     what = "true stops once enough sequences are finished; never, once none can beat them"
-    add(
-        "--early-stopping",
-        nargs="?",
-        const="true",
-        type=str.lower,
-        choices=EARLY_STOPPING,
-        help=what,
-    )
+    words: Any = {"type": str.lower, "choices": EARLY_STOPPING}
+    add("--early-stopping", nargs="?", const="true", help=what, **words)
     add("--renormalize-logits", action=ON_OR_OFF, help="normalise each row again after the edits")
     add("--num-beam-groups", type=int, metavar="N", help="diverse search with this many groups")
     add("--diversity-penalty", type=float, metavar="X", help="the cost of another group's token")

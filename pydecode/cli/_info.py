@@ -3,7 +3,7 @@
 import argparse
 import json
 
-import pydecode
+from pydecode.runtime import info
 
 HELP = "Show the version, instruction set, OpenBLAS build and threads in use."
 
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Print `pydecode.info`."""
-    facts = pydecode.info()
+    facts = info()
     if arguments.json:
         print(json.dumps(facts))
         return

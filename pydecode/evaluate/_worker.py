@@ -135,16 +135,13 @@ class Worker:
                     alike[task.config, repr(item.options)].append((task, encoded))
         places = itertools.count()
         for (name, _), group in alike.items():
-            options, usual = (
-                self._spec.configs[name] | group[0][0].prompt.options,
-                self._configs[name],
-            )
+            options = self._spec.configs[name] | group[0][0].prompt.options
             try:
                 requests = self._requests([encoded for _, encoded in group], options)
             except (TypeError, ValueError) as error:
                 failed += [one for task, _ in group for one in self._records(task, str(error))]
                 continue
-            shared = self._stored(requests[0], options)
+            shared, usual = self._stored(requests[0], options), self._configs[name]
             for (task, _), request in zip(group, requests, strict=True):
                 stored = shared | {"max_new_tokens": request.max_new_tokens}
                 own = {key: value for key, value in stored.items() if value != usual.get(key)}

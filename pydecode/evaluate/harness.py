@@ -57,18 +57,14 @@ class PydecodeLM(HFLM):  # type: ignore[misc]
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         """Return each request's generated text. The same requests and seed give the same texts."""
         self._times_sampled.clear()
-        texts: list[str] = super().generate_until(requests, disable_tqdm=disable_tqdm)
-        return texts
+        return list(super().generate_until(requests, disable_tqdm=disable_tqdm))
 
     def _model_generate(
         self, context: Any, max_length: int, stop: list[str], **options: Any
     ) -> Any:
-        own = self.model.generation_config
-        # To the harness, a task that gives no temperature is greedy.
-        stored = {
-            "do_sample": own.do_sample and options.get("temperature"),
-            "num_beams": own.num_beams or 1,
-        }
+        stored = self.model.generation_config.to_diff_dict()
+        if not options.get("temperature"):  # to the harness, that means greedy by default
+            stored["do_sample"] = False
         defaults = Defaults(stored=stored, as_transformers=True)
         options["do_sample"] = defaults.samples(None, options)
         if options["do_sample"]:
@@ -112,13 +108,9 @@ class PydecodeLM(HFLM):  # type: ignore[misc]
         answers = [(0.0, True)] * len(pairs)
         with self._autocast():
             self._scorer = self._scorer or Scorer(Architecture(self.model))
-            for index, found, is_greedy in tqdm(
-                scores(self._scorer, pairs, batch_size),
-                desc="Scoring",
-                total=len(pairs),
-                disable=disable_tqdm or self.rank != 0,
-            ):
-                answers[index] = (found.logprob or 0.0, is_greedy)
+            scored, hidden = scores(self._scorer, pairs, batch_size), disable_tqdm or self.rank != 0
+            for index, logprobs, is_greedy in tqdm(scored, "Scoring", len(pairs), disable=hidden):
+                answers[index] = (sum(logprobs, 0.0), is_greedy)
                 if (key := requests[index][0]) is not None:  # a rolling window has none
                     self.cache_hook.add_partial("loglikelihood", key, answers[index])
         return answers

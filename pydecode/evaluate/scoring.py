@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -101,8 +102,8 @@ def score(
     for index, pair in enumerate(pairs):
         _check_readable(architecture, index, pair)
     found = {
-        index: Score(one.tokens, one.logprobs or [], one.logprob or 0.0, is_greedy)
-        for index, one, is_greedy in scores(Scorer(architecture), pairs, batch_size)
+        index: Score(pairs[index].given or [], logprobs, math.fsum(logprobs), is_greedy)
+        for index, logprobs, is_greedy in scores(Scorer(architecture), pairs, batch_size)
     }
     return [found[index] for index in range(len(pairs))]
 

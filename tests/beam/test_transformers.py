@@ -170,6 +170,7 @@ def test_beam_sampling_equals_transformers_in_distribution():
         ),
     ],
 )
+@pytest.mark.slow
 def test_real_text_equals_transformers(name, loader, texts):
     model = getattr(transformers, f"AutoModelFor{loader}").from_pretrained(name).float()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

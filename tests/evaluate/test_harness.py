@@ -95,6 +95,7 @@ def generate(model, contexts=CONTEXTS, **options):
 
 
 @pytest.mark.models
+@pytest.mark.slow
 def test_local_tasks_score_the_same_as_with_the_hf_model(tmp_path, monkeypatch):
     write_tasks(tmp_path)
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)

@@ -153,3 +153,9 @@ def test_a_cell_may_be_longer_than_the_csv_modules_limit(saved):
 def test_a_data_frame_gives_its_rows(saved):
     pandas = pytest.importorskip("pandas")
     assert load(pandas.read_csv(saved("p.csv", CLEAN["p.csv"]))) == TABLE
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["\u201cQuoted\u201d words", "一 is one", "😀 smile, please"])
+def test_utf_16_with_no_mark_may_start_with_any_character(saved, encoding, text):
+    assert load(saved("p.txt", f"{text}\n".encode(encoding)))[0][1] == text

@@ -24,6 +24,7 @@ def cluster():
     ray.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("cluster")
 def test_a_killed_worker_loses_and_doubles_nothing(tmp_path, monkeypatch):
     folder = runs.save_tiny_model(tmp_path / "model")
@@ -37,6 +38,7 @@ def test_a_killed_worker_loses_and_doubles_nothing(tmp_path, monkeypatch):
     assert runs.tokens(tmp_path / "ray") == runs.tokens(tmp_path / "local")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("cluster")
 def test_a_local_cluster_listens_on_loopback_alone_and_has_no_api_server():
     processes = psutil.Process().children(recursive=True)
@@ -51,6 +53,7 @@ def test_a_local_cluster_listens_on_loopback_alone_and_has_no_api_server():
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("cluster")
 def test_another_address_is_refused_while_connected(tmp_path):
     with pytest.raises(ValueError, match="connected to Ray already"):

@@ -16,6 +16,7 @@ def test_the_notebook_is_stored_without_outputs():
 
 
 @pytest.mark.models
+@pytest.mark.slow
 def test_the_notebook_runs_and_shows_its_pictures_and_tables(tmp_path, monkeypatch):
     for extra in ("torch", "transformers", "matplotlib", "ipykernel"):
         pytest.importorskip(extra)

@@ -14,7 +14,7 @@ from pydecode._inputs.arrays import Array, like
 from pydecode._inputs.fields import as_ids
 from pydecode._inputs.per_row import token_rows
 from pydecode._rows import core
-from pydecode._rows.settings import STAGE_FIELDS, refuse_carried_state
+from pydecode._rows.settings import STAGE_FIELDS, refuse_stateful
 from pydecode.config import SamplingConfig
 from pydecode.errors import LogitsError
 from pydecode.hf._dropin.equals import Part, Place, translate
@@ -88,7 +88,7 @@ class Chain:
 
 def build_chain(job: Job) -> Chain:
     """Give the core the longest run of last processors that it can do at once."""
-    processors = job.processors.copy()
+    processors = list(job.processors)
     renormalizes = bool(processors) and type(processors[-1]) is logits_process.LogitNormalization
     if renormalizes:
         processors.pop()
@@ -105,9 +105,7 @@ def build_chain(job: Job) -> Chain:
             before.append(item.processor)
         else:
             step = _Stretch().prepend(item).step(job)
-            refuse_carried_state(
-                (one.config for one in step.requests), "a stage before a watermark"
-            )
+            refuse_stateful((one.config for one in step.requests), "a stage before a watermark")
             before.append(step)
     return Chain(before, core.step(job), renormalizes)
 
@@ -119,9 +117,8 @@ def _with_own_settings(processors: list[Any], job: Job) -> list[Any]:
     """
     own = job.notes.extras.settings(job.prompts.count, job.notes.tokenizer, job.vocab)
     items = [translate(processor, job) or processor for processor in processors]
-    is_users = [
-        any(processor is other for other in job.notes.user_processors) for processor in processors
-    ]
+    from_user = set(map(id, job.notes.user_processors))
+    is_users = [id(processor) in from_user for processor in processors]
     stages = {name: value for name, value in own.items() if name in STAGE_FIELDS}
     edits = {name: value for name, value in own.items() if name not in stages}
 
@@ -181,16 +178,15 @@ class _Stretch:
         """Return the run as the core takes it."""
         settings: dict[str, Any] = self._settings | {"eos_token_id": job.eos}
         varies = any(isinstance(value, PerPrompt) for value in settings.values())
-        count = job.prompts.count
-        configs = [
-            SamplingConfig(
-                **{k: v[row] if isinstance(v, PerPrompt) else v for k, v in settings.items()}
-            )
-            for row in range(count if varies else 1)
-        ]
-        if (beams := job.requests[0].beams) and job.notes.samples:
-            configs = list(map(beams.applied, configs))  # so that the scores are the search's
-        configs = configs if varies else configs * count
+
+        def config(row: int) -> SamplingConfig:
+            own = {k: v[row] for k, v in settings.items() if isinstance(v, PerPrompt)}
+            one = SamplingConfig(**settings | own)
+            # The scores that are returned must be those of the search.
+            return beams.applied(one) if beams and job.notes.samples else one
+
+        beams, count = job.requests[0].beams, job.prompts.count
+        configs = list(map(config, range(count))) if varies else [config(0)] * count
         return CoreStep(job.requests, configs, job.prompts, bool(self._padded))
 
 

@@ -49,9 +49,7 @@ class Extras:
             if kwargs.get("top_h") is not None:
                 self.keywords["top_h"] = kwargs.pop("top_h")
         self._settings = RowSettings(self.config, self.keywords)
-        self._configs = self._settings.configs(
-            1 if self._settings.count is None else self._settings.count
-        )
+        self._configs = self._settings.configs(self._settings.count or 1)
         self.asked = [*given, *(name for name, v in self.keywords.items() if v is not None)]
 
         self.limits: Array | None = None
@@ -89,15 +87,12 @@ class Extras:
 
     def settings(self, prompts: int, tokenizer: Any, vocab: int) -> dict[str, Any]:
         """Return the settings that are switched on for some prompt."""
-        configs = self._settings.configs(prompts)
+        configs = self._settings.each(prompts)
         if tokenizer is not None and "dry_sequence_breakers" in self.names:
-            configs = [resolve_breakers(config, tokenizer, vocab_size=vocab) for config in configs]
-        if len(configs) == 1:
-            configs *= prompts
-        on = {name for config in configs for name in config._changed} | set(self.keywords)
-        own = {
-            k: PerPrompt(getattr(one, k) for one in configs) for k in on.difference(_SPECIAL_IDS)
-        }
+            spelt = {one: resolve_breakers(one, tokenizer, vocab_size=vocab) for one in {*configs}}
+            configs = [spelt[config] for config in configs]
+        on = {name for config in configs for name in config._changed}.union(self.keywords)
+        own = {k: PerPrompt(getattr(one, k) for one in configs) for k in on - {*_SPECIAL_IDS}}
         # As a keyword, top_k keeps the meaning that it has in transformers.
         return {"top_k_ties": "keep", **own} if "top_k" in own and self.config is None else own
 

@@ -1,7 +1,6 @@
 """A call as transformers has prepared it: its prompts, its stopping criteria and its requests."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -21,24 +20,10 @@ from pydecode.hf._model.runners import PreparedBatch
 class PaddedPrompts:
     """The ids that a loop starts from, in which each prompt comes `copies` times in a row."""
 
-    def __init__(
-        self,
-        input_ids: torch.Tensor,
-        model_kwargs: Mapping[str, Any],
-        copies: int = 1,
-        is_encoder_decoder: bool = False,
-        encoder_ids: torch.Tensor | None = None,
-    ) -> None:
+    def __init__(self, input_ids: torch.Tensor, mask: torch.Tensor | None, copies: int = 1) -> None:
         self.copies = copies
         self.ids: Array = input_ids[::copies].numpy(force=True)
         self.count, self.width = self.ids.shape
-        mask = model_kwargs.get("attention_mask")
-        self._encoded: list[Array] | None = None
-        if is_encoder_decoder:
-            if encoder_ids is not None and _are_ids(encoder_ids, self.count):
-                ids = encoder_ids.numpy(force=True)
-                self._encoded = _kept(ids, self._attended(ids, mask))
-            mask = model_kwargs.get("decoder_attention_mask")
         self.attended = self._attended(self.ids, mask)
         self.is_padded = not self.attended.all()
 
@@ -53,16 +38,13 @@ class PaddedPrompts:
         """Return each prompt as penalties and bans are to see it."""
         return list(self.ids) if padded else _kept(self.ids, self.attended)
 
-    def unpadded(self) -> list[Prompt]:
-        """Return each prompt as the other entry points would have it."""
+    def unpadded(self, source: torch.Tensor | None, mask: torch.Tensor | None) -> list[Prompt]:
+        """Return each prompt as other entry points have it. An encoder reads `source`."""
         histories = self.histories(padded=False)
-        if self._encoded is None:
+        if source is None or source.shape[:-1] != (self.count,) or source.is_floating_point():
             return list(map(Prompt, histories))
-        return list(map(Prompt, self._encoded, histories))
-
-
-def _are_ids(inputs: torch.Tensor, count: int) -> bool:
-    return inputs.ndim == 2 and len(inputs) == count and not inputs.is_floating_point()
+        ids = source.numpy(force=True)
+        return list(map(Prompt, _kept(ids, self._attended(ids, mask)), histories))
 
 
 def _kept(ids: Array, attended: Array) -> list[Array]:
@@ -90,26 +72,17 @@ class Job:
 
     vocab: int  # known once the model has run
 
-    def __init__(
-        self,
-        notes: Notes,
-        input_ids: torch.Tensor,
-        *,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        streamer: Any = None,
-        **inputs: Any,
-    ) -> None:
+    def __init__(self, notes: Notes, input_ids: torch.Tensor, inputs: dict[str, Any]) -> None:
         for name in ("synced_gpus", "tokenizer", "assistant_tokenizer", "assistant_model"):
             inputs.pop(name, None)
-        self.notes, self.input_ids, self.streamer = notes, input_ids, streamer
-        self.config = config = generation_config
-        self.processors = list(logits_processor)
+        self.notes, self.input_ids, self.streamer = notes, input_ids, inputs.pop("streamer", None)
+        self.config = config = inputs.pop("generation_config")
+        self.processors, criteria = inputs.pop("logits_processor"), inputs.pop("stopping_criteria")
         self.penalize_padding = notes.extras.penalize_padding
         copies = max(config.num_beams, config.num_return_sequences)
         encodes = notes.model.config.is_encoder_decoder
-        self.prompts = PaddedPrompts(input_ids, inputs, copies, encodes, notes.encoder_ids)
+        mask = inputs.get("decoder_attention_mask" if encodes else "attention_mask")
+        self.prompts = PaddedPrompts(input_ids, mask, copies)
         self.log = StepLog(config, inputs.get("encoder_outputs") if encodes else None, input_ids)
         self.feed = Feed(notes.model, config, inputs)
         self.runner = PreparedBatch(self.feed, notes.unrepeated, copies, self.log.add_step)
@@ -117,11 +90,12 @@ class Job:
         beams = ("length_penalty", "early_stopping") if config.num_beams > 1 else ()
         if not beams and notes.extras.length_norm != "power":
             raise ValueError("length_norm works only in a beam search. Pass num_beams too.")
+        source = notes.encoder_ids if encodes else None
         self.requests = resolve(
-            self.prompts.unpadded(),
+            self.prompts.unpadded(source, inputs.get("attention_mask")),
             None,
             Defaults(most_samples=2**31),
-            max_new_tokens=self._read_criteria(stopping_criteria),
+            max_new_tokens=self._read_criteria(criteria),
             num_beams=config.num_beams,
             do_sample=notes.samples,
             num_return_sequences=config.num_return_sequences,

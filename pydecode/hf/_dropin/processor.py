@@ -9,12 +9,7 @@ import transformers
 from pydecode._engine.request import Prompt
 from pydecode._engine.resolve import resolve
 from pydecode._rows.core import NO_LIMIT
-from pydecode._rows.settings import (
-    Configs,
-    RowSettings,
-    refuse_carried_state,
-    refuse_endless_forcing,
-)
+from pydecode._rows.settings import Configs, RowSettings, refuse_endless, refuse_stateful
 from pydecode.hf._dropin.chain import CoreStep
 from pydecode.hf._dropin.job import PaddedPrompts
 
@@ -49,9 +44,9 @@ class LogitsProcessor(transformers.LogitsProcessor):
         given = RowSettings(config, settings)
         self._count = given.count if attention_mask is None else len(attention_mask)
         self._configs = given.configs(self._count or 1)
-        refuse_carried_state(self._configs, "a logits processor")
+        refuse_stateful(self._configs, "a logits processor")
         for one in self._configs:
-            refuse_endless_forcing(one._changed, endless=True)
+            refuse_endless(one._changed, endless=True)
         self._needs_seed = any(one.xtc_probability for one in self._configs)
         self._mask = attention_mask
         self._prompt = torch.empty(0, 0)
@@ -88,5 +83,5 @@ class LogitsProcessor(transformers.LogitsProcessor):
         seed = torch.default_generator if self._needs_seed else 0
         requests = resolve([Prompt(np.empty(0, int))] * total, seed=seed, max_new_tokens=NO_LIMIT)
         configs = [one for one in self._configs for _ in range(total // len(self._configs))]
-        prompts = PaddedPrompts(self._prompt, {"attention_mask": mask})
+        prompts = PaddedPrompts(self._prompt, mask)
         self._step = CoreStep(requests, configs, prompts, padded=False)

@@ -71,9 +71,8 @@ class _Slots:
         if not len(self._live):
             return NO_ROWS
         # A processor in Python may keep something for each row.
-        if len(self._live) < len(self._slots) and (
-            chain.before or job.runner.freedom < Freedom.FULL
-        ):
+        some_ended = len(self._live) < len(self._slots)
+        if some_ended and (chain.before or job.runner.freedom < Freedom.FULL):
             return tokens, parents
         self._in_model = self._live
         return tokens[self._live], np.searchsorted(in_model, parents[self._live])
@@ -85,7 +84,7 @@ class _Slots:
     def _start_search(self, requests: list[Request]) -> None:
         raise NotImplementedError
 
-    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
+    def _scores(self, logits: torch.Tensor) -> Any:
         raise NotImplementedError
 
     def _step(self, live: torch.Tensor, logits: torch.Tensor) -> tuple[Array, Array]:
@@ -110,7 +109,7 @@ class _SampleSlots(_Slots):
             ]
         self._search = Samples(requests, forked=True)
 
-    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
+    def _scores(self, logits: torch.Tensor) -> Any:
         step, live = self._chain.core, self._live
         if not self._job.notes.samples:
             return step(self.sequences, logits)
@@ -160,7 +159,7 @@ class _BeamSlots(_Slots):
         options = dataclasses.replace(given, admit_by_sum=_ADMITS_BY_SUM, **known)
         self._search = Beams([dataclasses.replace(one, beams=options) for one in requests])
 
-    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
+    def _scores(self, logits: torch.Tensor) -> Any:
         scores = logits if self._chain.before else logits.float().log_softmax(-1)
         return self._chain.core(self.sequences, scores)
 

@@ -103,7 +103,7 @@ class _Call(Notes):
         return config
 
     def decode(self, input_ids: Any, **kwargs: Any) -> Any:
-        return rectangle.decode(Job(self, input_ids, **kwargs))
+        return rectangle.decode(Job(self, input_ids, kwargs))
 
 
 def _snapshot(value: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 # The argument and output field of the cache, whose name depends on the transformers release.
 _CACHE_NAMES = ("cache", "past_key_values")
@@ -21,20 +22,17 @@ class Architecture:
         self.is_encoder_decoder = bool(config.is_encoder_decoder)
         self.parameters = frozenset(inspect.signature(self.inner.forward).parameters)
         self.cache_name = next((name for name in _CACHE_NAMES if name in self.parameters), None)
-        self.vocab_size: int | None = getattr(
-            self.inner.get_input_embeddings(), "num_embeddings", None
-        )
+        embeddings = self.inner.get_input_embeddings()
+        self.vocab_size: int | None = getattr(embeddings, "num_embeddings", None)
         decoder = config if self.is_encoder_decoder else config.get_text_config(decoder=True)
         self.context_length = _context_length(decoder)
         self.rope_switch = _rope_switch(decoder)
 
-    def tensor(self, ids: Any) -> torch.Tensor:
+    def tensor(self, ids: Any) -> Tensor:
         """Copy ids to the device of the model's inputs."""
         return torch.tensor(ids, dtype=torch.long, device=self.inner.device)
 
-    def pad(
-        self, rows: Sequence[Sequence[int]], *, left: bool
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def pad(self, rows: Sequence[Sequence[int]], *, left: bool) -> tuple[Tensor, Tensor]:
         """Return the rows as one tensor of ids, and its attention mask."""
         width = max(map(len, rows))
         gaps = (([-1] * (width - len(row)), list(row)) for row in rows)
@@ -49,9 +47,7 @@ class Architecture:
             inputs["logits_to_keep"] = keep
         return self.model(**inputs, return_dict=True)
 
-    def forward(
-        self, cache: Any, *, use_cache: bool = True, **inputs: Any
-    ) -> tuple[torch.Tensor, Any]:
+    def forward(self, cache: Any, *, use_cache: bool = True, **inputs: Any) -> tuple[Tensor, Any]:
         """Return the logits of the last position, and the new cache if the model gave one."""
         if "use_cache" in self.parameters or self.cache_name is not None:
             inputs["use_cache"] = use_cache
@@ -72,9 +68,9 @@ class Architecture:
         )
 
 
-def last_logits(output: Any) -> torch.Tensor:
+def last_logits(output: Any) -> Tensor:
     """Return the logits of the last position. A view would keep those of all the others alive."""
-    logits: torch.Tensor = output.logits
+    logits: Tensor = output.logits
     return logits[:, -1].clone() if logits.shape[1] > 1 else logits[:, -1]
 
 
@@ -89,20 +85,19 @@ def _unwrap(model: Any) -> Any:
 
 
 def _check_generates_text(model: Any) -> None:
-    name = type(model).__name__
-    if not isinstance(model, torch.nn.Module) or not hasattr(model, "can_generate"):
+    name, is_module = type(model).__name__, isinstance(model, torch.nn.Module)
+    if not is_module or not hasattr(model, "can_generate"):
         raise TypeError(
             f"model must be a transformers model, got {name}. "
             "Load one with AutoModelForCausalLM.from_pretrained."
         )
-    hf_model: Any = model
-    if not hf_model.can_generate():
+    if not model.can_generate():
         raise TypeError(
             f"{name} has no language-modelling head. "
             "Load it with AutoModelForCausalLM or AutoModelForSeq2SeqLM."
         )
-    if hf_model.main_input_name != "input_ids":
-        raise TypeError(f"{name} reads {hf_model.main_input_name}, but prompts are token ids.")
+    if model.main_input_name != "input_ids":
+        raise TypeError(f"{name} reads {model.main_input_name}, but prompts are token ids.")
 
 
 def rope_of(config: Any) -> tuple[str | None, Mapping[str, Any]]:

@@ -11,24 +11,18 @@ from transformers.cache_utils import Cache
 
 from pydecode._inputs.arrays import Array
 from pydecode.hf._internals import Feed
+from pydecode.hf._model import support
 from pydecode.hf._model.architecture import Architecture, last_logits
-from pydecode.hf._model.support import (
-    ROW_INPUTS,
-    Freedom,
-    cache_is_covered,
-    can_pad,
-    freedom_in_generate,
-)
 
 _PROBE_LENGTH = 8
 
 
 def start(architecture: Architecture, prompts: list[list[int]]) -> tuple[Any, torch.Tensor]:
     """Run prompts by the fastest route that is known to be right. Return it, and their logits."""
-    if can_pad(architecture.inner):
+    if support.can_pad(architecture.inner):
         batch = Batch(architecture, prompts)
         logits = batch.run()
-        if cache_is_covered(batch.cache):
+        if support.cache_is_covered(batch.cache):
             return batch, logits
     rows = SeparateRows(architecture, prompts)
     return rows, rows.run()
@@ -44,9 +38,8 @@ class Batch:
         self._source: dict[str, Any] = {}
         if architecture.is_encoder_decoder:
             ids, mask = architecture.pad(prompts, left=False)
-            encoded = architecture.inner.get_encoder()(
-                input_ids=ids, attention_mask=mask, return_dict=True
-            )
+            encoder = architecture.inner.get_encoder()
+            encoded = encoder(input_ids=ids, attention_mask=mask, return_dict=True)
             self._source = {"encoder_outputs": encoded, "attention_mask": mask}
             prompts = [[architecture.decoder_start()]] * len(prompts)
         self.ids, self._mask = architecture.pad(prompts, left=True)
@@ -60,10 +53,8 @@ class Batch:
         column = self._architecture.tensor(tokens)[:, None]
         self.ids = torch.cat([self.ids[parents], column], dim=1)
         self._mask = torch.cat([self._mask[parents], torch.ones_like(column)], dim=1)
-        if self.ids.shape[1] - 1 in (
-            self._architecture.context_length,
-            self._architecture.rope_switch,
-        ):
+        limits = self._architecture.context_length, self._architecture.rope_switch
+        if self.ids.shape[1] - 1 in limits:
             # Either the keys were rotated with the frequencies for short rows, or the row that
             # needed this much padding has left, and some models size their attention mask by the
             # context. So start again, without the columns that no row uses.
@@ -96,9 +87,7 @@ class SeparateRows:
 
     def __init__(self, architecture: Architecture, prompts: list[list[int]]) -> None:
         self._rows = [Batch(architecture, [prompt], alone=True) for prompt in prompts]
-        self._use_cache = bool(architecture.cache_name) and _cache_works(
-            architecture, self._rows[0]
-        )
+        self._use_cache = _cache_works(architecture, self._rows[0])
 
     def extend(self, tokens: list[int], parents: list[int]) -> None:
         """Continue row ``parents[r]`` with ``tokens[r]``."""
@@ -122,6 +111,8 @@ def _cache_works(architecture: Architecture, template: Batch) -> bool:
         probe.ids, probe.cache = architecture.tensor([tokens]), cache
         return probe
 
+    if architecture.cache_name is None:
+        return False
     vocab_size = architecture.vocab_size or _PROBE_LENGTH
     length = min(_PROBE_LENGTH, architecture.context_length or _PROBE_LENGTH)
     ids = [(vocab_size // 2 + place) % vocab_size for place in range(length)]
@@ -152,10 +143,9 @@ class PreparedBatch:
         self._feed, self._given, self._copies, self._watch = feed, given, copies, watch
 
     @functools.cached_property
-    def freedom(self) -> Freedom:
+    def freedom(self) -> support.Freedom:
         """What `advance` may do to the rows. With none, they only swap places."""
-        feed = self._feed
-        return freedom_in_generate(feed.model, feed.config, feed.cache, feed.inputs, self._given)
+        return support.freedom_in_generate(self._feed, self._given)
 
     def start(self, ids: torch.Tensor) -> torch.Tensor:
         """Run the prompts, each only once if it can, and return the next logits of every row."""
@@ -179,7 +169,7 @@ class PreparedBatch:
         if rows != list(range(len(ids))) and not self.freedom:
             feed.reorder(torch.from_numpy(parents).to(ids.device))
         elif self._rows.gather(feed.cache, rows):
-            names = ROW_INPUTS & feed.inputs.keys()
+            names = support.ROW_INPUTS & feed.inputs.keys()
             feed.inputs |= {name: gathered(feed.inputs[name], rows, len(ids)) for name in names}
         self._ids = torch.cat([ids[rows], torch.from_numpy(tokens).to(ids.device)[:, None]], dim=1)
         return self._took(feed.read_newest(self._ids))

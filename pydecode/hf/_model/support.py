@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import cache_utils
 
-from pydecode.hf._internals import ALL_CACHE_NAMES
+from pydecode.hf._internals import ALL_CACHE_NAMES, Feed
 from pydecode.hf._model.architecture import rope_of
 
 CAUSAL_TYPES = {
@@ -60,12 +60,11 @@ def can_pad(model: Any) -> bool:
     return freedom_of(model) >= Freedom.WITHIN_CONTEXT
 
 
-def freedom_in_generate(
-    model: Any, config: Any, cache: Any, inputs: Mapping[str, Any], given: Mapping[str, Any]
-) -> Freedom:
-    """Return what is left of it in a call. `given` holds the `inputs` before they got a cache."""
+def freedom_in_generate(feed: Feed, given: Mapping[str, Any]) -> Freedom:
+    """Return what is left of it in a call. `given` holds its inputs before they got a cache."""
+    model, config = feed.model, feed.config
     if not (
-        cache_is_covered(cache)
+        cache_is_covered(feed.cache)
         and config.cache_implementation in (None, "dynamic")
         and all(given.get(name) is None for name in ALL_CACHE_NAMES)
         and not (config.output_attentions or config.output_hidden_states)
@@ -74,7 +73,7 @@ def freedom_in_generate(
         and not _is_watched(model)
     ):
         return Freedom.NONE
-    others = (value for name, value in inputs.items() if name not in _KNOWN_INPUTS)
+    others = (value for name, value in feed.inputs.items() if name not in _KNOWN_INPUTS)
     # A cache that is returned has a row for each sequence.
     can_follow = not config.return_dict_in_generate and all(
         isinstance(value, int | float | str | None) for value in others

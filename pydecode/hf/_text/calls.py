@@ -1,7 +1,8 @@
 """A call on text, turned into requests."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydecode._engine import scheduler
@@ -73,16 +74,12 @@ class TextModel:
             keywords["force_words_ids"] = [*ids, *encode_words(self.tokenizer, force_words)]
 
         prompts = read_prompts(self.runner, token_rows("prompts", [one.ids for one in encoded]))
+        reader = partial(Detokenizer, self._token_bytes, skip_special_tokens=skip_special_tokens)
         for index, (ids, continues) in enumerate(encoded):
             follows = continues and prompts[index].start is None
             lead = self._token_bytes.last_plain(ids, len(ids)) if follows else None
-            reader = Detokenizer(
-                self._token_bytes, lead, strings, skip_special_tokens=skip_special_tokens
-            )
-            prompts[index] = dataclasses.replace(prompts[index], reader=reader)
-        defaults = dataclasses.replace(
-            self.defaults, to_tokens=lambda c: self.to_tokens(c, keywords)
-        )
+            prompts[index] = replace(prompts[index], reader=reader(lead, strings))
+        defaults = replace(self.defaults, to_tokens=lambda one: self.to_tokens(one, keywords))
         rest = {k: v for k, v in keywords.items() if k not in (*MARKERS, "dry_sequence_breakers")}
         sequences = [item for item in stops if not isinstance(item, str)]
         return resolve(prompts, config, defaults, stop=sequences, **rest)

@@ -129,15 +129,12 @@ def with_markers(
 
 def encode_words(tokenizer: Any, words: Any) -> list[list[list[int]]]:
     """Return the ids of each forced word's alternatives, spelt as they are after a space."""
-    if not isinstance(words, list | tuple):
-        words = [words]
-    return [
-        [
-            _encode_word(tokenizer, text)
-            for text in (word if isinstance(word, list | tuple) else [word])
-        ]
-        for word in words
-    ]
+    listed = (_listed(word) for word in _listed(words))
+    return [[_encode_word(tokenizer, text) for text in word] for word in listed]
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _encode_word(tokenizer: Any, text: Any) -> list[int]:

@@ -170,6 +170,7 @@ def load(name, loader):
 
 @pytest.mark.models
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
+@pytest.mark.slow
 def test_real_models_give_the_stock_output(name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -186,6 +187,7 @@ def test_real_models_give_the_stock_output(name):
 
 
 @pytest.mark.models
+@pytest.mark.slow
 def test_a_chat_model_gives_the_stock_output():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")

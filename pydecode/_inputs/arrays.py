@@ -43,8 +43,9 @@ def to_numpy(name: str, value: Any) -> Array:
 
 def read_logits(logits: Any, name: str = "logits") -> Array:
     """Return logits as an array that the core reads."""
-    if isinstance(logits, _Bfloat16):
-        return logits
+    plain = type(logits) is np.ndarray and logits.dtype in NATIVE_FLOATS and logits.ndim
+    if isinstance(logits, _Bfloat16) or (plain and logits.shape[-1] <= _core.MAX_VOCAB):
+        return logits  # type: ignore[no-any-return]
     if isinstance(logits, list | tuple) and logits and all(map(is_tensor, logits)):
         logits = sys.modules["torch"].stack(list(logits))
     if hasattr(logits, "logits"):

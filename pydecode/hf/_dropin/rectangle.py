@@ -78,8 +78,7 @@ class _Slots:
         return tokens[self._live], np.searchsorted(in_model, parents[self._live])
 
     def _extended(self, tokens: Array, parents: Array | slice) -> torch.Tensor:
-        column = torch.from_numpy(tokens).to(self.sequences.device)[:, None]
-        return torch.cat([self.sequences[parents], column], dim=1)
+        return torch.cat([self.sequences[parents], like(self.sequences, tokens[:, None])], dim=1)
 
     def _start_search(self, requests: list[Request]) -> None:
         raise NotImplementedError
@@ -99,7 +98,7 @@ class _SampleSlots(_Slots):
         if pad is None and job.pads:
             raise ValueError("rows may end at different lengths, so pad_token_id must be set.")
         self._pad = 0 if pad is None else int(pad)
-        self._ended = np.zeros(len(self._slots), bool)
+        self._stopped = np.zeros(len(self._slots), bool)  # by the other criteria
 
     def _start_search(self, requests: list[Request]) -> None:
         if not self._job.notes.samples:
@@ -122,20 +121,18 @@ class _SampleSlots(_Slots):
 
     def _step(self, live: torch.Tensor, logits: torch.Tensor) -> tuple[Array, Array]:
         job, search, slots = self._job, self._search, self._live
-        going = search.choose(live, None, names=slots.tolist())[1]
+        self._live = slots[search.choose(live, None, names=slots.tolist())[1]]
         tokens = np.full(len(self._slots), self._pad)
         tokens[slots] = [event.token for event in search.events]
         self.sequences = self._extended(tokens, slice(None))
         if job.streamer is not None:
             job.streamer.put(torch.tensor(tokens))
-        self._ended[slots] |= [event.finish_reason is not None for event in search.events]
         if job.others:
-            self._ended |= job.ended_by_others(self.sequences)
-        self._live = slots[going]
-        if job.pads or self._ended.all():
-            kept = np.flatnonzero(~self._ended[self._live])
-            search.keep(kept.tolist())
-            self._live = self._live[kept]
+            self._stopped |= job.ended_by_others(self.sequences)
+            kept = np.flatnonzero(~self._stopped[self._live])
+            if job.pads or not len(kept):
+                search.keep(kept.tolist())
+                self._live = self._live[kept]
         return tokens, self._slots
 
     def output(self) -> Any:
@@ -171,9 +168,9 @@ class _BeamSlots(_Slots):
         tokens[slots], parents[slots] = chosen, self._live[rows]
         self._live = slots
         self._trail.append(slots)
-        if len(slots):
+        if 0 < len(slots) < len(self._slots):
             self._fill_spare_slots(tokens, parents, logits)
-            self.sequences = self._extended(tokens, parents)
+        self.sequences = self._extended(tokens, parents)
         return tokens, parents
 
     def _fill_spare_slots(self, tokens: Array, parents: Array, logits: torch.Tensor) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache
 
-from pydecode._inputs.arrays import Array
+from pydecode._inputs.arrays import Array, like
 from pydecode.hf._internals import Feed
 from pydecode.hf._model import support
 from pydecode.hf._model.architecture import Architecture, last_logits
@@ -166,12 +166,13 @@ class PreparedBatch:
     def advance(self, tokens: Array, parents: Array) -> torch.Tensor:
         """Continue row ``parents[r]`` with ``tokens[r]``, and return the new rows' logits."""
         feed, ids, rows = self._feed, self._ids, parents.tolist()
-        if rows != list(range(len(ids))) and not self.freedom:
-            feed.reorder(torch.from_numpy(parents).to(ids.device))
+        stay = rows == list(range(len(ids)))
+        if not (stay or self.freedom):
+            feed.reorder(like(ids, parents))
         elif self._rows.gather(feed.cache, rows):
             names = support.ROW_INPUTS & feed.inputs.keys()
             feed.inputs |= {name: gathered(feed.inputs[name], rows, len(ids)) for name in names}
-        self._ids = torch.cat([ids[rows], torch.from_numpy(tokens).to(ids.device)[:, None]], dim=1)
+        self._ids = torch.cat([ids if stay else ids[parents], like(ids, tokens[:, None])], dim=1)
         return self._took(feed.read_newest(self._ids))
 
     def _took(self, outputs: Any, rows: list[int] | None = None) -> torch.Tensor:
@@ -200,9 +201,11 @@ class CacheRows:
         elif own and list(parents) != list(range(len(before))):
             # Beams swapped places. Their prompt, often most of the cache, need not move, and nor
             # need the cross-attention, which depends on nothing else.
+            index = torch.tensor(parents)
             for layer in getattr(cache, "self_attention_cache", cache).layers:
                 for states in (layer.keys, layer.values) if layer.get_seq_length() else ():
-                    states[..., -own:, :] = states[..., -own:, :][parents]
+                    newest = states[..., -own:, :]
+                    newest.copy_(newest.index_select(0, index.to(states.device)))
         return self._prompt_of != before
 
 

@@ -1,7 +1,8 @@
-"""Explains the imports that fail: of a source tree that is not built, and of a missing extra."""
+"""The imports that would fail: of a tree that is not built, a missing extra or a moved module."""
 
 import contextlib
 import importlib.util
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,3 +27,8 @@ def needs_extra(extra: str, user: str, *packages: str) -> Iterator[None]:
             f'In a clone of pydecode, run: pip install ".[{extra}]"',
             name=error.name,
         ) from None
+
+
+def also_known_as(old: str, module: str) -> None:
+    """Let the pickles that name a module which has moved open."""
+    sys.modules[old] = importlib.import_module(module)

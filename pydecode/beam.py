@@ -120,7 +120,7 @@ class BeamSearch:
         )
         if not options.do_sample:
             refuse_stage_keywords(settings, "in a beam search that does not sample")
-        reporting = Reporting.checked(logprobs, top_logprobs)
+        reporting = Reporting.checked(logprobs, top_logprobs, beams=True)
         plan = core.RowPlan(config, settings, prompts, None, seed, stream, None, max_new_tokens)
         self._start(plan.rows(len(plan.prompts)), options, reporting, stop_fn)
 
@@ -128,8 +128,6 @@ class BeamSearch:
         self, origins: _core.Rows, options: BeamOptions, reporting: Reporting, stop_fn: Any
     ) -> None:
         """Start a search from each of these rows."""
-        if reporting.top and reporting.kind != "raw":
-            raise ValueError("beam search reports top_logprobs only with logprobs='raw'.")
         check_callable("stop_fn", stop_fn)
         configs = list(map(functools.cache(options.applied), origins.each_config()))
         origins.configure(list(map(compiled, configs)))
@@ -260,7 +258,7 @@ class BeamSearch:
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = without_version(state, FORMAT_VERSION, "this BeamSearch")
         with damaged("BeamSearch"):
-            reporting = Reporting.checked(state["logprobs"], state["top_logprobs"])
+            reporting = Reporting.checked(state["logprobs"], state["top_logprobs"], beams=True)
             options = BeamOptions(**state["options"])
             self._start(core.restored_rows(state), options, reporting, state["stop_fn"])
             self._tree.restore(state["nodes"], state["steps"], state["standings"])

@@ -102,6 +102,6 @@ def stream(
     """
     runner, read = as_runner(model), read_prompts(model, token_rows("prompts", prompts))
     requests = resolve(read, config, max_new_tokens=max_new_tokens, **options)
-    if any(request.beams for request in requests):
+    if (options.get("num_beams") or 1) > 1:
         raise cannot_stream("stream")
     return scheduler.events(runner, requests)

@@ -126,3 +126,38 @@ def test_a_run_makes_only_the_samples_that_are_missing(saved, tmp_path):
     shapes = tiny.record_calls(model)
     assert evaluate.run(["Hello"], model, output, **call).written == 1
     assert (runs.tokens(output), shapes[-1]) == (whole, (1, 1))
+
+
+def test_the_model_reads_what_a_callback_wrote_into_the_ids():
+    def overwrite(input_ids, scores):
+        input_ids[:, -1] = torch.where(input_ids[:, -1] % 2 == 0, 20, input_ids[:, -1])
+        return torch.zeros(len(input_ids), dtype=torch.bool)
+
+    model = tiny.tiny_model("llama")
+    call = {"input_ids": torch.tensor([[5, 6, 7]]), "max_new_tokens": 9, "eos_token_id": None}
+    expected = model.generate(**call, stopping_criteria=[overwrite])
+    assert hf.generate(model, **call, stopping_criteria=[overwrite]).equal(expected)
+    assert 20 in expected
+
+
+def test_rows_can_swap_places_after_steps_in_inference_mode():
+    gpt2 = tiny.tiny_model("gpt2")
+    model = hf.Model(gpt2)
+    with torch.inference_mode():
+        model.start([[5, 6]])
+        model.advance([7, 8], [0, 0])
+    logits = model.advance([3, 4], [1, 0])
+    torch.testing.assert_close(logits[0], tiny.uncached_logits(gpt2, [5, 6], [8, 3]))
+
+
+def test_a_callbacks_own_error_reaches_the_caller(saved):
+    def fail(event):
+        pydecode.sample([[0.0], [0.0], [float("nan")]])
+
+    with pytest.raises(pydecode.LogitsError, match="row 2 has a NaN"):
+        hf.complete(*saved[1:], "Hello", on_token=fail)
+
+
+def test_a_compared_temperature_brings_back_the_stages_that_greedy_set_aside(command):
+    flags = "--prompt", "Hello", "--no-do-sample", "--compare", '{"temperature": 1}'
+    assert command("explain", {"top_k": 5}, *flags)[1].count("top_k=5") == 1

@@ -59,3 +59,14 @@ def test_a_pickled_beam_search_goes_on_as_it_would_have(isa):
 def test_a_seed_gives_the_pinned_tokens_with_every_sampler(case, isa):
     results = pydecode.generate(model, [[5, 6, 5]], max_new_tokens=12, seed=42, **case["options"])
     assert [result.tokens for result in results[0]] == case["tokens"]
+
+
+@pytest.mark.parametrize(
+    "name", ["_fields.FrozenDict", "hf._architecture.Architecture", "hf._token_bytes.TokenBytes"]
+)
+def test_pickles_can_name_a_class_that_has_moved(name):
+    """The release put these into pickles of a `logit_bias`, an `hf.Model` and an explanation."""
+    if name.startswith("hf"):
+        pytest.importorskip("transformers")
+    module, _, kind = name.rpartition(".")
+    assert pickle.loads(f"cpydecode.{module}\n{kind}\n.".encode()).__name__ == kind

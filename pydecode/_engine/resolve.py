@@ -1,6 +1,7 @@
 """From a call's keywords to its requests. docs/settings.md says where settings come from."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -113,22 +114,23 @@ def resolve(
     **settings: Any,
 ) -> list[Request]:
     """Check a call, and return a request for each prompt. `generate` describes the keywords."""
-    for name, function in (("stop_fn", stop_fn), ("mask_fn", mask_fn), ("on_token", on_token)):
+    callbacks: Any = {"stop_fn": stop_fn, "mask_fn": mask_fn, "on_token": on_token}
+    for name, function in callbacks.items():
         check_callable(name, function)
     count = len(prompts)
     if max_new_tokens is None and defaults.stored is not None:
         max_new_tokens = [defaults.max_new_tokens(len(prompt.history)) for prompt in prompts]
     limits = unsigned("max_new_tokens", max_new_tokens)
-    noise = defaults.seed if seed is None else seed, stream
-    plan = RowPlan(None, {}, [one.identity for one in prompts], None, *noise, None, limits)
+    ids, noise = [one.identity for one in prompts], defaults.seed if seed is None else seed
+    plan = RowPlan(None, {}, ids, seed=noise, stream=stream, max_new_tokens=limits)
     numbers = plan.numbers(count).tolist()
     stop = () if stop is None else token_sequences("stop", stop)
-    reporting = Reporting.checked(logprobs, top_logprobs)
     wanted = integer("num_return_sequences", num_return_sequences, 1, defaults.most_samples)
 
     asked = {"do_sample": do_sample, "num_beams": num_beams, "seed": seed}
     samples = defaults.samples(config, settings | asked)
     width = defaults.num_beams(config, num_beams)
+    reporting = Reporting.checked(logprobs, top_logprobs, beams=width > 1)
     search = _take_beam_options(settings, defaults.own(config) if width > 1 else None)
     beams = None
     if width > 1:
@@ -146,13 +148,15 @@ def resolve(
             configs = [without_stages(one, greedy=True) for one in configs]
     elif do_sample and "temperature" not in settings:
         _refuse_greedy(configs, defaults.forgiving)
-    for one in dict.fromkeys(configs):
-        compiled(one)
-    shared = range(wanted), beams, reporting, stop, stop_fn, mask_fn, on_token
-    return [
-        Request(index, prompts[index], configs[index], row[SEED], row[STREAM], row[LIMIT], *shared)
+    request = functools.partial(Request, samples=range(wanted), beams=beams, reporting=reporting)
+    request = functools.partial(request, stop=stop, **callbacks)
+    requests = [
+        request(index, prompts[index], configs[index], row[SEED], row[STREAM], row[LIMIT])
         for index, row in enumerate(numbers)
     ]
+    for one in {request.config for request in requests if request.limit}:
+        compiled(one)  # which refuses an incomplete one
+    return requests
 
 
 def cannot_stream(what: str) -> ValueError:

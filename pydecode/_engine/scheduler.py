@@ -45,6 +45,9 @@ def schedule(
         try:
             search = (Given if first.prompt.given else Beams if first.beams else Samples)(batch)
             for _ in drive(runner, search):
+                if first.on_token is not None:
+                    for event in search.events:
+                        first.on_token(event)
                 ended = search.ended()
                 for outcome in ended:
                     del unfinished[outcome.request]

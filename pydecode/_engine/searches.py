@@ -138,10 +138,7 @@ class Samples:
             logits = logits[parents.tolist() if is_tensor(logits) else parents]
         tokens = self._draw(logits, mask, names)
         self._sources = None
-        self.events = list(map(_Sample.add, self._live, tokens.tolist()))
-        for row, event in zip(self._live, self.events, strict=True):
-            if row.request.on_token is not None:
-                row.request.on_token(event)
+        self.events = [r.add(token) for r, token in zip(self._live, tokens.tolist(), strict=True)]
         going = [place for place, row in enumerate(self._live) if row.reason is None]
         self.keep(going)
         return tokens[going], parents[going]

@@ -216,10 +216,12 @@ class Reporting(NamedTuple):
     top: int
 
     @classmethod
-    def checked(cls, logprobs: Any, top_logprobs: Any) -> Self:
+    def checked(cls, logprobs: Any, top_logprobs: Any, *, beams: bool = False) -> Self:
         top = integer("top_logprobs", top_logprobs, 0, _core.MAX_VOCAB)
         if logprobs is None and top:
             raise ValueError("top_logprobs needs logprobs='raw' or logprobs='processed'.")
+        if beams and top and logprobs == "processed":
+            raise ValueError("beam search reports top_logprobs only with logprobs='raw'.")
         kinds = ("raw", "processed")
         return cls(None if logprobs is None else choice("logprobs", logprobs, kinds), top)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pydecode._engine.request import Request
@@ -83,9 +84,9 @@ def load(arguments: argparse.Namespace) -> "TextModel":
     return TextModel(*parts, seed=short_seed(), forgiving=True)
 
 
-def request(arguments: argparse.Namespace, **fixed: Any) -> tuple["TextModel", Request]:
-    """Load the model, and return it with the request of ``--prompt``."""
-    keywords = call(arguments, arguments.config, arguments.preset) | fixed
+def request(arguments: argparse.Namespace) -> tuple["TextModel", Callable[..., Request]]:
+    """Load the model. Return it, and what makes the request of ``--prompt`` with any changes."""
+    keywords = call(arguments, arguments.config, arguments.preset)
     prompt = _read_prompt(arguments.prompt)
     text = load(arguments)
 
@@ -99,7 +100,8 @@ def request(arguments: argparse.Namespace, **fixed: Any) -> tuple["TextModel", R
             f"{arguments.model} has no chat template. "
             "Leave out --chat, --system and --chat-template-kwargs."
         ) from None
-    return text, text.requests([encoder.encode(prompt)], **keywords)[0]
+    encoded = [encoder.encode(prompt)]
+    return text, lambda **changes: text.requests(encoded, **keywords | changes)[0]
 
 
 def _read_prompt(text: str) -> str:

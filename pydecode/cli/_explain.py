@@ -24,6 +24,9 @@ from pydecode.evaluate._records import replay
 if TYPE_CHECKING:
     from pydecode.hf._text.calls import TextModel
 
+    # Also the config that --compare changes, and the token that a record has at the step.
+    _Found = tuple[TextModel, Position, SamplingConfig, list[int]]
+
 HELP = "Show what each setting does to one step, of a prompt or of a saved record."
 _RECORD_ONLY = ("id", "sample", "config_name")
 _PROMPT_ONLY = (
@@ -76,14 +79,14 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.plot.suffix[1:].lower() not in plot.FORMATS:
             raise UsageError(f"--plot must end in .png, .svg or .pdf, got {arguments.plot}.")
     find = _of_prompt if arguments.record is None else _of_record
-    text, position, recorded = find(arguments)
+    text, position, config, recorded = find(arguments)
     tokenizer = text.tokenizer
 
     tokens = [*(arguments.token or ()), *(arguments.token_id or ()), *recorded]
     options = {"tokenizer": tokenizer, "top": arguments.top, "tokens": tokens}
     result: Explanation | Comparison
     if arguments.compare:
-        result = explain(position.logits, _columns(position, arguments, text), **options)
+        result = explain(position.logits, _columns(position, config, arguments, text), **options)
     else:
         result = explain(position.logits, position.sampler, **options)
 
@@ -101,16 +104,20 @@ def run(arguments: argparse.Namespace) -> None:
         plot.save(result, arguments.plot)
 
 
-def _of_prompt(arguments: argparse.Namespace) -> tuple[TextModel, Position, list[int]]:
+def _of_prompt(arguments: argparse.Namespace) -> _Found:
     """Take the steps that ``pydecode generate`` takes with these flags."""
     _refuse(arguments, _RECORD_ONLY, "needs --record.")
     if arguments.model is None:
         raise UsageError("--prompt needs --model.")
-    text, request = _arguments.request(arguments, num_beams=1, num_return_sequences=1)
-    return text, Position(text.runner, request, arguments.step), []
+    text, make = _arguments.request(arguments)
+    one = {"num_beams": 1, "num_return_sequences": 1}
+    request = make(**one)
+    # The stages that --no-do-sample sets aside come back in a column that has a temperature.
+    base = make(**one, do_sample=None, temperature=0) if arguments.do_sample is False else request
+    return text, Position(text.runner, request, arguments.step), base.config, []
 
 
-def _of_record(arguments: argparse.Namespace) -> tuple[TextModel, Position, list[int]]:
+def _of_record(arguments: argparse.Namespace) -> _Found:
     """Follow a record's tokens, and also return the one that it has at the step."""
     _refuse(arguments, _PROMPT_ONLY, "is for --prompt: a record has its own.")
     for name in _arguments.settings(arguments):
@@ -137,15 +144,15 @@ def _of_record(arguments: argparse.Namespace) -> tuple[TextModel, Position, list
             "adaptive-p is no longer the run's.",
             stacklevel=1,
         )
-    return text, position, [record.generated[arguments.step]]
+    return text, position, record.config, [record.generated[arguments.step]]
 
 
-def _columns(position: Position, arguments: argparse.Namespace, text: TextModel) -> dict[str, Any]:
+def _columns(position: Position, base: Any, arguments: Any, text: TextModel) -> dict[str, Any]:
     """Return the sampler, and a copy of it for each ``--compare``."""
     columns = {"as given" if arguments.record is None else "recorded": position.sampler}
     for changes in arguments.compare:
         sampler = copy.copy(position.sampler)
-        config = text.to_tokens(position.requests[0].config.replace(**changes), {})
+        config = text.to_tokens(base.replace(**changes), {})
         sampler.update(**{name: getattr(config, name) for name in FIELDS})
         name = describe("", changes)
         columns[f"{name} ({len(columns)})" if name in columns else name] = sampler

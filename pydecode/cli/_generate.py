@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Check the arguments, load the model, and print its text as it comes."""
-    text, request = _arguments.request(arguments)
+    text, make = _arguments.request(arguments)
+    request = make()
     pieces: Iterable[str] = text.pieces(request)
     if request.beams or len(request.samples) > 1:
         pieces = [_listed(scheduler.results(text.runner, [request])[0], len(request.samples))]

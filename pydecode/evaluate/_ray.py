@@ -19,8 +19,6 @@ with needs_extra("ray", "running on a cluster", "ray"):
     import ray
 
 _RETRIES = 3
-# A worker gets this many batches' rows at a time.
-_SHARE_BATCHES = 2
 
 
 @contextlib.contextmanager
@@ -87,7 +85,7 @@ class Pool:
         )
         # Any call may be the first after a restart. In a list, Ray fetches this only on demand.
         self._setup = [ray.put((spec, seed))]
-        self._share = _SHARE_BATCHES * spec.batch_size
+        self._share = spec.batch_size
         self._actors = [actor.remote() for _ in range(count)]
         self._expected: Record | None = None
         self._idle = list(self._actors)
@@ -120,7 +118,7 @@ class Pool:
                 yield result
 
     def _shares(self, tasks: list[Task]) -> Iterator[list[Task]]:
-        """Cut tasks into shares. Characters stand in for the tokens, which only workers know."""
+        """Cut tasks into batches. Characters stand in for tokens, which only workers know."""
         assert self._expected is not None
         share: list[Task] = []
         rows = 0
@@ -128,10 +126,11 @@ class Pool:
             beams = self._expected["configs"][task.config]["num_beams"]
             size = self._share if beams == 1 else len(task.samples)
             for start in range(0, len(task.samples), size):
-                share.append(task._replace(samples=task.samples[start : start + size]))
-                if (rows := rows + max(beams, len(share[-1].samples))) >= self._share:
+                part = task._replace(samples=task.samples[start : start + size])
+                if (rows := rows + max(beams, len(part.samples))) > self._share and share:
                     yield share
-                    share, rows = [], 0
+                    share, rows = [], max(beams, len(part.samples))
+                share.append(part)
         if share:
             yield share
 

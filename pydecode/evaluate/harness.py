@@ -11,6 +11,7 @@ from pydecode._engine.resolve import Defaults
 from pydecode._engine.scheduler import scores
 from pydecode._imports import needs_extra
 from pydecode._rows import streams
+from pydecode.dialects._dialect import read_word
 
 _PACKAGES = ("torch", "transformers", "lm_eval", "accelerate", "peft")
 with needs_extra("harness", "the harness model", *_PACKAGES):
@@ -66,7 +67,8 @@ class PydecodeLM(HFLM):  # type: ignore[misc]
         if not options.get("temperature"):  # to the harness, that means greedy by default
             stored["do_sample"] = False
         defaults = Defaults(stored=stored, as_transformers=True)
-        options["do_sample"] = defaults.samples(None, options)
+        asked = options | {"do_sample": read_word(options.get("do_sample"))}
+        options["do_sample"] = defaults.samples(None, asked)
         if options["do_sample"]:
             # The streams of one large batch, so that a prompt's repeats differ.
             attended = zip(context, options["attention_mask"].bool(), strict=True)

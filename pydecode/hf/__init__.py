@@ -1,6 +1,6 @@
 """Decoding with transformers models. This package needs the ``hf`` extra."""
 
-from pydecode._imports import needs_extra
+from pydecode._imports import also_known_as, needs_extra
 
 with needs_extra("hf", "pydecode.hf", "torch", "transformers"):
     from pydecode.hf._dropin.entry import generate, patch, unpatch
@@ -19,3 +19,5 @@ __all__ = [
     "stream_text",
     "unpatch",
 ]
+also_known_as("pydecode.hf._architecture", "pydecode.hf._model.architecture")
+also_known_as("pydecode.hf._token_bytes", "pydecode._inputs.spelling")

@@ -46,11 +46,12 @@ class Model:
     5
     """
 
+    _batch: Any = None
+
     def __init__(self, model: Any) -> None:
         self._architecture = Architecture(model)
         self.context_length = self._architecture.context_length
         self.vocab_size = self._architecture.vocab_size
-        self._batch: Any = None
         self._lengths: list[int] = []
 
     def decoder_prompts(self, prompts: Iterable[Any]) -> list[list[int]] | None:

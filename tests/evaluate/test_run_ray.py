@@ -1,6 +1,7 @@
 """Runs on a Ray cluster of this machine."""
 
 import ipaddress
+import types
 
 import pytest
 
@@ -65,3 +66,11 @@ def test_another_address_is_refused_while_connected(tmp_path):
 )
 def test_workers_get_the_most_cpus_with_which_all_fit(nodes, workers, cpus):
     assert _ray._cpus_each(nodes, workers) == cpus
+
+
+@pytest.mark.parametrize(("beams", "samples", "sizes"), [(1, 5, [6, 6, 1]), (5, 2, [6, 6, 1])])
+def test_a_worker_gets_whole_batches(beams, samples, sizes):
+    pool = object.__new__(_ray.Pool)
+    pool._share, pool._expected = 32, {"configs": {"c": {"num_beams": beams}}}
+    tasks = [_ray.Task(types.SimpleNamespace(content="a"), "c", range(samples))] * 13
+    assert list(map(len, pool._shares(tasks))) == sizes

@@ -114,7 +114,7 @@ class Job:
             if type(criterion) is transformers.EosTokenCriteria:
                 self.all_eos += criterion.eos_token_id.reshape(-1).tolist()
             elif type(criterion) is transformers.MaxLengthCriteria:
-                limit = min(limit, max(1, criterion.max_length - self.prompts.width))
+                limit = min(limit, max(1, int(criterion.max_length) - self.prompts.width))
             else:
                 self.others.append(criterion)
         # In transformers, a row that has ended goes on with the others if nothing knows of an EOS.

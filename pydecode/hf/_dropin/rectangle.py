@@ -71,11 +71,14 @@ class _Slots:
         if not len(self._live):
             return NO_ROWS
         # A processor in Python may keep something for each row.
-        some_ended = len(self._live) < len(self._slots)
-        if some_ended and (chain.before or job.runner.freedom < Freedom.FULL):
-            return tokens, parents
-        self._in_model = self._live
-        return tokens[self._live], np.searchsorted(in_model, parents[self._live])
+        whole = len(self._live) == len(self._slots)
+        if whole or chain.before or job.runner.freedom < Freedom.FULL:
+            job.runner.ids = self.sequences
+            self._in_model = self._slots
+        else:
+            job.runner.ids = self.sequences[self._live]
+            self._in_model = self._live
+        return tokens[self._in_model], np.searchsorted(in_model, parents[self._in_model])
 
     def _extended(self, tokens: Array, parents: Array | slice) -> torch.Tensor:
         return torch.cat([self.sequences[parents], like(self.sequences, tokens[:, None])], dim=1)

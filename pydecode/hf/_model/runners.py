@@ -134,7 +134,8 @@ def _cache_works(architecture: Architecture, template: Batch) -> bool:
 class PreparedBatch:
     """Each prompt at first has `copies` rows. `given` holds the inputs before they were repeated.
 
-    `watch` is called with the model's outputs and the next logits, at each step.
+    `watch` is called with the model's outputs and the next logits, at each step. The caller keeps
+    `ids` at the rows' whole sequences, which its own callbacks may edit.
     """
 
     def __init__(
@@ -149,7 +150,7 @@ class PreparedBatch:
 
     def start(self, ids: torch.Tensor) -> torch.Tensor:
         """Run the prompts, each only once if it can, and return the next logits of every row."""
-        feed, self._ids = self._feed, ids
+        feed, self.ids, self._count = self._feed, ids, len(ids)
         copies = self._copies if self._copies > 1 and self.freedom else 1
         self._rows = CacheRows(len(ids) // copies)
         if copies == 1:
@@ -164,16 +165,14 @@ class PreparedBatch:
         return logits
 
     def advance(self, tokens: Array, parents: Array) -> torch.Tensor:
-        """Continue row ``parents[r]`` with ``tokens[r]``, and return the new rows' logits."""
-        feed, ids, rows = self._feed, self._ids, parents.tolist()
-        stay = rows == list(range(len(ids)))
-        if not (stay or self.freedom):
-            feed.reorder(like(ids, parents))
+        """Continue row ``parents[r]`` with the last of `ids`, and return the new rows' logits."""
+        feed, rows, count, self._count = self._feed, parents.tolist(), self._count, len(parents)
+        if rows != list(range(count)) and not self.freedom:
+            feed.reorder(like(self.ids, parents))
         elif self._rows.gather(feed.cache, rows):
             names = support.ROW_INPUTS & feed.inputs.keys()
-            feed.inputs |= {name: gathered(feed.inputs[name], rows, len(ids)) for name in names}
-        self._ids = torch.cat([ids if stay else ids[parents], like(ids, tokens[:, None])], dim=1)
-        return self._took(feed.read_newest(self._ids))
+            feed.inputs |= {name: gathered(feed.inputs[name], rows, count) for name in names}
+        return self._took(feed.read_newest(self.ids))
 
     def _took(self, outputs: Any, rows: list[int] | None = None) -> torch.Tensor:
         self._feed.move_on(outputs)
@@ -205,7 +204,8 @@ class CacheRows:
             for layer in getattr(cache, "self_attention_cache", cache).layers:
                 for states in (layer.keys, layer.values) if layer.get_seq_length() else ():
                     newest = states[..., -own:, :]
-                    newest.copy_(newest.index_select(0, index.to(states.device)))
+                    with torch.inference_mode():  # which an earlier step may have run in
+                        newest.copy_(newest.index_select(0, index.to(states.device)))
         return self._prompt_of != before
 
 

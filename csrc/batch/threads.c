@@ -1,5 +1,6 @@
 #include "batch/threads.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -10,7 +11,14 @@
 
 /* A thread has to be worth waking: this many logits take about 20 microseconds. */
 #define WORK_PER_THREAD ((size_t)1 << 17)
+/* The same for a model's multiplications, whose team is awake already. */
+#define COST_FOR_A_TEAM ((size_t)1 << 18)
 
+/* GOMP_parallel, which the runtimes of LLVM and Intel have too. */
+typedef void team_runner(void (*function)(void *), void *argument, unsigned threads,
+                         unsigned flags);
+
+static _Atomic(team_runner *) shared_runtime;
 static atomic_int thread_count = 1;
 static atomic_bool forked;
 static _Atomic(const pd_kernels *) current_kernels;
@@ -46,6 +54,33 @@ static void return_scratch(pd_scratch *scratch)
     pd_scratch_free(scratch);
 }
 
+/* Always the whole team: OpenMP ends the threads that a smaller one leaves out, and the next
+ * caller, which may be the model, would have to start them again. */
+static void run_team(void (*function)(void *), void *argument, int threads)
+{
+    team_runner *const runtime = shared_runtime;
+    if (threads == 1 || forked) {
+        function(argument);
+    } else if (runtime) {
+        runtime(function, argument, (unsigned)threads, 0);
+    } else {
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+#endif
+        function(argument);
+    }
+}
+
+bool pd_share_threads(void)
+{
+    void *process = dlopen(NULL, RTLD_NOW);
+    void *symbol = process ? dlsym(process, "GOMP_parallel") : NULL;
+    if (symbol) {
+        shared_runtime = (team_runner *)symbol;
+    }
+    return symbol || pd_has_openmp();
+}
+
 typedef struct {
     pd_row_task *task;
     void *context;
@@ -53,8 +88,9 @@ typedef struct {
     atomic_size_t next;
 } shared_rows;
 
-static void take_rows(shared_rows *rows)
+static void take_rows(void *argument)
 {
+    shared_rows *rows = argument;
     const pd_float_mode mode = pd_keep_subnormals();
     pd_scratch *scratch = take_scratch(rows->vocab);
     for (size_t row; (row = atomic_fetch_add(&rows->next, rows->chunk)) < rows->end;) {
@@ -71,16 +107,28 @@ void pd_run_rows(pd_row_task *task, void *context, size_t first, size_t end, siz
 {
     shared_rows rows = {task, context, end, vocab, WORK_PER_THREAD / 8 / (work + 1) + 1, first};
     const size_t worth = pd_min_size((end - first) * work / WORK_PER_THREAD, end - first);
-    if (worth < 2 || pd_get_threads() == 1) {
-        take_rows(&rows);
-        return;
+    run_team(take_rows, &rows, worth < 2 ? 1 : pd_get_threads());
+}
+
+/* A thread that gets no memory leaves the tasks to the others. */
+static void take_tasks(void *argument)
+{
+    pd_work *work = argument;
+    const pd_float_mode mode = pd_keep_subnormals();
+    pd_scratch *scratch = take_scratch(0);
+    char *spare =
+        scratch ? pd_scratch_spare(scratch, work->scratch_floats * sizeof(float) + 64) : NULL;
+    if (spare) {
+        work->run(work, scratch->kernels, (float *)(spare + (64 - (uintptr_t)spare % 64)));
     }
-#ifdef _OPENMP
-    /* Always the whole team: OpenMP ends the threads that a smaller one leaves out, and the next
-     * caller, which may be the model, would have to start them again. */
-#pragma omp parallel num_threads(pd_get_threads())
-#endif
-    take_rows(&rows);
+    return_scratch(scratch);
+    pd_restore_float_mode(mode);
+}
+
+bool pd_run_work(pd_work *work, int threads)
+{
+    run_team(take_tasks, work, work->cost < COST_FOR_A_TEAM || work->tasks < 2 ? 1 : threads);
+    return work->next >= work->tasks;
 }
 
 /* GNU OpenMP hangs in a forked child once the parent has used it, whichever library that was for.

@@ -3,6 +3,7 @@
 #define PD_THREADS_H
 
 #include "decode/scratch.h"
+#include "model/work.h"
 
 #define PD_MAX_THREADS 1024
 
@@ -13,6 +14,14 @@ typedef void pd_row_task(void *context, size_t row, pd_scratch *scratch);
  * several threads at once, and from inside a task. */
 void pd_run_rows(pd_row_task *task, void *context, size_t first, size_t end, size_t vocab,
                  size_t work);
+
+/* Runs a job of a model's step on a team of this size. False if memory ran out. */
+bool pd_run_work(pd_work *work, int threads);
+
+/* From now on, use the OpenMP runtime that another library has made global, if there is one. A
+ * wheel brings its own, whose idle threads would spin on the cores that the other's need. Returns
+ * whether there is any runtime. */
+bool pd_share_threads(void);
 
 /* Call once, before anything else here. */
 void pd_threads_init(void);

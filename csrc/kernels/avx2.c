@@ -5,6 +5,7 @@
 #include <immintrin.h>
 
 #define LANES ((size_t)8)
+#define REGISTERS 16
 #define TARGET __attribute__((target("avx2,fma,f16c,bmi,popcnt")))
 #define IN_REGISTER(vector) __asm__("" : "+x"(vector))
 #include "kernels/vector.h"
@@ -36,6 +37,17 @@ INLINE vf v_max_each(const vf *v)
     return v_max(_mm256_permute2f128_ps(low, high, 0x20), _mm256_permute2f128_ps(low, high, 0x31));
 }
 
+INLINE vf sum_of_pairs(vf a, vf b)
+{
+    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+}
+
+INLINE v_four v_sum_each(vf a, vf b, vf c, vf d)
+{
+    const vf halves = sum_of_pairs(sum_of_pairs(a, b), sum_of_pairs(c, d));
+    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}
+
 INLINE vi v_unordered(vf a, vf b)
 {
     return (vi)_mm256_cmp_ps(a, b, _CMP_UNORD_Q);
@@ -51,6 +63,13 @@ INLINE vf v_from_half(const void *from)
     __m128i halves;
     memcpy(&halves, from, sizeof halves);
     return _mm256_cvtph_ps(halves);
+}
+
+INLINE vf v_from_bfloat(const void *from)
+{
+    __m128i halves;
+    memcpy(&halves, from, sizeof halves);
+    return (vf)((vu)_mm256_cvtepu16_epi32(halves) << 16);
 }
 
 INLINE vd v_widen(const float *from)

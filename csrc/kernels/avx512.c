@@ -9,6 +9,7 @@
 #endif
 
 #define LANES ((size_t)16)
+#define REGISTERS 32
 #include "kernels/vector.h"
 
 INLINE vf v_max(vf a, vf b)
@@ -44,6 +45,21 @@ INLINE vf v_max_each(const vf *v)
     return max_of_fours(fours);
 }
 
+INLINE vf sum_of_pairs(vf a, vf b)
+{
+    const vi even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return _mm512_permutex2var_ps(a, (__m512i)even, b) +
+           _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+}
+
+INLINE v_four v_sum_each(vf a, vf b, vf c, vf d)
+{
+    const vf fours = sum_of_pairs(sum_of_pairs(a, b), sum_of_pairs(c, d));
+    const vf twos = sum_of_pairs(fours, fours);
+    const vf ones = sum_of_pairs(twos, twos);
+    return (v_four){ones[0], ones[1], ones[2], ones[3]};
+}
+
 INLINE vi v_unordered(vf a, vf b)
 {
     return (vi)_mm512_movm_epi32(_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q));
@@ -59,6 +75,13 @@ INLINE vf v_from_half(const void *from)
     __m256i halves;
     memcpy(&halves, from, sizeof halves);
     return _mm512_cvtph_ps(halves);
+}
+
+INLINE vf v_from_bfloat(const void *from)
+{
+    __m256i halves;
+    memcpy(&halves, from, sizeof halves);
+    return (vf)((vu)_mm512_cvtepu16_epi32(halves) << 16);
 }
 
 INLINE vd v_widen(const float *from)

@@ -18,18 +18,22 @@ INLINE float_curve in_floats(pd_curve curve)
     return (float_curve){v_all(curve.top), v_all(floor), v_all((float)scale)};
 }
 
+/* Minimax fit of 2^r on [-1/2, 1/2] that is exactly 1 at 0. */
+INLINE vf near_power_of_two(vf r)
+{
+    vf p = v_fma(v_all(1.326472721e-03F), r, v_all(9.671512813e-03F));
+    p = v_fma(p, r, v_all(5.550733745e-02F));
+    p = v_fma(p, r, v_all(2.402224208e-01F));
+    p = v_fma(p, r, v_all(6.931469776e-01F));
+    return v_fma(p, r, v_all(1));
+}
+
 INLINE vf float_weight(vf x, const float_curve *curve)
 {
     const vf rounder = v_all(0x1.8p23F);
     vf drop = x - curve->top;
     vf n = v_fma(drop, curve->scale, rounder);
-    vf r = v_fma(drop, curve->scale, rounder - n);
-    /* Minimax fit of 2^r on [-1/2, 1/2] that is exactly 1 at 0. */
-    vf p = v_fma(v_all(1.326472721e-03F), r, v_all(9.671512813e-03F));
-    p = v_fma(p, r, v_all(5.550733745e-02F));
-    p = v_fma(p, r, v_all(2.402224208e-01F));
-    p = v_fma(p, r, v_all(6.931469776e-01F));
-    p = v_fma(p, r, v_all(1));
+    vf p = near_power_of_two(v_fma(drop, curve->scale, rounder - n));
     return v_keep(x >= curve->floor, (vf)((vu)p + ((vu)n << 23)));
 }
 

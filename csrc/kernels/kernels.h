@@ -1,7 +1,7 @@
 /* The vector loops, as one table of functions per instruction set.
  *
- * A block is 64 consecutive tokens. Every `count` of floats below is a multiple of 64, and no
- * pointer needs to be aligned. */
+ * A block is 64 consecutive tokens. In the kernels for logits, every `count` of floats is a
+ * multiple of 64. No pointer needs to be aligned. */
 #ifndef PD_KERNELS_H
 #define PD_KERNELS_H
 
@@ -50,6 +50,58 @@ typedef struct {
     size_t count;    /* of the values from the floor up */
 } pd_moments;
 
+/* The kernels for a model work on whole lines of this many values. */
+#define PD_LINE ((size_t)16)
+#define PD_PANEL ((size_t)4)
+/* The longest dot product that one call takes, so that a panel stays in the L1 cache. */
+#define PD_DEPTH ((size_t)1024)
+#define PD_WIDE_STRIDE (PD_DEPTH + PD_LINE)
+#define PD_QUERIES ((size_t)48)
+
+/* out[r][o] += the dot product of x[r] and row o of the weights, for PD_PANEL such rows. */
+typedef struct {
+    const float *x;
+    size_t rows, x_stride, depth; /* `depth` is in whole lines */
+    const char *weights;
+    size_t stride; /* in bytes */
+    pd_dtype dtype;
+    float *wide; /* room for the panel in float32, its rows PD_WIDE_STRIDE apart */
+    float *out;
+    size_t out_stride;
+    /* The next panel, which is only prefetched: the bytes between its rows, and in a value. */
+    const char *ahead;
+    size_t ahead_stride, ahead_size;
+} pd_dots;
+
+/* out[r][:] += x[r * x_stride + k * x_step] * lines[k][:], for each k below `depth` in turn. */
+typedef struct {
+    const float *x;
+    size_t rows, x_stride, x_step, depth;
+    const void *const *lines; /* float32 */
+    size_t width;             /* in whole lines */
+    float *out;
+    size_t out_stride;
+    /* What the next call reads, which is only prefetched: so many lines of so many bytes. */
+    const char *ahead;
+    size_t ahead_lines, ahead_bytes, ahead_stride;
+} pd_mix;
+
+/* out[k][q] = the sum of keys[k][d] * queries[d][q] over each d in turn, for q in [first, end).
+ * The rows of `queries` and `out` hold PD_QUERIES floats. */
+typedef struct {
+    const float *queries;
+    size_t first, end, depth;
+    const void *const *keys; /* float32 */
+    size_t count;
+    float *out;
+} pd_scores;
+
+/* For each query, its best score so far, and the sum of e^(score - top). */
+typedef struct {
+    float top[PD_QUERIES], total[PD_QUERIES];
+    float shrink[PD_QUERIES]; /* what the last rise of `top` did to earlier weights */
+} pd_softmax;
+
 typedef struct {
     const char *name;
 
@@ -88,6 +140,23 @@ typedef struct {
     void (*weights)(const float *values, size_t count, pd_curve curve, double *out);
     /* In float64: the sum of x - top, as `total`, and of its square, as `weighted`. */
     pd_moments (*spread)(const float *const *blocks, size_t count, pd_curve curve);
+
+    /* Exact. Any `count` will do, and zeros fill the last line. */
+    void (*widen)(const void *from, pd_dtype dtype, size_t count, float *out);
+    /* Rounds to the nearest, and a tie to even. Writes `count` values, but reads whole lines. */
+    void (*narrow)(const float *from, size_t count, pd_dtype dtype, void *out);
+    /* The order of these three sums depends on `depth` and the instruction set alone. Each is
+     * within (depth + 4) * 2^-24 of the sum of its terms' sizes. */
+    void (*dots)(const pd_dots *job);
+    void (*mix)(const pd_mix *job);
+    void (*scores)(const pd_scores *job);
+    /* x / (1 + e^-t) in place, with t = linear * x + cubic * x^3, up to the end of a line. Its
+     * relative error is under 6e-7 + 4e-7 * |t|, and it is 0 where t < -69. */
+    void (*gate)(float *values, size_t count, float linear, float cubic);
+    /* Takes scores, laid out as `scores` writes them, into a running softmax, and leaves
+     * e^(score - top) in their place. A score of -inf changes no bit of the state. With a `cap`
+     * above 0, a score is first cap * tanh(score / cap), within 2e-6 of that. */
+    void (*soften)(float *values, size_t keys, size_t queries, float cap, pd_softmax *state);
 } pd_kernels;
 
 static inline bool pd_curve_fits_float(pd_curve curve)
@@ -108,6 +177,22 @@ static inline size_t pd_min_size(size_t a, size_t b)
 static inline size_t pd_round_up(size_t count)
 {
     return (count + PD_BLOCK - 1) / PD_BLOCK * PD_BLOCK;
+}
+
+static inline size_t pd_max_size(size_t a, size_t b)
+{
+    return a > b ? a : b;
+}
+
+/* How many parts of this size it takes to hold `count`. */
+static inline size_t pd_parts(size_t count, size_t size)
+{
+    return (count + size - 1) / size;
+}
+
+static inline size_t pd_whole_lines(size_t count)
+{
+    return pd_parts(count, PD_LINE) * PD_LINE;
 }
 
 /* The tables that this CPU can run, fastest first; NULL past the last. */

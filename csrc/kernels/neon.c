@@ -5,6 +5,7 @@
 #include <arm_neon.h>
 
 #define LANES ((size_t)4)
+#define REGISTERS 32
 #define TARGET
 #include "kernels/vector.h"
 
@@ -28,6 +29,11 @@ INLINE vf v_max_each(const vf *v)
     return vpmaxq_f32(vpmaxq_f32(v[0], v[1]), vpmaxq_f32(v[2], v[3]));
 }
 
+INLINE v_four v_sum_each(vf a, vf b, vf c, vf d)
+{
+    return vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d));
+}
+
 INLINE vi v_unordered(vf a, vf b)
 {
     vf either = vmaxq_f32(a, b); /* passes a NaN on */
@@ -44,6 +50,13 @@ INLINE vf v_from_half(const void *from)
     float16x4_t halves;
     memcpy(&halves, from, sizeof halves);
     return vcvt_f32_f16(halves);
+}
+
+INLINE vf v_from_bfloat(const void *from)
+{
+    uint16x4_t halves;
+    memcpy(&halves, from, sizeof halves);
+    return (vf)vshll_n_u16(halves, 16);
 }
 
 INLINE vd v_widen(const float *from)

@@ -1,5 +1,6 @@
 /* Four lanes with no intrinsics: runs on any CPU that the compiler knows. */
 #define LANES ((size_t)4)
+#define REGISTERS 16
 #define TARGET
 #include "kernels/vector.h"
 
@@ -31,6 +32,16 @@ INLINE vf v_max_each(const vf *v)
     return max_of_pairs(max_of_pairs(v[0], v[1]), max_of_pairs(v[2], v[3]));
 }
 
+INLINE vf sum_of_pairs(vf a, vf b)
+{
+    return (vf){a[0], a[2], b[0], b[2]} + (vf){a[1], a[3], b[1], b[3]};
+}
+
+INLINE v_four v_sum_each(vf a, vf b, vf c, vf d)
+{
+    return sum_of_pairs(sum_of_pairs(a, b), sum_of_pairs(c, d));
+}
+
 INLINE vi v_unordered(vf a, vf b)
 {
     return ~((a < b) | (a >= b));
@@ -51,6 +62,13 @@ INLINE vf v_from_half(const void *from)
     vu magnitude = (vu)((vf)((bits & 0x7FFFU) << 13) * 0x1p112F);
     vu special = (vu)((bits & 0x7C00U) == 0x7C00U) & 0x7F800000U;
     return (vf)(magnitude | special | (bits & 0x8000U) << 16);
+}
+
+INLINE vf v_from_bfloat(const void *from)
+{
+    v_halves halves;
+    memcpy(&halves, from, sizeof halves);
+    return (vf)(__builtin_convertvector(halves, vu) << 16);
 }
 
 INLINE vd v_widen(const float *from)

@@ -4,20 +4,13 @@
 #define STREAMS ((size_t)4)
 #define BLOCK_VECTORS (PD_BLOCK / LANES)
 
-typedef uint16_t v_halves __attribute__((vector_size(2 * LANES)));
-
 INLINE vf load_vector(const char *block, pd_dtype dtype, size_t index)
 {
     if (dtype == PD_FLOAT32) {
         return v_load(block + index * 4 * LANES);
     }
     const char *from = block + index * 2 * LANES;
-    if (dtype == PD_FLOAT16) {
-        return v_from_half(from);
-    }
-    v_halves halves;
-    memcpy(&halves, from, sizeof halves);
-    return (vf)(__builtin_convertvector(halves, vu) << 16);
+    return dtype == PD_FLOAT16 ? v_from_half(from) : v_from_bfloat(from);
 }
 
 INLINE vf load_allowed(const char *block, pd_dtype dtype, size_t index, uint64_t allowed)

@@ -3,6 +3,10 @@
 #include "kernels/exp.h"
 #include "kernels/noise.h"
 #include "kernels/scan.h"
+/* Each of these builds on those before it. */
+#include "kernels/tiles.h"
+
+#include "kernels/lanewise.h"
 
 #define KERNEL_TABLE(isa)                                                                          \
     {                                                                                              \
@@ -22,4 +26,11 @@
         .moments = moments,                                                                        \
         .weights = weights,                                                                        \
         .spread = spread,                                                                          \
+        .widen = widen,                                                                            \
+        .narrow = narrow,                                                                          \
+        .dots = dots,                                                                              \
+        .mix = mix,                                                                                \
+        .gate = gate,                                                                              \
+        .scores = scores,                                                                          \
+        .soften = soften,                                                                          \
     }

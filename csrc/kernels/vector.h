@@ -1,13 +1,15 @@
-/* Vector types for the instruction set that defined LANES and TARGET.
+/* Vector types for the instruction set that defined LANES, REGISTERS and TARGET.
  *
  * Arithmetic, comparisons and bit operations are the compiler's own. An instruction set adds what
  * the compiler would do badly, and then includes "kernels/table.h":
  *
  *   v_max, v_fma, vd_fma   as named; the fma need not be fused
  *   v_max_each             lane i of the result is the largest lane of vector i
+ *   v_sum_each             the sums of four vectors, whose lanes all add up in one order
  *   v_unordered            all ones where either argument is NaN
  *   v_at_least             one bit a lane
  *   v_from_half, v_widen   float16 to float32 and float32 to float64, from memory
+ *   v_from_bfloat          bfloat16 to float32, from memory
  *   v_multiply_low         the 64-bit products of the low halves
  *   v_zip_even, v_zip_odd  a0 b0 a2 b2 ... and a1 b1 a3 b3 ... */
 #ifndef PD_VECTOR_H
@@ -32,6 +34,8 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels assume a 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef uint16_t v_halves __attribute__((vector_size(2 * LANES)));
+typedef float v_four __attribute__((vector_size(16)));
 typedef double vd __attribute__((vector_size(4 * LANES)));
 typedef uint64_t vq __attribute__((vector_size(4 * LANES)));
 

@@ -65,7 +65,9 @@ const pd_settings *py_settings_at(PyObject *list, size_t index);
 void py_free_object(PyObject *object);
 
 /* run.c */
-/* uint16 logits stand for bfloat16. The arrays must outlive the batch. */
+/* uint16 stands for bfloat16. */
+bool py_read_dtype(PyArrayObject *array, pd_dtype *dtype);
+/* The arrays must outlive the batch. */
 bool py_read_batch(pd_batch *batch, PyObject *logits, PyObject *mask);
 /* An array with the batch's leading shape, and one more axis unless `last` is -1. */
 PyObject *py_new_result(const pd_batch *batch, Py_ssize_t last, int type, void *data);
@@ -79,7 +81,7 @@ bool py_need_blas(void);
 /* head.c */
 PyObject *py_head_logprobs(PyObject *module, PyObject *args);
 
-/* softmax.c */
-extern PyMethodDef py_softmax_functions[];
+/* model.c and softmax.c */
+extern PyMethodDef py_model_functions[], py_softmax_functions[];
 
 #endif

@@ -106,6 +106,7 @@ static bool fill_module(PyObject *module)
     py_settings_type = py_row_failure ? add_type(module, &py_settings_spec) : NULL;
     py_rows_type = py_settings_type ? add_type(module, &py_rows_spec) : NULL;
     return py_rows_type && add_type(module, &py_search_spec) &&
+           PyModule_AddFunctions(module, py_model_functions) == 0 &&
            PyModule_AddFunctions(module, py_softmax_functions) == 0 &&
            PyModule_AddObjectRef(module, "RowError", py_row_failure) == 0 &&
            PyModule_AddObjectRef(module, "OPENMP", pd_has_openmp() ? Py_True : Py_False) == 0 &&

@@ -33,7 +33,7 @@ static PyArrayObject *rows_of(PyObject *object)
     return array;
 }
 
-static bool read_dtype(PyArrayObject *array, pd_dtype *dtype)
+bool py_read_dtype(PyArrayObject *array, pd_dtype *dtype)
 {
     const int types[] = {[PD_FLOAT32] = NPY_FLOAT32,
                          [PD_FLOAT16] = NPY_FLOAT16,
@@ -65,7 +65,7 @@ static bool read_mask(pd_batch *batch, PyObject *mask)
 bool py_read_batch(pd_batch *batch, PyObject *logits, PyObject *mask)
 {
     PyArrayObject *array = rows_of(logits);
-    if (!array || !read_dtype(array, &batch->logits.dtype)) {
+    if (!array || !py_read_dtype(array, &batch->logits.dtype)) {
         return false;
     }
     const int last = PyArray_NDIM(array) - 1;

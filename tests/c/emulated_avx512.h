@@ -9,7 +9,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 
-/* SIMDe 0.7 lacks these two. Each converts lane by lane, so it is its 256-bit form twice. */
+/* SIMDe 0.7 lacks these three. Each converts lane by lane, so it is its 256-bit form twice. */
 static inline __m512 emulated_cvtph_ps(__m256i halves)
 {
     union {
@@ -30,6 +30,18 @@ static inline __m512d emulated_cvtps_pd(__m256 floats)
     return result.whole;
 }
 
+static inline __m512i emulated_cvtepu16_epi32(__m256i halves)
+{
+    union {
+        __m256i parts[2];
+        __m512i whole;
+    } result = {{_mm256_cvtepu16_epi32(_mm256_castsi256_si128(halves)),
+                 _mm256_cvtepu16_epi32(_mm256_extracti128_si256(halves, 1))}};
+    return result.whole;
+}
+
+#undef _mm512_cvtepu16_epi32
+#define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_pd
 #define _mm512_cvtph_ps emulated_cvtph_ps

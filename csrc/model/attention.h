@@ -1,0 +1,39 @@
+/* Causal attention for a row of tokens from many sequences, over one pool of keys and values.
+ *
+ * A token's keys are cut at fixed positions into chunks, which enter its softmax in order. So its
+ * result depends on its own sequence alone, though tokens that share slots read them together. */
+#ifndef PD_ATTENTION_H
+#define PD_ATTENTION_H
+
+#include "model/work.h"
+
+/* A vector for each head and each token or slot. The strides are in bytes. */
+typedef struct {
+    char *data;
+    ptrdiff_t head_stride, stride;
+} pd_heads;
+
+/* Token t stands at `positions[t]` of its sequence, whose position p lies in the slot
+ * `slots[starts[t] + p]` of the pool. */
+typedef struct {
+    pd_work work;
+    pd_heads queries, keys, values; /* of the tokens */
+    pd_heads key_pool, value_pool, out;
+    pd_dtype dtype;
+    size_t tokens, heads, pool_heads, key_size, value_size; /* none is 0 */
+    const int32_t *slots, *starts, *positions;
+    size_t slot_count, capacity;
+    size_t window; /* how many positions a token sees, its own included; not 0 */
+    float scale;
+    float cap;          /* as for the kernel `soften` */
+    const float *sinks; /* for each head, one more score that has no value; or NULL */
+
+    size_t *cuts; /* the caller gives room for tokens * heads / pool_heads + 1 */
+} pd_attention;
+
+/* Whether all that the tokens refer to exists. The functions below count on it. */
+bool pd_attention_fits(const pd_attention *attention);
+/* Writes the tokens' keys and values into the pool, and plans the rest. */
+void pd_plan_attention(pd_attention *attention, size_t threads);
+
+#endif

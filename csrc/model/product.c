@@ -1,0 +1,216 @@
+#include "model/product.h"
+
+#include <string.h>
+
+/* The floats of x that a task works on, which stay in the L2 cache. */
+#define BLOCK_FLOATS ((size_t)1 << 16)
+#define FEWEST_ROWS ((size_t)24)
+#define MOST_ROWS ((size_t)192)
+#define ROW_MULTIPLE ((size_t)6) /* whole tiles on every instruction set */
+/* Up to this many rows, a transposed weight is read in thin strips, at the speed of memory. */
+#define FEW_ROWS ((size_t)48)
+#define TASKS_PER_THREAD ((size_t)4)
+/* The outputs whose sums are held at once. */
+#define SLAB ((size_t)64)
+/* A transposed weight is read in strips of this many lines, each of which memory streams. */
+#define STRIP_LINES ((size_t)64)
+#define STRIP_WIDTH ((size_t)256)
+#define THIN_LINES ((size_t)16)
+#define THIN_WIDTH ((size_t)2048)
+
+typedef struct {
+    const pd_product *product;
+    const pd_kernels *kernels;
+    float *x, *sums, *copy;
+    size_t first_row, rows, x_stride;
+    size_t first, count, sums_stride; /* of the outputs in `sums` */
+} block;
+
+/* Rows whose distance is an odd number of lines do not compete for one set of the cache. */
+static size_t spread_out(size_t count)
+{
+    return (pd_parts(count, PD_LINE) | 1) * PD_LINE;
+}
+
+static size_t slab_of(const pd_product *product)
+{
+    if (!product->transposed) {
+        return SLAB;
+    }
+    return product->block_rows <= FEW_ROWS ? THIN_WIDTH : STRIP_WIDTH;
+}
+
+static void add_dots(const block *part)
+{
+    const pd_product *product = part->product;
+    const size_t size = pd_dtype_size(product->dtype);
+    const size_t stride = product->depth * size;
+    const size_t piece =
+        pd_whole_lines(pd_parts(product->depth, pd_parts(product->depth, PD_DEPTH)));
+    for (size_t from = 0; from < product->depth; from += piece) {
+        const size_t depth = pd_min_size(piece, product->depth - from);
+        for (size_t o = 0; o < part->count; o += PD_PANEL) {
+            const size_t panel = pd_min_size(PD_PANEL, part->count - o);
+            const size_t offset = (part->first + o) * stride + from * size;
+            size_t next = offset + PD_PANEL * stride;
+            if (o + PD_PANEL >= part->count) {
+                next = from + piece < product->depth ? offset - o * stride + piece * size
+                                                     : next - from * size;
+            }
+            const bool more = next + 2 * PD_PANEL * stride < product->outputs * stride;
+            pd_dots job = {.x = part->x + from,
+                           .rows = part->rows,
+                           .x_stride = part->x_stride,
+                           .depth = pd_whole_lines(depth),
+                           .weights = product->weight + offset,
+                           .stride = stride,
+                           .dtype = product->dtype,
+                           .wide = part->copy,
+                           .out = part->sums + o,
+                           .out_stride = part->sums_stride,
+                           .ahead = product->weight + (more ? next : 0),
+                           .ahead_stride = more ? stride : 0,
+                           .ahead_size = more ? size : 0};
+            if (depth < job.depth || panel < PD_PANEL) {
+                for (size_t i = 0; i < PD_PANEL; i++) {
+                    const char *row = job.weights + pd_min_size(i, panel - 1) * stride;
+                    part->kernels->widen(row, product->dtype, depth,
+                                         part->copy + i * PD_WIDE_STRIDE);
+                }
+                job.weights = (const char *)part->copy;
+                job.stride = PD_WIDE_STRIDE * sizeof(float);
+                job.dtype = PD_FLOAT32;
+            }
+            part->kernels->dots(&job);
+        }
+    }
+}
+
+static void add_lines(const block *part)
+{
+    const pd_product *product = part->product;
+    const size_t size = pd_dtype_size(product->dtype);
+    const size_t stride = product->outputs * size;
+    const char *weights = product->weight + part->first * size;
+    const bool few = product->block_rows <= FEW_ROWS;
+    const bool in_place =
+        part->rows <= ROW_MULTIPLE && product->dtype == PD_FLOAT32 && part->count % PD_LINE == 0;
+    const size_t strip = few ? THIN_LINES : STRIP_LINES;
+    const void *lines[STRIP_LINES];
+    for (size_t from = 0; from < product->depth; from += strip) {
+        const size_t next = pd_min_size(from + strip, product->depth);
+        const pd_mix job = {.x = part->x + from,
+                            .rows = part->rows,
+                            .x_stride = part->x_stride,
+                            .x_step = 1,
+                            .depth = next - from,
+                            .lines = lines,
+                            .width = pd_whole_lines(part->count),
+                            .out = part->sums,
+                            .out_stride = part->sums_stride,
+                            .ahead = weights + next % product->depth * stride,
+                            .ahead_lines = pd_min_size(strip, product->depth - next),
+                            .ahead_bytes = part->count * size,
+                            .ahead_stride = stride};
+        for (size_t k = 0; k < job.depth; k++) {
+            lines[k] = weights + (from + k) * stride;
+            if (!in_place) {
+                float *copy = part->copy + k * part->sums_stride;
+                part->kernels->widen(lines[k], product->dtype, part->count, copy);
+                lines[k] = copy;
+            }
+        }
+        part->kernels->mix(&job);
+    }
+}
+
+static void compute_slab(const block *part)
+{
+    const pd_product *product = part->product;
+    const size_t size = pd_dtype_size(product->dtype);
+    for (size_t r = 0; r < part->rows; r++) {
+        float *sums = part->sums + r * part->sums_stride;
+        if (product->bias) {
+            const char *bias = product->bias + part->first * size;
+            part->kernels->widen(bias, product->dtype, part->count, sums);
+        } else {
+            memset(sums, 0, pd_whole_lines(part->count) * sizeof *sums);
+        }
+    }
+    (product->transposed ? add_lines : add_dots)(part);
+    for (size_t r = 0; r < part->rows; r++) {
+        char *out = product->out + ((part->first_row + r) * product->outputs + part->first) * size;
+        part->kernels->narrow(part->sums + r * part->sums_stride, part->count, product->dtype, out);
+    }
+}
+
+static void multiply(pd_work *work, const pd_kernels *kernels, float *scratch)
+{
+    const pd_product *product = (const pd_product *)work;
+    const size_t slab = slab_of(product);
+    const size_t spans = pd_parts(product->outputs, product->span);
+    block part = {product, kernels, scratch, .x_stride = spread_out(product->depth),
+                  .sums_stride = spread_out(slab)};
+    part.sums = part.x + product->block_rows * part.x_stride;
+    part.copy = part.sums + product->block_rows * part.sums_stride;
+    for (size_t task; pd_next_task(work, &task);) {
+        if (!part.rows || part.first_row != task / spans * product->block_rows) {
+            part.first_row = task / spans * product->block_rows;
+            part.rows = pd_min_size(product->block_rows, product->rows - part.first_row);
+            const size_t stride = product->depth * pd_dtype_size(product->dtype);
+            for (size_t r = 0; r < part.rows; r++) {
+                kernels->widen(product->x + (part.first_row + r) * stride, product->dtype,
+                               product->depth, part.x + r * part.x_stride);
+            }
+        }
+        const size_t end = pd_min_size((task % spans + 1) * product->span, product->outputs);
+        for (part.first = task % spans * product->span; part.first < end; part.first += slab) {
+            part.count = pd_min_size(slab, end - part.first);
+            compute_slab(&part);
+        }
+    }
+}
+
+void pd_plan_product(pd_product *product, size_t threads)
+{
+    size_t fit = product->transposed ? MOST_ROWS : BLOCK_FLOATS / product->depth;
+    fit = pd_min_size(pd_max_size(fit, FEWEST_ROWS), MOST_ROWS);
+    const size_t even = pd_parts(product->rows, pd_parts(product->rows, fit));
+    product->block_rows = pd_parts(even, ROW_MULTIPLE) * ROW_MULTIPLE;
+    const size_t blocks = pd_parts(product->rows, product->block_rows);
+
+    const size_t slab = slab_of(product);
+    const size_t spans = slab == THIN_WIDTH ? threads : threads * TASKS_PER_THREAD;
+    const size_t unit = product->transposed ? 4 * PD_LINE : PD_PANEL;
+    product->span = pd_parts(pd_parts(product->outputs, spans), unit) * unit;
+
+    const size_t lines = slab == THIN_WIDTH ? THIN_LINES : STRIP_LINES;
+    const size_t copy = product->transposed ? lines * spread_out(slab) : PD_PANEL * PD_WIDE_STRIDE;
+    product->work =
+        (pd_work){.run = multiply,
+                  .scratch_floats =
+                      product->block_rows * (spread_out(product->depth) + spread_out(slab)) + copy,
+                  /* Reading a weight takes about as long as eight multiplications. */
+                  .cost = (product->rows + 8) * product->depth * product->outputs,
+                  .tasks = blocks * pd_parts(product->outputs, product->span)};
+}
+
+static void activate(pd_work *work, const pd_kernels *kernels, float *scratch)
+{
+    const pd_activation *job = (const pd_activation *)work;
+    for (size_t task; pd_next_task(work, &task);) {
+        const size_t offset = task * PD_TILE * pd_dtype_size(job->dtype);
+        const size_t count = pd_min_size(PD_TILE, job->count - task * PD_TILE);
+        kernels->widen(job->x + offset, job->dtype, count, scratch);
+        kernels->gate(scratch, count, job->linear, job->cubic);
+        kernels->narrow(scratch, count, job->dtype, job->out + offset);
+    }
+}
+
+void pd_plan_activation(pd_activation *activation)
+{
+    activation->work = (pd_work){.run = activate,
+                                 .scratch_floats = PD_TILE,
+                                 .cost = 24 * activation->count,
+                                 .tasks = pd_parts(activation->count, PD_TILE)};
+}

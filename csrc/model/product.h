@@ -1,0 +1,36 @@
+/* A linear layer, on its weights where they lie, and the activation that may follow it. */
+#ifndef PD_PRODUCT_H
+#define PD_PRODUCT_H
+
+#include "model/work.h"
+
+/* out = x @ weight.T + bias, or x @ weight + bias if `transposed`. The arrays are contiguous and of
+ * one dtype. Sums are in float32, in an order that depends on `depth` and the instruction set
+ * alone.
+ */
+typedef struct {
+    pd_work work;
+    const char *x, *weight, *bias; /* `bias` may be NULL */
+    char *out;
+    pd_dtype dtype;
+    size_t rows, depth, outputs; /* none is 0 */
+    bool transposed;
+
+    size_t block_rows, span; /* a task's rows and outputs */
+} pd_product;
+
+void pd_plan_product(pd_product *product, size_t threads);
+
+/* The kernel `gate` on each value: SiLU, or a form of GELU that is written with tanh. */
+typedef struct {
+    pd_work work;
+    const char *x;
+    char *out;
+    pd_dtype dtype;
+    size_t count;
+    float linear, cubic;
+} pd_activation;
+
+void pd_plan_activation(pd_activation *activation);
+
+#endif

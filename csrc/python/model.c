@@ -1,0 +1,207 @@
+/* A model's step: product, activate and attend. Each writes into `out`, on `threads` threads. */
+#include "python/binding.h"
+
+#include "batch/threads.h"
+#include "model/attention.h"
+#include "model/product.h"
+
+typedef enum {
+    CONTIGUOUS = 1,
+    WRITEABLE = 2
+} array_needs;
+
+static size_t length_of(PyArrayObject *array, int axis)
+{
+    return (size_t)PyArray_DIM(array, axis < 0 ? PyArray_NDIM(array) + axis : axis);
+}
+
+/* Whether an array has the type of `model`, holds something, and has adjacent last items. */
+static bool is_like(PyArrayObject *array, PyArrayObject *model, unsigned needs)
+{
+    const int last = PyArray_NDIM(array) - 1;
+    return last >= 0 && PyArray_SIZE(array) > 0 && PyArray_TYPE(array) == PyArray_TYPE(model) &&
+           PyArray_ISNOTSWAPPED(array) &&
+           (PyArray_DIM(array, last) == 1 ||
+            PyArray_STRIDE(array, last) == (npy_intp)PyArray_ITEMSIZE(array)) &&
+           (!(needs & CONTIGUOUS) || PyArray_IS_C_CONTIGUOUS(array)) &&
+           (!(needs & WRITEABLE) || PyArray_ISWRITEABLE(array));
+}
+
+static bool check(bool fits, PyArrayObject *array, int threads, pd_dtype *dtype)
+{
+    return py_read_dtype(array, dtype) &&
+           ((fits && *dtype != PD_FLOAT64 && threads >= 1 && threads <= PD_MAX_THREADS) ||
+            py_fail(PyExc_ValueError, "the arrays do not fit each other, or the kernels"));
+}
+
+static PyObject *run(pd_work *work, int threads)
+{
+    PyThreadState *released = PyEval_SaveThread();
+    const bool done = pd_run_work(work, threads);
+    PyEval_RestoreThread(released);
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+static PyObject *product(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyArrayObject *x;
+    PyArrayObject *weight;
+    PyArrayObject *bias;
+    PyArrayObject *out;
+    int transposed;
+    int threads;
+    if (!PyArg_ParseTuple(args, "O!O!OpO!i", &PyArray_Type, &x, &PyArray_Type, &weight, &bias,
+                          &transposed, &PyArray_Type, &out, &threads)) {
+        return NULL;
+    }
+    const bool biased = (PyObject *)bias != Py_None;
+    pd_product job = {.transposed = transposed};
+    bool fits = is_like(x, x, CONTIGUOUS) && is_like(weight, x, CONTIGUOUS) &&
+                is_like(out, x, CONTIGUOUS | WRITEABLE) && PyArray_NDIM(weight) == 2 &&
+                (!biased || (PyArray_Check((PyObject *)bias) && is_like(bias, x, CONTIGUOUS)));
+    if (fits) {
+        job.depth = length_of(weight, !transposed);
+        job.outputs = length_of(weight, transposed);
+        job.rows = (size_t)PyArray_SIZE(x) / job.depth;
+        fits = length_of(x, -1) == job.depth && length_of(out, -1) == job.outputs &&
+               (size_t)PyArray_SIZE(out) / job.outputs == job.rows &&
+               (!biased || (size_t)PyArray_SIZE(bias) == job.outputs);
+    }
+    if (!check(fits, x, threads, &job.dtype)) {
+        return NULL;
+    }
+    job.x = PyArray_BYTES(x);
+    job.weight = PyArray_BYTES(weight);
+    job.bias = biased ? PyArray_BYTES(bias) : NULL;
+    job.out = PyArray_BYTES(out);
+    pd_plan_product(&job, (size_t)threads);
+    return run(&job.work, threads);
+}
+
+static PyObject *activate(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyArrayObject *x;
+    PyArrayObject *out;
+    int threads;
+    pd_activation job;
+    if (!PyArg_ParseTuple(args, "O!ffO!i", &PyArray_Type, &x, &job.linear, &job.cubic,
+                          &PyArray_Type, &out, &threads) ||
+        !check(is_like(x, x, CONTIGUOUS) && is_like(out, x, CONTIGUOUS | WRITEABLE) &&
+                   PyArray_SIZE(x) == PyArray_SIZE(out),
+               x, threads, &job.dtype)) {
+        return NULL;
+    }
+    job.x = PyArray_BYTES(x);
+    job.out = PyArray_BYTES(out);
+    job.count = (size_t)PyArray_SIZE(x);
+    pd_plan_activation(&job);
+    return run(&job.work, threads);
+}
+
+enum {
+    QUERIES,
+    KEYS,
+    VALUES,
+    KEY_POOL,
+    VALUE_POOL,
+    OUT,
+    ARRAYS
+};
+
+/* Each array is [heads, tokens or slots, size]. */
+static bool read_heads(PyArrayObject *const *arrays, pd_attention *job)
+{
+    for (int i = 0; i < ARRAYS; i++) {
+        if (PyArray_NDIM(arrays[i]) != 3 ||
+            !is_like(arrays[i], arrays[0], i >= KEY_POOL ? WRITEABLE : 0)) {
+            return false;
+        }
+    }
+    job->heads = length_of(arrays[QUERIES], 0);
+    job->tokens = length_of(arrays[QUERIES], 1);
+    job->key_size = length_of(arrays[QUERIES], 2);
+    job->pool_heads = length_of(arrays[VALUE_POOL], 0);
+    job->capacity = length_of(arrays[VALUE_POOL], 1);
+    job->value_size = length_of(arrays[VALUE_POOL], 2);
+    pd_heads *const heads[] = {&job->queries,  &job->keys,       &job->values,
+                               &job->key_pool, &job->value_pool, &job->out};
+    bool fits = true;
+    for (int i = 0; i < ARRAYS; i++) {
+        PyArrayObject *array = arrays[i];
+        const bool of_keys = i == QUERIES || i == KEYS || i == KEY_POOL;
+        const bool is_pool = i == KEY_POOL || i == VALUE_POOL;
+        fits &= length_of(array, 0) == (i == QUERIES || i == OUT ? job->heads : job->pool_heads) &&
+                length_of(array, 1) == (is_pool ? job->capacity : job->tokens) &&
+                length_of(array, 2) == (of_keys ? job->key_size : job->value_size);
+        *heads[i] =
+            (pd_heads){PyArray_BYTES(array), PyArray_STRIDE(array, 0), PyArray_STRIDE(array, 1)};
+    }
+    return fits;
+}
+
+static PyObject *run_attention(pd_attention *job, int threads)
+{
+    if (!pd_attention_fits(job)) {
+        return PyErr_Format(PyExc_ValueError, "a token refers to a slot or head that is not there");
+    }
+    job->cuts = calloc(job->tokens * (job->heads / job->pool_heads) + 1, sizeof *job->cuts);
+    if (!job->cuts) {
+        return PyErr_NoMemory();
+    }
+    pd_plan_attention(job, (size_t)threads);
+    PyObject *result = run(&job->work, threads);
+    free(job->cuts);
+    return result;
+}
+
+static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyArrayObject *arrays[ARRAYS];
+    PyObject *given[4];
+    Py_ssize_t window;
+    int threads;
+    pd_attention job = {.sinks = NULL};
+    if (!PyArg_ParseTuple(args, "O!O!O!O!O!OOOnffOO!i", &PyArray_Type, &arrays[QUERIES],
+                          &PyArray_Type, &arrays[KEYS], &PyArray_Type, &arrays[VALUES],
+                          &PyArray_Type, &arrays[KEY_POOL], &PyArray_Type, &arrays[VALUE_POOL],
+                          &given[0], &given[1], &given[2], &window, &job.scale, &job.cap, &given[3],
+                          &PyArray_Type, &arrays[OUT], &threads) ||
+        !check(read_heads(arrays, &job) && window > 0, arrays[0], threads, &job.dtype)) {
+        return NULL;
+    }
+    PyArrayObject *slots = py_vector(given[0], NPY_INT32, -1);
+    PyArrayObject *starts = slots ? py_vector(given[1], NPY_INT32, (Py_ssize_t)job.tokens) : NULL;
+    PyArrayObject *positions =
+        starts ? py_vector(given[2], NPY_INT32, (Py_ssize_t)job.tokens) : NULL;
+    PyArrayObject *sinks = positions && given[3] != Py_None
+                               ? py_vector(given[3], NPY_FLOAT32, (Py_ssize_t)job.heads)
+                               : NULL;
+    PyObject *result = NULL;
+    if (positions && !PyErr_Occurred()) {
+        job.window = (size_t)window;
+        job.slots = PyArray_DATA(slots);
+        job.slot_count = length_of(slots, 0);
+        job.starts = PyArray_DATA(starts);
+        job.positions = PyArray_DATA(positions);
+        job.sinks = sinks ? PyArray_DATA(sinks) : NULL;
+        result = run_attention(&job, threads);
+    }
+    Py_XDECREF((PyObject *)slots);
+    Py_XDECREF((PyObject *)starts);
+    Py_XDECREF((PyObject *)positions);
+    Py_XDECREF((PyObject *)sinks);
+    return result;
+}
+
+static PyObject *share_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing))
+{
+    return PyBool_FromLong(pd_share_threads());
+}
+
+PyMethodDef py_model_functions[] = {
+    {"product", product, METH_VARARGS, NULL},
+    {"activate", activate, METH_VARARGS, NULL},
+    {"attend", attend, METH_VARARGS, NULL},
+    {"share_threads", share_threads, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};

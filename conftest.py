@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-_WITH_MODELS = ("_provenance", "_worker")
+_WITH_MODELS = ("_pairs", "_provenance", "_worker")
 _NEEDS = {
     "pydecode/hf": ("torch", "transformers"),
     **{f"pydecode/evaluate/{name}.py": ("torch", "transformers") for name in _WITH_MODELS},

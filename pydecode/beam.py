@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import threading
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -160,11 +161,13 @@ class BeamSearch:
             tokens, parents = self._step(logits, mask)
         return like(logits, tokens), like(logits, parents)
 
-    def _step(self, logits: Any, mask: Any, stops: Any = None) -> tuple[Array, Array]:
+    def _step(
+        self, logits: Any, mask: Any, stops: Any = None, names: Sequence[int] = ()
+    ) -> tuple[Array, Array]:
         """Advance. `stops`, given each candidate's row and token, says which of them end."""
         tops = [self._best_of(logits)] if self._reporting.top else []
         stops = stops if self._stop_fn is None else self._stops
-        rows: tuple[Array, Array] = core.run(self._tree.step, logits, mask, stops)
+        rows: tuple[Array, Array] = core.run(self._tree.step, logits, mask, stops, names=names)
         self._tops += tops
         return rows
 
@@ -223,7 +226,7 @@ class BeamSearch:
         with self._lock:
             results = [[self._generation(*one) for one in best] for best in self._finished()]
             live = set(self.prompt_indices().tolist())
-        empty = [prompt for prompt, best in enumerate(results) if not best and prompt not in live]
+        empty = [self._name(i) for i, best in enumerate(results) if not best and i not in live]
         if empty and self._options.force_words_ids:
             warnings.warn(
                 f"no sequence that holds all of force_words_ids fits in max_new_tokens, for "
@@ -233,6 +236,9 @@ class BeamSearch:
                 stacklevel=2,
             )
         return results
+
+    def _name(self, prompt: int) -> int:
+        return prompt
 
     def _generation(self, score: float, reason: FinishReason, nodes: Array) -> Generation:
         tops = [dict(step[row]) for step, row in zip(self._tops, nodes["row"], strict=False)]

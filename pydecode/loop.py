@@ -18,6 +18,7 @@ def generate(
     config: Configs = None,
     *,
     max_new_tokens: Any,
+    batch_size: int | None = None,
     on_token: Callable[[Token], object] | None = None,
     **options: Any,
 ) -> list[list[Generation]]:
@@ -32,6 +33,9 @@ def generate(
         Lists of any lengths, or an array padded with negative ids.
     config : SamplingConfig, or one per prompt, optional
     max_new_tokens : int, or one per prompt
+    batch_size : int, optional
+        The most rows that run at once. Each sample or beam is a row, and a prompt's beams stay
+        together. By default there is no limit.
     on_token : function, optional
         Called with each event of `stream`. Beam search has none, and refuses it.
     **options
@@ -75,7 +79,7 @@ def generate(
     """
     runner, read = as_runner(model), read_prompts(model, token_rows("prompts", prompts))
     requests = resolve(read, config, max_new_tokens=max_new_tokens, on_token=on_token, **options)
-    return scheduler.results(runner, requests)
+    return scheduler.results(runner, requests, batch_size)
 
 
 def stream(
@@ -84,6 +88,7 @@ def stream(
     config: Configs = None,
     *,
     max_new_tokens: Any,
+    batch_size: int | None = None,
     **options: Any,
 ) -> Iterator[Token]:
     """Yield each token as it is drawn. The arguments are those of `generate`.
@@ -104,4 +109,4 @@ def stream(
     requests = resolve(read, config, max_new_tokens=max_new_tokens, **options)
     if (options.get("num_beams") or 1) > 1:
         raise cannot_stream("stream")
-    return scheduler.events(runner, requests)
+    return scheduler.events(runner, requests, batch_size)

@@ -8,6 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from pydecode._inputs.arrays import Array
+from pydecode._inputs.fields import as_ids
 from pydecode._rows.beam_options import BeamOptions
 from pydecode._rows.settings import Reporting
 from pydecode.config import SamplingConfig
@@ -49,6 +50,11 @@ class Prompt:
         """What a default stream hashes."""
         return self.ids if self.start is None else np.concatenate([self.ids, self.start])
 
+    @property
+    def sort_key(self) -> tuple[bytes, list[int]]:
+        """In this order, prompts that begin alike stand together."""
+        return self.history.astype(">i4").tobytes(), self.given or []
+
     @functools.cached_property
     def read(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """What the decoder and the encoder first read. A last given token is never read."""
@@ -83,6 +89,11 @@ class Request:
         """The most tokens that it can get."""
         context, asked = self.prompt.context, self.max_new_tokens
         return asked if context is None else min(asked, context - len(self.prompt.history))
+
+    @functools.cached_property
+    def eos(self) -> frozenset[int]:
+        """The tokens that end a sequence."""
+        return frozenset(as_ids(self.config.eos_token_id))
 
     @property
     def draws(self) -> bool:

@@ -53,6 +53,12 @@ def as_runner(model: Any) -> Runner:
     return _WholeSequences(model)
 
 
+def opened(runner: Any) -> Any:
+    """Return what runs a model for the length of one call: it may have a faster runner to offer."""
+    offer = getattr(type(runner), "_packed_runner", None)
+    return (offer and offer(runner)) or runner
+
+
 def check_logits(logits: Any, rows: int) -> Any:
     """Return a model's output, if it has one row of logits for each live row."""
     if not is_tensor(logits):

@@ -1,7 +1,8 @@
 """The searches. Each answers the logits of some requests' rows with `(tokens, parents)`."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,8 +10,7 @@ import numpy as np
 from pydecode import _core
 from pydecode._engine.request import Request
 from pydecode._engine.runner import check_logits
-from pydecode._inputs.arrays import Array, is_tensor
-from pydecode._inputs.fields import as_ids
+from pydecode._inputs.arrays import Array, HostBuffer, is_tensor
 from pydecode._inputs.scalars import show
 from pydecode._rows import core, streams
 from pydecode.beam import BeamSearch
@@ -44,48 +44,70 @@ class Outcome(NamedTuple):
         return list(map(self.request.completed, self.found))
 
 
-def rows_of(samples: Sequence[tuple[Request, int]], generated: Sequence[Array] = ()) -> _core.Rows:
+def rows_of(
+    samples: Sequence[tuple[Request, int]],
+    generated: Sequence[Array] = (),
+    after: _core.Rows | None = None,
+) -> _core.Rows:
     """Return the core's row for each of these samples of requests."""
     return core.new_rows(
         [request.config for request, _ in samples],
         [request.prompt.history for request, _ in samples],
         generated,
         [(r.seed, streams.of_sample(r.stream, sample), 0, r.limit) for r, sample in samples],
+        after,
     )
 
 
-def _begin(search: "Samples | Beams", runner: Any) -> Any:
-    """Have the model read each prompt once, whatever the number of its rows."""
-    prompts = [request.prompt.ids for request in search.requests]
-    return check_logits(runner.start(prompts), len(prompts))
+class Choosing:
+    """What the searches that choose their tokens share."""
 
+    requests: Sequence[Request]
+    owners: Callable[[], Array]  # the index of each live row's request
+    sequences: Callable[[], list[Array]]  # the live rows, prompt included
+    choose: Callable[..., tuple[Array, Array]]
 
-def _answer(search: "Samples | Beams", logits: Any, /) -> tuple[Array, Array]:
-    """Step under the caller's mask, and say whose rows fail."""
-    mask_fn = search.requests[0].mask_fn
-    mask = None if mask_fn is None else mask_fn(search.owners(), search.sequences())
-    try:
-        return search.choose(logits, mask)
-    except LogitsError as error:
-        prompts = search.owners()[error.rows].tolist()
-        error.add_note(f"The live rows {show(error.rows)} belong to prompts {show(prompts)}.")
-        raise
+    @functools.cached_property
+    def _on_host(self) -> HostBuffer:
+        return HostBuffer()
+
+    def begin(self, runner: Any) -> Any:
+        """Have the model read each prompt once, whatever the number of its rows."""
+        prompts = [request.prompt.ids for request in self.requests]
+        return check_logits(runner.start(prompts), len(prompts))
+
+    def answer(self, logits: Any, /) -> tuple[Array, Array]:
+        """Step under the caller's mask, and say whose rows fail."""
+        mask_fn = self.requests[0].mask_fn
+        mask = None if mask_fn is None else mask_fn(self.owners(), self.sequences())
+        try:
+            return self.choose(self._on_host(logits), mask)
+        except LogitsError as error:
+            prompts = self.owners()[error.rows].tolist()
+            error.add_note(f"The live rows {show(error.rows)} belong to prompts {show(prompts)}.")
+            raise
 
 
 @dataclasses.dataclass
-class _Sample:
+class Sample:
+    """One of a request's samples, as far as it has come."""
+
     request: Request
     number: int
-    eos: frozenset[int]
     reason: FinishReason | None = None
     tokens: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     tops: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    trail: bytes = b""  # the state of its stages, while the core has no row for it
+
+    def sequences(self) -> list[Array]:
+        """Return its one row, prompt included."""
+        return [np.concatenate([self.request.prompt.history, np.array(self.tokens, np.int64)])]
 
     def add(self, token: int) -> Token:
         request, tokens = self.request, self.tokens
         tokens.append(token)
-        if token in self.eos:
+        if token in request.eos:
             self.reason = "eos"
         elif any(tuple(tokens[-len(s) :]) == s for s in request.stop) or request.stops_at(tokens):
             self.reason = "stop"
@@ -99,37 +121,52 @@ class _Sample:
         return self.request.reporting.generation(bare, self.logprobs, self.tops)
 
 
-class Samples:
+class Samples(Choosing):
     """Independent samples, greedy or drawn. All their rows go to the core in one call.
 
     A prompt's row forks into its samples at the first step, unless the model has `forked` it.
     """
 
-    begin, answer = _begin, _answer
-
     def __init__(self, requests: Sequence[Request], *, forked: bool = False) -> None:
-        self.requests, self._open = requests, {}
+        self.requests, self.rows = requests, _core.Rows()
         self.events: list[Token] = []
-        for request in requests:
-            eos = frozenset(as_ids(request.config.eos_token_id))
-            self._open[request] = [_Sample(request, number, eos) for number in request.samples]
-        self._live = [row for rows in self._open.values() for row in rows]
-        self.rows = rows_of([(row.request, row.number) for row in self._live])
+        self._open: dict[Request, list[Sample]] = {}
+        self._live: list[Sample] = []
+        self.join([Sample(request, number) for request in requests for number in request.samples])
         # The model's row that each live row reads, while some still share one.
         self._sources: Array | None = None
         if len(self._live) > len(requests) and not forked:
             self._sources = np.arange(len(requests)).repeat([len(r.samples) for r in requests])
 
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def join(self, samples: list[Sample]) -> None:
+        """Add rows after the live ones."""
+        if not samples:
+            return
+        begun = any(row.tokens for row in samples)
+        generated = [np.array(row.tokens, np.int64) for row in samples] if begun else []
+        rows_of([(row.request, row.number) for row in samples], generated, self.rows)
+        for row in samples:
+            if row.trail:
+                self.rows.set_trail(len(self._live), row.trail)
+            self._live.append(row)
+            self._open.setdefault(row.request, []).append(row)
+
+    def pop(self) -> Sample:
+        """Take out the last row, which is its request's only one. It can join again."""
+        row = self._live[-1]
+        row.trail = self.rows.each_trail()[-1]
+        self.keep(range(len(self._live) - 1))
+        del self._open[row.request]
+        return row
+
     def owners(self) -> Array:
-        """Return the index of each live row's request."""
         return np.array([row.request.index for row in self._live], np.int64)
 
     def sequences(self) -> list[Array]:
-        """Return the live rows, prompt included."""
-        return [
-            np.concatenate([row.request.prompt.history, np.array(row.tokens, np.int64)])
-            for row in self._live
-        ]
+        return [row.sequences()[0] for row in self._live]
 
     def choose(self, logits: Any, mask: Any, names: Sequence[int] = ()) -> tuple[Array, Array]:
         """Draw. Errors call the live rows by `names`, if there are any."""
@@ -144,12 +181,13 @@ class Samples:
         return tokens[going], parents[going]
 
     def _draw(self, logits: Any, mask: Any, names: Sequence[int]) -> Any:
-        kind, top = self.requests[0].reporting
+        kind, top = self._live[0].request.reporting
         if kind is None:
             return core.run(self.rows.draw, logits, mask, True, names=names)
         if kind == "raw":
             open_blas()
-        tokens, *rest = core.run(self.rows.draw, logits, mask, True, top, kind == "processed")
+        how = True, top, kind == "processed"
+        tokens, *rest = core.run(self.rows.draw, logits, mask, *how, names=names)
         for row, logprob, *best in zip(self._live, *(part.tolist() for part in rest), strict=True):
             row.logprobs.append(logprob)
             row.tops.append(dict(zip(*best, strict=True)))
@@ -165,13 +203,13 @@ class Samples:
         """Hand back the requests that ended in the last step."""
         going = {row.request for row in self._live}
         over = [request for request in self._open if request not in going]
-        return [Outcome(r, list(map(_Sample.result, self._open.pop(r)))) for r in over]
+        return [Outcome(r, list(map(Sample.result, self._open.pop(r)))) for r in over]
 
 
-class Beams(BeamSearch):
+class Beams(BeamSearch, Choosing):
     """One beam search for each request."""
 
-    begin, answer, choose, events = _begin, _answer, BeamSearch._step, ()
+    choose, events = BeamSearch._step, ()
 
     def __init__(self, requests: Sequence[Request]) -> None:
         def stops(place: int, tokens: list[int]) -> bool:
@@ -182,6 +220,17 @@ class Beams(BeamSearch):
         rows = rows_of([(request, 0) for request in requests])
         asks = any(r.stop_fn or (r.prompt.reader and r.prompt.reader.stops) for r in requests)
         self._start(rows, first.beams, first.reporting, stops if asks else None)
+
+    def __len__(self) -> int:
+        return len(self._tree)
+
+    @property
+    def width(self) -> int:
+        """The most rows that it can have."""
+        return len(self.requests) * self._options.num_beams
+
+    def _name(self, prompt: int) -> int:
+        return self.requests[prompt].index
 
     def owners(self) -> Array:
         return np.array([self.requests[place].index for place in self.prompt_indices()], np.int64)

@@ -156,6 +156,24 @@ def like(source: Any, result: Any) -> Any:
     return result[()] if result.ndim == 0 else result
 
 
+class HostBuffer:
+    """Brings each step's logits from a GPU into one pinned buffer, which the next step reuses."""
+
+    _buffer: Any = None
+
+    def __call__(self, logits: Any) -> Any:
+        if not is_tensor(logits) or logits.is_cpu:
+            return logits
+        if not logits.is_cuda:
+            return logits.cpu()
+        if self._buffer is None or len(self._buffer) < logits.nbytes:
+            torch = sys.modules["torch"]
+            with torch.inference_mode(False):
+                self._buffer = torch.empty(logits.nbytes, dtype=torch.uint8, pin_memory=True)
+        room = self._buffer[: logits.nbytes].view(logits.dtype).view(logits.shape)
+        return room.copy_(logits.detach())
+
+
 def refuse_gradient(function: str, name: str, value: Any) -> None:
     """Refuse a tensor whose gradient the caller may be counting on."""
     if is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled():

@@ -81,7 +81,7 @@ def load(arguments: argparse.Namespace) -> "TextModel":
     if not sys.stderr.isatty():
         loading.silence_progress_bars()
     parts = loading.load(arguments.model, **{name: getattr(arguments, name) for name in LOADING})
-    return TextModel(*parts, seed=short_seed(), forgiving=True)
+    return TextModel(*parts, arguments.runner, seed=short_seed(), forgiving=True)
 
 
 def request(arguments: argparse.Namespace) -> tuple["TextModel", Callable[..., Request]]:

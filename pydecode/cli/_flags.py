@@ -10,6 +10,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from pydecode._inputs.runner_options import RUNNERS
 from pydecode._rows.settings import FIELDS
 from pydecode.dialects._presets import PRESETS
 from pydecode.dialects._translate import DIALECTS
@@ -69,11 +70,20 @@ def add_model(parser: argparse.ArgumentParser, *, required: bool = True) -> None
     add = parser.add_argument_group("model").add_argument
     add("--model", required=required, metavar="NAME", help="a Hub name or a folder")
     add("--revision", help="a branch, tag or commit on the Hub")
-    add("--device", default="cpu", help="a torch device (default: cpu)")
+    add("--device", default="cpu", help="a torch device, or auto for all GPUs (default: cpu)")
     dtypes = ["auto", "float32", "bfloat16", "float16"]
     what = "the type of the weights (default: auto, as saved)"
     add("--dtype", default="auto", choices=dtypes, help=what)
     add("--trust-remote-code", action="store_true", help="let the model run code of its own")
+    what = "how to run the model; plain calls it as it is (default: auto)"
+    add("--runner", choices=RUNNERS, help=what)
+
+
+def model_options_given(arguments: argparse.Namespace) -> list[str]:
+    """Return the flags of `add_model` that are not at their defaults."""
+    add_model(parser := Parser(), required=False)
+    defaults = vars(parser.parse_args([]))
+    return [flag(name) for name, value in defaults.items() if getattr(arguments, name) != value]
 
 
 def add_chat(group: argparse._ArgumentGroup) -> None:

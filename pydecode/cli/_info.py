@@ -2,20 +2,28 @@
 
 import argparse
 import json
+from typing import Any
 
+from pydecode.cli import _arguments, _flags
 from pydecode.runtime import info
 
-HELP = "Show the version, instruction set, OpenBLAS build and threads in use."
+HELP = "Show the version, instruction set, OpenBLAS build and threads in use, and a model's runner."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    _flags.add_model(parser, required=False)
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Print `pydecode.info`."""
-    facts = info()
+    facts: dict[str, Any] = dict(info())
+    if arguments.model is not None:
+        choice = _arguments.load(arguments).runner._route().choice
+        facts |= {"runner": choice.name, "kernels": choice.kernels, "reason": choice.reason}
+    elif idle := _flags.model_options_given(arguments):
+        raise _flags.UsageError(f"{idle[0]} has no effect without --model.")
     if arguments.json:
         print(json.dumps(facts))
         return

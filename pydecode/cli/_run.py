@@ -15,6 +15,7 @@ HELP = "Run a file of prompts into a file of records. The same command resumes i
 _PASSED_ON = (
     *("batch_size", "chat", "system", "chat_template_kwargs", "logprobs", "top_logprobs"),
     *("prompt_format", "prompt_field", "ray_address", "workers", "progress", *LOADING),
+    *("runner", "cache_mib"),
 )
 
 
@@ -36,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("work").add_argument
     add("--batch-size", type=_flags.count, default=32, metavar="N", help="rows (default: 32)")
+    what = "memory for keys and values (default: a quarter of the machine's)"
+    add("--cache-mib", type=_flags.count, metavar="N", help=what)
     add("--ray-address", metavar="ADDRESS", help="run on this Ray cluster; 'local' starts one")
     add("--workers", type=_flags.count, metavar="N", help="default: one a node, or one a GPU")
 

@@ -13,7 +13,8 @@ from pydecode.evaluate._prompts import PROMPT_FIELDS, Item, read_prompt
 _ERRORS_SHOWN = 10
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
-    CREATE TABLE prompts (id TEXT UNIQUE, place INTEGER, digest TEXT, samples INTEGER, data BLOB);
+    CREATE TABLE prompts
+        (id TEXT UNIQUE, place INTEGER, digest TEXT, samples INTEGER, text BLOB, data BLOB);
     CREATE TABLE copies (digest TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID;
     CREATE TABLE done (id TEXT, config TEXT, sample INTEGER, PRIMARY KEY (id, config, sample))
         WITHOUT ROWID;
@@ -72,8 +73,9 @@ class Ledger:
         if (first := self._one("SELECT place FROM prompts WHERE id = ?", key)) is not None:
             raise ValueError(f"the id {key!r} is also on {unit} {first}. Give each its own.")
         samples = prompt.options.get("num_return_sequences")
-        values = key, place, prompt.digest, samples, pickle.dumps(prompt)
-        self._run("INSERT INTO prompts VALUES (?, ?, ?, ?, ?)", *values)
+        text = str(prompt.content).encode(errors="replace")
+        values = key, place, prompt.digest, samples, text, pickle.dumps(prompt)
+        self._run("INSERT INTO prompts VALUES (?, ?, ?, ?, ?, ?)", *values)
         self._count += 1
 
     def digest(self, identifier: str | int) -> str | None:
@@ -92,10 +94,12 @@ class Ledger:
         return sum(self._one(query, count) for count in samples.values())
 
     def pending(self, samples: Mapping[str, int], window: int) -> Iterator[list[Task]]:
-        """Yield the tasks that lack records, for `window` prompts at a time."""
-        for start in range(0, self._count, window):
-            query = "SELECT data FROM prompts WHERE rowid > ? ORDER BY rowid LIMIT ?"
-            prompts = [pickle.loads(data) for (data,) in self._run(query, start, window)]
+        """Yield the tasks that lack records, for `window` prompts at a time.
+
+        They come sorted by their text, so that those with a common prefix run together.
+        """
+        rows = self._run("SELECT data FROM prompts ORDER BY text, rowid")
+        while prompts := [pickle.loads(data) for (data,) in rows.fetchmany(window)]:
             tasks = []
             for prompt in prompts:
                 for config, count in samples.items():

@@ -11,7 +11,7 @@ import torch
 from transformers.utils.hub import cached_file
 
 from pydecode._version import __version__
-from pydecode.hf import _internals
+from pydecode.hf import RunnerChoice, _internals
 
 _LIBRARIES = ("numpy", "torch", "transformers", "tokenizers")
 _VALUES_PER_TENSOR = 256
@@ -47,7 +47,7 @@ def describe_vocabulary(tokenizer: Any) -> str:
     return hashlib.sha256(tokens.encode()).hexdigest()[:16]
 
 
-def describe_environment(model: Any) -> dict[str, Any]:
+def describe_environment(model: Any, runner: RunnerChoice) -> dict[str, Any]:
     """Return what can change the model's rounding without being a setting."""
     on_gpu = model.device.type == "cuda"
     return {
@@ -56,4 +56,6 @@ def describe_environment(model: Any) -> dict[str, Any]:
         "python": platform.python_version(),
         "machine": platform.machine(),
         "device": torch.cuda.get_device_name(model.device) if on_gpu else model.device.type,
+        "runner": runner.name,
+        "kernels": runner.kernels,
     }

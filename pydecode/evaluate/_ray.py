@@ -19,6 +19,8 @@ with needs_extra("ray", "running on a cluster", "ray"):
     import ray
 
 _RETRIES = 3
+# A packed runner refills its rows within a share, so that holds up to this many batches.
+_BATCHES_IN_A_SHARE = 8
 
 
 @contextlib.contextmanager
@@ -75,9 +77,12 @@ class Pool:
     def __init__(self, spec: RunSpec, seed: int, count: int | None) -> None:
         library: Any = ray
         nodes = [node["Resources"] for node in library.nodes() if node["Alive"]]
-        gpus = int(str(spec.loading.get("device")).startswith("cuda"))
+        device = str(spec.loading.get("device"))
+        gpus = int(device.startswith("cuda"))
+        if device == "auto":  # each copy spans the GPUs of a node
+            gpus = int(max((node.get("GPU", 0) for node in nodes), default=0))
         if count is None:
-            places = (node.get("GPU", 0) if gpus else "CPU" in node for node in nodes)
+            places = (node.get("GPU", 0) // gpus if gpus else "CPU" in node for node in nodes)
             count = max(1, int(sum(places)))
         cpus = 1 if gpus else _cpus_each([int(node.get("CPU", 0)) for node in nodes], count)
         actor = library.remote(_RemoteWorker).options(
@@ -85,7 +90,7 @@ class Pool:
         )
         # Any call may be the first after a restart. In a list, Ray fetches this only on demand.
         self._setup = [ray.put((spec, seed))]
-        self._share = spec.batch_size
+        self._batch_size, self._packed = spec.batch_size, False
         self._actors = [actor.remote() for _ in range(count)]
         self._expected: Record | None = None
         self._idle = list(self._actors)
@@ -101,7 +106,7 @@ class Pool:
     def describe(self) -> tuple[Record, Record]:
         """Return what the first worker to load its model says."""
         _, (settings, environment) = self._next()
-        self._expected = settings
+        self._expected, self._packed = settings, environment["runner"] == "packed"
         return settings, environment | {"ray": ray.__version__}
 
     def run(self, windows: Iterator[list[Task]]) -> Iterator[list[Record]]:
@@ -118,16 +123,21 @@ class Pool:
                 yield result
 
     def _shares(self, tasks: list[Task]) -> Iterator[list[Task]]:
-        """Cut tasks into batches. Characters stand in for tokens, which only workers know."""
+        """Cut tasks, which are sorted by text. Characters stand in for tokens in their lengths."""
         assert self._expected is not None
         share: list[Task] = []
-        rows = 0
-        for task in sorted(tasks, key=lambda task: -len(str(task.prompt.content))):
+        rows, most = 0, self._batch_size
+        if self._packed:
+            each = sum(len(task.samples) for task in tasks) // (2 * len(self._actors) * most)
+            most *= min(max(each, 1), _BATCHES_IN_A_SHARE)
+        else:
+            tasks = sorted(tasks, key=lambda task: -len(str(task.prompt.content)))
+        for task in tasks:
             beams = self._expected["configs"][task.config]["num_beams"]
-            size = self._share if beams == 1 else len(task.samples)
+            size = most if beams == 1 else len(task.samples)
             for start in range(0, len(task.samples), size):
                 part = task._replace(samples=task.samples[start : start + size])
-                if (rows := rows + max(beams, len(part.samples))) > self._share and share:
+                if (rows := rows + max(beams, len(part.samples))) > most and share:
                     yield share
                     share, rows = [], max(beams, len(part.samples))
                 share.append(part)

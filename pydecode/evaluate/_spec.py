@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from pydecode._inputs.runner_options import read_cache_mib, read_runner
 from pydecode._inputs.scalars import boolean, integer, plain, show
 from pydecode._rows.beam_options import BEAM_ONLY
 from pydecode._rows.settings import FIELDS, Reporting
@@ -36,9 +37,12 @@ class RunSpec:
     logprobs: str
     top_logprobs: int
     batch_size: int
+    runner: str | None
+    cache_mib: float | None
 
     def __post_init__(self) -> None:
         self.batch_size = integer("batch_size", self.batch_size, 1, 2**20)
+        self.runner, self.cache_mib = read_runner(self.runner), read_cache_mib(self.cache_mib)
         self.top_logprobs = Reporting.checked(self.logprobs, self.top_logprobs).top
         if self.chat is not None:
             self.chat = boolean("chat", self.chat)

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydecode import _core
 from pydecode._engine.request import Request
-from pydecode._engine.runner import check_prompt
+from pydecode._engine.runner import check_prompt, opened
 from pydecode._engine.scheduler import schedule
 from pydecode._inputs.json_files import blame
 from pydecode._rows import streams
@@ -38,7 +38,9 @@ class Worker:
         if isinstance(model, str):
             model, own = loading.load(model, **spec.loading)
             tokenizer = own if tokenizer is None else tokenizer
-        self._text = TextModel(model, tokenizer, seed=seed, most_samples=MAX_SAMPLES)
+        how = spec.runner, spec.cache_mib
+        self._text = TextModel(model, tokenizer, *how, seed=seed, most_samples=MAX_SAMPLES)
+        self._runner = opened(self._text.runner)
         template = spec.chat_template_kwargs or None
         self._encoder = Encoder.as_trained(tokenizer, spec.chat, template, spec.system)
         self._encoder.system = spec.system or None  # as runs of format 1 have it
@@ -51,7 +53,7 @@ class Worker:
         """Take one step with a config, and return it as it is stored."""
         [trial] = self._requests([Encoder(self._text.tokenizer, False, None).encode("a")], options)
         with contextlib.suppress(LogitsError):  # that depends on the prompt
-            next(schedule(self._text.runner, [dataclasses.replace(trial, samples=[0])]))
+            next(schedule(self._runner, [dataclasses.replace(trial, samples=[0])]))
         stored, own_limit = self._stored(trial, options), self._text.defaults.max_new_tokens
         if "max_new_tokens" not in options and own_limit(0) != own_limit(1):
             stored["max_new_tokens"] = None  # the model's own limit counts the prompt too
@@ -99,7 +101,7 @@ class Worker:
             "top_logprobs": spec.top_logprobs,
             "configs": configs,
         }
-        return run, _provenance.describe_environment(model)
+        return run, _provenance.describe_environment(model, self._text.runner._route().choice)
 
     def run(self, windows: Iterable[list[Task]]) -> Iterator[list[Record]]:
         """Yield the records of all tasks as they end. A prompt that cannot run fails alone."""
@@ -108,7 +110,7 @@ class Worker:
             work = list(self._resolved(tasks, failed))
             yield failed
             requests = [request for _, request, _ in work]
-            for step in schedule(self._text.runner, requests, self._spec.batch_size, alone=True):
+            for step in schedule(self._runner, requests, self._spec.batch_size, alone=True):
                 records: list[Record] = []
                 for outcome in step.ended:
                     task, _, own = work[outcome.request.index]

@@ -10,6 +10,7 @@ from pydecode._engine.request import Prompt
 from pydecode._engine.resolve import Defaults
 from pydecode._engine.scheduler import scores
 from pydecode._imports import needs_extra
+from pydecode._inputs.runner_options import read_runner
 from pydecode._rows import streams
 from pydecode.dialects._dialect import read_word
 
@@ -23,7 +24,8 @@ with needs_extra("harness", "the harness model", *_PACKAGES):
 
     import pydecode.hf
     from pydecode.hf._model.architecture import Architecture
-    from pydecode.hf._model.scorer import Scorer
+    from pydecode.hf._model.route import Route
+    from pydecode.hf._model.scorer import scorer_for
 
 __all__ = ["PydecodeLM"]
 
@@ -32,7 +34,8 @@ __all__ = ["PydecodeLM"]
 class PydecodeLM(HFLM):  # type: ignore[misc]
     """The harness's ``hf`` model, with pydecode choosing and scoring the tokens.
 
-    It takes that model's arguments, and loads, tokenises and truncates as it does.
+    It takes that model's arguments, and loads, tokenises and truncates as it does. `runner` is as
+    for `pydecode.hf.Model`.
 
     Examples
     --------
@@ -45,20 +48,29 @@ class PydecodeLM(HFLM):  # type: ignore[misc]
     [' 5, 6,']
     """
 
-    def __init__(self, *args: Any, **options: Any) -> None:
+    def __init__(self, *args: Any, runner: str | None = None, **options: Any) -> None:
+        self._runner = read_runner(runner)
         if options.get("softmax_dtype") not in (None, "float32", torch.float32):
             raise ValueError(
                 f"softmax_dtype must be float32, got {options['softmax_dtype']}: pydecode "
                 "normalises in float32. Leave it out."
             )
         super().__init__(*args, **{**options, "softmax_dtype": torch.float32})
-        self._scorer: Scorer | None = None
+        self._route: Route | None = None  # while one lasts, batches share its last prompt
         self._times_sampled: collections.Counter[int] = collections.Counter()
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         """Return each request's generated text. The same requests and seed give the same texts."""
         self._times_sampled.clear()
-        return list(super().generate_until(requests, disable_tqdm=disable_tqdm))
+        try:
+            self._route = self._new_route()
+            return list(super().generate_until(requests, disable_tqdm=disable_tqdm))
+        finally:
+            self._route = None
+
+    def _new_route(self) -> Route:
+        with self._autocast():
+            return Route(Architecture(self.model), self._runner)
 
     def _model_generate(
         self, context: Any, max_length: int, stop: list[str], **options: Any
@@ -78,6 +90,7 @@ class PydecodeLM(HFLM):  # type: ignore[misc]
         elif not options.get("temperature"):
             options.pop("temperature", None)
         options.setdefault("penalize_padding", False)
+        options.setdefault("runner", self._route or self._runner)
         if defaults.num_beams(None, options.get("num_beams")) > 1:
             # Ending single beams at a stop string would be another search than the harness's.
             with pydecode.hf.patch(self.model):
@@ -109,8 +122,8 @@ class PydecodeLM(HFLM):  # type: ignore[misc]
             batch_size = override_bs or self._detect_batch_size([longest])
         answers = [(0.0, True)] * len(pairs)
         with self._autocast():
-            self._scorer = self._scorer or Scorer(Architecture(self.model))
-            scored, hidden = scores(self._scorer, pairs, batch_size), disable_tqdm or self.rank != 0
+            scored = scores(scorer_for(self._new_route()), pairs, batch_size)
+            hidden = disable_tqdm or self.rank != 0
             for index, logprobs, is_greedy in tqdm(scored, "Scoring", len(pairs), disable=hidden):
                 answers[index] = (sum(logprobs, 0.0), is_greedy)
                 if (key := requests[index][0]) is not None:  # a rolling window has none

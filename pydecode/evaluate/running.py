@@ -14,7 +14,7 @@ from pydecode.evaluate._ledger import Ledger
 from pydecode.evaluate._records import Output
 from pydecode.evaluate._spec import LOADING, RunSpec, named_configs
 
-# Prompts are sorted by length this many batches at a time.
+# The prompts of this many batches are in memory at a time.
 _WINDOW_BATCHES = 32
 
 
@@ -53,6 +53,8 @@ def run(
     *,
     tokenizer: Any = None,
     batch_size: int = 32,
+    runner: str | None = None,
+    cache_mib: float | None = None,
     chat: bool | None = None,
     system: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -83,6 +85,8 @@ def run(
     tokenizer : transformers.PreTrainedTokenizerBase, optional
     batch_size : int
         The most rows that run at once. Each sample or beam is a row.
+    runner, cache_mib : optional
+        As for `pydecode.hf.Model`.
     chat : bool, optional
         Send each text as a user's message. By default, if the model has a chat template.
     system : str, optional
@@ -129,8 +133,8 @@ def run(
     """
     loading = {name: value for name in LOADING if (value := options.pop(name, None)) is not None}
     template, configs = dict(chat_template_kwargs or {}), named_configs(config, options)
-    report = logprobs, top_logprobs
-    spec = RunSpec(model, tokenizer, loading, configs, chat, system, template, *report, batch_size)
+    rest: Any = logprobs, top_logprobs, batch_size, runner, cache_mib
+    spec = RunSpec(model, tokenizer, loading, configs, chat, system, template, *rest)
     if workers is not None:
         workers = integer("workers", workers, 1, 2**16)
         if ray_address is None:

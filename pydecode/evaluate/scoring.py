@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pydecode._engine.request import Prompt
 from pydecode._engine.scheduler import scores
-from pydecode._inputs.scalars import boolean, integer, show
+from pydecode._inputs.scalars import boolean, integer
 from pydecode._inputs.spelling import check_tokenizer
+from pydecode.logprobs import read_temperature
 
 if TYPE_CHECKING:
     from pydecode.hf._model.architecture import Architecture
-    from pydecode.hf._text.prompts import Content
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,17 +42,20 @@ class Score:
 def score(
     model: Any,
     tokenizer: Any,
-    prompts: Content | Iterable[Content],
-    continuations: str | Iterable[str],
+    prompts: Any,
+    continuations: Any,
     *,
     batch_size: int = 16,
     chat: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
-) -> list[Score]:
+    temperature: float = 1.0,
+    runner: str | None = None,
+    cache_mib: float | None = None,
+) -> list[Any]:
     """Return the model's own logprobs of each continuation, after its prompt.
 
-    The two are tokenised as one text, with nothing put between them. A token that spans the join
-    counts as the continuation's.
+    Two texts are tokenised as one, with nothing put between them. A token that spans the join
+    counts as the continuation's. Token ids are used as they are.
 
     Parameters
     ----------
@@ -60,22 +63,27 @@ def score(
         A causal or encoder-decoder model. It runs as it is: on its device, in its dtype, and
         with dropout if it is in training mode.
     tokenizer : transformers.PreTrainedTokenizerBase
-    prompts : str, list of dict, or a list of those
+    prompts : str, list of dict, token ids, or a list of those
         Texts or conversations, as for `pydecode.hf.complete`. A single one serves every
         continuation. With ``""``, whole texts are scored, after BOS.
-    continuations : str or list of str
-        One for each prompt. A single string serves every prompt.
+    continuations : str, token ids, or a list
+        For each prompt a continuation, or a list of choices. A single one serves every prompt.
     batch_size : int
-        The most texts that the model reads at once.
+        The most texts that the model reads at once. Up to 16 choices count as one, where their
+        prompt is read only once.
     chat : bool
         Send each text prompt through the chat template, as a user's message.
     chat_template_kwargs : dict, optional
         Passed to ``apply_chat_template``.
+    temperature : float
+        The logits are divided by it.
+    runner, cache_mib : optional
+        As for `pydecode.hf.Model`.
 
     Returns
     -------
-    list of Score
-        One for each pair, in the order given.
+    list
+        A `Score` for each continuation, and a list of them for each list of choices.
 
     Examples
     --------
@@ -86,47 +94,35 @@ def score(
     >>> five, nine = score(model, tokenizer, "1, 2, 3, 4,", [" 5", " 9"])
     >>> five.logprob > nine.logprob, five.is_greedy, nine.is_greedy
     (True, True, False)
+    >>> choices = [[" 5", " 9"], [" x", " d"]]
+    >>> scored = score(model, tokenizer, ["1, 2, 3, 4,", "a, b, c,"], choices)
+    >>> [[one.is_greedy for one in row] for row in scored]
+    [[True, False], [False, True]]
     """
+    from pydecode.evaluate._pairs import matched
     from pydecode.hf._model.architecture import Architecture
-    from pydecode.hf._model.scorer import Scorer
-    from pydecode.hf._text.joining import apart, joined
-    from pydecode.hf._text.prompts import Encoder, as_batch
+    from pydecode.hf._model.route import Route
+    from pydecode.hf._model.scorer import scorer_for
+    from pydecode.hf._text.joining import Ids, apart, joined
+    from pydecode.hf._text.prompts import Encoder
 
     batch_size = integer("batch_size", batch_size, 1, 2**31)
-    architecture, texts = Architecture(model), _matched(as_batch(prompts), continuations)
+    architecture, (texts, places) = Architecture(model), matched(prompts, continuations)
     encoder = Encoder(check_tokenizer(tokenizer), boolean("chat", chat), chat_template_kwargs)
+    if (chat or chat_template_kwargs) and any(isinstance(prompt, Ids) for prompt, _ in texts):
+        raise ValueError("chat and chat_template_kwargs have no effect on token ids. Drop them.")
     if architecture.is_encoder_decoder:
         pairs = list(apart(encoder, texts, architecture.decoder_start()))
     else:
         pairs = list(joined(encoder, texts))
     for index, pair in enumerate(pairs):
         _check_readable(architecture, index, pair)
+    scorer = scorer_for(Route(architecture, runner, cache_mib), read_temperature(temperature))
     found = {
         index: Score(pairs[index].given or [], logprobs, math.fsum(logprobs), is_greedy)
-        for index, logprobs, is_greedy in scores(Scorer(architecture), pairs, batch_size)
+        for index, logprobs, is_greedy in scores(scorer, pairs, batch_size)
     }
-    return [found[index] for index in range(len(pairs))]
-
-
-def _matched(batch: list[Any], continuations: Any) -> list[tuple[Any, str]]:
-    if isinstance(continuations, str):
-        return [(prompt, continuations) for prompt in batch]
-    if isinstance(continuations, Mapping | bytes) or not isinstance(continuations, Iterable):
-        raise TypeError(
-            f"continuations must be text or a list of texts, got {show(continuations)}."
-        )
-    texts = list(continuations)
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise TypeError(f"continuation {index} must be text, got {show(text)}.")
-    if len(batch) == 1:
-        batch *= len(texts)
-    if len(batch) != len(texts):
-        raise ValueError(
-            f"there are {len(batch)} prompts and {len(texts)} continuations. Give one "
-            "continuation for each prompt, or a single prompt."
-        )
-    return list(zip(batch, texts, strict=True))
+    return [found[at] if isinstance(at, int) else [found[i] for i in at] for at in places]
 
 
 def _check_readable(architecture: Architecture, index: int, pair: Prompt) -> None:

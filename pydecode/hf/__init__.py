@@ -5,19 +5,22 @@ from pydecode._imports import also_known_as, needs_extra
 with needs_extra("hf", "pydecode.hf", "torch", "transformers"):
     from pydecode.hf._dropin.entry import generate, patch, unpatch
     from pydecode.hf._dropin.processor import LogitsProcessor
+    from pydecode.hf._model.route import RunnerChoice
     from pydecode.hf._text.settings import resolve_breakers
-    from pydecode.hf.model import Model
+    from pydecode.hf.model import Model, which_runner
     from pydecode.hf.text import complete, stream_text
 
 __all__ = [
     "LogitsProcessor",
     "Model",
+    "RunnerChoice",
     "complete",
     "generate",
     "patch",
     "resolve_breakers",
     "stream_text",
     "unpatch",
+    "which_runner",
 ]
 also_known_as("pydecode.hf._architecture", "pydecode.hf._model.architecture")
 also_known_as("pydecode.hf._token_bytes", "pydecode._inputs.spelling")

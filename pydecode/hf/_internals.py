@@ -22,6 +22,16 @@ def commit(model: Any) -> str | None:
     return getattr(model.config, "_commit_hash", None)
 
 
+def attention(model: Any) -> str | None:
+    """Return the name of the attention function that a model uses."""
+    return model.config.get_text_config(decoder=True)._attn_implementation  # type: ignore[no-any-return]
+
+
+def set_attention(config: Any, name: str) -> None:
+    """Make the modules that have this config, or one within it, use an attention function."""
+    config._attn_implementation = name
+
+
 def special_ids(config: Any) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """Return the pad id and the EOS ids of a call that transformers has prepared."""
     return config._pad_token_tensor, config._eos_token_tensor
@@ -31,6 +41,12 @@ def has_own_loop(model: Any) -> bool:
     """Say whether a model replaces one of the decoding loops of transformers."""
     loops = ("_sample", "_beam_search")
     return any(getattr(type(model), name) is not getattr(GenerationMixin, name) for name in loops)
+
+
+def prepares_as_released(model: Any) -> bool:
+    """Say whether all that makes each step's inputs is transformers' own code."""
+    steps = model.prepare_inputs_for_generation, model._update_model_kwargs_for_generation
+    return all(getattr(step, "__module__", "").startswith("transformers.") for step in steps)
 
 
 def syncs_gpus(model: Any, kwargs: Mapping[str, Any]) -> bool:
@@ -56,6 +72,10 @@ class Hooks:
         self._pydecode.note_inputs(kwargs)
         return self._pydecode.model._expand_inputs_for_generation(*args, **kwargs)
 
+    def get_encoder(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the encoder that the call runs."""
+        return self._pydecode.encoder(*args, **kwargs)
+
     def heal_tokens(self, *args: Any, **kwargs: Any) -> Any:
         """Keep the calls that this makes for each prompt apart from the one in hand."""
         return self._pydecode.model.heal_tokens(*args, **kwargs)
@@ -75,9 +95,14 @@ class Feed:
 
     def __init__(self, model: Any, config: Any, inputs: dict[str, Any]) -> None:
         self.model, self.config, self.inputs = model, config, inputs
-        self._forward = model
+        self._forward = self._first = model
         if config.num_beams == 1 and model._valid_auto_compile_criteria(inputs, config):
             self._forward = model.get_compiled_call(config.compile_config)
+
+    def call_through(self, twin: Any) -> None:
+        """Run a twin in the model's place, unless the model is compiled for this call."""
+        if self._forward is self.model:
+            self._forward = self._first = twin
 
     @property
     def cache(self) -> Any:
@@ -90,7 +115,7 @@ class Feed:
 
     def read_prompts(self, ids: torch.Tensor) -> Any:
         """Return the model's outputs for the prompts."""
-        model, config = self.model, self.config
+        model, config = self._first, self.config
         if _HAS_PREFILL:
             return model._prefill(ids, config, self.inputs)
         self.inputs = model._get_initial_cache_position(ids.shape[1], ids.device, self.inputs)

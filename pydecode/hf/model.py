@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from pydecode._engine.packed_runner import PackedRunner
+from pydecode._inputs.runner_options import read_cache_mib, read_runner
 from pydecode.hf._model import runners
 from pydecode.hf._model.architecture import Architecture
+from pydecode.hf._model.route import Route, RunnerChoice
 
 
 class Model:
     """Step a causal or encoder-decoder transformers model, with a KV cache.
 
-    Each row gets the logits that it would get alone, up to rounding. The common architectures
-    run as one padded batch; any other runs one row at a time, which is slower.
+    Each row gets the logits that it would get alone, up to rounding. `which_runner` says how
+    the model is run.
 
     An instance holds the cache of one generation, and `start` begins another. Instances are
     cheap and can share a transformers model: give each generation in progress its own.
@@ -24,6 +27,12 @@ class Model:
     model : transformers.PreTrainedModel
         A model with a language-modelling head. It runs as it is: on its device, in its dtype,
         and with dropout if it is in training mode.
+    runner : {"auto", "packed", "torch", "plain"}, optional
+        "packed" refuses a model that cannot be packed, "torch" leaves all arithmetic to torch, and
+        "plain" calls the model as it is. By default ``PYDECODE_RUNNER``, or else "auto".
+    cache_mib : float, optional
+        The memory for the packed runner's keys and values. Rows wait while it is full. By default
+        a quarter of the machine's, or 70% of what is free on a GPU.
 
     Attributes
     ----------
@@ -47,12 +56,31 @@ class Model:
     """
 
     _batch: Any = None
+    _runner: str | None = None
+    _cache_mib: float | None = None
 
-    def __init__(self, model: Any) -> None:
+    def __init__(
+        self, model: Any, *, runner: str | None = None, cache_mib: float | None = None
+    ) -> None:
         self._architecture = Architecture(model)
+        self._runner = None if runner is None else read_runner(runner)
+        self._cache_mib = read_cache_mib(cache_mib)
         self.context_length = self._architecture.context_length
         self.vocab_size = self._architecture.vocab_size
         self._lengths: list[int] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        if isinstance(self._batch, runners.PackedRows):  # a copy reads the rows again
+            return vars(self) | {"_batch": self._batch.runner.sequences()}
+        return vars(self)
+
+    def _route(self) -> Route:
+        return Route(self._architecture, self._runner, self._cache_mib)
+
+    def _packed_runner(self) -> PackedRunner | None:
+        """Let the scheduler go past `start` and `advance`, unless something has replaced them."""
+        steps = tuple(getattr(step, "__func__", None) for step in (self.start, self.advance))
+        return self._route().packed if steps == _OWN_STEPS else None
 
     def decoder_prompts(self, prompts: Iterable[Any]) -> list[list[int]] | None:
         """Return the ids that the decoder starts from for each prompt; None for a causal model."""
@@ -79,7 +107,7 @@ class Model:
         if not rows:
             return torch.empty((0, self.vocab_size or 0))
         with torch.no_grad():
-            self._batch, logits = runners.start(self._architecture, rows)
+            self._batch, logits = runners.start(self._route(), rows)
         self._lengths = [len(row) for row in self.decoder_prompts(rows) or rows]
         return logits
 
@@ -113,6 +141,8 @@ class Model:
         lengths = [self._lengths[parent] + 1 for parent in parents]
         for row, length in enumerate(lengths):
             self._check_fits(f"row {row}", length)
+        if isinstance(batch, list):
+            return self.start([*batch[p], token] for p, token in zip(parents, tokens, strict=True))
         # A model that fails part-way leaves its cache half written, so that ends the generation.
         self._batch = None
         if not tokens:
@@ -137,6 +167,31 @@ class Model:
             raise ValueError(
                 f"{name} has {length} tokens, but the model reads at most {self.context_length}."
             )
+
+
+_OWN_STEPS = Model.start, Model.advance
+
+
+def which_runner(model: Any, runner: str | None = None) -> RunnerChoice:
+    """Say how a model would be run now, and why.
+
+    Parameters
+    ----------
+    model : transformers.PreTrainedModel
+    runner : str, optional
+        As for `Model`.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> gpt2 = GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=1, n_embd=8))
+    >>> pydecode.hf.which_runner(gpt2)
+    RunnerChoice(name='padded', kernels='torch', reason='it is in training mode, with dropout')
+    >>> pydecode.hf.which_runner(gpt2.eval()).name
+    'packed'
+    """
+    return Route(Architecture(model), runner).choice
 
 
 def _integers(name: str, values: Any) -> list[int]:

@@ -23,9 +23,12 @@ def complete(
     chat: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     skip_special_tokens: bool = True,
+    batch_size: int | None = None,
+    runner: str | None = None,
+    cache_mib: float | None = None,
     **options: Any,
 ) -> list[list[Generation]]:
-    """Continue texts or answer conversations, in one batch.
+    """Continue texts or answer conversations.
 
     Parameters
     ----------
@@ -50,6 +53,10 @@ def complete(
         Passed to ``apply_chat_template``: ``tools``, ``enable_thinking``, ``chat_template``...
     skip_special_tokens : bool
         Leave special tokens out of the text. The EOS token that ends a row is always left out.
+    batch_size : int, optional
+        The most rows that run at once. By default, as many as `cache_mib` has room for.
+    runner, cache_mib : optional
+        As for `Model`.
     **options
         Any other argument of `pydecode.generate`, and any setting. A row ends on the EOS ids of
         the config, the model and the tokenizer, unless ``eos_token_id`` is given here.
@@ -74,10 +81,11 @@ def complete(
     >>> result.text, result.finish_reason
     (' 5, 6,', 'stop')
     """
-    batch, text = as_batch(prompts), TextModel(model, tokenizer)
+    batch, text = as_batch(prompts), TextModel(model, tokenizer, runner, cache_mib)
     encoded = list(map(Encoder(tokenizer, chat, chat_template_kwargs).encode, batch))
     options |= {"max_new_tokens": max_new_tokens, "skip_special_tokens": skip_special_tokens}
-    return scheduler.results(text.runner, text.requests(encoded, config, stop=stop, **options))
+    requests = text.requests(encoded, config, stop=stop, **options)
+    return scheduler.results(text.runner, requests, batch_size)
 
 
 def stream_text(
@@ -91,6 +99,8 @@ def stream_text(
     chat: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     skip_special_tokens: bool = True,
+    runner: str | None = None,
+    cache_mib: float | None = None,
     **options: Any,
 ) -> Iterator[str]:
     """Yield the text of one generation as it is made.
@@ -116,7 +126,7 @@ def stream_text(
         raise ValueError(
             f"num_return_sequences must be 1 in a stream, got {samples}. Use complete."
         )
-    text = TextModel(model, tokenizer)
+    text = TextModel(model, tokenizer, runner, cache_mib)
     encoded = Encoder(tokenizer, chat, chat_template_kwargs).encode(prompts[0])
     if options.get("num_beams") is None and (beams := text.defaults.num_beams(config, None)) > 1:
         options["num_beams"] = 1

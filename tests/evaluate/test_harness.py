@@ -175,19 +175,21 @@ def test_an_encoder_decoder_model_generates_and_stops_as_under_hf():
     assert generate(ours, until=until) == generate(theirs, until=until) != free
 
 
-def test_a_row_leaves_the_batch_at_its_stop_string(monkeypatch):
+@pytest.mark.parametrize("runner", ["plain", "packed"])
+def test_a_row_leaves_the_batch_at_its_stop_string(runner, monkeypatch):
     def record(ids, *rest):  # a hook on the model would make pydecode keep every row
         shapes.append(ids.shape)
         return embed(ids, *rest)
 
     shapes, embed = [], torch.nn.functional.embedding
+    monkeypatch.setenv("PYDECODE_RUNNER", runner)
     ours, theirs = tiny_pair(batch_size=8)
     free = generate(ours)
     stop = next(character for character in free[0][1:] if character.isalnum())
     expected = generate(theirs, until=[stop])
     monkeypatch.setattr(torch.nn.functional, "embedding", record)
     assert generate(ours, until=[stop]) == expected != free
-    assert shapes[-1][0] < shapes[0][0] == len(CONTEXTS)
+    assert shapes[-1].numel() < shapes[1].numel() == len(CONTEXTS)
 
 
 def test_samples_follow_the_seed_at_any_batch_size_and_repeats_differ():

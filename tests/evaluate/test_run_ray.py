@@ -68,9 +68,18 @@ def test_workers_get_the_most_cpus_with_which_all_fit(nodes, workers, cpus):
     assert _ray._cpus_each(nodes, workers) == cpus
 
 
-@pytest.mark.parametrize(("beams", "samples", "sizes"), [(1, 5, [6, 6, 1]), (5, 2, [6, 6, 1])])
-def test_a_worker_gets_whole_batches(beams, samples, sizes):
+@pytest.mark.parametrize(
+    ("packed", "beams", "samples", "count", "sizes"),
+    [
+        (False, 1, 5, 13, [6, 6, 1]),
+        (False, 5, 2, 13, [6, 6, 1]),
+        (True, 1, 1, 64, [32, 32]),  # no worker is left idle
+        (True, 1, 1, 400, [96, 96, 96, 96, 16]),  # several batches, so that rows are refilled
+    ],
+)
+def test_a_worker_gets_whole_batches(packed, beams, samples, count, sizes):
     pool = object.__new__(_ray.Pool)
-    pool._share, pool._expected = 32, {"configs": {"c": {"num_beams": beams}}}
-    tasks = [_ray.Task(types.SimpleNamespace(content="a"), "c", range(samples))] * 13
+    pool._batch_size, pool._expected = 32, {"configs": {"c": {"num_beams": beams}}}
+    pool._packed, pool._actors = packed, [None, None]
+    tasks = [_ray.Task(types.SimpleNamespace(content="a"), "c", range(samples))] * count
     assert list(map(len, pool._shares(tasks))) == sizes

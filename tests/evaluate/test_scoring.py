@@ -12,8 +12,9 @@ import torch
 import transformers
 from tokenizers.processors import TemplateProcessing
 
+from pydecode import hf
 from pydecode.evaluate import score
-from pydecode.hf._model import scorer
+from pydecode.hf._model import packed, scorer
 from tests.hf import vocabularies
 from tests.hf.tiny import tiny_model
 
@@ -83,18 +84,20 @@ def assert_own_scores(model, prompts, continuations, scores, tolerance=1e-4):
 @pytest.mark.parametrize("kind", [*PLAIN, *RESCALED, "t5", "bart"])
 def test_scores_equal_those_from_the_models_own_forward(kind, continuations, tiled):
     model = model_of(kind)
-    scores = score(model, TOKENIZER, PROMPTS, continuations)
-    assert_own_scores(model, PROMPTS, continuations, scores)
+    for runner in ("auto", "torch", "plain"):
+        tiled.clear()
+        scores = score(model, TOKENIZER, PROMPTS, continuations, runner=runner)
+        assert_own_scores(model, PROMPTS, continuations, scores)
     # mamba and LongRoPE are never padded, which leaves their batches small.
     assert bool(tiled) == (continuations is LONG and kind in ("gpt2", "llama", "phi", "opt"))
 
 
 def test_a_soft_cap_that_barely_moves_the_logits_still_fails_the_probe(tiled):
     model = tiny_model("gemma2", vocab_size=VOCAB, initializer_range=0.002)
-    score(model, TOKENIZER, PROMPTS, LONG)
+    score(model, TOKENIZER, PROMPTS, LONG, runner="plain")
     assert tiled == []
     model.config.final_logit_softcapping = None
-    score(model, TOKENIZER, PROMPTS, LONG)
+    score(model, TOKENIZER, PROMPTS, LONG, runner="plain")
     assert tiled != []
 
 
@@ -107,8 +110,15 @@ def test_a_hook_on_the_head_is_obeyed():
 def test_a_bfloat16_model_is_scored_on_its_own_rounded_logits(tiled):
     model = tiny_model("gpt2", vocab_size=VOCAB, max_position_embeddings=256).bfloat16()
     texts = ["xy z" * 40]
-    assert_own_scores(model, [""], texts, score(model, TOKENIZER, "", texts))
+    assert_own_scores(model, [""], texts, score(model, TOKENIZER, "", texts, runner="plain"))
     assert tiled == []
+    # The packed runner rounds at other places, so its logits are those that it generates from.
+    [found] = score(model, TOKENIZER, "", texts)
+    ids = TOKENIZER.encode(texts[0])
+    logits = hf.Model(model).start([ids[:end] for end in range(1, len(ids))])
+    expected = logits.double().log_softmax(-1)[range(len(logits)), ids[1:]]
+    assert logits.dtype == torch.bfloat16
+    assert found.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -126,12 +136,54 @@ def test_adapters_count(method):
     assert_own_scores(model, PROMPTS, LONG, score(model, TOKENIZER, PROMPTS, LONG))
 
 
+@pytest.mark.parametrize("runner", ["packed", "plain"])
 @pytest.mark.parametrize("kind", ["llama", "cohere"])
-def test_small_batches_and_a_low_memory_limit_change_no_score(kind, monkeypatch):
+def test_small_batches_and_a_low_memory_limit_change_no_score(kind, runner, monkeypatch):
     model = model_of(kind)
-    assert_own_scores(model, PROMPTS, LONG, score(model, TOKENIZER, PROMPTS, LONG, batch_size=4))
+    scored = functools.partial(score, model, TOKENIZER, PROMPTS, runner=runner)
+    assert_own_scores(model, PROMPTS, LONG, scored(LONG, batch_size=4))
     monkeypatch.setattr(scorer, "LOGITS_AT_ONCE", 3 * VOCAB)
-    assert_own_scores(model, PROMPTS, SHORT, score(model, TOKENIZER, PROMPTS, SHORT))
+    monkeypatch.setattr(packed, "LOGITS_AT_ONCE", 3 * VOCAB)
+    assert_own_scores(model, PROMPTS, SHORT, scored(SHORT))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mamba", "t5"])
+def test_lists_of_choices_give_lists_of_scores(kind):
+    model, prompts = model_of(kind), ["Hello", "a b", "Hello world", "é"]
+    choices = [[" world", " wor", " cat"], [], ("!", ""), "c"]
+    first, none, second, single = score(model, TOKENIZER, prompts, choices)
+    texts = [" world", " wor", " cat", "!", "c"]
+    asked = ["Hello"] * 3 + ["Hello world", "é"]
+    assert_own_scores(model, asked, texts, [*first, second[0], single])
+    assert (none, second[1].logprobs) == ([], [])
+
+
+@pytest.mark.parametrize("kind", ["llama", "mamba"])
+def test_token_ids_are_scored_as_they_are(kind):
+    model, prompt, text = model_of(kind), TOKENIZER.encode("Hello"), " the cat"
+    [expected] = score(model, TOKENIZER, "Hello", text)
+    ids, scored = expected.tokens, functools.partial(score, model, TOKENIZER)
+    padded = torch.tensor([[-1, *prompt]])
+    found = [*scored(prompt, ids), *scored(padded, torch.tensor([ids])), *scored("Hello", [ids])]
+    found += [*scored([prompt], text), *scored([prompt], [[ids, [7]]])[0][:1]]
+    assert_own_scores(model, ["Hello"] * 5, [text] * 5, found)
+    assert scored([prompt], [[]])[0].logprobs == []
+
+
+def test_a_decoders_ids_follow_its_start_token_alone():
+    model, prompt, labels = model_of("t5"), [4, 5, 6], [7, 8]
+    [found] = score(model, TOKENIZER, prompt, labels)
+    loss = model(torch.tensor([prompt]), labels=torch.tensor([labels])).loss.item()
+    assert found.logprob == pytest.approx(-2 * loss, abs=1e-4)
+
+
+@pytest.mark.parametrize("runner", ["packed", "plain"])
+@pytest.mark.parametrize("continuations", [SHORT, LONG], ids=["short", "long"])
+def test_a_temperature_divides_the_logits(continuations, runner):
+    model, cooled = model_of("llama"), copy.deepcopy(model_of("llama"))
+    cooled.lm_head.weight = torch.nn.Parameter(cooled.lm_head.weight / 0.5)
+    found = score(model, TOKENIZER, PROMPTS, continuations, temperature=0.5, runner=runner)
+    assert_own_scores(cooled, PROMPTS, continuations, found)
 
 
 def test_is_greedy_is_exact_on_the_tiled_route(tiled):
@@ -226,9 +278,12 @@ def test_a_text_may_be_one_token_longer_than_the_context_as_the_last_is_not_read
     ("changes", "error", "message"),
     [
         ({"prompts": ["a", "b"], "continuations": ["c"]}, ValueError, "2 prompts and 1 cont"),
-        ({"continuations": [[4, 5]]}, TypeError, "continuation 0 must be text"),
+        ({"continuations": [[4.5]]}, TypeError, "continuation 0 must be text"),
         ({"continuations": None}, TypeError, "continuations must be text or a list"),
-        ({"prompts": [[4, 5]]}, TypeError, "a prompt must be text"),
+        ({"prompts": [[4.5]]}, TypeError, "a prompt must be text"),
+        ({"prompts": [[4, 5]], "chat": True}, ValueError, "no effect on token ids"),
+        ({"continuations": [[4, VOCAB]]}, ValueError, f"holds token {VOCAB}"),
+        ({"temperature": 0}, ValueError, "temperature must be"),
         ({"batch_size": 0}, ValueError, "batch_size must be at least 1"),
         ({"tokenizer": "gpt2"}, TypeError, "tokenizer must be a transformers tokenizer"),
         ({"model": "gpt2"}, TypeError, "model must be a transformers model"),

@@ -123,7 +123,7 @@ def test_the_cache_is_gathered_only_when_rows_move(monkeypatch):
         reorder(cache, index)
 
     monkeypatch.setattr(transformers.DynamicCache, "reorder_cache", counted)
-    model = hf.Model(tiny_model("gpt2"))
+    model = hf.Model(tiny_model("gpt2"), runner="plain")
     model.start(PROMPTS)
     model.advance([4, 5, 6], [0, 1, 2])
     model.advance([4, 5, 6])

@@ -37,6 +37,8 @@ def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         Whether penalties and bans see left padding wherever those of transformers do.
     length_norm : {"power", "gnmt"}
         As for `pydecode.BeamSearch`.
+    runner : {"auto", "packed", "torch", "plain"}, optional
+        As for `Model`.
     **settings
         Any field of `SamplingConfig`. A number, or `max_new_tokens`, may be one per prompt.
 
@@ -192,4 +194,6 @@ class _Views:
             vars(holder).update(attributes, _modules=module._modules | children)
         if not isinstance(module, GenerationMixin):
             return holder
-        return routing.twin(holder, (_Unpatched, kind, _Base), functools.partial(self._run, module))
+        return routing.view_of(
+            holder, (_Unpatched, kind, _Base), functools.partial(self._run, module)
+        )

@@ -10,15 +10,17 @@ from transformers import GenerationConfig
 
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.per_row import is_scalar, unsigned
+from pydecode._inputs.runner_options import read_runner
 from pydecode._inputs.scalars import boolean
 from pydecode._rows import streams
 from pydecode._rows.settings import FIELDS, STAGE_FIELDS, RowSettings
+from pydecode.hf._model.route import Route
 from pydecode.hf._text.settings import resolve_breakers
 
 _STOCK_FIELDS = frozenset(vars(GenerationConfig()))  # type: ignore[no-untyped-call]
 # transformers needs these to prepare the call, so they always go to it.
 _SPECIAL_IDS = ("eos_token_id", "pad_token_id")
-_ARGUMENTS = ("seed", "stream", "config", "penalize_padding", "length_norm")
+_ARGUMENTS = ("seed", "stream", "config", "penalize_padding", "length_norm", "runner")
 
 
 class PerPrompt(list[Any]):
@@ -41,6 +43,9 @@ class Extras:
         self.penalize_padding = boolean("penalize_padding", given.get("penalize_padding", True))
         self.length_norm = given.get("length_norm", "power")
         self.config = given.get("config")
+        runner = given.pop("runner", None)
+        # The harness model gives its batches one route.
+        self.runner = runner if isinstance(runner, Route) else read_runner(runner)
         self.keywords = {name: kwargs.pop(name) for name in free if self._is_own(name, kwargs)}
         if STAGE_FIELDS & self.keywords.keys():
             # These two can stay outside the core's stages, and would then lose their turn.
@@ -51,6 +56,7 @@ class Extras:
         self._settings = RowSettings(self.config, self.keywords)
         self._configs = self._settings.configs(self._settings.count or 1)
         self.asked = [*given, *(name for name, v in self.keywords.items() if v is not None)]
+        self.asked += ["runner='packed'"] * (self.runner == "packed")
 
         self.limits: Array | None = None
         if not is_scalar(limits := kwargs.get("max_new_tokens")):

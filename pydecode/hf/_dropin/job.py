@@ -1,6 +1,7 @@
 """A call as transformers has prepared it: its prompts, its stopping criteria and its requests."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,12 @@ from pydecode._engine.request import Prompt
 from pydecode._engine.resolve import Defaults, resolve
 from pydecode._inputs.arrays import Array
 from pydecode.hf._dropin.extras import Extras
+from pydecode.hf._dropin.feeding import PackedBatch, PreparedBatch
 from pydecode.hf._dropin.output import StepLog
 from pydecode.hf._internals import Feed
-from pydecode.hf._model.runners import PreparedBatch
+from pydecode.hf._model import support
+from pydecode.hf._model.architecture import Architecture
+from pydecode.hf._model.route import Route
 
 
 class PaddedPrompts:
@@ -59,12 +63,33 @@ class Notes:
     extras: Extras
     tokenizer: Any
     samples: bool = False
+    inspects: bool = False  # it returns attentions or hidden states
     # The options of a diverse or constrained search.
     search: dict[str, Any] = dataclasses.field(default_factory=dict)
     # The model's inputs before they were repeated for beams or samples.
     unrepeated: dict[str, Any] = dataclasses.field(default_factory=dict)
     encoder_ids: torch.Tensor | None = None
     user_processors: list[Any] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def route(self) -> Route | None:
+        """How the model can be run, if it reads token ids."""
+        if isinstance(runner := self.extras.runner, Route):
+            return runner
+        try:
+            architecture = Architecture(self.model)
+        except (TypeError, NotImplementedError):
+            if runner == "packed":
+                raise
+            return None
+        return Route(architecture, runner)
+
+    @functools.cached_property
+    def fastest(self) -> Any:
+        """The model, or a twin of it that has the kernels."""
+        if self.route is None or self.inspects or support.is_watched(self.model):
+            return self.model
+        return self.route.architecture.inner
 
 
 class Job:
@@ -85,7 +110,7 @@ class Job:
         self.prompts = PaddedPrompts(input_ids, mask, copies)
         self.log = StepLog(config, inputs.get("encoder_outputs") if encodes else None, input_ids)
         self.feed = Feed(notes.model, config, inputs)
-        self.runner = PreparedBatch(self.feed, notes.unrepeated, copies, self.log.add_step)
+        self.runner = self._runner()
 
         beams = ("length_penalty", "early_stopping") if config.num_beams > 1 else ()
         if not beams and notes.extras.length_norm != "power":
@@ -104,6 +129,19 @@ class Job:
             length_norm=notes.extras.length_norm,
             **{name: getattr(config, name) for name in beams} | notes.search,
         )
+
+    def _runner(self) -> PackedBatch | PreparedBatch:
+        route, prompts, given = self.notes.route, self.prompts, self.notes.unrepeated
+        if route is not None and route.choice.name == "packed":
+            if (reason := support.call_obstacle(self.feed, given, self.input_ids)) is None:
+                assert route.packed is not None
+                rows = prompts.histories(padded=False)
+                return PackedBatch(
+                    route.packed, [row for row in rows for _ in range(prompts.copies)]
+                )
+            route.refuse_if_packed_is_needed(reason)
+        self.feed.call_through(self.notes.fastest)
+        return PreparedBatch(self.feed, given, prompts.copies, self.log.add_step)
 
     def _read_criteria(self, criteria: Any) -> Array:
         """Sort them into EOS ids and `others`, and return each prompt's number of new tokens."""

@@ -17,7 +17,7 @@ from packaging.version import Version
 from pydecode._engine.request import Request
 from pydecode._engine.scheduler import drive
 from pydecode._engine.searches import NO_ROWS, Beams, Samples
-from pydecode._inputs.arrays import Array, like
+from pydecode._inputs.arrays import Array, HostBuffer, like
 from pydecode._rows import core
 from pydecode._rows.beam_options import BeamOptions, candidates_per_beam
 from pydecode._rows.settings import without_stages
@@ -34,7 +34,7 @@ def decode(job: Job) -> Any:
     rectangle = _SampleSlots(job) if job.config.num_beams == 1 else _BeamSlots(job)
     steps = drive(job.runner, rectangle)
     next(steps)
-    with job.feed.decoding():
+    with job.runner.decoding():
         for _ in steps:
             pass
     return rectangle.output()
@@ -44,7 +44,7 @@ class _Slots:
     """The `sequences` of all slots, and the slots of the search's rows and of the model's."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self._job, self._on_host = job, HostBuffer()
         self.sequences = job.input_ids
         self._slots = self._live = self._in_model = np.arange(len(self.sequences))
 
@@ -61,7 +61,7 @@ class _Slots:
             scores = logits.to(device, torch.float32, copy=True)
             beams = job.config.num_beams > 1
             logits = chain.before(self.sequences, scores.log_softmax(-1) if beams else scores)
-        logits = logits.cpu()
+        logits = self._on_host(logits)
         if job.log.scores is not None:
             scores = self._scores(logits)
             job.log.add_scores(scores.log_softmax(-1) if chain.renormalizes else scores)
@@ -78,6 +78,8 @@ class _Slots:
         else:
             job.runner.ids = self.sequences[self._live]
             self._in_model = self._live
+        if chain.before or job.others:  # these may have edited the sequences
+            tokens = self.sequences[:, -1].numpy(force=True)
         return tokens[self._in_model], np.searchsorted(in_model, parents[self._in_model])
 
     def _extended(self, tokens: Array, parents: Array | slice) -> torch.Tensor:

@@ -41,7 +41,7 @@ def run(model: Any, extras: Extras, kwargs: dict[str, Any]) -> Any:
         return GenerationMixin.generate(model, **kwargs)
     if call.search:
         kwargs |= _REMOTE_SETTINGS
-    return GenerationMixin.generate(twin(model, (_internals.Hooks, type(model)), call), **kwargs)
+    return GenerationMixin.generate(view_of(model, (_internals.Hooks, type(model)), call), **kwargs)
 
 
 def hand_back(reason: str, extras: Extras) -> None:
@@ -68,6 +68,7 @@ class _Call(Notes):
         if _internals.syncs_gpus(self.model, kwargs):
             return "synced_gpus"
         config = _internals.generation_config(self.model, kwargs)
+        self.inspects = bool(config.output_attentions or config.output_hidden_states)
         mode: str = config.get_generation_mode(kwargs.get("assistant_model")).value
         if config.constraints is not None:
             return "constraints"
@@ -80,6 +81,9 @@ class _Call(Notes):
         elif mode not in _MODES:
             return mode.replace("_", " ")
         return None
+
+    def encoder(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fastest.get_encoder(*args, **kwargs)
 
     def note_inputs(self, inputs: dict[str, Any]) -> None:
         self.unrepeated = _snapshot(inputs)
@@ -116,10 +120,10 @@ def _snapshot(value: Any) -> Any:
     return value
 
 
-def twin(model: Any, bases: tuple[type, ...], state: Any) -> Any:
+def view_of(model: Any, bases: tuple[type, ...], state: Any) -> Any:
     """Return an object of these bases that shares the model's attributes.
 
-    So a call can override methods without changing the model. The twin alone has `state`, as
+    So a call can override methods without changing the model. The view alone has `state`, as
     ``_pydecode``, so calls in several threads don't meet.
     """
     original: type = type(model)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# How many logits may exist at a time: 128 MiB in float32.
+LOGITS_AT_ONCE = 2**25
 # The argument and output field of the cache, whose name depends on the transformers release.
 _CACHE_NAMES = ("cache", "past_key_values")
 

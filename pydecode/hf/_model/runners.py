@@ -1,24 +1,27 @@
-"""The ways to step a model: padded in one batch, row by row, or as transformers prepared it."""
+"""The ways to step a model: packed, padded in one batch, or row by row."""
 
 import collections
 import copy
-import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.cache_utils import Cache
 
-from pydecode._inputs.arrays import Array, like
-from pydecode.hf._internals import Feed
+from pydecode._engine.packed_runner import PackedRunner
 from pydecode.hf._model import support
-from pydecode.hf._model.architecture import Architecture, last_logits
+from pydecode.hf._model.architecture import Architecture
+from pydecode.hf._model.cache import CacheRows, gathered
+from pydecode.hf._model.route import Route
 
 _PROBE_LENGTH = 8
 
 
-def start(architecture: Architecture, prompts: list[list[int]]) -> tuple[Any, torch.Tensor]:
-    """Run prompts by the fastest route that is known to be right. Return it, and their logits."""
+def start(route: Route, prompts: list[list[int]]) -> tuple[Any, torch.Tensor]:
+    """Run prompts by the fastest way that is known to be right. Return it, and their logits."""
+    if route.packed is not None:
+        return PackedRows(route.packed), route.packed.start(prompts).clone()
+    architecture = route.architecture
     if support.can_pad(architecture.inner):
         batch = Batch(architecture, prompts)
         logits = batch.run()
@@ -26,6 +29,21 @@ def start(architecture: Architecture, prompts: list[list[int]]) -> tuple[Any, to
             return batch, logits
     rows = SeparateRows(architecture, prompts)
     return rows, rows.run()
+
+
+class PackedRows:
+    """A packed runner, stepped as the others are."""
+
+    def __init__(self, runner: PackedRunner) -> None:
+        self.runner = runner
+
+    def extend(self, tokens: list[int], parents: list[int]) -> None:
+        """Continue row ``parents[r]`` with ``tokens[r]``."""
+        self._next = np.array(tokens), np.array(parents)
+
+    def run(self) -> Any:
+        """Return each row's next logits, in a tensor that the caller may change."""
+        return self.runner.advance(*self._next).clone()
 
 
 class Batch:
@@ -129,90 +147,3 @@ def _cache_works(architecture: Architecture, template: Batch) -> bool:
     error = (cached - uncached)[finite].float().norm()
     rounding = torch.finfo(architecture.inner.dtype).eps ** 0.5
     return bool(error <= rounding * uncached[finite].float().norm())
-
-
-class PreparedBatch:
-    """Each prompt at first has `copies` rows. `given` holds the inputs before they were repeated.
-
-    `watch` is called with the model's outputs and the next logits, at each step. The caller keeps
-    `ids` at the rows' whole sequences, which its own callbacks may edit.
-    """
-
-    def __init__(
-        self, feed: Feed, given: dict[str, Any], copies: int, watch: Callable[[Any, Any], None]
-    ) -> None:
-        self._feed, self._given, self._copies, self._watch = feed, given, copies, watch
-
-    @functools.cached_property
-    def freedom(self) -> support.Freedom:
-        """What `advance` may do to the rows. With none, they only swap places."""
-        return support.freedom_in_generate(self._feed, self._given)
-
-    def start(self, ids: torch.Tensor) -> torch.Tensor:
-        """Run the prompts, each only once if it can, and return the next logits of every row."""
-        feed, self.ids, self._count = self._feed, ids, len(ids)
-        copies = self._copies if self._copies > 1 and self.freedom else 1
-        self._rows = CacheRows(len(ids) // copies)
-        if copies == 1:
-            return self._took(feed.read_prompts(ids))
-        repeated = {name: feed.inputs[name] for name in self._given.keys() & feed.inputs.keys()}
-        feed.inputs |= {name: self._given[name] for name in repeated}
-        outputs = feed.read_prompts(ids[::copies])
-        feed.inputs |= repeated
-        parents = [row // copies for row in range(len(ids))]
-        logits = self._took(outputs, parents)
-        self._rows.gather(feed.cache, parents, grows=False)
-        return logits
-
-    def advance(self, tokens: Array, parents: Array) -> torch.Tensor:
-        """Continue row ``parents[r]`` with the last of `ids`, and return the new rows' logits."""
-        feed, rows, count, self._count = self._feed, parents.tolist(), self._count, len(parents)
-        if rows != list(range(count)) and not self.freedom:
-            feed.reorder(like(self.ids, parents))
-        elif self._rows.gather(feed.cache, rows):
-            names = support.ROW_INPUTS & feed.inputs.keys()
-            feed.inputs |= {name: gathered(feed.inputs[name], rows, count) for name in names}
-        return self._took(feed.read_newest(self.ids))
-
-    def _took(self, outputs: Any, rows: list[int] | None = None) -> torch.Tensor:
-        self._feed.move_on(outputs)
-        logits = last_logits(outputs) if rows is None else outputs.logits[rows, -1]
-        self._watch(outputs, logits)
-        return logits
-
-
-class CacheRows:
-    """Which prompt each row of a cache continues, so that a gather moves little."""
-
-    def __init__(self, prompts: int) -> None:
-        self._prompt_of = list(range(prompts))
-        self._steps = 0
-
-    def gather(self, cache: Any, parents: Sequence[int], *, grows: bool = True) -> bool:
-        """Make row r what row ``parents[r]`` was, and say whether some row's prompt changed.
-
-        With `grows`, each row is about to get a token of its own.
-        """
-        own, self._steps = self._steps, self._steps + grows
-        before, self._prompt_of = self._prompt_of, [self._prompt_of[row] for row in parents]
-        if self._prompt_of != before:
-            cache.reorder_cache(torch.tensor(parents))
-        elif own and list(parents) != list(range(len(before))):
-            # Beams swapped places. Their prompt, often most of the cache, need not move, and nor
-            # need the cross-attention, which depends on nothing else.
-            index = torch.tensor(parents)
-            for layer in getattr(cache, "self_attention_cache", cache).layers:
-                for states in (layer.keys, layer.values) if layer.get_seq_length() else ():
-                    newest = states[..., -own:, :]
-                    with torch.inference_mode():  # which an earlier step may have run in
-                        newest.copy_(newest.index_select(0, index.to(states.device)))
-        return self._prompt_of != before
-
-
-def gathered(value: Any, parents: Sequence[int], count: int) -> Any:
-    """Return these rows of a model's input. One with another `count` of rows serves them all."""
-    if isinstance(value, dict):
-        return type(value)(**{key: gathered(item, parents, count) for key, item in value.items()})
-    if isinstance(value, tuple):
-        return tuple(gathered(item, parents, count) for item in value)
-    return value[parents] if isinstance(value, torch.Tensor) and len(value) == count else value

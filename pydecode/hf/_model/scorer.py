@@ -1,5 +1,6 @@
-"""The runner for tokens that are given: it reads each row whole, and keeps no cache."""
+"""The runners for tokens that are given: over a tree of prefixes, or on whole rows."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -8,18 +9,21 @@ import torch
 from torch import Tensor
 
 from pydecode import _core
+from pydecode._engine.packed_runner import PackedRunner
 from pydecode._engine.request import Prompt
 from pydecode.head import head_logprobs
-from pydecode.hf._model.architecture import Architecture
+from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture
+from pydecode.hf._model.route import Route
 from pydecode.hf._model.support import can_pad
 from pydecode.logprobs import token_logprobs
 
-# How many logits may exist at a time: 128 MiB in float32.
-LOGITS_AT_ONCE = 2**25
 # On the tiled route each continuation costs about one more row, to learn if it is greedy.
 _TOKENS_WORTH_TILING = 8
 # A token this likely is the best one, with room to spare for rounding.
 _SURELY_BEST = math.log(0.51)
+
+# Tokens that follow the same prefix get a copy of its logits each, so many at a time.
+_ROWS_GATHERED = 16
 
 # What the decoder and the encoder read.
 Row = tuple[tuple[int, ...], tuple[int, ...]]
@@ -27,14 +31,44 @@ Row = tuple[tuple[int, ...], tuple[int, ...]]
 Scored = tuple[Tensor, list[bool]]
 
 
-def from_logits(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+def scorer_for(route: Route, temperature: float = 1.0) -> "TreeScorer | RowScorer":
+    """Return the scorer of one call."""
+    if route.packed is None:
+        return RowScorer(route.own, temperature)
+    return TreeScorer(route.packed, temperature)
+
+
+def from_logits(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """Return the logprob of each row's token, and whether it is the row's best."""
     tokens = tokens.to(logits.device)
     if logits.is_cpu:
-        logprobs = token_logprobs(logits, tokens)
+        logprobs = token_logprobs(logits, tokens, temperature=temperature)
     else:  # copying the logits to the host would take longer than the model did
-        logprobs = -torch.nn.functional.cross_entropy(logits.float(), tokens, reduction="none")
+        scaled = logits.float() / temperature
+        logprobs = -torch.nn.functional.cross_entropy(scaled, tokens, reduction="none")
     return logprobs.cpu(), (logits.argmax(dim=-1) == tokens).cpu()
+
+
+class TreeScorer:
+    """Reads each distinct prefix once. Prompts come in the order of their `sort_key`."""
+
+    shares_prompts = True
+
+    def __init__(self, runner: PackedRunner, temperature: float) -> None:
+        self._runner, self._temperature = runner, temperature
+
+    def score(self, prompts: Sequence[Prompt]) -> list[tuple[list[float], bool]]:
+        """Return the logprobs of each prompt's given tokens, and whether they are the best ones."""
+        lengths = [len(prompt.given or ()) for prompt in prompts]
+        targets = torch.tensor([token for prompt in prompts for token in prompt.given or ()])
+        logprobs, best = torch.empty(len(targets)), torch.empty(len(targets), dtype=torch.bool)
+        for logits, numbers, rows in self._runner.logits_before(prompts):
+            for first in range(0, len(rows), step := max(len(logits), _ROWS_GATHERED)):
+                places, own = numbers[first : first + step], rows[first : first + step].tolist()
+                part = logits if own == list(range(len(logits))) else logits[own]
+                found = from_logits(part, targets[places], self._temperature)
+                logprobs[places], best[places] = found
+        return _listed(_by_text(logprobs, best, lengths), lengths)
 
 
 class OutputLayer(NamedTuple):
@@ -42,9 +76,10 @@ class OutputLayer(NamedTuple):
 
     body: Any
     head: torch.nn.Linear
+    temperature: float = 1.0
 
     @classmethod
-    def probe(cls, architecture: Architecture) -> Self | None:
+    def probe(cls, architecture: Architecture, temperature: float) -> Self | None:
         """Split a model, if the parts give the logits of its own forward, bit for bit.
 
         A tolerance would miss a soft cap, which changes small logits very little.
@@ -58,7 +93,7 @@ class OutputLayer(NamedTuple):
         ids = ids[:, : architecture.context_length] % (architecture.vocab_size or head.out_features)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         own = architecture.run(0, **inputs, use_cache=False).logits
-        layer = cls(body, head)
+        layer = cls(body, head, temperature)
         try:
             logits = layer._logits(layer.hidden_states(inputs))
         except (AttributeError, RuntimeError, TypeError):  # the body's output doesn't fit the head
@@ -77,7 +112,8 @@ class OutputLayer(NamedTuple):
         enough = len(tokens) >= max(_core.HEAD_ROWS, _TOKENS_WORTH_TILING * len(lengths))
         if not (weight.is_cpu and exact and enough):
             return _by_text(*self._through_logits(hidden, tokens), lengths)
-        logprobs = head_logprobs(hidden, weight, tokens, bias=self.head.bias)
+        bias, temperature = self.head.bias, self.temperature
+        logprobs = head_logprobs(hidden, weight, tokens, bias=bias, temperature=temperature)
         best = logprobs > _SURELY_BEST
 
         def settle(spans: list[Tensor]) -> None:
@@ -95,7 +131,8 @@ class OutputLayer(NamedTuple):
 
     def _through_logits(self, hidden: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         rows = max(LOGITS_AT_ONCE // self.head.out_features, 1)
-        return _joined(map(self._logits, torch.split(hidden, rows)), torch.split(tokens, rows))
+        logits = map(self._logits, torch.split(hidden, rows))
+        return _joined(logits, torch.split(tokens, rows), self.temperature)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         # Not the layer's own call: a hook on it must fail the probe, as the tiles cannot run one.
@@ -103,8 +140,11 @@ class OutputLayer(NamedTuple):
         return torch.nn.functional.linear(hidden.to(weight.device), weight, self.head.bias)
 
 
-def _joined(logits: Iterable[Tensor], tokens: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
-    logprobs, best = zip(*map(from_logits, logits, tokens), strict=True)
+def _joined(
+    logits: Iterable[Tensor], tokens: Iterable[Tensor], temperature: float
+) -> tuple[Tensor, Tensor]:
+    found = map(from_logits, logits, tokens, itertools.repeat(temperature))
+    logprobs, best = zip(*found, strict=True)
     return torch.cat(logprobs), torch.cat(best)
 
 
@@ -112,12 +152,17 @@ def _by_text(logprobs: Tensor, best: Tensor, lengths: list[int]) -> Scored:
     return logprobs, [bool(part.all()) for part in torch.split(best, lengths)]
 
 
-class Scorer:
-    """Scores by the cheapest route that gives the model's own logprobs."""
+def _listed(scored: Scored, lengths: list[int]) -> list[tuple[list[float], bool]]:
+    return list(zip(map(Tensor.tolist, torch.split(scored[0], lengths)), scored[1], strict=True))
+
+
+class RowScorer:
+    """Reads each row whole, and keeps no cache."""
 
     @torch.no_grad()
-    def __init__(self, architecture: Architecture) -> None:
-        self._architecture, self._layer = architecture, OutputLayer.probe(architecture)
+    def __init__(self, architecture: Architecture, temperature: float) -> None:
+        self._architecture, self._temperature = architecture, temperature
+        self._layer = OutputLayer.probe(architecture, temperature)
 
     @torch.no_grad()
     def score(self, prompts: Sequence[Prompt]) -> list[tuple[list[float], bool]]:
@@ -130,8 +175,7 @@ class Scorer:
             places = {row: place for place, row in enumerate(rows)}
             wanted = [(places[one.read], one.given or []) for one in prompts if one.read in places]
             lengths = [len(tokens) for _, tokens in wanted]
-            logprobs, greedy = self._run(rows, wanted, lengths)
-            scores += zip(map(Tensor.tolist, torch.split(logprobs, lengths)), greedy, strict=True)
+            scores += _listed(self._run(rows, wanted, lengths), lengths)
         return scores
 
     def _at_once(self, rows: list[Row]) -> Iterator[list[Row]]:
@@ -165,6 +209,7 @@ class Scorer:
             keep = -min(columns[0] for _, columns in spans)
             logits = architecture.run(keep, **inputs, use_cache=False).logits
             parts = (logits[span] for span in spans)
-            return _by_text(*_joined(parts, torch.split(targets, lengths)), lengths)
+            found = _joined(parts, torch.split(targets, lengths), self._temperature)
+            return _by_text(*found, lengths)
         hidden = self._layer.hidden_states(inputs)
         return self._layer.score(torch.cat([hidden[span] for span in spans]), targets, lengths)

@@ -23,9 +23,19 @@ from pydecode.hf.model import Model
 class TextModel:
     """A model's `runner`, its tokenizer, and the `defaults` that they and an entry point give."""
 
-    def __init__(self, model: Any, tokenizer: Any, **entry_point: Any) -> None:
-        self.model = model = model._architecture.model if isinstance(model, Model) else model
-        self.runner = Model(model)
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        runner: str | None = None,
+        cache_mib: float | None = None,
+        **entry_point: Any,
+    ) -> None:
+        if isinstance(model, Model):
+            runner = model._runner if runner is None else runner
+            cache_mib = model._cache_mib if cache_mib is None else cache_mib
+            model = model._architecture.model
+        self.model, self.runner = model, Model(model, runner=runner, cache_mib=cache_mib)
         self.tokenizer = check_tokenizer(tokenizer)
         self._token_bytes = TokenBytes(tokenizer)
         config = model.generation_config.to_diff_dict()

@@ -1,5 +1,6 @@
 """A prompt and its continuation to token ids, cut where the continuation begins."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,17 @@ from pydecode._engine.request import Prompt
 from pydecode.hf._text.prompts import Encoder
 
 
-def joined(encoder: Encoder, pairs: Sequence[tuple[Any, str]]) -> Iterator[Prompt]:
+@dataclasses.dataclass(frozen=True)
+class Ids:
+    """A prompt or a continuation that comes as token ids, which are used as they are."""
+
+    tokens: list[int]
+
+
+Pairs = Sequence[tuple[Any, str | Ids]]
+
+
+def joined(encoder: Encoder, pairs: Pairs) -> Iterator[Prompt]:
     """Tokenise each prompt as one text with its continuation, and once alone to find the cut."""
     tokenizer = encoder.tokenizer
     lead = _lead(tokenizer.encode("a"), encoder.bare("a"))
@@ -20,29 +31,42 @@ def joined(encoder: Encoder, pairs: Sequence[tuple[Any, str]]) -> Iterator[Promp
         return ids if ids[: len(lead)] == lead else lead + ids
 
     def read(prompt: Any) -> tuple[list[int], str]:
+        if isinstance(prompt, Ids):
+            return prompt.tokens, ""
         if not (encoder.is_chat(prompt) or encoder.options):
             return opened(prompt), prompt
         return encoder.encode(prompt).ids, encoder.apply_template(prompt, tokenize=False)[0]
 
     for prompt, (alone, text), continuation in _once(read, pairs):
-        whole = (encoder.bare if encoder.is_chat(prompt) else opened)(text + continuation)
-        cut = _prompt_length(tokenizer, alone, whole)
+        if isinstance(continuation, Ids):
+            whole, cut = alone + continuation.tokens, len(alone)
+        elif isinstance(prompt, Ids):
+            whole, cut = alone + encoder.bare(continuation), len(alone)
+        else:
+            whole = (encoder.bare if encoder.is_chat(prompt) else opened)(text + continuation)
+            cut = _prompt_length(tokenizer, alone, whole)
         yield Prompt(np.array(whole[:cut] or [_first_token(tokenizer)]), given=whole[cut:])
 
 
-def apart(encoder: Encoder, pairs: Sequence[tuple[Any, str]], start: int) -> Iterator[Prompt]:
+def apart(encoder: Encoder, pairs: Pairs, start: int) -> Iterator[Prompt]:
     """Tokenise each prompt for an encoder, and its continuation as the decoder's text."""
 
     def target(text: str, special: bool = False) -> Any:
         options = {"text_target": text, "add_special_tokens": special, "verbose": False}
         return encoder.tokenizer(**options).input_ids
 
+    def read(prompt: Any) -> list[int]:
+        return prompt.tokens if isinstance(prompt, Ids) else encoder.encode(prompt).ids
+
     opening = np.array([start, *_lead(target("a", special=True), target("a"))])
-    for _, encoded, continuation in _once(encoder.encode, pairs):
-        yield Prompt(np.array(encoded.ids, np.int64), opening, given=target(continuation))
+    for _, ids, text in _once(read, pairs):
+        if isinstance(text, Ids):
+            yield Prompt(np.array(ids, np.int64), opening[:1], given=text.tokens)
+        else:
+            yield Prompt(np.array(ids, np.int64), opening, given=target(text))
 
 
-def _once(read: Any, pairs: Sequence[tuple[Any, str]]) -> Iterator[tuple[Any, Any, str]]:
+def _once(read: Any, pairs: Pairs) -> Iterator[tuple[Any, Any, str | Ids]]:
     known: dict[str | int, Any] = {}
     for prompt, continuation in pairs:
         key = prompt if isinstance(prompt, str) else id(prompt)

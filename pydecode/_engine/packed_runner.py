@@ -1,0 +1,149 @@
+"""The runner whose rows have no padding, and share the slots of their common prefixes."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pydecode._engine.request import Prompt
+from pydecode._engine.tree import NO_SLOTS, PooledModel, PrefixTree, Slots, last_slot
+from pydecode._inputs.arrays import Array
+
+# Given tokens are held until they fill about so many pieces.
+_PIECES_HELD = 4
+
+
+def _common_length(one: Array, other: Array) -> int:
+    length = min(len(one), len(other))
+    differing = np.flatnonzero(one[:length] != other[:length])
+    return int(differing[0]) if len(differing) else length
+
+
+class PackedRunner:
+    """Rows that others can join at any step.
+
+    Beyond its rows, it keeps only the last prompt, whose beginning the next one may share. So
+    prompts that come in sorted order are read once. `budget` is the number of slots that `has_room`
+    allows, and `warning` is given when it first holds more. After a failure, it has no rows.
+    """
+
+    def __init__(self, model: PooledModel, budget: int, warning: str | None = None) -> None:
+        self._model, self._budget, self._warning = model, budget, warning
+        self._reset()
+
+    def _reset(self) -> None:
+        self._tree = PrefixTree()
+        self._rows: dict[int, Slots] = {}
+        self._last, self._last_tokens, self._last_logits = NO_SLOTS, NO_SLOTS, None
+
+    def start(self, prompts: Sequence[Any], /) -> Any:
+        """Drop all rows, and return the logits of each prompt's next token."""
+        self.keep(NO_SLOTS)
+        parents = np.array([self.add(np.asarray(prompt)) for prompt in prompts])
+        return self.advance(np.array([prompt[-1] for prompt in prompts]), parents)
+
+    def sequences(self) -> list[list[int]]:
+        """Return the tokens of each row."""
+        return list(map(self._tree.tokens, self._rows.values()))
+
+    def keep(self, rows: Array) -> None:
+        """Free the other rows now, and not only at the next step."""
+        for row in self._rows.keys() - set(rows.tolist()):
+            self._tree.release(self._rows.pop(row))
+
+    def has_room(self, slots: int, prompt: Array = NO_SLOTS) -> bool:
+        """Say whether so many more slots fit, and this prompt, which is the next to come."""
+        if len(prompt) or len(self._tree) + slots > self._budget:
+            self._cut_last(prompt)
+        rest = prompt[len(self._last) :].tolist()
+        slots += len(rest) - self._tree.known(self._last, rest)
+        return len(self._tree) + slots <= self._budget
+
+    def add(self, prompt: Array) -> int:
+        """Add a row of all but a prompt's last token, and return its number as a parent."""
+        self._make_last(prompt)
+        row = next(reversed(self._rows), -1) + 1
+        self._rows[row] = self._tree.hold(self._last[:-1])
+        return row
+
+    def _make_last(self, prompt: Array) -> None:
+        self._cut_last(prompt)
+        self._set_last(self._last, prompt[len(self._last) :].tolist(), prompt)
+
+    def _cut_last(self, prompt: Array) -> None:
+        length = _common_length(self._last_tokens, prompt)
+        self._set_last(self._last[:length], (), prompt[:length])
+
+    def _set_last(self, slots: Slots, more: Sequence[int], tokens: Array) -> None:
+        if more or len(slots) < len(self._last):
+            before, self._last = self._last, self._tree.hold(slots, more)
+            self._last_tokens, self._last_logits = tokens.copy(), None
+            self._tree.release(before)
+
+    def advance(self, tokens: Array, parents: Array, /) -> Any:
+        """Continue row ``parents[r]`` with ``tokens[r]``, and return the new rows' logits."""
+        with self._reading():
+            self.keep(parents)
+            pairs = zip(parents.tolist(), tokens.tolist(), strict=True)
+            rows = [self._tree.hold(self._rows[parent], [token]) for parent, token in pairs]
+            self.keep(NO_SLOTS)
+            self._rows = dict(enumerate(rows))
+            return self._next_logits(rows)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:  # the tree counts on slots that were never written
+            self._reset()
+            raise
+
+    def _read(self, sequences: list[tuple[Slots, int]]) -> tuple[Array, Iterator[Any]]:
+        if self._warning and len(self._tree) > self._budget:
+            warning, self._warning = self._warning, None
+            warnings.warn(warning, stacklevel=1)
+        return self._tree.read(self._model, sequences)
+
+    def _next_logits(self, rows: list[Slots]) -> Any:
+        """Keep those of the last prompt, for more of its samples that may join later."""
+        at_last = np.array(list(map(last_slot, rows))) == last_slot(self._last)
+        known = at_last & (self._last_logits is not None)
+        order = np.full(len(rows), -1)
+        order[~known], parts = self._read([(rows[row], 1) for row in np.flatnonzero(~known)])
+        found: list[Any] = [*parts, *[self._last_logits] * bool(known.any())]
+        logits = found[0] if len(found) == 1 else self._model.join(found)
+        if known.any() or not np.array_equal(order, np.arange(len(logits))):
+            logits = logits[order.tolist()]
+        if at_last.any():
+            self._last_logits = logits[[int(at_last.argmax())]]
+        return logits
+
+    def logits_before(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Any, Array, Array]]:
+        """Yield logits, the numbers of the given tokens that follow some, and each one's row.
+
+        The numbers count through all prompts' given tokens.
+        """
+        held: list[tuple[Slots, int]] = []
+        first, most = 0, _PIECES_HELD * self._model.most_tokens
+        with self._reading():
+            for prompt in prompts:
+                tokens = np.array(prompt.read[0])
+                if held and (self._tree.unread >= most or not self.has_room(0, tokens)):
+                    yield from self._scored(held, first)
+                    held, first = [], first + sum(count for _, count in held)
+                self._make_last(tokens)
+                held.append((self._tree.hold(self._last), len(prompt.given or ())))
+            yield from self._scored(held, first)
+
+    def _scored(
+        self, held: list[tuple[Slots, int]], first: int
+    ) -> Iterator[tuple[Any, Array, Array]]:
+        rows, parts = self._read(held)
+        for logits in parts:
+            numbers = np.flatnonzero((rows >= 0) & (rows < len(logits)))
+            yield logits, first + numbers, rows[numbers]
+            rows -= len(logits)
+        for slots, _ in held:
+            self._tree.release(slots)

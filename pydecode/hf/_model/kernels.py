@@ -1,0 +1,105 @@
+"""The core's products and activations, as the `forward` of a twin's layers."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from pydecode import _core
+from pydecode._inputs.arrays import Array
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# The CPU features with which torch multiplies a dtype in matrix units.
+_MATRIX_UNITS = {torch.bfloat16: ("amx_bf16", "sve_bf16"), torch.float16: ("amx_fp16",)}
+# The factors of x and of its cube in x * sigmoid(...), by the name of the activation's class.
+_TANH_GELU = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
+_GATES = {
+    **dict.fromkeys(["SiLU", "SiLUActivation"], (1.0, 0.0)),
+    **dict.fromkeys(["NewGELUActivation", "GELUTanh", "FastGELUActivation"], _TANH_GELU),
+    "QuickGELUActivation": (1.702, 0.0),
+}
+_HAS_THREADS = _core.share_threads()
+
+
+def obstacle(model: Any) -> str | None:
+    """Say why torch should do a model's arithmetic, if it should."""
+    if model.device.type != "cpu" or model.dtype not in _DTYPES:
+        return f"it is in {model.dtype} on {model.device}"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    if _core.current_isa() == "portable" or not (_HAS_THREADS or torch.get_num_threads() == 1):
+        return "pydecode has no vector kernels or no threads here"
+    features: Any = getattr(torch.cpu, "get_capabilities", dict)()
+    if any(features.get(name) for name in _MATRIX_UNITS.get(model.dtype, ())):
+        return f"this CPU has matrix units for {model.dtype}"
+    return None
+
+
+def as_array(tensor: Tensor) -> Array:
+    """Return a tensor's memory as the core takes it."""
+    return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
+
+
+def _borrowed(weight: Tensor) -> Array:
+    # Tensor.numpy would forbid for good that the storage is resized, as sharded training does.
+    weight = weight.detach()
+    return np.from_dlpack(weight.view(torch.uint16) if weight.dtype is torch.bfloat16 else weight)
+
+
+def _is_plain(weight: Any) -> bool:
+    return (
+        type(weight) in (Tensor, torch.nn.Parameter)
+        and weight.is_cpu
+        and weight.dtype in _DTYPES
+        and weight.layout == torch.strided
+        and weight.is_contiguous()
+        and weight.numel() > 0
+    )
+
+
+def forward_for(layer: Any) -> "Product | Activation | None":
+    """Return what does a layer's work in the core, if anything does."""
+    kind = type(layer)
+    if kind in (torch.nn.Linear, Conv1D):
+        weight, bias = layer.weight, layer.bias
+        if _is_plain(weight) and (bias is None or (_is_plain(bias) and bias.dtype == weight.dtype)):
+            return Product(layer)
+    elif kind.__name__ in _GATES and not getattr(layer, "inplace", False):
+        return Activation(layer)
+    return None
+
+
+class Product:
+    """A linear layer, on its own weights. It runs on as many threads as torch does."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._dtype, transposed = layer, layer.weight.dtype, type(layer) is Conv1D
+        bias = None if layer.bias is None else _borrowed(layer.bias)
+        self._weights = _borrowed(layer.weight), bias, transposed
+        self._outputs = layer.weight.shape[transposed]
+
+    def __call__(self, input: Tensor) -> Any:
+        if input.dtype is not self._dtype or not input.numel():
+            return self._layer.forward(input)
+        out = input.new_empty((*input.shape[:-1], self._outputs))
+        x, threads = as_array(input.contiguous()), torch.get_num_threads()
+        _core.product(x, *self._weights, as_array(out), threads)
+        return out
+
+
+class Activation:
+    """torch rounds the end of a thread's share differently, which ties a row to its batch."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._factors = layer, _GATES[type(layer).__name__]
+
+    def __call__(self, input: Tensor) -> Any:
+        if input.dtype not in _DTYPES or not (input.numel() and input.is_cpu):
+            return self._layer.forward(input)
+        out = input.new_empty(input.shape)
+        x, threads = as_array(input.contiguous()), torch.get_num_threads()
+        _core.activate(x, *self._factors, as_array(out), threads)
+        return out

@@ -1,0 +1,133 @@
+"""A model that reads one row of tokens from many sequences, through attention that is ours."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+from pydecode._engine.tree import Piece
+from pydecode.hf import _internals
+from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture
+from pydecode.hf._model.attention import NO_WINDOW, Attention, Form
+from pydecode.hf._model.twin import twin_of
+
+_NAME = "pydecode"
+# Enough for the products to run at full speed. More would only take memory.
+_MOST_TOKENS = {"cpu": 512}
+_MOST_TOKENS_ELSEWHERE = 2048
+
+
+class Reach(NamedTuple):
+    """What a twin's layers get in place of a mask."""
+
+    window: int
+    function: Callable[..., Any]  # from which transformers would have made the mask
+
+
+def _reach(*, mask_function: Any, local_size: int | None = None, **_: Any) -> Reach:
+    return Reach(local_size or NO_WINDOW, mask_function)
+
+
+def _attend(module: Any, *arguments: Any, **options: Any) -> tuple[Tensor, None]:
+    pool, layer = module._pydecode
+    return pool.attend(layer, *arguments, **options), None
+
+
+_library: Any = transformers
+_library.AttentionInterface.register(_NAME, _attend)
+_library.AttentionMaskInterface.register(_NAME, _reach)
+
+
+class CachePool:
+    """The keys and values of each call of attention that the model makes for a piece.
+
+    It doubles as it fills, though not past `budget` slots until it has to.
+    """
+
+    def __init__(self, budget: int, *, in_core: bool, caps: bool) -> None:
+        self._budget, self._in_core, self._caps = budget, in_core, caps
+        self.layers: dict[tuple[int, int], list[Tensor]] = {}
+        self._capacity = 0
+
+    def begin(self, piece: Piece) -> None:
+        """Get ready for the model to read a piece."""
+        self._attention = Attention(piece, in_core=self._in_core)
+        self._calls = collections.Counter[int]()
+        self.wanted = torch.from_numpy(piece.wanted)
+        if (needed := int(piece.slots.max()) + 1) > self._capacity:
+            self._capacity = 2 * needed if needed > self._budget else min(2 * needed, self._budget)
+            for pools in self.layers.values():
+                for index, old in enumerate(pools):
+                    pools[index] = self._empty(old)
+                    pools[index][:, : old.shape[1]] = old
+
+    def _empty(self, like: Tensor) -> Tensor:
+        return like.new_empty((len(like), self._capacity, like.shape[2]))
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any,
+        scaling: float | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """Do what a function of transformers' ``AttentionInterface`` does."""
+        self._calls[layer] += 1
+        name = layer, self._calls[layer]
+        vectors = [one[0].to(value.dtype) for one in (query, key, value)]
+        if name not in self.layers:
+            self.layers[name] = list(map(self._empty, vectors[1:]))
+        form = Form(
+            query.shape[-1] ** -0.5 if scaling is None else scaling,
+            attention_mask.window if isinstance(attention_mask, Reach) else NO_WINDOW,
+            (self._caps and options.get("softcap")) or 0.0,
+            options.get("s_aux"),
+        )
+        return self._attention(vectors, self.layers[name], form)[None]
+
+    def keep_wanted(self, head: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+        """Let only the places that need logits reach the output layer."""
+        return inputs[0][:, self.wanted.to(inputs[0].device)]
+
+
+class PackedModel:
+    """A twin of a model, with its pool."""
+
+    def __init__(
+        self, architecture: Architecture, budget: int, *, in_core: bool, pool: type[CachePool] = CachePool
+    ) -> None:
+        model, self._parameters = architecture.inner, architecture.parameters
+        self.twin = twin_of(model, with_kernels=in_core, attention=_NAME)
+        # The releases whose sdpa accepts a cap leave it out.
+        self.pool = pool(budget, in_core=in_core, caps=_internals.attention(model) != "sdpa")
+        for number, module in enumerate(self.twin.modules()):
+            vars(module)["_pydecode"] = self.pool, number
+        head = self.twin.get_output_embeddings()
+        head.register_forward_pre_hook(self.pool.keep_wanted)
+        self._device = model.device
+        self.most_tokens = _MOST_TOKENS.get(self._device.type, _MOST_TOKENS_ELSEWHERE)
+        self.most_wanted = max(LOGITS_AT_ONCE // (architecture.vocab_size or 1), 1)
+
+    @torch.inference_mode()
+    def read(self, piece: Piece, /) -> Tensor:
+        """Write the tokens' slots, and return the wanted logits."""
+        self.pool.begin(piece)
+        both = torch.stack([torch.from_numpy(piece.tokens), torch.from_numpy(piece.positions)])
+        ids, positions = torch.split(both.to(self._device), 1)
+        inputs = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
+        if "cache_position" in self._parameters:
+            inputs["cache_position"] = positions[0]
+        logits: Tensor = self.twin(
+            input_ids=ids, **inputs, use_cache=False, return_dict=True
+        ).logits
+        return logits[0]
+
+    def join(self, logits: list[Tensor], /) -> Tensor:
+        """Return the rows of several results as one."""
+        return torch.cat(logits)

@@ -1,0 +1,117 @@
+"""Which runner a model gets in a call, and whether the core's kernels do its arithmetic."""
+
+import dataclasses
+import functools
+import os
+import weakref
+from typing import Any
+
+import torch
+
+from pydecode import _core
+from pydecode._engine.packed_runner import PackedRunner
+from pydecode._inputs.runner_options import MIB, read_cache_mib, read_runner
+from pydecode.hf._model import kernels, support
+from pydecode.hf._model.architecture import Architecture
+from pydecode.hf._model.packed import PackedModel
+from pydecode.hf._model.probe import probe
+from pydecode.hf._model.twin import twin_of
+
+# The shares of memory that a cache may take by default: of a GPU's that is free, or of the host's.
+_GPU_SHARE, _HOST_SHARE = 0.7, 0.25
+# For each model, its structure when it was last probed, and the verdict. Weights do not enter it.
+_PROBED: "weakref.WeakKeyDictionary[Any, tuple[Any, str | int]]" = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass(frozen=True)
+class RunnerChoice:
+    """How a model is run. docs/runners.md describes the runners.
+
+    Attributes
+    ----------
+    name : {"packed", "padded", "row-by-row"}
+    kernels : str
+        The instruction set with which pydecode does the model's products, or ``"torch"``.
+    reason : str
+        Why it gets these.
+    """
+
+    __module__ = "pydecode.hf"
+
+    name: str
+    kernels: str
+    reason: str
+
+
+class Route:
+    """The choice for one call, and what is made from the model for it.
+
+    None of it may outlive the call: the model can be trained or changed after that.
+    """
+
+    def __init__(
+        self, architecture: Architecture, runner: str | None = None, cache_mib: float | None = None
+    ) -> None:
+        self.own, self._cache_mib = architecture, read_cache_mib(cache_mib)
+        self._asked = asked = read_runner(runner)
+        model = architecture.inner
+        untouchable = "runner='plain' was asked for" if asked == "plain" else None
+        untouchable = untouchable or support.twin_obstacle(architecture.model, model)
+        no_kernels = "runner='torch' was asked for" if asked == "torch" else kernels.obstacle(model)
+        self._in_core = not (untouchable or no_kernels)
+        verdict = untouchable or support.packing_obstacle(architecture) or self._probed()
+        self._slot_bytes = 0
+        if isinstance(verdict, int):
+            name, reason, self._slot_bytes = "packed", "packed tokens give its own logits", verdict
+        else:
+            self.refuse_if_packed_is_needed(verdict)
+            name, reason = "padded" if support.can_pad(model) else "row-by-row", verdict
+            self._in_core &= name == "padded"
+        if no_kernels and not untouchable and name != "row-by-row":
+            reason += f"; torch does the arithmetic, as {no_kernels}"
+        self.choice = RunnerChoice(name, _core.current_isa() if self._in_core else "torch", reason)
+
+    def refuse_if_packed_is_needed(self, reason: str) -> None:
+        """Refuse the options that only the packed runner can follow, which it cannot be here."""
+        if self._asked == "packed" or self._cache_mib is not None:
+            option = "runner='packed'" if self._asked == "packed" else "cache_mib"
+            raise ValueError(f"the packed runner cannot be used: {reason}. Leave out {option}.")
+
+    def _probed(self) -> str | int:
+        model = self.own.inner
+        structure = support.structure_of(model), self._in_core
+        known = _PROBED.get(model)
+        if known is None or known[0] != structure:
+            with torch.random.fork_rng(devices=[], enabled=model.training):
+                known = structure, probe(self.own, in_core=self._in_core)
+            _PROBED[model] = known
+        return known[1]
+
+    @functools.cached_property
+    def packed(self) -> PackedRunner | None:
+        """The packed runner, if the model gets it."""
+        if not self._slot_bytes:
+            return None
+        budget = max(int(self._cache_bytes() // self._slot_bytes), 1)
+        warning = self._cache_mib and (
+            f"cache_mib={self._cache_mib:g} holds {budget} tokens, and the rows that must run "
+            "together need more, which they take. Raise cache_mib, or use shorter prompts."
+        )
+        model = PackedModel(self.own, budget, in_core=self._in_core)
+        return PackedRunner(model, budget, warning or None)
+
+    def _cache_bytes(self) -> float:
+        device = self.own.inner.device
+        if self._cache_mib is not None:
+            return self._cache_mib * MIB
+        if device.type == "cuda":
+            idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            return _GPU_SHARE * (torch.cuda.mem_get_info(device)[0] + idle)
+        return _HOST_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        """What the other runners call: the model, or a twin of it that has the kernels."""
+        if not (self._in_core and support.can_pad(self.own.inner)):
+            return self.own
+        return Architecture(twin_of(self.own.inner, with_kernels=True))

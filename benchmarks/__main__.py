@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import inspect
+import os
 import sys
 import time
 
@@ -30,14 +31,15 @@ def main(argv: list[str] | None = None) -> None:
         rounds=arguments.rounds,
         vocab=arguments.vocab,
         cpu_time=arguments.cpu_time,
+        all_turns=arguments.all_turns,
     )
     print(machine.describe(options, peer_versions), flush=True)
 
     measured: list[report.Row] = []
     for name in arguments.sections:
-        wall, cpu = time.perf_counter(), time.process_time()
+        wall, cpu = time.perf_counter(), _cpu_seconds()
         rows = list(SECTIONS[name].rows(options))
-        share = (time.process_time() - cpu) / (time.perf_counter() - wall)
+        share = (_cpu_seconds() - cpu) / (time.perf_counter() - wall)
         if rows:
             title, _, caption = inspect.getdoc(SECTIONS[name]).partition("\n\n")
             print(f"\n### {title.rstrip('.')}\n\n{caption}\n\n{report.table(rows)}", flush=True)
@@ -47,6 +49,12 @@ def main(argv: list[str] | None = None) -> None:
     if not measured:
         sys.exit(f"No case in {', '.join(arguments.sections)} matches {arguments.cases}.")
     print(f"\n{report.summary(measured)}")
+
+
+def _cpu_seconds() -> float:
+    """Count this process, and those of its children that have ended."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:
@@ -79,6 +87,11 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         type=int,
         default=timing.ROUNDS,
         help="rounds to take the median of (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--all-turns",
+        action="store_true",
+        help="in the engines table, give every turn also to slow peers that no target names",
     )
     parser.add_argument(
         "--vocab",

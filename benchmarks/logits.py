@@ -42,13 +42,19 @@ def draw_history(logits: Logits, length: int) -> Tokens:
     return np.stack([rng.choice(len(row), size=length, p=row / row.sum()) for row in weights])
 
 
+def cache_folder() -> Path:
+    """Return the folder for what is computed once and kept between runs."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = cache / "pydecode" / "benchmarks"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 def _cached(model: str, compute: Callable[[str, str], Logits]) -> Logits:
     text = Path(__file__).with_name("passage.txt").read_text(encoding="utf-8")
     key = hashlib.sha256(f"{model} {ROWS} {text}".encode()).hexdigest()[:12]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = cache / "pydecode" / "benchmarks" / f"{Path(model).name}-{key}.npy"
+    path = cache_folder() / f"{Path(model).name}-{key}.npy"
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(f".{os.getpid()}.npy")
         np.save(unfinished, compute(model, text))
         unfinished.replace(path)

@@ -1,5 +1,6 @@
 """The heading of a report: what it was measured on."""
 
+import importlib.metadata
 import os
 import platform
 import re
@@ -32,9 +33,17 @@ def describe(options: Options, peer_versions: dict[str, str]) -> str:
         lines += [
             f"{peer}: not found; {fixes[peer]}" for peer in fixes if peer not in options.peers
         ]
+        lines += [f"{package}: {_version(package)}" for package in ("ctranslate2", "lm-eval")]
     else:
         lines.append(f"NumPy: {np.__version__}. Peers were left out")
     return "\n".join(f"- {line}" for line in lines)
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return f"not found; pip install {package}"
 
 
 def _cpu_name() -> str:

@@ -16,6 +16,7 @@ class Options:
     rounds: int
     vocab: int
     cpu_time: bool
+    all_turns: bool
 
     def measure(self, contenders: Mapping[str, timing.Contender]) -> dict[str, float]:
         """Return the seconds per call of contenders that work on the calling thread."""

@@ -19,6 +19,14 @@ class Target:
         return f"{self.limit:g}x {'met' if self.met else '**missed**'}"
 
 
+class AtLeast(Target):
+    """A cell that holds a measured speed-up to a lower limit."""
+
+    @property
+    def met(self) -> bool:
+        return self.ratio >= self.limit
+
+
 Row = dict[str, str | Target]
 
 

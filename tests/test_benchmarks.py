@@ -1,14 +1,19 @@
 """The benchmark compares like with like, and its command runs. Nothing here depends on a timing."""
 
+import collections
+import dataclasses
 import gc
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import pydecode
-from benchmarks import llama_cpp, logits, report, samplers, timing
+from benchmarks import engines, llama_cpp, logits, report, samplers, timing, works
 from benchmarks.__main__ import main
 from benchmarks.sections import SECTIONS, end_to_end, stages
+from benchmarks.sections import engines as engines_table
 from benchmarks.workloads import PENALTIES, SOFTMAX, TOP_P, WORKLOADS
 
 BUILDERS = {"pydecode": samplers.build_pydecode, **samplers.PEERS}
@@ -183,7 +188,8 @@ def test_the_command_prints_a_table_for_every_section(capsys, monkeypatch):
     monkeypatch.setattr(timing, "TURN_SECONDS", 0)
     main(["--vocab", "200", "--rounds", "1", "--cases", "zipf"])
     heading, *tables = capsys.readouterr().out.split("\n### ")
-    assert len(tables) == len(SECTIONS.keys() - {"end_to_end", "evaluation"})  # no zipf case
+    without_zipf = {"end_to_end", "evaluation", "engines"}
+    assert len(tables) == len(SECTIONS.keys() - without_zipf)
     assert all("| zipf, " in table and "gpt2" not in table for table in tables)
     assert tables[0].count("| zipf, ") == 2 * len(WORKLOADS)
     for peer, version in samplers.installed_peers().items():
@@ -204,7 +210,107 @@ def test_whole_generations_do_equal_work_and_a_slow_one_misses_its_target(capsys
     monkeypatch.setattr(end_to_end, "MODELS", {"tiny": lambda: model})
     main(["--rounds=1", "-s", "end_to_end", "-k", "batch 1,"])
     assert "| tiny, greedy, batch 1," in capsys.readouterr().out
-    assert [end_to_end.AtLeast(ratio, 3).met for ratio in (2.99, 3)] == [False, True]
+    assert [report.AtLeast(ratio, 3).met for ratio in (2.99, 3)] == [False, True]
+
+
+@pytest.fixture(scope="module")
+def tiny_cases(tmp_path_factory):
+    """Cut the cases of the engines table down, to tiny models with a token for each byte."""
+    transformers = pytest.importorskip("transformers")
+    import tokenizers
+
+    from tests.hf.tiny import tiny_model
+
+    names = [
+        "<s>",
+        "<pad>",
+        "</s>",
+        "<unk>",
+        *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()),
+    ]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    special = dict(zip(["bos_token", "pad_token", "eos_token", "unk_token"], names, strict=False))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
+    folder = tmp_path_factory.mktemp("models")
+    for name in ("llama", "t5"):
+        model = tiny_model(name, vocab_size=len(names), max_position_embeddings=2048)
+        if name == "llama":  # Any token would end a row, in an engine that heeded the model's EOS.
+            model.generation_config.eos_token_id = list(range(len(names)))
+        model.save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+
+    def cut(work):
+        return dataclasses.replace(
+            work,
+            model=str(folder / ("t5" if work.kind == "translation" else "llama")),
+            count=min(work.count, works.ROWS + 2 if work == works.RAGGED else 2),
+            lengths=tuple(min(length, 48) for length in work.lengths),
+            new_tokens=min(work.new_tokens, 16),
+            threads=1,
+        )
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(logits, "cache_folder", lambda: folder)
+        yield {c.name: dataclasses.replace(c, work=cut(c.work)) for c in engines_table.CASES}
+    engines._converted.cache_clear()  # ends CTranslate2's threads
+
+
+@pytest.mark.usefixtures("restore_threads")
+@pytest.mark.parametrize(
+    ("name", "peer"),
+    [
+        (case.name, peer)
+        for case in engines_table.CASES
+        if case.work not in (works.BFLOAT16, works.LARGER, works.LONG)  # no route of their own
+        for peer in (case.rival, *case.others)
+    ],
+)
+def test_every_engine_gives_our_answers(tiny_cases, name, peer):
+    work = tiny_cases[name].work
+    if lack := engines.lacking(peer, work):
+        pytest.skip(lack)
+    ours, theirs = (engines.ENGINES[engine](work)() for engine in ("pydecode", peer))
+    assert engines_table.agreement(work, ours, theirs) == 1
+
+
+def test_ragged_rows_have_the_stated_lengths_and_share_only_the_prefix(tiny_cases):
+    limits = works.limits(works.RAGGED)
+    assert (len(limits), min(limits), np.median(limits), max(limits)) == (64, 4, 24, 128)
+    prompts = works.prompts(dataclasses.replace(tiny_cases["few-shot"].work, count=64))
+    assert all(16 <= len(ids) - 256 <= 48 for ids in prompts)
+    assert [len({tuple(ids[:end]) for ids in prompts}) for end in (256, 256 + 16)] == [1, 64]
+    contexts = collections.Counter(context for context, _ in works.choices(works.CHOICES))
+    assert list(contexts.values()) == [4] * works.CHOICES.count
+    assert {context.count("Question: ") for context in contexts} == {6}
+
+
+def test_other_tokens_lower_the_agreement_and_fewer_tokens_are_an_error():
+    work = works.Work(kind="batch", count=2, new_tokens=2)
+    assert engines_table.agreement(work, [[1, 2], [3, 4]], [[1, 2], [3, 5]]) == 0.5
+    with pytest.raises(RuntimeError, match="unequal work"):
+        engines_table.agreement(work, [[1, 2], [3]], [[1, 2], [3]])
+    assert engines_table.agreement(works.CHOICES, [-1.0, -2.0], [-1.001, -2.1]) == 0.5
+
+
+@pytest.mark.usefixtures("restore_threads")
+def test_the_engines_table_tells_of_a_missing_peer_and_of_turns_not_taken(
+    tiny_cases, capsys, monkeypatch
+):
+    monkeypatch.setattr(engines_table, "CASES", tiny_cases.values())
+    monkeypatch.setattr(engines_table, "TURN_BUDGET", 0)
+    monkeypatch.setattr(engines_table, "_process", ThreadPoolExecutor)  # quicker to start
+    monkeypatch.setitem(sys.modules, "ctranslate2", None)
+    main(["-s", "engines", "-k", "beams"])
+    out, err = capsys.readouterr()
+    assert "| needs ctranslate2 |" in out
+    assert "(100%), 1 of 3 turns |" in out
+    assert (err.count("pydecode, turn"), err.count("stock, turn")) == (3, 1)
+    main(["-s", "engines", "-k", "beams", "--all-turns"])
+    assert capsys.readouterr().err.count("stock, turn") == 3
+    main(["-s", "engines", "-k", "bfloat16", "--rounds=1"])
+    assert "x our float32 | 1x " in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("restore_threads")

@@ -8,6 +8,7 @@ from benchmarks.sections import (
     beam,
     dtypes,
     end_to_end,
+    engines,
     evaluation,
     head,
     log_softmax,
@@ -30,4 +31,5 @@ SECTIONS = {
     "overhead": overhead,
     "end_to_end": end_to_end,
     "evaluation": evaluation,
+    "engines": engines,
 }

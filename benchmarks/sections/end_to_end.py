@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 import pydecode
 from benchmarks.options import Options
-from benchmarks.report import Row, Target, duration, multiple
+from benchmarks.report import AtLeast, Row, Target, duration, multiple
 
 TURN_BUDGET = 12  # A contender that has had this many seconds on a case takes no further turn.
 GREEDY_LIMIT = 1.03
@@ -54,14 +54,6 @@ WORKS = (
     Work("top_p, batch 32, spread", 2.2, 32, LONGEST, TOP_P, spread=True),
     Work("greedy, batch 1, 16 new", 0.98, 1, 16),
 )
-
-
-class AtLeast(Target):
-    """A cell that holds a measured speed-up to a lower limit."""
-
-    @property
-    def met(self) -> bool:
-        return self.ratio >= self.limit
 
 
 def distilgpt2():

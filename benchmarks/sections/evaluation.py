@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pydecode
 from benchmarks.options import Options
-from benchmarks.report import Row, duration, multiple
+from benchmarks.report import AtLeast, Row, duration, multiple
 from benchmarks.sections import end_to_end
 
 CASE = "distilgpt2, 64 prompts x 4 samples"
@@ -56,7 +56,7 @@ def rows(options: Options) -> Iterator[Row]:
         "transformers": f"{duration(seconds[plain_script])}, {counts[plain_script]:,} tokens",
         "pydecode": f"{duration(seconds[ours])}, {counts[ours]:,} tokens",
         "speed-up": multiple(speed_up),
-        "target": end_to_end.AtLeast(speed_up, SPEED_UP),
+        "target": AtLeast(speed_up, SPEED_UP),
     }
 
 

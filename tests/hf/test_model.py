@@ -14,13 +14,13 @@ PARENTS = [[0, 1, 2], [0, 0, 1, 2, 2], [1, 0, 2, 4, 4], [4, 2, 0, 1, 3], [0, 1],
 COVERED = sorted(CAUSAL_TYPES | ENCODER_DECODER_TYPES)
 
 
-def assert_rows_are_as_if_alone(model, prompts=PROMPTS, steps=PARENTS):
+def assert_rows_are_as_if_alone(model, prompts=PROMPTS, steps=PARENTS, runner=None):
     def check(logits):
         expected = torch.stack([uncached_logits(model, *row) for row in rows])
         torch.testing.assert_close(logits, expected, atol=5e-4, rtol=1e-4)
 
     random = np.random.default_rng(0)
-    stepped = hf.Model(model)
+    stepped = hf.Model(model, runner=runner)
     rows = [(prompt, []) for prompt in prompts]
     check(stepped.start(prompts))
     for parents in steps:

@@ -100,7 +100,12 @@ class PackedModel:
     """A twin of a model, with its pool."""
 
     def __init__(
-        self, architecture: Architecture, budget: int, *, in_core: bool, pool: type[CachePool] = CachePool
+        self,
+        architecture: Architecture,
+        budget: int,
+        *,
+        in_core: bool,
+        pool: type[CachePool] = CachePool,
     ) -> None:
         model, self._parameters = architecture.inner, architecture.parameters
         self.twin = twin_of(model, with_kernels=in_core, attention=_NAME)

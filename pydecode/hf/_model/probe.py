@@ -62,8 +62,6 @@ def probe(architecture: Architecture, *, in_core: bool) -> str | int:
         _compare(architecture, model)
     except _UnfitError as error:
         return str(error)
-    except Exception as error:  # it has ways of its own; a fault of any other kind recurs later
-        return f"packed tokens raise {type(error).__name__}"
     return sum(pool[:, 0].nbytes for pools in model.pool.layers.values() for pool in pools)
 
 

@@ -82,8 +82,11 @@ class Route:
         structure = support.structure_of(model), self._in_core
         known = _PROBED.get(model)
         if known is None or known[0] != structure:
-            with torch.random.fork_rng(devices=[], enabled=model.training):
-                known = structure, probe(self.own, in_core=self._in_core)
+            try:
+                with torch.random.fork_rng(devices=[], enabled=model.training):
+                    known = structure, probe(self.own, in_core=self._in_core)
+            except Exception as error:  # not kept, as it may be a passing lack of memory
+                return f"packed tokens raise {type(error).__name__}"
             _PROBED[model] = known
         return known[1]
 

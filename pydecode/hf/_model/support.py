@@ -176,7 +176,7 @@ def call_obstacle(feed: Feed, given: Mapping[str, Any], ids: torch.Tensor) -> st
     if is_watched(model) or not _internals.prepares_as_released(model):
         return "other code prepares the model's inputs"
     for name, value in inputs.items():
-        if value is not None and name not in _PACKED_INPUTS:
+        if not (value is None or name in _PACKED_INPUTS or (type(value) is dict and not value)):
             return f"the call has {name}"
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     mask = torch.ones_like(ids) if mask is None else mask

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import pydecode.hf
+from pydecode._inputs.arrays import HostBuffer
 from pydecode.hf._model import support
 from tests.hf.dropin.compare import (
     MANY_EOS,
@@ -162,6 +163,20 @@ class TestOnCuda:
         with Watch():
             ours(model, min_new_tokens=8, **inputs, **search, **WITH_SCORES)
         assert len(copies) == 8
+
+    @pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt_oss"])
+    def test_packed_rows_get_their_own_logits_in_one_pinned_buffer(self, model_type):
+        model, _ = self.on_gpu(model_type)
+        assert pydecode.hf.which_runner(model).name == "packed"
+        prompts = [list(range(5, 26)), [12], [5, 6, 7]]
+        logits = pydecode.hf.Model(model).start(prompts)
+        expected = pydecode.hf.Model(model, runner="plain").start(prompts)
+        torch.testing.assert_close(logits, expected, atol=5e-4, rtol=1e-4)
+        on_host = HostBuffer()
+        first = on_host(logits)
+        assert first.is_pinned()
+        assert torch.equal(first, logits.cpu())
+        assert on_host(logits[:2]).data_ptr() == first.data_ptr()
 
 
 def load(name, loader):

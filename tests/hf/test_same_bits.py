@@ -1,0 +1,74 @@
+"""With the core's kernels, a prompt's logprobs depend on nothing but the prompt."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+import transformers
+
+from pydecode import evaluate, hf
+from tests.conftest import TEXT
+from tests.evaluate import runs
+
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def assert_same_bits(model, tokenizer, folder, new_tokens):
+    if (choice := hf.which_runner(model)).kernels == "torch":
+        pytest.skip(choice.reason)
+    words = TEXT.split(" ")
+    # Half of them share a prefix that is longer than one chunk of attention.
+    texts = [TEXT * (n % 2) + " ".join(words[n : n + 2 + n % 5]) for n in range(32)]
+    prompts = [{"id": n, "prompt": text} for n, text in enumerate(texts)]
+    options = {"tokenizer": tokenizer, "chat": False, "seed": 0, "top_logprobs": 3}
+    options |= {"temperature": 1.0, "max_new_tokens": new_tokens}
+
+    def found(name, items, **changes):
+        evaluate.run(items, model, folder / name, **options, **changes)
+        records = runs.read(folder / name)
+        return {r["id"]: (r["tokens"], r["logprobs"], r["top_logprobs"]) for r in records}
+
+    with threads(2):
+        expected = found("32", prompts, batch_size=32)
+        assert all(logprobs for _, logprobs, _ in expected.values())
+        assert found("7", random.Random(0).sample(prompts, 32), batch_size=7) == expected
+        lines = (folder / "32").read_bytes().splitlines(keepends=True)
+        (folder / "32").write_bytes(b"".join(lines[:25]))
+        assert found("32", prompts, batch_size=32) == expected
+        for n in (3, 8):  # no other prompt shares its prefix
+            assert found(f"alone-{n}", [prompts[n]]) == {n: expected[n]}
+        ids = [tokenizer.encode(text) for text in texts[:4]]
+        scores = evaluate.score(model, tokenizer, ids, [expected[n][0] for n in range(4)])
+        assert [one.logprobs for one in scores] == [expected[n][1] for n in range(4)]
+    with threads(1):
+        assert found("1", prompts[:8], batch_size=1) == {n: expected[n] for n in range(8)}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dtype"),
+    [("llama", "float32"), ("llama", "bfloat16"), ("llama", "float16"), ("gpt2", "float32")],
+)
+def test_tiny_models(model_type, dtype, tmp_path):
+    model, tokenizer = runs.tiny_parts(model_type, max_position_embeddings=512)
+    assert_same_bits(model.to(getattr(torch, dtype)), tokenizer, tmp_path, 8)
+
+
+@pytest.mark.slow
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(SMOL, "float32"), (SMOL, "bfloat16"), (GPT2, "float32")]
+)
+def test_real_models(name, dtype, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    assert_same_bits(model, transformers.AutoTokenizer.from_pretrained(name), tmp_path, 6)

@@ -1,0 +1,28 @@
+"""Seeing what a model reads, without the hook that would cost it the packed runner."""
+
+import contextlib
+
+import torch
+
+from tests.hf.dropin.compare import replaced
+
+
+@contextlib.contextmanager
+def reads(model, before=lambda count: None):
+    """Give a list that gets the number of tokens in each call, of which `before` is told."""
+    counts, embed = [], torch.nn.functional.embedding
+    table = model.get_input_embeddings().weight
+
+    def counted(ids, weight, *rest, **options):
+        if weight is table:
+            before(len(counts))
+            counts.append(ids.numel())
+        return embed(ids, weight, *rest, **options)
+
+    with replaced(torch.nn.functional, "embedding", counted):
+        yield counts
+
+
+def distinct(sequences):
+    """Count the tokens that differ in what comes before them, or in themselves."""
+    return len({tuple(row[:end]) for row in sequences for end in range(1, len(row) + 1)})

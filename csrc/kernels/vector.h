@@ -24,7 +24,13 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels assume a 
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define KERNEL static TARGET
 #define NO_UNROLL _Pragma("GCC unroll 1")
+/* Given a count, Clang unrolls before inlining has made a loop's length a constant. A tile then
+ * spills registers, and takes minutes to compile under a sanitizer. */
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 /* Stops the compiler from loading a value again for each use. */
 #ifndef IN_REGISTER
 #define IN_REGISTER(vector) (void)(vector)

@@ -146,16 +146,17 @@ typedef struct {
     /* Rounds to the nearest, and a tie to even. Writes `count` values, but reads whole lines. */
     void (*narrow)(const float *from, size_t count, pd_dtype dtype, void *out);
     /* The order of these three sums depends on `depth` and the instruction set alone. Each is
-     * within (depth + 4) * 2^-24 of the sum of its terms' sizes. */
+     * within (depth + 4) * 2^-24 of the sum of its terms' sizes, counting what it adds to. */
     void (*dots)(const pd_dots *job);
     void (*mix)(const pd_mix *job);
     void (*scores)(const pd_scores *job);
-    /* x / (1 + e^-t) in place, with t = linear * x + cubic * x^3, up to the end of a line. Its
-     * relative error is under 6e-7 + 4e-7 * |t|, and it is 0 where t < -69. */
+    /* x / (1 + e^-t) in place, with t = linear * x + cubic * x^3, up to the end of a line. With
+     * factors of one sign, and short of underflow, its relative error is under 6e-7 + 4e-7 * |t|.
+     * It is 0 where t < -69. */
     void (*gate)(float *values, size_t count, float linear, float cubic);
     /* Takes scores, laid out as `scores` writes them, into a running softmax, and leaves
      * e^(score - top) in their place. A score of -inf changes no bit of the state. With a `cap`
-     * above 0, a score is first cap * tanh(score / cap), within 2e-6 of that. */
+     * above 0, a score is first cap * tanh(score / cap), with a relative error under 2e-6. */
     void (*soften)(float *values, size_t keys, size_t queries, float cap, pd_softmax *state);
 } pd_kernels;
 

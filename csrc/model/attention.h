@@ -32,8 +32,8 @@ typedef struct {
 } pd_attention;
 
 /* Whether all that the tokens refer to exists. The functions below count on it. */
-bool pd_attention_fits(const pd_attention *attention);
+bool pd_attention_fits(const pd_attention *job);
 /* Writes the tokens' keys and values into the pool, and plans the rest. */
-void pd_plan_attention(pd_attention *attention, size_t threads);
+void pd_plan_attention(pd_attention *job, size_t threads);
 
 #endif

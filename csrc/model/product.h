@@ -5,9 +5,8 @@
 #include "model/work.h"
 
 /* out = x @ weight.T + bias, or x @ weight + bias if `transposed`. The arrays are contiguous and of
- * one dtype. Sums are in float32, in an order that depends on `depth` and the instruction set
- * alone.
- */
+ * one dtype. Sums are in float32, in an order that depends on `depth`, `transposed` and the
+ * instruction set alone. */
 typedef struct {
     pd_work work;
     const char *x, *weight, *bias; /* `bias` may be NULL */

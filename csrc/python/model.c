@@ -22,7 +22,7 @@ static bool is_like(PyArrayObject *array, PyArrayObject *model, unsigned needs)
     return last >= 0 && PyArray_SIZE(array) > 0 && PyArray_TYPE(array) == PyArray_TYPE(model) &&
            PyArray_ISNOTSWAPPED(array) &&
            (PyArray_DIM(array, last) == 1 ||
-            PyArray_STRIDE(array, last) == (npy_intp)PyArray_ITEMSIZE(array)) &&
+            PyArray_STRIDE(array, last) == PyArray_ITEMSIZE(array)) &&
            (!(needs & CONTIGUOUS) || PyArray_IS_C_CONTIGUOUS(array)) &&
            (!(needs & WRITEABLE) || PyArray_ISWRITEABLE(array));
 }

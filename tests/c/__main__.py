@@ -16,6 +16,7 @@ SOURCES = [
     *sorted(ROOT.glob("csrc/kernels/*.c")),
     *sorted(ROOT.glob("csrc/decode/*.c")),
     *sorted(ROOT.glob("csrc/beam/*.c")),
+    *sorted(ROOT.glob("csrc/model/*.c")),
     *sorted(ROOT.glob("tests/c/*.c")),
 ]
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", f"-I{ROOT / 'csrc'}"]

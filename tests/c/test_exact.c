@@ -3,46 +3,11 @@
 #include <string.h>
 
 #include "check.h"
+#include "values.h"
 
 /* Enough blocks for the scan's widest stride twice, and a remainder. */
 #define BLOCKS ((size_t)37)
 #define COUNT (BLOCKS * PD_BLOCK)
-
-static const pd_dtype dtypes[] = {PD_FLOAT32, PD_FLOAT16, PD_BFLOAT16};
-
-static size_t width(pd_dtype dtype)
-{
-    return dtype == PD_FLOAT32 ? 4 : 2;
-}
-
-static float half_value(uint16_t bits)
-{
-    int exponent = bits >> 10 & 31;
-    float fraction = (float)(bits & 1023);
-    float size = exponent == 0   ? ldexpf(fraction, -24)
-                 : exponent < 31 ? ldexpf(1024 + fraction, exponent - 25)
-                 : fraction == 0 ? INFINITY
-                                 : NAN;
-    return bits >> 15 ? -size : size;
-}
-
-static float value_at(const char *logits, pd_dtype dtype, size_t i)
-{
-    uint32_t bits = 0;
-    memcpy(&bits, logits + i * width(dtype), width(dtype));
-    if (dtype == PD_FLOAT16) {
-        return half_value((uint16_t)bits);
-    }
-    bits <<= dtype == PD_BFLOAT16 ? 16 : 0;
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-static void set_bits(char *logits, pd_dtype dtype, size_t i, uint32_t bits)
-{
-    memcpy(logits + i * width(dtype), &bits, width(dtype));
-}
 
 /* Any bits but a NaN's. A third of the blocks are all negative, where integer order is reversed. */
 static void fill_logits(char *logits, pd_dtype dtype, uint64_t *state)

@@ -1,0 +1,31 @@
+/* Random products and attention, for the tests and the fuzzer.
+ *
+ * A trial compares a batch with scalar code in float64, and then asks for the same bits from
+ * another batch of its rows. Arrays and scratch end where their contents do, so that a sanitizer
+ * catches any access past them. */
+#ifndef PD_TRIALS_H
+#define PD_TRIALS_H
+
+#include "kernels/kernels.h"
+
+typedef struct {
+    uint64_t seed;
+    pd_dtype dtype;
+    size_t rows, depth, outputs, threads;
+    bool transposed, biased;
+} product_trial;
+
+/* Sequences that branch from each other, and end in new tokens. */
+typedef struct {
+    uint64_t seed;
+    pd_dtype dtype;
+    size_t sequences, longest, most_new, threads;
+    size_t pool_heads, group, key_size, value_size, window;
+    float scale, cap;
+    bool sinks;
+} attention_trial;
+
+bool product_passes(const pd_kernels *kernels, product_trial trial);
+bool attention_passes(const pd_kernels *kernels, attention_trial trial);
+
+#endif

@@ -6,9 +6,6 @@
 
 #include "decode/stages.h"
 
-#define ONE_OF(input, ...)                                                                         \
-    ((const double[]){__VA_ARGS__})[choose(input, sizeof((double[]){__VA_ARGS__}) / sizeof(double))]
-
 size_t choose(fuzz_input *input, size_t bound)
 {
     REQUIRE(bound > 0);

@@ -12,9 +12,13 @@
     do {                                                                                           \
         if (!(condition)) {                                                                        \
             (void)fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition);                  \
+            (void)fflush(stdout); /* where a trial says why it failed */                           \
             abort();                                                                               \
         }                                                                                          \
     } while (0)
+
+#define ONE_OF(input, ...)                                                                         \
+    ((const double[]){__VA_ARGS__})[choose(input, sizeof((double[]){__VA_ARGS__}) / sizeof(double))]
 
 typedef struct {
     const uint8_t *bytes;
@@ -42,5 +46,6 @@ void free_row(fuzz_row row);
 
 void fuzz_sampler(fuzz_input *input, pd_scratch *scratch);
 void fuzz_beams(fuzz_input *input, pd_scratch *scratch);
+void fuzz_model(fuzz_input *input);
 
 #endif

@@ -168,6 +168,27 @@ def test_a_bad_value_in_an_activation_stays_in_its_place(isa, dtype, gate, poiso
     assert_same_bits(got[~bad], clean[~bad])
 
 
+def normalize(x, weight, threads=2):
+    out = np.full_like(x, np.nan)
+    _core.normalize(raw(x), raw(weight), 2**-10, raw(out), threads)
+    return out
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 17), (900, 64), (70, 576), (5, 9001)])
+def test_a_norm_is_the_exact_one_whatever_the_other_rows(isa, dtype, rows, width, rng):
+    x, weight = normal(rng, (rows, width), dtype), normal(rng, width, dtype)
+    wide = x.astype(float)
+    quotient = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 2**-10)
+    bound = (width / 32 + 12) * ROUNDING * abs(quotient)
+    assert_within(unweighted := normalize(x, np.ones_like(weight)), quotient, bound)
+    whole = (unweighted.astype(np.float32) * weight.astype(np.float32)).astype(dtype)
+    x[1::2] = np.nan
+    for threads in THREADS:
+        assert_same_bits(normalize(x, weight, threads)[::2], whole[::2])
+    with pytest.raises(ValueError, match="do not fit"):
+        normalize(x, np.append(weight, weight))
+
+
 @dataclasses.dataclass
 class Form:
     heads: int = 4

@@ -194,23 +194,3 @@ void pd_plan_product(pd_product *product, size_t threads)
                   .cost = (product->rows + 8) * product->depth * product->outputs,
                   .tasks = blocks * pd_parts(product->outputs, product->span)};
 }
-
-static void activate(pd_work *work, const pd_kernels *kernels, float *scratch)
-{
-    const pd_activation *job = (const pd_activation *)work;
-    for (size_t task; pd_next_task(work, &task);) {
-        const size_t offset = task * PD_TILE * pd_dtype_size(job->dtype);
-        const size_t count = pd_min_size(PD_TILE, job->count - task * PD_TILE);
-        kernels->widen(job->x + offset, job->dtype, count, scratch);
-        kernels->gate(scratch, count, job->linear, job->cubic);
-        kernels->narrow(scratch, count, job->dtype, job->out + offset);
-    }
-}
-
-void pd_plan_activation(pd_activation *activation)
-{
-    activation->work = (pd_work){.run = activate,
-                                 .scratch_floats = PD_TILE,
-                                 .cost = 24 * activation->count,
-                                 .tasks = pd_parts(activation->count, PD_TILE)};
-}

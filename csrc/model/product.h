@@ -1,4 +1,4 @@
-/* A linear layer, on its weights where they lie, and the activation that may follow it. */
+/* A linear layer, on its weights where they lie. */
 #ifndef PD_PRODUCT_H
 #define PD_PRODUCT_H
 
@@ -19,17 +19,5 @@ typedef struct {
 } pd_product;
 
 void pd_plan_product(pd_product *product, size_t threads);
-
-/* The kernel `gate` on each value: SiLU, or a form of GELU that is written with tanh. */
-typedef struct {
-    pd_work work;
-    const char *x;
-    char *out;
-    pd_dtype dtype;
-    size_t count;
-    float linear, cubic;
-} pd_activation;
-
-void pd_plan_activation(pd_activation *activation);
 
 #endif

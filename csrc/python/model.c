@@ -1,8 +1,9 @@
-/* A model's step: product, activate and attend. Each writes into `out`, on `threads` threads. */
+/* A model's step: each function writes into `out`, on `threads` threads. */
 #include "python/binding.h"
 
 #include "batch/threads.h"
 #include "model/attention.h"
+#include "model/pointwise.h"
 #include "model/product.h"
 
 typedef enum {
@@ -95,6 +96,31 @@ static PyObject *activate(PyObject *Py_UNUSED(module), PyObject *args)
     job.out = PyArray_BYTES(out);
     job.count = (size_t)PyArray_SIZE(x);
     pd_plan_activation(&job);
+    return run(&job.work, threads);
+}
+
+static PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyArrayObject *x;
+    PyArrayObject *weight;
+    PyArrayObject *out;
+    int threads;
+    pd_norm job;
+    if (!PyArg_ParseTuple(args, "O!O!fO!i", &PyArray_Type, &x, &PyArray_Type, &weight, &job.epsilon,
+                          &PyArray_Type, &out, &threads) ||
+        !check(is_like(x, x, CONTIGUOUS) && is_like(weight, x, CONTIGUOUS) &&
+                   is_like(out, x, CONTIGUOUS | WRITEABLE) &&
+                   PyArray_SIZE(x) == PyArray_SIZE(out) &&
+                   (size_t)PyArray_SIZE(weight) == length_of(x, -1),
+               x, threads, &job.dtype)) {
+        return NULL;
+    }
+    job.x = PyArray_BYTES(x);
+    job.weight = PyArray_BYTES(weight);
+    job.out = PyArray_BYTES(out);
+    job.width = length_of(x, -1);
+    job.rows = (size_t)PyArray_SIZE(x) / job.width;
+    pd_plan_norm(&job);
     return run(&job.work, threads);
 }
 
@@ -201,6 +227,7 @@ static PyObject *share_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
 PyMethodDef py_model_functions[] = {
     {"product", product, METH_VARARGS, NULL},
     {"activate", activate, METH_VARARGS, NULL},
+    {"normalize", normalize, METH_VARARGS, NULL},
     {"attend", attend, METH_VARARGS, NULL},
     {"share_threads", share_threads, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

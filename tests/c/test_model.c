@@ -384,7 +384,7 @@ static bool hidden_scores_change_no_bit_of_a_softmax(const pd_kernels *kernels)
     return true;
 }
 
-static bool products_are_near_float64_and_apart_from_the_batch(const pd_kernels *kernels)
+static bool products_and_norms_are_near_float64_and_apart_from_the_batch(const pd_kernels *kernels)
 {
     /* Rows, depth and outputs. */
     static const size_t sizes[][3] = {{1, 1, 1},     {2, 16, 64},   {4, 33, 1},    {5, 1, 33},
@@ -401,7 +401,7 @@ static bool products_are_near_float64_and_apart_from_the_batch(const pd_kernels 
                                      .threads = round % 5 == 4 ? 5 : 1,
                                      .transposed = round % 2,
                                      .biased = round % 4 < 2};
-        CHECK(product_passes(kernels, trial), "round %zu", round);
+        CHECK(product_passes(kernels, trial) && norm_passes(kernels, trial), "round %zu", round);
     }
     return true;
 }
@@ -467,7 +467,7 @@ const test model_tests[] = {
     TEST(caps_are_within_their_bound),
     TEST(soften_keeps_a_running_softmax),
     TEST(hidden_scores_change_no_bit_of_a_softmax),
-    TEST(products_are_near_float64_and_apart_from_the_batch),
+    TEST(products_and_norms_are_near_float64_and_apart_from_the_batch),
     TEST(attention_is_near_float64_and_apart_from_the_batch),
     TEST(windows_over_several_chunks_are_apart_from_the_batch),
     {0},

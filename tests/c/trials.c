@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "model/attention.h"
+#include "model/pointwise.h"
 #include "model/product.h"
 #include "values.h"
 
@@ -138,6 +139,58 @@ bool product_passes(const pd_kernels *kernels, product_trial trial)
 {
     arena memory = {.count = 0};
     const bool passed = check_product(kernels, trial, &memory);
+    free_all(&memory);
+    return passed;
+}
+
+static bool check_norm(const pd_kernels *kernels, product_trial trial, arena *memory)
+{
+    const pd_dtype dtype = trial.dtype;
+    const size_t width = trial.depth;
+    const size_t bytes = width * pd_dtype_size(dtype);
+    const array x = random_array(memory, dtype, trial.rows * width, &trial.seed);
+    const array weight = random_array(memory, dtype, width, &trial.seed);
+    char *const whole = take_values(memory, dtype, trial.rows * width);
+    pd_norm job = {.x = x.data,
+                   .weight = weight.data,
+                   .out = whole,
+                   .dtype = dtype,
+                   .rows = trial.rows,
+                   .width = width,
+                   .epsilon = 0x1p-10F};
+    pd_plan_norm(&job);
+    run(memory, &job.work, kernels);
+    const double rounding = dtype == PD_FLOAT32 ? 0x1p-24 : dtype == PD_FLOAT16 ? 0x1p-11 : 0x1p-8;
+    for (size_t r = 0; r < trial.rows; r++) {
+        const double *row = x.exact + r * width;
+        double mean = 0;
+        for (size_t i = 0; i < width; i++) {
+            mean += row[i] * row[i] / (double)width;
+        }
+        for (size_t i = 0; i < width; i++) {
+            const double exact = weight.exact[i] * row[i] / sqrt(mean + 0x1p-10);
+            const double error = fabs(exact) * (((double)width / 32 + 12) * 0x1p-24 + rounding) +
+                                 (dtype == PD_FLOAT16 ? fabs(weight.exact[i]) * 0x1p-25 : 0);
+            const double got = value_at(whole, dtype, r * width + i);
+            CHECK(is_near(got, exact, error, dtype), "row %zu, value %zu: %.9g for %.9g", r, i, got,
+                  exact);
+        }
+    }
+
+    const size_t pick = below(&trial.seed, trial.rows);
+    job.x += pick * bytes;
+    job.rows = 1;
+    job.out = take_values(memory, dtype, width);
+    pd_plan_norm(&job);
+    run(memory, &job.work, kernels);
+    CHECK(memcmp(job.out, whole + pick * bytes, bytes) == 0, "row %zu alone", pick);
+    return true;
+}
+
+bool norm_passes(const pd_kernels *kernels, product_trial trial)
+{
+    arena memory = {.count = 0};
+    const bool passed = check_norm(kernels, trial, &memory);
     free_all(&memory);
     return passed;
 }

@@ -1,4 +1,4 @@
-/* Random products and attention, for the tests and the fuzzer.
+/* Random products, norms and attention, for the tests and the fuzzer.
  *
  * A trial compares a batch with scalar code in float64, and then asks for the same bits from
  * another batch of its rows. Arrays and scratch end where their contents do, so that a sanitizer
@@ -26,6 +26,8 @@ typedef struct {
 } attention_trial;
 
 bool product_passes(const pd_kernels *kernels, product_trial trial);
+/* It takes the trial's `rows` and `depth`. */
+bool norm_passes(const pd_kernels *kernels, product_trial trial);
 bool attention_passes(const pd_kernels *kernels, attention_trial trial);
 
 #endif

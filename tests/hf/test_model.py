@@ -131,6 +131,20 @@ def test_the_cache_is_gathered_only_when_rows_move(monkeypatch):
     assert gathers == [[0, 1]]
 
 
+@pytest.mark.parametrize("model_type", ["t5", "bloom"])
+def test_a_padded_cache_stays_in_place_while_it_grows_and_beams_swap(model_type):
+    model = tiny_model(model_type)
+    swaps = [[1, 0, 2, 2], [0, 0, 3, 2], [1, 1, 2, 3]] * 13
+    assert_rows_are_as_if_alone(model, PROMPTS[:2], [[0, 0, 1, 1], *swaps])
+    stepped, places = hf.Model(model), set()
+    stepped.start(PROMPTS[:2])
+    for parents in [[0, 0, 1, 1], *swaps]:
+        stepped.advance([4, 5, 6, 7], parents)
+        cache = stepped._batch.cache
+        places.add(getattr(cache, "self_attention_cache", cache).layers[0].keys.data_ptr())
+    assert len(places) == 2
+
+
 def test_only_the_last_position_reaches_the_head_and_nothing_records_gradients():
     model = tiny_model("llama")
     widths = []

@@ -12,7 +12,7 @@ from pydecode._inputs.arrays import Array, like
 from pydecode.hf._internals import Feed
 from pydecode.hf._model import support
 from pydecode.hf._model.architecture import last_logits
-from pydecode.hf._model.cache import CacheRows, gathered
+from pydecode.hf._model.cache import CacheRows, gathered, let_grow
 
 
 class PackedBatch:
@@ -45,7 +45,7 @@ class PreparedBatch:
         self, feed: Feed, given: dict[str, Any], copies: int, watch: Callable[[Any, Any], None]
     ) -> None:
         self._feed, self._given, self._copies, self._watch = feed, given, copies, watch
-        self.decoding = feed.decoding
+        self.decoding, self._is_new = feed.decoding, True
 
     @functools.cached_property
     def freedom(self) -> support.Freedom:
@@ -71,6 +71,9 @@ class PreparedBatch:
     def advance(self, tokens: Array, parents: Array) -> torch.Tensor:
         """Continue row ``parents[r]`` with the last of `ids`, and return the new rows' logits."""
         feed, rows, count, self._count = self._feed, parents.tolist(), self._count, len(parents)
+        if self._is_new and self.freedom >= support.Freedom.WITHIN_CONTEXT:
+            let_grow(feed.cache)
+        self._is_new = False
         if rows != list(range(count)) and not self.freedom:
             feed.reorder(like(self.ids, parents))
         elif self._rows.gather(feed.cache, rows):

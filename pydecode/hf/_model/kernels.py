@@ -1,5 +1,7 @@
-"""The core's products and activations, as the `forward` of a twin's layers."""
+"""The core's products, activations and norms, as the `forward` of a twin's layers."""
 
+import functools
+import inspect
 import math
 from typing import Any
 
@@ -60,16 +62,28 @@ def _is_plain(weight: Any) -> bool:
     )
 
 
-def forward_for(layer: Any) -> "Product | Activation | None":
+def forward_for(layer: Any) -> "Product | Activation | Norm | None":
     """Return what does a layer's work in the core, if anything does."""
-    kind = type(layer)
+    kind: Any = type(layer)
     if kind in (torch.nn.Linear, Conv1D):
         weight, bias = layer.weight, layer.bias
         if _is_plain(weight) and (bias is None or (_is_plain(bias) and bias.dtype == weight.dtype)):
             return Product(layer)
     elif kind.__name__ in _GATES and not getattr(layer, "inplace", False):
         return Activation(layer)
+    elif kind.__name__.endswith("RMSNorm") and _is_llamas_norm(kind) and _is_plain(layer.weight):
+        return Norm(layer)
     return None
+
+
+@functools.cache
+def _is_llamas_norm(kind: Any) -> bool:
+    """Most models have a copy of this class, and some a variant. Their code tells which."""
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    own, llamas = (inspect.unwrap(one.forward).__code__ for one in (kind, LlamaRMSNorm))
+    parts = ("co_code", "co_names", "co_consts")
+    return all(getattr(own, part) == getattr(llamas, part) for part in parts)
 
 
 class Product:
@@ -102,4 +116,21 @@ class Activation:
         out = input.new_empty(input.shape)
         x, threads = as_array(input.contiguous()), torch.get_num_threads()
         _core.activate(x, *self._factors, as_array(out), threads)
+        return out
+
+
+class Norm:
+    """Llama's RMS norm, in one call where torch makes eight."""
+
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._dtype = layer, layer.weight.dtype
+        self._weights = _borrowed(layer.weight), layer.variance_epsilon
+
+    def __call__(self, hidden_states: Tensor) -> Any:
+        fits = hidden_states.shape[-1:] == self._weights[0].shape
+        if hidden_states.dtype is not self._dtype or not (fits and hidden_states.numel()):
+            return self._layer.forward(hidden_states)
+        out = hidden_states.new_empty(hidden_states.shape)
+        x, threads = as_array(hidden_states.contiguous()), torch.get_num_threads()
+        _core.normalize(x, *self._weights, as_array(out), threads)
         return out

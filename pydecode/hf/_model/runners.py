@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache
 from pydecode._engine.packed_runner import PackedRunner
 from pydecode.hf._model import support
 from pydecode.hf._model.architecture import Architecture
-from pydecode.hf._model.cache import CacheRows, gathered
+from pydecode.hf._model.cache import CacheRows, gathered, let_grow
 from pydecode.hf._model.route import Route
 
 _PROBE_LENGTH = 8
@@ -66,6 +66,8 @@ class Batch:
 
     def extend(self, tokens: list[int], parents: list[int]) -> None:
         """Continue row ``parents[r]`` with ``tokens[r]``."""
+        if not self._alone:
+            let_grow(self.cache)
         if self._rows.gather(self.cache, parents):
             self._source = gathered(self._source, parents, len(self.ids))
         column = self._architecture.tensor(tokens)[:, None]

@@ -25,6 +25,7 @@ def twin_of(model: Any, *, with_kernels: bool, attention: str | None = None) -> 
         own.update(vars(module))
         own.update({name: own[name].copy() for name in ("_buffers", *_HOOKS)})
         own["_modules"] = {name: copied(child) for name, child in module._modules.items()}
+        own.update(own["_modules"])  # where a lookup finds them sooner
         if with_kernels and (forward := kernels.forward_for(module)) is not None:
             own["forward"] = forward
         if attention is not None:

@@ -10,10 +10,10 @@ from pydecode._engine.tree import Piece
 from pydecode.hf._model import support
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.attention import NO_WINDOW
-from pydecode.hf._model.packed import PackedModel, CachePool, Reach
+from pydecode.hf._model.packed import CachePool, PackedModel, Reach
 
 _LENGTH = 5
-# The arguments of attention that `CachePool` follows, or that transformers' own functions pass over.
+# The arguments of attention that the pool follows, or that transformers' own functions pass over.
 _KNOWN = {
     *("scaling", "softcap", "s_aux", "sliding_window", "is_causal", "position_ids"),
     *("cache_position", "return_dict"),

@@ -10,6 +10,7 @@ import transformers
 import pydecode.hf
 from pydecode._inputs.arrays import HostBuffer
 from pydecode.hf._model import support
+from tests.conftest import TEXT
 from tests.hf.dropin.compare import (
     MANY_EOS,
     PAD,
@@ -217,6 +218,28 @@ def test_a_chat_model_gives_the_stock_output():
     model = load(name, transformers.AutoModelForCausalLM)
     assert_as_stock(model, **inputs)
     assert_as_stock(model, num_beams=2, max_new_tokens=5, **inputs)
+
+
+@pytest.mark.models
+@pytest.mark.slow
+@torch.no_grad()
+def test_in_bfloat16_a_token_leaves_the_stock_one_only_at_a_near_tie():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    exact = load(name, transformers.AutoModelForCausalLM)
+    model = copy.deepcopy(exact).bfloat16()
+    ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    prompts = ids[0, :64].view(8, 8)
+    inputs = {"input_ids": prompts, "attention_mask": torch.ones_like(prompts)}
+    found, expected = (run(model, max_new_tokens=16, **inputs) for run in (ours, stock))
+    for one, other in zip(found, expected, strict=True):
+        for step in (one != other).nonzero()[:1, 0].tolist():
+            logits, rounded = (run(one[None, :step]).logits[0, -1] for run in (exact, model))
+            # The two are closer than transformers' own rounding moves a logit.
+            gap = (logits[one[step]] - logits[other[step]]).abs()
+            assert gap < (rounded - logits).abs().max()
+    true = exact(prompts).logits[:, -1]
+    error = (pydecode.hf.Model(model).start(prompts) - true).norm()
+    assert error < 1.5 * (model(prompts).logits[:, -1] - true).norm()
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import numpy as np
 
 from pydecode._engine.packed_runner import PackedRunner
 from pydecode._engine.request import Request
+from pydecode._engine.runner import refuse_empty
 from pydecode._engine.searches import NO_ROWS, Beams, Choosing, Outcome, Sample, Samples
 from pydecode._inputs.arrays import Array, read_mask
 from pydecode.results import Token
@@ -17,9 +18,10 @@ from pydecode.results import Token
 _HEADROOM = 8
 
 
-def in_order(requests: Sequence[Request], size: int | None) -> list[Request]:
-    """Return a request for each sample. With a `size`, those that begin alike stand together."""
-    if size is not None:
+def in_order(runner: PackedRunner, requests: Sequence[Request], size: int | None) -> list[Request]:
+    """Return a request for each sample. If some must wait, those that begin alike come together."""
+    tokens = sum(len(one.prompt.history) + _HEADROOM * len(one.samples) for one in requests)
+    if size is not None or not runner.has_room(tokens):
         requests = sorted(requests, key=lambda request: request.prompt.sort_key)
     return [
         dataclasses.replace(request, samples=samples)
@@ -105,6 +107,7 @@ class Continuous(Choosing):
             if self._live and not runner.has_room(own + _HEADROOM * used, sequences[0]):
                 break
             self._put_back.pop(self._waiting.popleft(), None)
+            refuse_empty(f"prompt {request.index}", sequences[0])
             new = np.array([row[-1] for row in sequences]), np.array([*map(runner.add, sequences)])
             if isinstance(state, Beams) or request.beams:
                 self._live[request] = state if isinstance(state, Beams) else Beams([request])

@@ -55,8 +55,10 @@ class PackedRunner:
 
     def has_room(self, slots: int, prompt: Array = NO_SLOTS) -> bool:
         """Say whether so many more slots fit, and this prompt, which is the next to come."""
-        if len(prompt) or len(self._tree) + slots > self._budget:
+        if len(prompt):
             self._cut_last(prompt)
+        elif len(self._tree) + slots > self._budget:
+            self._cut_last(self._last_tokens[: self._tree.shared(self._last)])
         rest = prompt[len(self._last) :].tolist()
         slots += len(rest) - self._tree.known(self._last, rest)
         return len(self._tree) + slots <= self._budget
@@ -114,6 +116,7 @@ class PackedRunner:
         order[~known], parts = self._read([(rows[row], 1) for row in np.flatnonzero(~known)])
         found: list[Any] = [*parts, *[self._last_logits] * bool(known.any())]
         logits = found[0] if len(found) == 1 else self._model.join(found)
+        del found
         if known.any() or not np.array_equal(order, np.arange(len(logits))):
             logits = logits[order.tolist()]
         if at_last.any():
@@ -145,5 +148,6 @@ class PackedRunner:
             numbers = np.flatnonzero((rows >= 0) & (rows < len(logits)))
             yield logits, first + numbers, rows[numbers]
             rows -= len(logits)
+            del logits
         for slots, _ in held:
             self._tree.release(slots)

@@ -86,6 +86,12 @@ def check_prompt(model: Any, ids: Any, name: str = "the prompt", fix: str = "") 
         )
 
 
+def refuse_empty(name: str, ids: Any) -> None:
+    """Refuse a prompt that gives a model nothing to read."""
+    if not len(ids):
+        raise ValueError(f"{name} is empty. The model needs a token to start from, like BOS.")
+
+
 def read_prompts(model: Any, rows: list[Array]) -> list[Prompt]:
     """Check a call's ids, and return them with what the model adds."""
     for index, ids in enumerate(rows):

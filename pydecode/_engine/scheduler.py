@@ -109,7 +109,7 @@ def _without_tokens(request: Request) -> Outcome:
 def _batches(runner: Any, requests: list[Request], size: int | None) -> Iterable[list[Request]]:
     """Return the requests of each search. That of a packed runner admits its own."""
     if isinstance(runner, PackedRunner):
-        return [in_order(requests, size)]
+        return [in_order(runner, requests, size)]
     if size is None:
         return [requests]
     return (_with_choices if hasattr(runner, "shares_prompts") else _admit)(requests, size)

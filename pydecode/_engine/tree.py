@@ -102,6 +102,13 @@ class PrefixTree:
         self._unread.add(slot)
         return slot
 
+    def shared(self, slots: Slots) -> int:
+        """Return how much of a held sequence would stay if it were released."""
+        length = len(slots)
+        while length and self._holds[slots[length - 1]] == 1:
+            length -= 1
+        return length
+
     def release(self, slots: Slots) -> None:
         """Free what only this sequence needed."""
         slot = last_slot(slots)
@@ -154,7 +161,9 @@ class PrefixTree:
             part, offset, asked = slice(first, end), starts[first], np.searchsorted(wanted, end)
             numbers = positions[part].astype(np.int32), (starts[part] - offset).astype(np.int32)
             slots = table[offset : starts[end - 1] + positions[end - 1] + 1]
-            logits = model.read(Piece(tokens[part], *numbers, slots, wanted[:asked] - first))
+            piece = Piece(tokens[part], *numbers, slots, wanted[:asked] - first)
             if asked:
-                yield logits
+                yield model.read(piece)  # with no name, which would keep them past the next
+            else:
+                model.read(piece)
             first, wanted = end, wanted[asked:]

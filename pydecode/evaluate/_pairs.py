@@ -1,7 +1,7 @@
 """The forms in which `score` takes prompts and continuations, brought to a list of pairs."""
 
 from collections.abc import Iterable, Mapping
-from numbers import Integral
+from numbers import Integral, Number
 from typing import Any
 
 from pydecode._inputs.per_row import token_rows
@@ -13,7 +13,12 @@ from pydecode.hf._text.prompts import as_batch
 def matched(prompts: Any, continuations: Any) -> tuple[Pairs, list[int | range]]:
     """Return the pairs, and for each result the place of its pair, or those of its choices."""
     batch = as_batch(prompts)
-    batch = [_ids_if_any("prompts", one) for one in ([batch] if _are_ids(batch) else batch)]
+    batch = [batch] if _are_ids(batch) else batch
+    if any(_are_ids(_listed(one)) for one in batch):
+        batch = [_ids_if_any(f"prompt {index}", one) for index, one in enumerate(batch)]
+    for index, prompt in enumerate(batch):
+        if isinstance(prompt, Number):
+            raise TypeError(f"prompt {index} is a number. Give each prompt's ids as one list.")
     items = _listed(continuations)
     if not isinstance(items, list | str):
         raise TypeError(
@@ -51,11 +56,16 @@ def _are_ids(items: Any) -> bool:
 
 
 def _ids_if_any(name: str, value: Any) -> Any:
-    return Ids(token_rows(name, [value])[0].tolist()) if _are_ids(_listed(value)) else value
+    if (items := _listed(value)) != [] and not _are_ids(items):
+        return value
+    ids = token_rows(name, [items])[0].tolist()
+    start = items.index(ids[0]) if ids else 0
+    if items[start : start + len(ids)] != ids:
+        raise ValueError(f"{name} has a negative id between its tokens. Pad only at the ends.")
+    return Ids(ids)
 
 
 def _continuation(index: int, value: Any) -> str | Ids:
-    value = _ids_if_any(f"continuation {index}", _listed(value))
-    if not isinstance(value, str | Ids) and value != []:
+    if not isinstance(read := _ids_if_any(f"continuation {index}", _listed(value)), str | Ids):
         raise TypeError(f"continuation {index} must be text or token ids, got {show(value)}.")
-    return Ids([]) if value == [] else value
+    return read

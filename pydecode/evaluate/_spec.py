@@ -42,7 +42,9 @@ class RunSpec:
 
     def __post_init__(self) -> None:
         self.batch_size = integer("batch_size", self.batch_size, 1, 2**20)
-        self.runner, self.cache_mib = read_runner(self.runner), read_cache_mib(self.cache_mib)
+        self.cache_mib = read_cache_mib(self.cache_mib)
+        if self.runner is not None or isinstance(self.model, str | os.PathLike):
+            self.runner = read_runner(self.runner)  # in this process, and not in a worker's
         self.top_logprobs = Reporting.checked(self.logprobs, self.top_logprobs).top
         if self.chat is not None:
             self.chat = boolean("chat", self.chat)

@@ -95,14 +95,14 @@ class Feed:
 
     def __init__(self, model: Any, config: Any, inputs: dict[str, Any]) -> None:
         self.model, self.config, self.inputs = model, config, inputs
-        self._forward = self._first = model
+        self._forward = model
         if config.num_beams == 1 and model._valid_auto_compile_criteria(inputs, config):
             self._forward = model.get_compiled_call(config.compile_config)
 
-    def call_through(self, twin: Any) -> None:
-        """Run a twin in the model's place, unless the model is compiled for this call."""
+    def call_through(self, faster: Any) -> None:
+        """Run a `Faster` in the model's place, unless the model is compiled for this call."""
         if self._forward is self.model:
-            self._forward = self._first = twin
+            self._forward = faster
 
     @property
     def cache(self) -> Any:
@@ -115,7 +115,7 @@ class Feed:
 
     def read_prompts(self, ids: torch.Tensor) -> Any:
         """Return the model's outputs for the prompts."""
-        model, config = self._first, self.config
+        model, config = getattr(self._forward, "twin", self.model), self.config
         if _HAS_PREFILL:
             return model._prefill(ids, config, self.inputs)
         self.inputs = model._get_initial_cache_position(ids.shape[1], ids.device, self.inputs)

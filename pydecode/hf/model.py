@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from pydecode._engine.packed_runner import PackedRunner
+from pydecode._engine.runner import refuse_empty
 from pydecode._inputs.runner_options import read_cache_mib, read_runner
 from pydecode.hf._model import runners
 from pydecode.hf._model.architecture import Architecture
@@ -156,8 +157,7 @@ class Model:
     def _checked_prompt(self, index: int, prompt: Any) -> list[int]:
         name = f"prompt {index}"
         ids = [token for token in _integers(name, prompt) if token >= 0]
-        if not ids:
-            raise ValueError(f"{name} is empty. The model needs a token to start from, like BOS.")
+        refuse_empty(name, ids)
         _check_range(name, ids, self.vocab_size)
         self._check_fits(name, len(ids))
         return ids

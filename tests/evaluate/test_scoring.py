@@ -168,6 +168,7 @@ def test_token_ids_are_scored_as_they_are(kind):
     found += [*scored([prompt], text), *scored([prompt], [[ids, [7]]])[0][:1]]
     assert_own_scores(model, ["Hello"] * 5, [text] * 5, found)
     assert scored([prompt], [[]])[0].logprobs == []
+    assert scored([prompt, []], ids)[1] == scored("", ids)[0]
 
 
 def test_a_decoders_ids_follow_its_start_token_alone():
@@ -283,6 +284,8 @@ def test_a_text_may_be_one_token_longer_than_the_context_as_the_last_is_not_read
         ({"prompts": [[4.5]]}, TypeError, "a prompt must be text"),
         ({"prompts": [[4, 5]], "chat": True}, ValueError, "no effect on token ids"),
         ({"continuations": [[4, VOCAB]]}, ValueError, f"holds token {VOCAB}"),
+        ({"continuations": [7, -100, 8]}, ValueError, "negative id between its tokens"),
+        ({"prompts": ["a", 5]}, TypeError, "prompt 1 is a number"),
         ({"temperature": 0}, ValueError, "temperature must be"),
         ({"batch_size": 0}, ValueError, "batch_size must be at least 1"),
         ({"tokenizer": "gpt2"}, TypeError, "tokenizer must be a transformers tokenizer"),

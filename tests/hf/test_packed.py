@@ -12,9 +12,10 @@ from pydecode import evaluate, hf
 from pydecode._engine import continuous
 from pydecode._engine.continuous import Continuous
 from pydecode.hf._model import packed
+from pydecode.hf._model.route import Route
 from tests import fresh_process
 from tests.evaluate import runs
-from tests.hf.dropin.compare import PAD, assert_as_stock, ours, padded_batch
+from tests.hf.dropin.compare import PAD, assert_as_stock, assert_same, ours, padded_batch, stock
 from tests.hf.tiny import VOCAB, tiny_model, uncached_logits
 from tests.hf.work import distinct, reads
 
@@ -164,17 +165,47 @@ class TestEachDistinctTokenIsReadOnce:
         assert sum(counts) == distinct(rows)
 
 
-def test_scores_within_a_small_budget_are_the_same(model):
+@pytest.mark.filterwarnings("ignore:cache_mib")
+def test_a_full_cache_still_shares_prefixes(model):
+    def read(prompts, slots, **options):
+        with reads(model) as counts:
+            stepped = hf.Model(model, cache_mib=slots * SLOT_MIB)
+            pydecode.generate(stepped, prompts, max_new_tokens=3, seed=0, **options)
+        return sum(counts)
+
+    assert read([[5] * 300], 301, num_return_sequences=40) <= 300 + 40 * 2
+    assert read([[5 + n % 2] * 100 + [n] for n in range(60)], 180) <= 200 + 60 * 3
+
+
+def test_an_empty_prompt_is_named(model):
+    with pytest.raises(ValueError, match="prompt 1 is empty"):
+        pydecode.generate(hf.Model(model), [[5], [-1]], max_new_tokens=3)
+
+
+def test_a_sliding_window_model_keeps_its_own_cache_for_rows_past_the_budget(monkeypatch):
+    model = tiny_model("mistral")
+    monkeypatch.setattr(Route, "budget", 30)
+    assert_same(ours(model, runner="packed", max_new_tokens=4), stock(model, max_new_tokens=4))
+    assert_as_stock(model)
+    with pytest.raises(ValueError, match="without their sliding windows"):
+        ours(model, runner="packed")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("slots", [36, 45])  # some texts do not fit, or all do
+def test_scores_within_a_small_budget_are_the_same(model, slots):
     prompts, tokenizer = families()[0], runs.tiny_parts()[1]
     choices = [[[5, 6, 7], [5, 6, 8, 9], [10]]] * len(prompts)
-    found = evaluate.score(model, tokenizer, prompts, choices, cache_mib=45 * SLOT_MIB)
+    found = evaluate.score(model, tokenizer, prompts, choices, cache_mib=slots * SLOT_MIB)
     expected = evaluate.score(model, tokenizer, prompts, choices, runner="plain")
     for ours_, theirs in zip(sum(found, []), sum(expected, []), strict=True):  # noqa: RUF017
         assert ours_.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
-def test_a_copy_of_a_model_in_mid_generation_goes_on_by_itself(model, clone):
+@pytest.mark.parametrize("model_type", ["llama", "t5"])
+def test_a_copy_of_a_model_in_mid_generation_goes_on_by_itself(model_type, clone):
+    model = tiny_model(model_type)
     stepped = hf.Model(model)
     stepped.start([[5, 6, 7], [8]]).zero_()
     stepped.advance([9, 10, 11], [1, 0, 0]).zero_()

@@ -2,13 +2,19 @@
 
 import concurrent.futures
 import copy
+import functools
+import gc
 import json
+import weakref
 
+import numpy as np
 import pytest
 import torch
+import transformers
 
 import pydecode
 from pydecode import cli, evaluate, hf
+from pydecode.hf._model.packed import CachePool
 from tests.evaluate import runs
 from tests.hf.dropin.compare import assert_as_stock, assert_same, ours, padded_batch, stock
 from tests.hf.test_model import PROMPTS, assert_rows_are_as_if_alone
@@ -90,6 +96,13 @@ def test_a_runs_record_and_the_info_command_name_the_runner(tmp_path, capsys):
         evaluate.run(["a", "b"], folder, tmp_path / "out", max_new_tokens=2, runner="plain")
     stored = json.loads((tmp_path / "out.run.json").read_text())["environments"]
     assert [one["runner"] for one in stored] == ["packed", "padded"]
+    model, tokenizer = runs.tiny_parts()
+    stepped, options = (
+        hf.Model(model, runner="plain"),
+        {"tokenizer": tokenizer, "max_new_tokens": 2},
+    )
+    evaluate.run(["a"], stepped, tmp_path / "own", **options)
+    assert '"padded"' in (tmp_path / "own.run.json").read_text()
     assert cli.main(["info", "--json", "--model", str(folder)]) == 0
     facts = json.loads(capsys.readouterr().out)
     assert (facts["runner"], facts["kernels"]) == ("packed", stored[0]["kernels"])
@@ -205,3 +218,116 @@ def test_a_prompt_with_nan_fails_alone_in_a_run(tmp_path):
     for record in runs.read(tmp_path / "nan"):
         expected = [] if "?" in record["prompt"] else clean[record["id"], "default", 0]
         assert record["tokens"] == expected
+
+
+@pytest.mark.parametrize("model_type", ["llama", "t5"])
+def test_a_call_keeps_neither_its_cache_nor_the_model_until_a_collection(model_type):
+    model = tiny_model(model_type)
+    weight = weakref.ref(model.lm_head.weight)
+    gc.collect()
+    gc.disable()
+    try:
+        ours(model, num_beams=2)
+        pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=3)
+        del model
+        assert weight() is None
+        assert not any(type(one) is CachePool for one in gc.get_objects())
+    finally:
+        gc.enable()
+
+
+def test_an_attention_of_the_users_own_is_obeyed(monkeypatch):
+    def last_eight(module, query, key, value, attention_mask, **options):
+        if query.shape[2] == 1 and attention_mask is None:
+            key, value = key[:, :, -8:], value[:, :, -8:]
+        return usual(module, query, key, value, attention_mask, **options)
+
+    model, call = tiny_model("llama"), {"input_ids": torch.tensor([[5, 6]]), "max_new_tokens": 30}
+    before, functions = (
+        assert_as_stock(model, **call),
+        transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS,
+    )
+    usual = functions["sdpa"]
+    monkeypatch.setitem(functions._local_mapping, "sdpa", last_eight)
+    assert not torch.equal(assert_as_stock(model, eos_token_id=None, **call), before)
+    assert "attention function" in hf.which_runner(model).reason
+
+
+@pytest.mark.parametrize("model_type", ["llama", "t5"])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(torch.nn.Linear, "forward"), (torch.nn.Linear, "__call__"), (torch.nn.functional, "linear")],
+)
+def test_a_patched_function_is_obeyed(model_type, owner, name, monkeypatch):
+    model, usual = tiny_model(model_type), getattr(owner, name)
+    before = assert_as_stock(model)
+    monkeypatch.setattr(owner, name, functools.wraps(usual)(lambda *a: usual(*a).clamp(min=-0.1)))
+    assert not torch.equal(assert_as_stock(model), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_settings_that_attention_takes_from_its_module_are_obeyed(dtype):
+    settings = {"scale_attn_by_inverse_layer_idx": True, "attn_implementation": "eager"}
+    model = tiny_model("gpt2", initializer_range=0.002, **settings).to(dtype)
+    name = hf.which_runner(model).name
+    model.load_state_dict(tiny_model("gpt2").state_dict())
+    assert hf.which_runner(model).name == name
+    model.float()
+    assert hf.which_runner(model).name == name
+    assert_rows_are_as_if_alone(model)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_odd_parts_of_a_model_stop_nothing():
+    model = tiny_model("llama")
+    model.config.class_weights = np.ones(3)
+    assert_as_stock(model)
+    model.model.norm = torch.jit.trace(model.model.norm, torch.ones(1, 2, 32))
+    assert_as_stock(model)
+
+
+class TestAChangeBetweenTwoSteps:
+    @staticmethod
+    def run(generate, model, change, **options):
+        def processor(ids, scores):
+            if len(steps := steps_so_far) == 2:
+                change(model)
+            steps.append(1)
+            return scores
+
+        steps_so_far, model = [], copy.deepcopy(model)
+        return generate(model, logits_processor=[processor], **options)
+
+    @staticmethod
+    def add_a_hook(model):
+        model.lm_head.register_forward_hook(lambda module, inputs, logits: -logits)
+
+    @staticmethod
+    def replace_a_weight(model):
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
+
+    @pytest.mark.parametrize("model_type", ["llama", "t5"])
+    def test_counts(self, model_type):
+        model, change = tiny_model(model_type), self.replace_a_weight
+        expected = self.run(stock, model, change)
+        assert not torch.equal(expected, stock(model))
+        assert_same(self.run(ours, model, change), expected)
+
+    def test_counts_in_an_adapter(self):
+        peft = pytest.importorskip("peft", exc_type=ImportError)
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+        model = peft.get_peft_model(tiny_model("llama"), lora).eval()
+        found, expected = (
+            self.run(generate, model, lambda one: one.base_model.disable_adapter_layers())
+            for generate in (ours, stock)
+        )
+        assert_same(found, expected)
+        assert not torch.equal(expected, stock(model))
+
+    def test_that_the_packed_runner_cannot_follow_is_an_error_whose_fix_works(self):
+        model, change = tiny_model("llama"), self.add_a_hook
+        with pytest.raises(RuntimeError, match=r"lm_head has a hook.* pass runner='plain'"):
+            self.run(ours, model, change)
+        assert_same(self.run(ours, model, change, runner="plain"), self.run(stock, model, change))
+        t5 = tiny_model("t5")
+        assert_same(self.run(ours, t5, change), self.run(stock, t5, change))

@@ -25,7 +25,7 @@ def threads(count):
 
 
 def assert_same_bits(model, tokenizer, folder, new_tokens):
-    if (choice := hf.which_runner(model)).kernels == "torch":
+    if (choice := hf.which_runner(model, "packed")).kernels == "torch":
         pytest.skip(choice.reason)
     words = TEXT.split(" ")
     # Half of them share a prefix that is longer than one chunk of attention.

@@ -16,9 +16,11 @@ from pydecode.hf._dropin.extras import Extras
 from pydecode.hf._dropin.feeding import PackedBatch, PreparedBatch
 from pydecode.hf._dropin.output import StepLog
 from pydecode.hf._internals import Feed
-from pydecode.hf._model import support
+from pydecode.hf._model import obstacles, support
 from pydecode.hf._model.architecture import Architecture
+from pydecode.hf._model.attention import NO_WINDOW
 from pydecode.hf._model.route import Route
+from pydecode.hf._model.twin import Faster
 
 
 class PaddedPrompts:
@@ -78,7 +80,7 @@ class Notes:
             return runner
         try:
             architecture = Architecture(self.model)
-        except (TypeError, NotImplementedError):
+        except Exception:  # it reads no ids, or it is built in a way of its own
             if runner == "packed":
                 raise
             return None
@@ -89,7 +91,8 @@ class Notes:
         """The model, or a twin of it that has the kernels."""
         if self.route is None or self.inspects or support.is_watched(self.model):
             return self.model
-        return self.route.architecture.inner
+        faster = self.route.architecture.model
+        return faster if isinstance(faster, Faster) else self.model
 
 
 class Job:
@@ -110,7 +113,6 @@ class Job:
         self.prompts = PaddedPrompts(input_ids, mask, copies)
         self.log = StepLog(config, inputs.get("encoder_outputs") if encodes else None, input_ids)
         self.feed = Feed(notes.model, config, inputs)
-        self.runner = self._runner()
 
         beams = ("length_penalty", "early_stopping") if config.num_beams > 1 else ()
         if not beams and notes.extras.length_norm != "power":
@@ -129,16 +131,19 @@ class Job:
             length_norm=notes.extras.length_norm,
             **{name: getattr(config, name) for name in beams} | notes.search,
         )
+        self.runner = self._runner()
 
     def _runner(self) -> PackedBatch | PreparedBatch:
         route, prompts, given = self.notes.route, self.prompts, self.notes.unrepeated
         if route is not None and route.choice.name == "packed":
-            if (reason := support.call_obstacle(self.feed, given, self.input_ids)) is None:
+            reason = obstacles.call_obstacle(self.feed, given, self.input_ids)
+            tokens = sum(len(one.prompt.ids) + prompts.copies * one.limit for one in self.requests)
+            if tokens > route.budget and obstacles.cache_windows(route.own.inner) != {NO_WINDOW}:
+                reason = reason or "its rows may not fit in memory without their sliding windows"
+            if reason is None:
                 assert route.packed is not None
-                rows = prompts.histories(padded=False)
-                return PackedBatch(
-                    route.packed, [row for row in rows for _ in range(prompts.copies)]
-                )
+                rows = [one.prompt.ids for one in self.requests for _ in range(prompts.copies)]
+                return PackedBatch(route.packed, rows)
             route.refuse_if_packed_is_needed(reason)
         self.feed.call_through(self.notes.fastest)
         return PreparedBatch(self.feed, given, prompts.copies, self.log.add_step)

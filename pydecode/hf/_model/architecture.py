@@ -17,7 +17,7 @@ class Architecture:
     """A text-generating model, with the facts that stepping it depends on."""
 
     def __init__(self, model: Any) -> None:
-        self.model = model
+        self.model = model  # what is called
         self.inner = _unwrap(model)
         _check_generates_text(self.inner)
         config = self.inner.config
@@ -102,11 +102,11 @@ def _check_generates_text(model: Any) -> None:
         raise TypeError(f"{name} reads {model.main_input_name}, but prompts are token ids.")
 
 
-def rope_of(config: Any) -> tuple[str | None, Mapping[str, Any]]:
-    """Return the kind of RoPE scaling and its parameters."""
+def ropes_of(config: Any) -> list[tuple[str | None, Mapping[str, Any]]]:
+    """Return each kind of RoPE scaling and its parameters, first that of full attention."""
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    rope = rope.get("full_attention") or rope
-    return rope.get("rope_type", rope.get("type")), rope
+    parts = [rope.get("full_attention") or rope, *(v for v in rope.values() if isinstance(v, dict))]
+    return [(part.get("rope_type", part.get("type")), part) for part in parts]
 
 
 def _context_length(config: Any) -> int | None:
@@ -114,7 +114,7 @@ def _context_length(config: Any) -> int | None:
     if not isinstance(length, int) or length <= 0:
         return None
     # Dynamic scaling is left out: past this length it keeps state that all rows would share.
-    kind, rope = rope_of(config)
+    kind, rope = ropes_of(config)[0]
     if kind in ("linear", "yarn"):
         trained = rope.get("original_max_position_embeddings") or length
         return max(length, int(trained * (rope.get("factor") or 1)))
@@ -123,7 +123,7 @@ def _context_length(config: Any) -> int | None:
 
 def _rope_switch(config: Any) -> int | None:
     """Return the length past which LongRoPE changes frequencies, for the whole batch at once."""
-    kind, rope = rope_of(config)
+    kind, rope = ropes_of(config)[0]
     if kind != "longrope":
         return None
     name = "original_max_position_embeddings"

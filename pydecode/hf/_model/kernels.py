@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import types
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,9 @@ def obstacle(model: Any) -> str | None:
         return f"it is in {model.dtype} on {model.device}"
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
+    is_replaced = not isinstance(torch.nn.functional.linear, types.BuiltinFunctionType)
+    if is_replaced or torch.overrides.has_torch_function((torch.empty(0),)):
+        return "other code intercepts torch's functions"
     if _core.current_isa() == "portable" or not (_HAS_THREADS or torch.get_num_threads() == 1):
         return "pydecode has no vector kernels or no threads here"
     features: Any = getattr(torch.cpu, "get_capabilities", dict)()

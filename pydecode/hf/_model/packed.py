@@ -12,12 +12,14 @@ from pydecode._engine.tree import Piece
 from pydecode.hf import _internals
 from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture
 from pydecode.hf._model.attention import NO_WINDOW, Attention, Form
-from pydecode.hf._model.twin import twin_of
+from pydecode.hf._model.obstacles import twin_obstacle
+from pydecode.hf._model.twin import Snapshot, twin_of
 
 _NAME = "pydecode"
 # Enough for the products to run at full speed. More would only take memory.
 _MOST_TOKENS = {"cpu": 512}
 _MOST_TOKENS_ELSEWHERE = 2048
+_LEAST_GROWTH = 256
 
 
 class Reach(NamedTuple):
@@ -32,8 +34,7 @@ def _reach(*, mask_function: Any, local_size: int | None = None, **_: Any) -> Re
 
 
 def _attend(module: Any, *arguments: Any, **options: Any) -> tuple[Tensor, None]:
-    pool, layer = module._pydecode
-    return pool.attend(layer, *arguments, **options), None
+    return module._pydecode[0].attend(module, *arguments, **options), None
 
 
 _library: Any = transformers
@@ -44,21 +45,22 @@ _library.AttentionMaskInterface.register(_NAME, _reach)
 class CachePool:
     """The keys and values of each call of attention that the model makes for a piece.
 
-    It doubles as it fills, though not past `budget` slots until it has to.
+    It grows by a quarter as it fills, though not past `budget` slots until it has to.
     """
 
     def __init__(self, budget: int, *, in_core: bool, caps: bool) -> None:
         self._budget, self._in_core, self._caps = budget, in_core, caps
-        self.layers: dict[tuple[int, int], list[Tensor]] = {}
+        self.layers: dict[tuple[str, int], list[Tensor]] = {}
         self._capacity = 0
 
     def begin(self, piece: Piece) -> None:
         """Get ready for the model to read a piece."""
         self._attention = Attention(piece, in_core=self._in_core)
-        self._calls = collections.Counter[int]()
+        self._calls = collections.Counter[str]()
         self.wanted = torch.from_numpy(piece.wanted)
         if (needed := int(piece.slots.max()) + 1) > self._capacity:
-            self._capacity = 2 * needed if needed > self._budget else min(2 * needed, self._budget)
+            roomy = needed + max(needed // 4, _LEAST_GROWTH)
+            self._capacity = roomy if needed > self._budget else min(roomy, self._budget)
             for pools in self.layers.values():
                 for index, old in enumerate(pools):
                     pools[index] = self._empty(old)
@@ -69,7 +71,7 @@ class CachePool:
 
     def attend(
         self,
-        layer: int,
+        module: Any,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -78,18 +80,23 @@ class CachePool:
         **options: Any,
     ) -> Tensor:
         """Do what a function of transformers' ``AttentionInterface`` does."""
+        layer = module._pydecode[1]
         self._calls[layer] += 1
         name = layer, self._calls[layer]
         vectors = [one[0].to(value.dtype) for one in (query, key, value)]
         if name not in self.layers:
             self.layers[name] = list(map(self._empty, vectors[1:]))
-        form = Form(
+        form = self.form(query, attention_mask, scaling, options)
+        return self._attention(vectors, self.layers[name], form)[None]
+
+    def form(self, query: Tensor, mask: Any, scaling: float | None, options: Any) -> Form:
+        """Return what the arguments of a call of attention ask for."""
+        return Form(
             query.shape[-1] ** -0.5 if scaling is None else scaling,
-            attention_mask.window if isinstance(attention_mask, Reach) else NO_WINDOW,
+            mask.window if isinstance(mask, Reach) else NO_WINDOW,
             (self._caps and options.get("softcap")) or 0.0,
             options.get("s_aux"),
         )
-        return self._attention(vectors, self.layers[name], form)[None]
 
     def keep_wanted(self, head: Any, inputs: tuple[Tensor, ...]) -> Tensor:
         """Let only the places that need logits reach the output layer."""
@@ -107,26 +114,40 @@ class PackedModel:
         in_core: bool,
         pool: type[CachePool] = CachePool,
     ) -> None:
-        model, self._parameters = architecture.inner, architecture.parameters
-        self.twin = twin_of(model, with_kernels=in_core, attention=_NAME)
+        model, self._architecture, self._in_core = architecture.inner, architecture, in_core
         # The releases whose sdpa accepts a cap leave it out.
         self.pool = pool(budget, in_core=in_core, caps=_internals.attention(model) != "sdpa")
-        for number, module in enumerate(self.twin.modules()):
-            vars(module)["_pydecode"] = self.pool, number
-        head = self.twin.get_output_embeddings()
-        head.register_forward_pre_hook(self.pool.keep_wanted)
+        self._make_twin()
         self._device = model.device
         self.most_tokens = _MOST_TOKENS.get(self._device.type, _MOST_TOKENS_ELSEWHERE)
         self.most_wanted = max(LOGITS_AT_ONCE // (architecture.vocab_size or 1), 1)
 
+    def _make_twin(self) -> None:
+        model = self._architecture.inner
+        self._snapshot = Snapshot(model)
+        self.twin = twin_of(model, with_kernels=self._in_core, attention=_NAME)
+        for name, module in self.twin.named_modules():
+            vars(module)["_pydecode"] = self.pool, name
+        self.twin.get_output_embeddings().register_forward_pre_hook(self.pool.keep_wanted)
+
+    def _follow_changes(self) -> None:
+        if reason := twin_obstacle(self._architecture.model, self._architecture.inner):
+            raise RuntimeError(
+                f"the model was changed between two steps of the packed runner: now {reason}. "
+                "Make that change first, or pass runner='plain'."
+            )
+        self._make_twin()
+
     @torch.inference_mode()
     def read(self, piece: Piece, /) -> Tensor:
         """Write the tokens' slots, and return the wanted logits."""
+        if self._snapshot.differs():
+            self._follow_changes()
         self.pool.begin(piece)
         both = torch.stack([torch.from_numpy(piece.tokens), torch.from_numpy(piece.positions)])
         ids, positions = torch.split(both.to(self._device), 1)
         inputs = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
-        if "cache_position" in self._parameters:
+        if "cache_position" in self._architecture.parameters:
             inputs["cache_position"] = positions[0]
         logits: Tensor = self.twin(
             input_ids=ids, **inputs, use_cache=False, return_dict=True

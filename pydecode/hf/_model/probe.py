@@ -1,5 +1,7 @@
 """A short trial of whether a model gives its own logits when its tokens are packed."""
 
+import functools
+import weakref
 from typing import Any
 
 import numpy as np
@@ -7,9 +9,10 @@ import torch
 from torch import Tensor
 
 from pydecode._engine.tree import Piece
-from pydecode.hf._model import support
+from pydecode.hf import _internals
+from pydecode.hf._model import obstacles
 from pydecode.hf._model.architecture import Architecture
-from pydecode.hf._model.attention import NO_WINDOW
+from pydecode.hf._model.attention import NO_WINDOW, Attention, Form
 from pydecode.hf._model.packed import CachePool, PackedModel, Reach
 
 _LENGTH = 5
@@ -18,6 +21,8 @@ _KNOWN = {
     *("scaling", "softcap", "s_aux", "sliding_window", "is_causal", "position_ids"),
     *("cache_position", "return_dict"),
 }
+# For each model, its structure when it was last probed, and the verdict.
+_PROBED: "weakref.WeakKeyDictionary[Any, tuple[Any, str | int]]" = weakref.WeakKeyDictionary()
 
 
 class _UnfitError(Exception):
@@ -28,17 +33,45 @@ class _WatchfulPool(CachePool):
     """Looks at what each layer asks of attention, which the probe is too short to show."""
 
     windows: frozenset[int] = frozenset()
+    is_eager = False
 
-    def attend(self, layer: int, query: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        mask = arguments[2] if len(arguments) > 2 else options["attention_mask"]
-        for name, value in options.items():
-            is_off = not isinstance(value, Tensor) and not value
-            if not (is_off or name in _KNOWN or name == "attention_mask"):
+    def attend(
+        self,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any,
+        scaling: float | None = None,
+        **options: Any,
+    ) -> Tensor:
+        for name, given in options.items():
+            if name not in _KNOWN and (isinstance(given, Tensor) or given):
                 raise _UnfitError(f"its attention takes {name}")
-        if not _is_causal(mask):
+        if not _is_causal(attention_mask):
             raise _UnfitError("its attention has a mask of its own")
-        self.windows |= {mask.window if isinstance(mask, Reach) else NO_WINDOW}
-        return super().attend(layer, query, *arguments, **options)
+        form = self.form(query, attention_mask, scaling, options)
+        self.windows |= {form.window}
+        if self.is_eager and (eager := obstacles.eager_attention(type(module))):
+            own = functools.partial(eager, module, scaling=scaling, **options)
+            _compare_attention(own, form, [query, key, value])
+        return super().attend(module, query, key, value, attention_mask, scaling, **options)
+
+
+def _compare_attention(eager: Any, form: Form, like: list[Tensor]) -> None:
+    """Look for what a function takes from its module, which rounding or the weights could hide."""
+    noise, device = np.random.default_rng(0), like[0].device
+    shapes = ((one.shape[1], _LENGTH, one.shape[3]) for one in like)
+    vectors = [
+        torch.from_numpy(noise.standard_normal(one, np.float32)).to(device) for one in shapes
+    ]
+    mask = torch.full((1, 1, _LENGTH, _LENGTH), -1e9, device=device).triu(1)
+    own = eager(*(one[None] for one in vectors), mask)[0][0]
+    places = np.arange(_LENGTH, dtype=np.int32)
+    attention = Attention(Piece(places, places, 0 * places, places, places), in_core=False)
+    pools = list(map(torch.empty_like, vectors[1:]))
+    if (attention(vectors, pools, form._replace(window=NO_WINDOW)) - own).norm() > own.norm() / 50:
+        raise _UnfitError("its attention has settings of its own")
 
 
 def _is_causal(mask: Any) -> bool:
@@ -54,9 +87,29 @@ def _is_causal(mask: Any) -> bool:
     return mask is None or bool(((mask == 0) == torch.ones_like(mask).tril().bool()).all())
 
 
-@torch.no_grad()
 def probe(architecture: Architecture, *, in_core: bool) -> str | int:
     """Return why a model cannot be packed, or else the bytes that a slot of its pool takes."""
+    model = architecture.inner
+    modules = [(type(module).forward, module.training) for module in model.modules()]
+    structure = modules, repr(vars(model.config)), _coarsest_dtype(model), model.device, in_core
+    known = _PROBED.get(model)
+    if known is None or known[0] != structure:
+        gpus = [model.device] * (model.device.type == "cuda")
+        try:
+            with torch.no_grad(), torch.random.fork_rng(gpus, enabled=model.training):
+                known = _PROBED[model] = structure, _tried(architecture, in_core)
+        except Exception as error:  # not kept, as it may be a passing lack of memory
+            return f"packed tokens raise {type(error).__name__}"
+    return known[1]
+
+
+def _coarsest_dtype(model: Any) -> Any:
+    device = model.device.type
+    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocast else model.dtype
+
+
+def _tried(architecture: Architecture, in_core: bool) -> str | int:
     try:
         model = PackedModel(architecture, 0, in_core=in_core, pool=_WatchfulPool)
         _compare(architecture, model)
@@ -67,6 +120,8 @@ def probe(architecture: Architecture, *, in_core: bool) -> str | int:
 
 def _compare(architecture: Architecture, model: PackedModel) -> None:
     """Read four copies of a sequence in one row: plain, poisoned, backwards, and misplaced."""
+    assert isinstance(model.pool, _WatchfulPool)
+    model.pool.is_eager = _internals.attention(architecture.inner) == "eager"
     vocab = architecture.vocab_size or _LENGTH
     length = min(_LENGTH, architecture.context_length or _LENGTH)
     ids = np.array([(vocab // 3 + 7 * place) % vocab for place in range(length)])
@@ -86,10 +141,9 @@ def _compare(architecture: Architecture, model: PackedModel) -> None:
     logits = model.read(
         Piece(ids[positions], positions, copies * length, slots, places[copies != 1])
     )
-    assert isinstance(model.pool, _WatchfulPool)
     if not model.pool.windows:
         raise _UnfitError("it does not use transformers' AttentionInterface")
-    if model.pool.windows != support.cache_windows(architecture.inner):
+    if model.pool.windows != obstacles.cache_windows(architecture.inner):
         raise _UnfitError("its cache and its masks have different windows")
     if len(logits) != 3 * length:
         raise _UnfitError("its logits do not come from its output layer")
@@ -98,7 +152,7 @@ def _compare(architecture: Architecture, model: PackedModel) -> None:
     # A model may rule tokens out with the least value that there is.
     real = (own.abs() < 1e4).all(dim=0)
     plain, backwards, misplaced = (logits[copy::3, real].double() for copy in range(3))
-    own, eps = own[:, real].double(), torch.finfo(support.coarsest_dtype(architecture.inner)).eps
+    own, eps = own[:, real].double(), torch.finfo(_coarsest_dtype(architecture.inner)).eps
     if not real.any():
         raise _UnfitError("its own logits are not finite")
     if logits[:, real].isnan().any():

@@ -1,26 +1,23 @@
 """Which runner a model gets in a call, and whether the core's kernels do its arithmetic."""
 
+import copy
 import dataclasses
 import functools
 import os
-import weakref
-from typing import Any
 
 import torch
 
 from pydecode import _core
 from pydecode._engine.packed_runner import PackedRunner
 from pydecode._inputs.runner_options import MIB, read_cache_mib, read_runner
-from pydecode.hf._model import kernels, support
+from pydecode.hf._model import kernels, obstacles, support
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.packed import PackedModel
 from pydecode.hf._model.probe import probe
-from pydecode.hf._model.twin import twin_of
+from pydecode.hf._model.twin import Faster
 
 # The shares of memory that a cache may take by default: of a GPU's that is free, or of the host's.
 _GPU_SHARE, _HOST_SHARE = 0.7, 0.25
-# For each model, its structure when it was last probed, and the verdict. Weights do not enter it.
-_PROBED: "weakref.WeakKeyDictionary[Any, tuple[Any, str | int]]" = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,20 +53,26 @@ class Route:
         self._asked = asked = read_runner(runner)
         model = architecture.inner
         untouchable = "runner='plain' was asked for" if asked == "plain" else None
-        untouchable = untouchable or support.twin_obstacle(architecture.model, model)
+        untouchable = untouchable or obstacles.twin_obstacle(architecture.model, model)
         no_kernels = "runner='torch' was asked for" if asked == "torch" else kernels.obstacle(model)
         self._in_core = not (untouchable or no_kernels)
-        verdict = untouchable or support.packing_obstacle(architecture) or self._probed()
+        unpackable = untouchable or obstacles.packing_obstacle(architecture)
+        verdict = unpackable or probe(architecture, in_core=self._in_core)
         self._slot_bytes = 0
         if isinstance(verdict, int):
             name, reason, self._slot_bytes = "packed", "packed tokens give its own logits", verdict
         else:
             self.refuse_if_packed_is_needed(verdict)
             name, reason = "padded" if support.can_pad(model) else "row-by-row", verdict
-            self._in_core &= name == "padded"
+            self._in_core &= self._keeps_no_state
         if no_kernels and not untouchable and name != "row-by-row":
             reason += f"; torch does the arithmetic, as {no_kernels}"
         self.choice = RunnerChoice(name, _core.current_isa() if self._in_core else "torch", reason)
+
+    @property
+    def _keeps_no_state(self) -> bool:
+        """Whether a step is known to leave nothing in the modules, where a twin would lose it."""
+        return support.freedom_of(self.own.inner) == support.Freedom.FULL
 
     def refuse_if_packed_is_needed(self, reason: str) -> None:
         """Refuse the options that only the packed runner can follow, which it cannot be here."""
@@ -77,31 +80,23 @@ class Route:
             option = "runner='packed'" if self._asked == "packed" else "cache_mib"
             raise ValueError(f"the packed runner cannot be used: {reason}. Leave out {option}.")
 
-    def _probed(self) -> str | int:
-        model = self.own.inner
-        structure = support.structure_of(model), self._in_core
-        known = _PROBED.get(model)
-        if known is None or known[0] != structure:
-            try:
-                with torch.random.fork_rng(devices=[], enabled=model.training):
-                    known = structure, probe(self.own, in_core=self._in_core)
-            except Exception as error:  # not kept, as it may be a passing lack of memory
-                return f"packed tokens raise {type(error).__name__}"
-            _PROBED[model] = known
-        return known[1]
-
     @functools.cached_property
     def packed(self) -> PackedRunner | None:
         """The packed runner, if the model gets it."""
         if not self._slot_bytes:
             return None
-        budget = max(int(self._cache_bytes() // self._slot_bytes), 1)
+        budget = self.budget
         warning = self._cache_mib and (
             f"cache_mib={self._cache_mib:g} holds {budget} tokens, and the rows that must run "
             "together need more, which they take. Raise cache_mib, or use shorter prompts."
         )
         model = PackedModel(self.own, budget, in_core=self._in_core)
         return PackedRunner(model, budget, warning or None)
+
+    @functools.cached_property
+    def budget(self) -> int:
+        """How many tokens the packed runner's cache may hold."""
+        return max(int(self._cache_bytes() // self._slot_bytes), 1)
 
     def _cache_bytes(self) -> float:
         device = self.own.inner.device
@@ -115,6 +110,8 @@ class Route:
     @functools.cached_property
     def architecture(self) -> Architecture:
         """What the other runners call: the model, or a twin of it that has the kernels."""
-        if not (self._in_core and support.can_pad(self.own.inner)):
+        if not (self._in_core and self._keeps_no_state):
             return self.own
-        return Architecture(twin_of(self.own.inner, with_kernels=True))
+        architecture = copy.copy(self.own)
+        architecture.model = Faster(self.own.inner)
+        return architecture

@@ -56,7 +56,7 @@ class Batch:
         self._source: dict[str, Any] = {}
         if architecture.is_encoder_decoder:
             ids, mask = architecture.pad(prompts, left=False)
-            encoder = architecture.inner.get_encoder()
+            encoder = architecture.model.get_encoder()
             encoded = encoder(input_ids=ids, attention_mask=mask, return_dict=True)
             self._source = {"encoder_outputs": encoded, "attention_mask": mask}
             prompts = [[architecture.decoder_start()]] * len(prompts)

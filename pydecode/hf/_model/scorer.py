@@ -1,15 +1,16 @@
 """The runners for tokens that are given: over a tree of prefixes, or on whole rows."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pydecode import _core
-from pydecode._engine.packed_runner import PackedRunner
 from pydecode._engine.request import Prompt
 from pydecode.head import head_logprobs
 from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture
@@ -22,8 +23,8 @@ _TOKENS_WORTH_TILING = 8
 # A token this likely is the best one, with room to spare for rounding.
 _SURELY_BEST = math.log(0.51)
 
-# Tokens that follow the same prefix get a copy of its logits each, so many at a time.
-_ROWS_GATHERED = 16
+# Each given token gets a copy of the logits before it, so many at a time.
+_ROWS_GATHERED = 32
 
 # What the decoder and the encoder read.
 Row = tuple[tuple[int, ...], tuple[int, ...]]
@@ -35,7 +36,7 @@ def scorer_for(route: Route, temperature: float = 1.0) -> "TreeScorer | RowScore
     """Return the scorer of one call."""
     if route.packed is None:
         return RowScorer(route.own, temperature)
-    return TreeScorer(route.packed, temperature)
+    return TreeScorer(route, temperature)
 
 
 def from_logits(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -54,20 +55,30 @@ class TreeScorer:
 
     shares_prompts = True
 
-    def __init__(self, runner: PackedRunner, temperature: float) -> None:
-        self._runner, self._temperature = runner, temperature
+    def __init__(self, route: Route, temperature: float) -> None:
+        self._route, self._temperature = route, temperature
 
     def score(self, prompts: Sequence[Prompt]) -> list[tuple[list[float], bool]]:
         """Return the logprobs of each prompt's given tokens, and whether they are the best ones."""
+        fitting = [prompt for prompt in prompts if len(prompt.read[0]) <= self._route.budget]
+        found = dict(zip(fitting, self._in_tree(fitting) if fitting else (), strict=True))
+        return [found.get(prompt) or self._without_cache.score([prompt])[0] for prompt in prompts]
+
+    @functools.cached_property
+    def _without_cache(self) -> "RowScorer":
+        return RowScorer(self._route.own, self._temperature)
+
+    def _in_tree(self, prompts: list[Prompt]) -> list[tuple[list[float], bool]]:
+        assert self._route.packed is not None
         lengths = [len(prompt.given or ()) for prompt in prompts]
-        targets = torch.tensor([token for prompt in prompts for token in prompt.given or ()])
-        logprobs, best = torch.empty(len(targets)), torch.empty(len(targets), dtype=torch.bool)
-        for logits, numbers, rows in self._runner.logits_before(prompts):
-            for first in range(0, len(rows), step := max(len(logits), _ROWS_GATHERED)):
-                places, own = numbers[first : first + step], rows[first : first + step].tolist()
-                part = logits if own == list(range(len(logits))) else logits[own]
-                found = from_logits(part, targets[places], self._temperature)
+        targets = torch.from_numpy(np.concatenate([prompt.given or [] for prompt in prompts]))
+        logprobs, best = targets.float(), targets.bool()
+        for logits, numbers, rows in self._route.packed.logits_before(prompts):
+            for first in range(0, len(rows), _ROWS_GATHERED):
+                places, own = (part[first : first + _ROWS_GATHERED] for part in (numbers, rows))
+                found = from_logits(logits[own], targets[places], self._temperature)
                 logprobs[places], best[places] = found
+            del logits
         return _listed(_by_text(logprobs, best, lengths), lengths)
 
 

@@ -1,23 +1,19 @@
-"""What is known of a model, short of running it, that bears on how it may be run.
+"""What a model's rows may do in a padded batch.
 
 Padding rows, or moving them in the cache, is silently wrong for a model that keeps state outside
 the cache's layers, or whose rows affect each other. So it is done only for the types named here,
-and the tests run every one of them against the model's uncached logits. Packing is decided by a
-probe instead, and here only by what starts at a length that no probe reaches.
+and the tests run every one of them against the model's uncached logits.
 """
 
 import enum
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from transformers import cache_utils
 
-from pydecode.hf import _internals
 from pydecode.hf._internals import ALL_CACHE_NAMES, Feed
-from pydecode.hf._model.architecture import Architecture, rope_of
-from pydecode.hf._model.attention import NO_WINDOW
+from pydecode.hf._model.architecture import ropes_of
 
 CAUSAL_TYPES = {
     *("bloom", "cohere", "cohere2", "falcon", "gemma", "gemma2", "gemma3_text", "glm4", "gpt2"),
@@ -34,13 +30,7 @@ ROW_INPUTS = {
     *("inputs_embeds", "encoder_outputs"),
 }
 _KNOWN_INPUTS = {*ROW_INPUTS, "cache_position", *ALL_CACHE_NAMES}
-_PACKED_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", *ALL_CACHE_NAMES}
-_LAYER_TYPES = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-# Settings with which a token's logits depend on the length of its row, past some length.
-_BY_LENGTH = re.compile(r"attn_temperature_tuning|index_topk|attention_chunk_size")
-_BY_LONGEST_ROW = ("dynamic", "longrope")
-_NOISE = re.compile(r"drop|jitter|noise")
-_LIBRARIES = ("torch.nn.", "transformers.", "peft.tuners.lora.")
+LAYER_TYPES = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
 class Freedom(enum.IntEnum):
@@ -61,7 +51,7 @@ def freedom_of(model: Any) -> Freedom:
     if config.model_type in (ENCODER_DECODER_TYPES if config.is_encoder_decoder else CAUSAL_TYPES):
         # These kinds of RoPE choose their frequencies by the batch's longest row.
         by_rope = {"longrope": Freedom.REPEAT, "dynamic": Freedom.WITHIN_CONTEXT}
-        return by_rope.get(rope_of(config)[0] or "", Freedom.FULL)
+        return by_rope.get(ropes_of(config)[0][0] or "", Freedom.FULL)
     return Freedom.REPEAT if config.model_type in REPEATABLE_TYPES else Freedom.NONE
 
 
@@ -97,7 +87,7 @@ def cache_is_covered(cache: Any) -> bool:
         parts = (cache.self_attention_cache, cache.cross_attention_cache)
         return all(map(cache_is_covered, parts))
     return type(cache) is cache_utils.DynamicCache and all(
-        type(layer) in _LAYER_TYPES for layer in cache.layers
+        type(layer) in LAYER_TYPES for layer in cache.layers
     )
 
 
@@ -105,110 +95,13 @@ def is_watched(model: torch.nn.Module) -> bool:
     """Say whether other code sees the model's rows, as activation hooks and mixed adapters do."""
     if getattr(model.prepare_inputs_for_generation, "__self__", None) is not model:
         return True
-    return any(map(_has_hooks, model.modules()))
+    return any(map(has_hooks, model.modules()))
 
 
-def _has_hooks(module: torch.nn.Module) -> bool:
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Say whether a module has a hook that is not transformers' own."""
     return any(
         not getattr(hook, "__module__", "").startswith("transformers.")
         for hooks in (module._forward_pre_hooks, module._forward_hooks)
         for hook in hooks.values()
     )
-
-
-def twin_obstacle(outer: Any, model: Any) -> str | None:
-    """Say why calls must go through the model's own modules, if they must. `outer` wraps it."""
-    if hasattr(outer, "_orig_mod"):
-        return "it is compiled"
-    for adapter in getattr(outer, "peft_config", {}).values():
-        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
-            return "its adapter looks at the whole input"
-    everywhere = torch.nn.modules.module
-    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
-        return "all modules have a hook"
-    for name, module in outer.named_modules():
-        if _has_hooks(module) or "forward" in vars(module) or module._compiled_call_impl:
-            return f"{name or 'it'} has a hook, or a replaced forward"
-    for name, module in model.named_modules():
-        is_linear = hasattr(module, "in_features") and not module._modules  # a quantised one
-        if not (type(module).forward.__module__.startswith(_LIBRARIES) or is_linear):
-            return (
-                f"{name or 'it'} is a {type(module).__name__}, whose forward is not transformers'"
-            )
-        if module.training and _is_noisy(module):
-            return "it is in training mode, with dropout"
-    return None
-
-
-def _is_noisy(module: torch.nn.Module) -> bool:
-    if isinstance(module, torch.nn.Dropout):
-        return module.p > 0
-    rates = (rate for name, rate in vars(module).items() if _NOISE.search(name))
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
-
-
-def packing_obstacle(architecture: Architecture) -> str | None:
-    """Say why a model cannot be packed, if its config or its signature shows that."""
-    config = architecture.inner.config.get_text_config(decoder=True)
-    if architecture.is_encoder_decoder:
-        return "it is an encoder-decoder model"
-    if "position_ids" not in architecture.parameters:
-        return "it takes no position_ids"
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    for part in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if (kind := part.get("rope_type", part.get("type"))) in _BY_LONGEST_ROW:
-            return f"its {kind} RoPE follows the longest row"
-    for name, value in vars(config).items():
-        if value and _BY_LENGTH.search(name):
-            return f"its {name} acts only in long rows"
-    return None
-
-
-def call_obstacle(feed: Feed, given: Mapping[str, Any], ids: torch.Tensor) -> str | None:
-    """Say why a call of ``generate()`` needs transformers' own batch, if it does."""
-    model, config, inputs = feed.model, feed.config, feed.inputs
-    if config.return_dict_in_generate or any(given.get(n) is not None for n in ALL_CACHE_NAMES):
-        return "the call takes or returns a cache"
-    if not config.use_cache or config.cache_implementation not in (None, "dynamic"):
-        return "the call says which cache to use"
-    if config.prefill_chunk_size or config.output_attentions or config.output_hidden_states:
-        return "the call says how to run the model"
-    if is_watched(model) or not _internals.prepares_as_released(model):
-        return "other code prepares the model's inputs"
-    for name, value in inputs.items():
-        if not (value is None or name in _PACKED_INPUTS or (type(value) is dict and not value)):
-            return f"the call has {name}"
-    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    mask = torch.ones_like(ids) if mask is None else mask
-    if mask.shape != ids.shape or not ids.numel():
-        return "the mask does not fit the ids"
-    counted = (mask != 0).cumsum(dim=1)
-    if not (torch.equal(counted > 0, mask != 0) and mask[:, -1].all() and (ids >= 0).all()):
-        return "the prompts are not padded on the left alone"
-    if positions is not None and (
-        positions.shape != ids.shape or ((positions != counted - 1) & (counted > 0)).any()
-    ):
-        return "the call has position_ids of its own"
-    return None
-
-
-def cache_windows(model: Any) -> set[int]:
-    """Return how many positions each layer of a model's cache keeps. 0 stands for other state."""
-    layers = cache_utils.DynamicCache(config=model.config).layers
-    sizes = (
-        getattr(one, "sliding_window", NO_WINDOW) * (type(one) in _LAYER_TYPES) for one in layers
-    )
-    return set(sizes) or {NO_WINDOW}
-
-
-def coarsest_dtype(model: Any) -> Any:
-    """Return the type whose rounding a model's logits show."""
-    device = model.device.type
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if autocast else model.dtype
-
-
-def structure_of(model: Any) -> Any:
-    """Return a value that changes when more of a model changes than the values of its weights."""
-    modules = [(type(module).forward, module.training) for module in model.modules()]
-    return modules, repr(vars(model.config)), coarsest_dtype(model), model.device

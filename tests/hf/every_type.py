@@ -51,6 +51,9 @@ def tiny_or_none(model_type):
             settings = _shrunk(transformers.AutoConfig.for_model(model_type))
             if model_type in PECULIAR:
                 settings |= {"num_hidden_layers": 2} | PECULIAR[model_type]
+            if model_type == "qwen2_moe" and transformers.__version__.startswith("4."):
+                # There its mask and its cache disagree, so generate() has other logits too.
+                settings["use_sliding_window"] = False
             config = transformers.AutoConfig.for_model(model_type, **settings)
             with torch.device("meta"):
                 if build(config).num_parameters() > _MOST_WEIGHTS:

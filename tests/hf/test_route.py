@@ -260,9 +260,11 @@ def test_an_attention_of_the_users_own_is_obeyed(monkeypatch):
 )
 def test_a_patched_function_is_obeyed(model_type, owner, name, monkeypatch):
     model, usual = tiny_model(model_type), getattr(owner, name)
-    before = assert_as_stock(model)
+    before = hf.Model(model).start(PROMPTS)
     monkeypatch.setattr(owner, name, functools.wraps(usual)(lambda *a: usual(*a).clamp(min=-0.1)))
-    assert not torch.equal(assert_as_stock(model), before)
+    assert not torch.allclose(hf.Model(model).start(PROMPTS), before, atol=0.01)
+    assert_rows_are_as_if_alone(model)
+    assert_as_stock(model)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

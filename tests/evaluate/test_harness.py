@@ -20,10 +20,12 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 from lm_eval.models.huggingface import HFLM
 
+from pydecode import hf
 from pydecode.cli import main
 from pydecode.evaluate.harness import PydecodeLM
 from tests.hf import vocabularies
 from tests.hf.tiny import tiny_model
+from tests.hf.work import distinct, reads
 
 DOCUMENTS = [
     ("1, 2, 3, 4,", [" 5", " 9", " 6, 7"], 0),
@@ -142,6 +144,19 @@ def test_log_likelihoods_agree_also_when_cut_to_max_length(kind):
     texts = [("abc def " * 30,), ("Hello",)]
     expected = ask(theirs, "loglikelihood_rolling", texts)
     assert ask(ours, "loglikelihood_rolling", texts) == pytest.approx(expected, rel=1e-5)
+
+
+def test_examples_that_all_requests_share_are_read_once_across_batches():
+    ours, _ = tiny_pair(batch_size=2)
+    contexts = ["xyz" * 10 + letter for letter in "abcdef"]
+    encoded = list(map(ours.tok_encode, contexts))
+    hf.which_runner(ours.model)  # so the probe is over
+    with reads(ours.model) as counts:
+        ask(ours, "loglikelihood", [(context, text) for context in contexts for text in "!?"])
+    assert sum(counts) == distinct(encoded)
+    with reads(ours.model) as counts:
+        ask(ours, "generate_until", [(context, {"max_gen_toks": 1}) for context in contexts])
+    assert sum(counts) == distinct(encoded)
 
 
 def test_an_automatic_batch_size_works():

@@ -290,15 +290,15 @@ def test_odd_parts_of_a_model_stop_nothing():
 
 class TestAChangeBetweenTwoSteps:
     @staticmethod
-    def run(generate, model, change, **options):
-        def processor(ids, scores):
-            if len(steps := steps_so_far) == 2:
+    def run(generate, model, change, by="stopping_criteria", **options):
+        def callback(ids, scores):
+            if len(steps) == 2:
                 change(model)
             steps.append(1)
-            return scores
+            return scores if by == "logits_processor" else ids[:, 0] < 0
 
-        steps_so_far, model = [], copy.deepcopy(model)
-        return generate(model, logits_processor=[processor], **options)
+        steps, model = [], copy.deepcopy(model)
+        return generate(model, **{by: [callback]}, **options)
 
     @staticmethod
     def add_a_hook(model):
@@ -331,5 +331,8 @@ class TestAChangeBetweenTwoSteps:
         with pytest.raises(RuntimeError, match=r"lm_head has a hook.* pass runner='plain'"):
             self.run(ours, model, change)
         assert_same(self.run(ours, model, change, runner="plain"), self.run(stock, model, change))
-        t5 = tiny_model("t5")
-        assert_same(self.run(ours, t5, change), self.run(stock, t5, change))
+
+    @pytest.mark.parametrize("model_type", ["llama", "t5"])
+    def test_by_a_processor_may_add_a_hook(self, model_type):
+        call = tiny_model(model_type), self.add_a_hook, "logits_processor"
+        assert_same(self.run(ours, *call), self.run(stock, *call))

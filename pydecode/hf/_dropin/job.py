@@ -137,6 +137,9 @@ class Job:
         route, prompts, given = self.notes.route, self.prompts, self.notes.unrepeated
         if route is not None and route.choice.name == "packed":
             reason = obstacles.call_obstacle(self.feed, given, self.input_ids)
+            homes = (type(one).__module__ for one in self.notes.user_processors)
+            if not all(home.startswith(("transformers.", "pydecode.")) for home in homes):
+                reason = reason or "the call has a logits processor, which may hook the model"
             tokens = sum(len(one.prompt.ids) + prompts.copies * one.limit for one in self.requests)
             if tokens > route.budget and obstacles.cache_windows(route.own.inner) != {NO_WINDOW}:
                 reason = reason or "its rows may not fit in memory without their sliding windows"

@@ -49,6 +49,12 @@ def as_array(tensor: Tensor) -> Array:
     return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 
+def _as_tensor(array: Array) -> Tensor:
+    """Wrap a result. Making it as an array is quicker than as a tensor."""
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if array.dtype.kind == "u" else tensor
+
+
 def _borrowed(weight: Tensor) -> Array:
     # Tensor.numpy would forbid for good that the storage is resized, as sharded training does.
     weight = weight.detach()
@@ -102,10 +108,10 @@ class Product:
     def __call__(self, input: Tensor) -> Any:
         if input.dtype is not self._dtype or not input.numel():
             return self._layer.forward(input)
-        out = input.new_empty((*input.shape[:-1], self._outputs))
-        x, threads = as_array(input.contiguous()), torch.get_num_threads()
-        _core.product(x, *self._weights, as_array(out), threads)
-        return out
+        x = as_array(input.contiguous())
+        out = np.empty((*x.shape[:-1], self._outputs), x.dtype)
+        _core.product(x, *self._weights, out, torch.get_num_threads())
+        return _as_tensor(out)
 
 
 class Activation:
@@ -117,10 +123,9 @@ class Activation:
     def __call__(self, input: Tensor) -> Any:
         if input.dtype not in _DTYPES or not (input.numel() and input.is_cpu):
             return self._layer.forward(input)
-        out = input.new_empty(input.shape)
-        x, threads = as_array(input.contiguous()), torch.get_num_threads()
-        _core.activate(x, *self._factors, as_array(out), threads)
-        return out
+        x = as_array(input.contiguous())
+        _core.activate(x, *self._factors, out := np.empty_like(x), torch.get_num_threads())
+        return _as_tensor(out)
 
 
 class Norm:
@@ -134,7 +139,6 @@ class Norm:
         fits = hidden_states.shape[-1:] == self._weights[0].shape
         if hidden_states.dtype is not self._dtype or not (fits and hidden_states.numel()):
             return self._layer.forward(hidden_states)
-        out = hidden_states.new_empty(hidden_states.shape)
-        x, threads = as_array(hidden_states.contiguous()), torch.get_num_threads()
-        _core.normalize(x, *self._weights, as_array(out), threads)
-        return out
+        x = as_array(hidden_states.contiguous())
+        _core.normalize(x, *self._weights, out := np.empty_like(x), torch.get_num_threads())
+        return _as_tensor(out)

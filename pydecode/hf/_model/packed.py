@@ -45,7 +45,7 @@ _library.AttentionMaskInterface.register(_NAME, _reach)
 class CachePool:
     """The keys and values of each call of attention that the model makes for a piece.
 
-    It grows by a quarter as it fills, though not past `budget` slots until it has to.
+    It grows as it fills, though not past `budget` slots until it has to.
     """
 
     def __init__(self, budget: int, *, in_core: bool, caps: bool) -> None:
@@ -59,7 +59,9 @@ class CachePool:
         self._calls = collections.Counter[str]()
         self.wanted = torch.from_numpy(piece.wanted)
         if (needed := int(piece.slots.max()) + 1) > self._capacity:
-            roomy = needed + max(needed // 4, _LEAST_GROWTH)
+            # On a CPU, what is not written takes no memory.
+            is_free = self._in_core and needed <= self._budget
+            roomy = needed + max(3 * needed if is_free else needed // 4, _LEAST_GROWTH)
             self._capacity = roomy if needed > self._budget else min(roomy, self._budget)
             for pools in self.layers.values():
                 for index, old in enumerate(pools):
@@ -126,9 +128,12 @@ class PackedModel:
         model = self._architecture.inner
         self._snapshot = Snapshot(model)
         self.twin = twin_of(model, with_kernels=self._in_core, attention=_NAME)
+        head = self.twin.get_output_embeddings()
         for name, module in self.twin.named_modules():
             vars(module)["_pydecode"] = self.pool, name
-        self.twin.get_output_embeddings().register_forward_pre_hook(self.pool.keep_wanted)
+            if "forward" in vars(module) and module is not head:
+                vars(module)["_compiled_call_impl"] = module.forward  # skips the search for hooks
+        head.register_forward_pre_hook(self.pool.keep_wanted)
 
     def _follow_changes(self) -> None:
         if reason := twin_obstacle(self._architecture.model, self._architecture.inner):

@@ -23,6 +23,9 @@ def in_order(runner: PackedRunner, requests: Sequence[Request], size: int | None
     tokens = sum(len(one.prompt.history) + _HEADROOM * len(one.samples) for one in requests)
     if size is not None or not runner.has_room(tokens):
         requests = sorted(requests, key=lambda request: request.prompt.sort_key)
+    if size is not None:  # one that may outlast all the others together must not start late
+        steps = sum(one.limit * len(one.samples) for one in requests) / size
+        requests = sorted(requests, key=lambda request: request.limit <= steps)
     return [
         dataclasses.replace(request, samples=samples)
         for request in requests

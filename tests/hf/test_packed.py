@@ -68,6 +68,13 @@ def test_no_runner_or_batch_size_changes_a_token(model, search):
         assert tokens(generate(model, runner=runner, batch_size=size, **search)) == expected
 
 
+def test_a_row_that_outlasts_all_others_adds_no_step_to_its_own(model):
+    prompts, limits = [[token] for token in range(4, 12)], [3] * 7 + [30]
+    with reads(model) as counts:
+        pydecode.generate(hf.Model(model), prompts, max_new_tokens=limits, batch_size=2)
+    assert len(counts) == 30
+
+
 @pytest.mark.filterwarnings("ignore:cache_mib")
 @pytest.mark.parametrize("search", SEARCHES.values(), ids=SEARCHES)
 def test_a_budget_that_puts_rows_back_changes_nothing(model, search, monkeypatch):

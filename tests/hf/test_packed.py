@@ -70,6 +70,7 @@ def test_no_runner_or_batch_size_changes_a_token(model, search):
 
 def test_a_row_that_outlasts_all_others_adds_no_step_to_its_own(model):
     prompts, limits = [[token] for token in range(4, 12)], [3] * 7 + [30]
+    hf.which_runner(model)  # so the probe is over
     with reads(model) as counts:
         pydecode.generate(hf.Model(model), prompts, max_new_tokens=limits, batch_size=2)
     assert len(counts) == 30

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from pydecode import _core
-from pydecode._inputs.arrays import Array, like, read_logits
+from pydecode._inputs.arrays import Array, copied, like, read_logits, untraced
 from pydecode._inputs.json_files import damaged, without_version
 from pydecode._inputs.scalars import check_callable, show
 from pydecode._rows import core
 from pydecode._rows.beam_options import BeamOptions
+from pydecode._rows.locks import lock_for
 from pydecode._rows.settings import Configs, Reporting, compiled, refuse_stage_keywords
 from pydecode.logprobs import top_logprobs as best_logprobs
 from pydecode.results import FinishReason, Generation, StopFn
@@ -82,6 +82,7 @@ class BeamSearch:
     [2, 0]
     """
 
+    @untraced
     def __init__(
         self,
         prompts: Any,
@@ -120,7 +121,7 @@ class BeamSearch:
             force_words_ids=force_words_ids,
         )
         if not options.do_sample:
-            refuse_stage_keywords(settings, "in a beam search that does not sample")
+            refuse_stage_keywords(settings, "in a beam search that does not sample", options)
         reporting = Reporting.checked(logprobs, top_logprobs, beams=True)
         plan = core.RowPlan(config, settings, prompts, None, seed, stream, None, max_new_tokens)
         self._start(plan.rows(len(plan.prompts)), options, reporting, stop_fn)
@@ -138,14 +139,16 @@ class BeamSearch:
         open_blas()
         self._tree = _core.BeamState(origins, **options.to_core())
         self._origins, self._prompts, self._options = origins, origins.each_prompt(), options
-        self._reporting, self._stop_fn, self._lock = reporting, stop_fn, threading.RLock()
+        self._reporting, self._stop_fn, self._lock = reporting, stop_fn, lock_for(self)
         self._tops: list[list[dict[int, float]]] = []  # for each step, of each row
+        self._known: tuple[int, list[Array]] = -1, []  # a step, and its rows' generated tokens
 
     @property
     def done(self) -> bool:
         """Whether every prompt is done."""
         return not len(self._tree)
 
+    @untraced
     def step(self, logits: Any, mask: Any = None) -> tuple[Any, Any]:
         """Take one row of logits for each live beam; at first, one for each prompt.
 
@@ -169,17 +172,33 @@ class BeamSearch:
         stops = stops if self._stop_fn is None else self._stops
         rows: tuple[Array, Array] = core.run(self._tree.step, logits, mask, stops, names=names)
         self._tops += tops
+        step, before = self._known
+        if before and step + 1 == self._tree.standings()[0]:  # the caller will ask again
+            pairs = zip(*rows, strict=True)
+            self._known = step + 1, [np.append(before[parent], token) for token, parent in pairs]
         return rows
 
+    def _generated(self) -> list[Array]:
+        """Return each live row's tokens. Each step extends these, and does not walk the tree."""
+        if (step := self._tree.standings()[0]) != self._known[0]:
+            paths = (self._path(node)["token"].astype(np.int64) for _, node in self._live())
+            self._known = step, list(paths)
+        return self._known[1]
+
     def _best_of(self, logits: Any) -> list[dict[int, float]]:
-        top = self._reporting.top
-        best = (part.reshape(-1, top).tolist() for part in best_logprobs(read_logits(logits), top))
+        top, array = self._reporting.top, read_logits(copied(logits))
+        best = (part.reshape(-1, top).tolist() for part in best_logprobs(array, top))
         return [dict(zip(*row, strict=True)) for row in zip(*best, strict=True)]
 
     def _stops(self, rows: Array, tokens: Array) -> list[bool]:
-        live = [(prompt, self._path(node)["token"].tolist()) for prompt, node in self._live()]
-        pairs = zip(rows.tolist(), tokens.tolist(), strict=True)
-        return [bool(self._stop_fn(live[row][0], [*live[row][1], token])) for row, token in pairs]
+        live, before = self._live(), self._generated()
+        return [
+            bool(self._stop_fn(live[row][0], self._for_stop_fn(np.append(before[row], token))))
+            for row, token in zip(rows.tolist(), tokens.tolist(), strict=True)
+        ]
+
+    def _for_stop_fn(self, tokens: Array) -> Any:
+        return tokens.tolist()
 
     def _live(self) -> list[tuple[int, int]]:
         """Return the prompt and the last node of each row that the next step takes."""
@@ -214,8 +233,8 @@ class BeamSearch:
     def sequences(self) -> list[Array]:
         """Return the live rows, prompt included."""
         with self._lock:
-            paths = ((prompt, self._path(node)["token"]) for prompt, node in self._live())
-            return [np.concatenate([self._prompts[prompt], tokens]) for prompt, tokens in paths]
+            rows = zip(self._live(), self._generated(), strict=True)
+            return [np.concatenate([self._prompts[prompt], tokens]) for (prompt, _), tokens in rows]
 
     def results(self) -> list[list[Generation]]:
         """Return each prompt's finished sequences so far, best first.

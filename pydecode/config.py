@@ -233,6 +233,9 @@ class SamplingConfig:
             value = getattr(self, name)
             if value is not spec.default:
                 object.__setattr__(self, name, spec.clean(value))
+        self._check_together()
+
+    def _check_together(self) -> None:
         on = self._stages_on()
         for stage in on:
             if self.order is not None and stage not in (*self.order, *LAST_STAGES):
@@ -250,8 +253,8 @@ class SamplingConfig:
 
     @functools.cached_property
     def _changed(self) -> dict[str, Any]:
-        values = ((name, getattr(self, name), spec) for name, spec in _specs().items())
-        return {name: value for name, value, spec in values if value != spec.default}
+        own = vars(self)
+        return {name: own[name] for name, default in _defaults().items() if own[name] != default}
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -277,7 +280,18 @@ class SamplingConfig:
 
     def replace(self, **settings: Any) -> Self:
         """Return a copy with these settings changed."""
-        return type(self)(**(self._changed | settings))
+        check_names(settings)
+        return self._with({name: _specs()[name].clean(value) for name, value in settings.items()})
+
+    def _with(self, clean: Mapping[str, Any]) -> Self:
+        """Do `replace` with values that are checked already, at no cost for a long one."""
+        changed = self._changed | dict(clean)
+        if type(self) is not SamplingConfig:
+            return type(self)(**changed)
+        config = object.__new__(type(self))
+        vars(config).update(_defaults(), **changed)
+        config._check_together()
+        return config
 
     def to_dict(self) -> dict[str, Any]:
         """Return every setting, in a form that `from_dict` and strict JSON both take."""
@@ -315,7 +329,10 @@ class SamplingConfig:
             raise TypeError(f"from_dict takes a dict, got {type(mapping).__name__}.")
         if "format_version" in mapping:
             if dialect != "pydecode":
-                raise ValueError(f"pydecode saved these settings. Leave out dialect={dialect!r}.")
+                raise ValueError(
+                    f"pydecode saved these settings. Leave out dialect={dialect!r}, or use "
+                    "SamplingConfig.load."
+                )
             mapping = json_files.without_version(mapping, FORMAT_VERSION, "this config")
             check_names(mapping)  # a later release's setting must not be dropped
         return cls(**translate(mapping, dialect, _specs()))
@@ -359,6 +376,11 @@ class SamplingConfig:
 
 def _specs() -> dict[str, Spec]:
     return specs(SamplingConfig)
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    return {name: spec.default for name, spec in _specs().items()}
 
 
 def check_names(names: Iterable[str]) -> None:

@@ -39,6 +39,8 @@ class UnknownSettingError(TypeError, ValueError):
 def unknown_setting(name: object, known: Iterable[str]) -> UnknownSettingError:
     """Return the error for a name that is no setting."""
     hint = suggest(name, known) or " The fields of SamplingConfig are the settings."
+    if str(name).startswith("max") and "'min_" in hint:
+        hint = " The length limit is max_new_tokens, of generate, complete, run or a Sampler."
     return UnknownSettingError(f"there is no setting {show(name)}.{hint}")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pydecode import _core
-from pydecode._inputs.arrays import as_float32, like, read_logits, refuse_gradient
+from pydecode._inputs.arrays import as_float32, like, read_logits, refuse_gradient, untraced
 from pydecode.errors import LogitsError
 from pydecode.logprobs import read_targets, read_temperature
 from pydecode.runtime import open_blas
@@ -14,6 +14,7 @@ from pydecode.runtime import open_blas
 _VALUES_AT_ONCE = 2**21
 
 
+@untraced
 def head_logprobs(
     hidden: Any, weight: Any, tokens: Any, *, bias: Any = None, temperature: float = 1.0
 ) -> Any:

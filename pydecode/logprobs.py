@@ -18,12 +18,14 @@ from pydecode._inputs.arrays import (
     read_integers,
     read_logits,
     refuse_gradient,
+    untraced,
 )
 from pydecode._inputs.scalars import integer, real
 from pydecode.errors import explain_rows
 from pydecode.runtime import open_blas
 
 
+@untraced
 def log_softmax(logits: Any, *, out: Any = None, temperature: float = 1.0) -> Any:
     """Return the log-probabilities of every token.
 
@@ -54,6 +56,7 @@ def log_softmax(logits: Any, *, out: Any = None, temperature: float = 1.0) -> An
     return out
 
 
+@untraced
 def logsumexp(logits: Any, *, temperature: float = 1.0) -> Any:
     """Return each row's ``log(sum(exp(logits / temperature)))``.
 
@@ -66,6 +69,7 @@ def logsumexp(logits: Any, *, temperature: float = 1.0) -> Any:
     return like(logits, _run(_core.logsumexp, _read("logsumexp", logits), temperature))
 
 
+@untraced
 def entropy(logits: Any, *, temperature: float = 1.0) -> Any:
     """Return the entropy of each row's softmax, in nats.
 
@@ -78,6 +82,7 @@ def entropy(logits: Any, *, temperature: float = 1.0) -> Any:
     return like(logits, _run(_core.entropy, _read("entropy", logits), temperature))
 
 
+@untraced
 def token_logprobs(logits: Any, tokens: Any, *, temperature: float = 1.0) -> Any:
     """Return the log-probability of one token in each row.
 
@@ -94,6 +99,7 @@ def token_logprobs(logits: Any, tokens: Any, *, temperature: float = 1.0) -> Any
     return like(logits, _run(_core.token_logprobs, array, temperature, ids))
 
 
+@untraced
 def top_logprobs(logits: Any, k: int, *, temperature: float = 1.0) -> tuple[Any, Any]:
     """Return each row's `k` best tokens and their log-probabilities, best first.
 

@@ -108,5 +108,5 @@ def stream(
     runner, read = as_runner(model), read_prompts(model, token_rows("prompts", prompts))
     requests = resolve(read, config, max_new_tokens=max_new_tokens, **options)
     if (options.get("num_beams") or 1) > 1:
-        raise cannot_stream("stream")
+        raise cannot_stream("stream", "Use generate")
     return scheduler.events(runner, requests, batch_size)

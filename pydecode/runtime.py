@@ -79,9 +79,13 @@ def open_blas() -> str:
         raise OSError(f"cannot use {path} as OpenBLAS: {error}. {fix}") from None
 
 
-def _default_threads() -> int:
+def _usable_cpus() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
-    cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def _default_threads() -> int:
+    cpus = _usable_cpus()
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return min(int(asked) if asked.isdecimal() and int(asked) else cpus, _core.MAX_THREADS)
 

@@ -2,19 +2,19 @@
 
 import contextlib
 import math
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from pydecode import _core
-from pydecode._inputs.arrays import NATIVE_FLOATS, Array, like, read_integers, read_logits
+from pydecode._inputs.arrays import NATIVE_FLOATS, Array, like, read_integers, read_logits, untraced
 from pydecode._inputs.json_files import damaged, without_version
 from pydecode._inputs.per_row import UINT64_MAX, check_counts, is_scalar, token_rows, unsigned
 from pydecode._inputs.scalars import choice, integer
 from pydecode._rows import core, streams
 from pydecode._rows.core import LIMIT, NO_LIMIT, SEED, STREAM, RowPlan, numbers_of
+from pydecode._rows.locks import lock_for
 from pydecode._rows.settings import Configs, RowSettings, compiled, refuse_endless
 from pydecode.config import SamplingConfig
 from pydecode.errors import explain_rows
@@ -48,6 +48,7 @@ class Sampler:
     [array([1, 2]), array([0, 2])]
     """
 
+    @untraced
     def __init__(
         self,
         config: Configs = None,
@@ -60,7 +61,7 @@ class Sampler:
         **settings: Any,
     ) -> None:
         plan = RowPlan(config, settings, prompt, generated, seed, stream, None, max_new_tokens)
-        self._lock = threading.RLock()
+        self._lock = lock_for(self)
         self._rows = plan.rows(plan.count or 0)
         self._held = len(self._rows)  # rows ever held; while 0, the next step makes them
         self._forks = 0
@@ -82,8 +83,13 @@ class Sampler:
                     return self._rows.draw(logits, None, True)
                 except _core.RowError as error:
                     raise explain_rows(error, self._rows.each_config()) from None
-            return like(logits, self._draw(logits, mask))
+        return self._step(logits, mask)
 
+    @untraced
+    def _step(self, logits: Any, mask: Any) -> Any:
+        return like(logits, self._draw(logits, mask))
+
+    @untraced
     def step_with_logprobs(
         self, logits: Any, mask: Any = None, top: int = 0, kind: str = "raw"
     ) -> Step:
@@ -122,6 +128,7 @@ class Sampler:
             yield rows
             self._rows, self._held = rows, count
 
+    @untraced
     def accept(self, tokens: Any) -> None:
         """Remember tokens that were chosen elsewhere.
 
@@ -135,6 +142,7 @@ class Sampler:
             check_counts({"tokens": len(per_row)}, len(rows))
             rows.accept(per_row)
 
+    @untraced
     def rewind(self, n: Any) -> None:
         """Forget each row's last `n` generated tokens. `n` may be one per row."""
         counts = unsigned("n", n)
@@ -145,6 +153,7 @@ class Sampler:
                 raise ValueError(f"cannot rewind {counts} tokens: none was generated yet.")
             self._rows.rewind(np.broadcast_to(counts, len(self._rows)))
 
+    @untraced
     def update(self, *, rows: Any = None, **settings: Any) -> None:
         """Change settings in mid-generation, for these `rows` or for all.
 
@@ -166,6 +175,7 @@ class Sampler:
                 held.configure([compiled(config) for config in configs])
                 self._config = config
 
+    @untraced
     def select(self, rows: Any, stream: Any = None) -> None:
         """Drop, reorder or fork rows: new row i is old row ``rows[i]``.
 
@@ -189,6 +199,7 @@ class Sampler:
             self._held += forks - self._forks
             self._forks = forks
 
+    @untraced
     def add(
         self,
         config: Configs = None,
@@ -290,5 +301,5 @@ class Sampler:
             stream = state["stream"]
             stream = None if stream is None else integer("stream", stream, 0, UINT64_MAX)
         self.__dict__.update(
-            numbers, _lock=threading.RLock(), _rows=rows, _config=config, _stream=stream
+            numbers, _lock=lock_for(self), _rows=rows, _config=config, _stream=stream
         )

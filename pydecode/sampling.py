@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from pydecode._inputs.arrays import like, read_logits
+from pydecode._inputs.arrays import like, read_logits, untraced
 from pydecode._rows import core
 from pydecode._rows.settings import Configs
 
@@ -113,6 +113,7 @@ def process(
     return _run("logits", logits, mask, config, settings, prompt, generated, seed, stream, step)
 
 
+@untraced
 def _run(wanted: str, logits: Any, mask: Any, *described: Any) -> Any:
     plan, array = core.RowPlan(*described), read_logits(logits)
     rows = plan.rows(math.prod(array.shape[:-1]), stateless="a single step")

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from pydecode._inputs.arrays import like, read_integers, read_logits, read_mask
+from pydecode._inputs.arrays import like, read_integers, read_logits, read_mask, untraced
 from pydecode._inputs.per_row import is_scalar
 from pydecode._rows import core
 from pydecode._rows.core import RowPlan
 from pydecode._rows.settings import Configs
 
 
+@untraced
 def verify_draft(
     draft_tokens: Any,
     target_logits: Any,

@@ -165,3 +165,64 @@ def test_logits_that_are_not_real_numbers_are_a_type_error(logits):
 def test_logits_without_a_vocabulary_axis_are_a_value_error(function, logits):
     with pytest.raises(ValueError, match="logits"):
         function(logits)
+
+
+class OnAnotherDevice:
+    """Like CuPy's array, it refuses to become NumPy's by itself."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    def __array__(self, *args, **options):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed.")
+
+
+def test_a_dlpack_source_that_refuses_numpy_is_read_through_dlpack():
+    mask = np.arange(330) % 2 == 0
+    found = pydecode.sample(OnAnotherDevice(LOGITS), mask=OnAnotherDevice(mask), temperature=0)
+    assert_array_equal(found, np.where(mask, LOGITS, -np.inf).argmax(-1))
+
+
+@pytest.mark.parametrize("maker", ["PRNGKey", "key"])
+def test_a_jax_key_is_one_seed(maker):
+    random = pytest.importorskip("jax").random
+    flat, key = np.zeros((2, 1000)), getattr(random, maker)
+    assert_array_equal(pydecode.sample(flat, seed=key(7)), pydecode.sample(flat, seed=7))
+    assert_array_equal(
+        pydecode.sample(flat, seed=[key(7), key(8)]), pydecode.sample(flat, seed=[7, 8])
+    )
+    keys = random.split(key(7), 2)
+    assert_array_equal(pydecode.sample(flat, seed=keys), pydecode.sample(flat, seed=list(keys)))
+
+
+@pytest.mark.slow
+def test_calls_inside_torch_compile_give_what_they_give_outside():
+    torch = pytest.importorskip("torch")
+
+    def steps(logits):
+        logits = logits * 2
+        sampler = pydecode.Sampler(seed=1, prompt=[[1]] * 4, repetition_penalty=2)
+        sampler.accept([2] * 4)
+        search = pydecode.BeamSearch([[1]] * 4, num_beams=2, max_new_tokens=3)
+        found = [pydecode.sample(logits, seed=1, top_p=0.9), sampler.step(logits)]
+        found += [
+            *search.step(logits),
+            pydecode.log_softmax(logits),
+            *pydecode.top_logprobs(logits, 2),
+        ]
+        return [part + 1 for part in found]
+
+    logits = torch.from_numpy(LOGITS)
+    torch.testing.assert_close(torch.compile(steps, backend="eager")(logits), steps(logits))
+
+
+def test_a_model_function_is_told_which_part_of_its_output_is_wanted():
+    def generate(output):
+        return pydecode.generate(lambda rows: output, [[0]] * 4, max_new_tokens=1, temperature=0)
+
+    for loss in (None, 0.5, np.float32(0.5)):
+        with pytest.raises(TypeError, match=r"logits and a loss.*\[rows, vocab\]"):
+            generate((CUBE, loss))
+    with pytest.raises(ValueError, match=r"logits\[:, -1\]"):
+        generate(CUBE)
+    assert [one.tokens for [one] in generate(CUBE[:, :1])] == LOGITS.argmax(-1)[:, None].tolist()

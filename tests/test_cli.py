@@ -2,6 +2,7 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -261,3 +262,50 @@ def test_a_request_in_a_dialect_brings_its_seed_and_length(generate, saved, tmp_
     assert generate(*flags)[1] == expected_output(saved, config=config, seed=5, max_new_tokens=6)
     assert "seed: 8" in generate(*flags, "--seed", "8")[2]
     assert_one_line(generate(*flags[2:])[2], "needs that too")
+
+
+def test_a_terminal_is_shown_control_characters_and_a_pipe_gets_them(generate, saved, monkeypatch):
+    [escape] = saved[2].encode("\x1b", add_special_tokens=False)
+    flags = "--logit-bias", json.dumps({escape: 100}), "--max-new-tokens", "2"
+    assert generate(*flags)[1] == "\x1b\x1b\n"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert generate(*flags)[1] == "\\x1b\\x1b\n"
+    template = json.dumps({"chat_template": "{{ raise_exception('\x1b[2J') }}"})
+    assert "\\x1b[2J" in generate("--chat-template-kwargs", template)[2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "fix", "removed"),
+    [
+        ({"repeat_penalty": 1.1}, [], ["--dialect", "llama.cpp"], None),
+        ({"banned_tokens": [5]}, [], ["--suppress-tokens", "5"], "banned_tokens"),
+    ],
+)
+def test_an_error_names_a_flag_that_mends_it(generate, tmp_path, settings, flags, fix, removed):
+    (path := tmp_path / "c.json").write_text(json.dumps(settings))
+    assert fix[0] in generate("--config", str(path), *flags)[2]
+    path.write_text(json.dumps({key: value for key, value in settings.items() if key != removed}))
+    assert generate("--config", str(path), *flags, *fix)[0] == 0
+
+
+def test_a_request_can_take_what_it_leaves_out_from_the_model(run, saved, tmp_path):
+    folder = shutil.copytree(saved[0], tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 16}')
+    (tmp_path / "request.json").write_text('{"temperature": 5, "num_beams": 2}')
+    flags = ["generate", "--model", str(folder), "--prompt", "Hello", "--seed", "0"]
+    flags += ["--config", str(tmp_path / "request.json"), "--dialect", "vllm"]
+    _, text, said = run(*flags, "--model-defaults")
+    assert text == expected_output(saved) != run(*flags)[1]
+    assert "Use --num-beams" in said
+
+
+def test_a_length_limit_is_never_corrected_to_a_least_length(generate, saved):
+    assert "--max-new-tokens" in generate("--max-length", "5")[2]
+    for name in ("max_length", "max_tokens"):
+        with pytest.raises(TypeError, match="The length limit is max_new_tokens"):
+            pydecode.hf.complete(*saved[1:], "a", **{name: 5})
+
+
+def test_the_list_that_an_error_suggests_can_be_typed(generate):
+    assert 'such as [":"]' in generate("--dry-sequence-breakers", ":")[2]
+    assert generate("--dry-sequence-breakers", '[":"]')[0] == 0

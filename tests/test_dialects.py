@@ -268,3 +268,56 @@ def test_a_preset_has_its_documented_settings(name, temperature, top_p, top_k):
 def test_a_misspelt_preset_gets_the_nearest():
     with pytest.raises(ValueError, match="Did you mean 'summarization'"):
         SamplingConfig.preset("summarisation")
+
+
+@pytest.mark.parametrize(
+    ("dialect", "idle"),
+    [
+        ("llama.cpp", {"dry_allowed_length": 0}),
+        ("llama.cpp", {"xtc_threshold": 1.5, "xtc_probability": -1}),
+        ("llama.cpp", {"mirostat_tau": -1, "dynatemp_exponent": -1}),
+        ("vllm", {"response_format": {"type": "text", "json_schema": None}}),
+        ("vllm", {"tool_choice": "none", "include_stop_str_in_output": False}),
+        ("transformers", {"top_p": 1.5, "typical_p": 1.5, "no_repeat_ngram_size": -1}),
+    ],
+)
+def test_a_value_that_the_library_passes_over_changes_nothing(dialect, idle):
+    assert SamplingConfig.from_dict(idle, dialect) == SamplingConfig.from_dict({}, dialect)
+
+
+def test_llama_cpp_switches_a_share_above_one_off():
+    assert SamplingConfig.from_dict({"top_p": 1.5}, "llama.cpp").top_p == 1
+    with pytest.raises(ValueError, match="dry_allowed_length must be at least 1"):
+        SamplingConfig.from_dict({"dry_allowed_length": 0, "dry_multiplier": 1}, "llama.cpp")
+
+
+@pytest.mark.parametrize(
+    ("dialect", "key", "value"),
+    [
+        ("vllm", "include_stop_str_in_output", True),
+        ("vllm", "truncate_prompt_tokens", 100),
+        ("vllm", "tool_choice", "required"),
+        ("openai", "tool_choice", {"type": "function", "function": {"name": "f"}}),
+        ("llama.cpp", "t_max_predict_ms", 100),
+    ],
+)
+def test_what_would_change_the_result_in_another_way_is_refused(dialect, key, value):
+    with pytest.raises(ValueError, match=f"{key}=.* changes the"):
+        SamplingConfig.from_dict({key: value}, dialect)
+
+
+def test_a_server_takes_what_a_request_leaves_out_from_the_model(tmp_path):
+    stored = {"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1, "typical_p": 0.5}
+    (tmp_path / "generation_config.json").write_text(json.dumps(stored))
+
+    def read(request, dialect):
+        filled = pydecode.dialects.with_model_defaults(request, dialect, tmp_path)
+        return SamplingConfig.from_dict(filled, dialect)
+
+    request = {"temperature": None, "extra_body": {"top_k": 5}}
+    own = {"temperature": 0.6, "top_k": 5}
+    assert read(request, "vllm") == SamplingConfig(**VLLM | own, repetition_penalty=1.1)
+    # llama.cpp's converter knows that penalty only as penalty_repeat.
+    assert read(request, "llama.cpp") == SamplingConfig(**LLAMA | own)
+    with pytest.raises(ValueError, match=r"one of 'vllm', 'llama\.cpp'"):
+        read({}, "openai")

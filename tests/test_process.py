@@ -221,3 +221,33 @@ def test_a_steps_memory_does_not_grow_with_the_batch(dtype):
     options = os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=0"
     growth_kib, control_kib = map(int, run(code, ASAN_OPTIONS=options))
     assert growth_kib < 1024 < control_kib
+
+
+@pytest.mark.parametrize(
+    "make",
+    ["Sampler(order=[wait])", "BeamSearch([[0]], num_beams=2, max_new_tokens=9, stop_fn=wait)"],
+)
+def test_a_child_forked_during_another_threads_step_gets_an_error_and_does_not_hang(make):
+    code = f"""
+        import pydecode, threading
+        inside, forked = threading.Event(), threading.Event()
+
+        def wait(first, second):
+            inside.set()
+            forked.wait()
+            return first >= 0
+
+        def child():
+            signal.alarm(10)
+            try:
+                busy.step([[0.0, 1.0]])
+            except RuntimeError as error:
+                return f"{{'forked' in str(error)}} {{idle.step([0.0, 1.0])}}"
+
+        busy, idle = pydecode.{make}, pydecode.Sampler(temperature=0)
+        threading.Thread(target=busy.step, args=([[0.0, 1.0]],), daemon=True).start()
+        inside.wait()
+        print_from_a_fork(child)
+        forked.set()
+    """
+    assert run(code) == ["True", "1"]

@@ -15,7 +15,8 @@ static ptrdiff_t row_offset(const pd_layout *layout, size_t row)
 pd_logits pd_batch_logits(const pd_batch *batch, size_t row)
 {
     pd_logits logits = batch->logits;
-    logits.data += row_offset(&batch->logits_layout, row);
+    logits.data +=
+        row_offset(&batch->logits_layout, batch->picks ? (size_t)batch->picks[row] : row);
     return logits;
 }
 

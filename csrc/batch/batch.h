@@ -21,7 +21,8 @@ typedef struct {
     pd_logits logits; /* of row 0, like the mask */
     pd_mask mask;
     pd_layout logits_layout, mask_layout;
-    bool calls_back; /* some row has a user's stage, so all run on the caller's thread */
+    const int64_t *picks; /* if there are any, the row of the logits that each row reads */
+    bool calls_back;      /* some row has a user's stage, so all run on the caller's thread */
     _Atomic(pd_outcome *) outcomes; /* one for each row, once any has failed */
     atomic_bool out_of_memory;
 } pd_batch;

@@ -62,9 +62,28 @@ static bool read_mask(pd_batch *batch, PyObject *mask)
            py_fail(PyExc_ValueError, "the mask must be bool or int32, with the logits' rows");
 }
 
+static bool read_picks(pd_batch *batch, PyObject *picks)
+{
+    PyArrayObject *array = (PyArrayObject *)picks;
+    bool fits = batch->logits_layout.axes == 1 && PyArray_Check(picks) &&
+                PyArray_NDIM(array) == 1 && PyArray_TYPE(array) == NPY_INT64 &&
+                PyArray_ISCARRAY_RO(array);
+    if (fits) {
+        const size_t count = (size_t)PyArray_DIM(array, 0);
+        batch->picks = PyArray_DATA(array);
+        for (size_t i = 0; i < count; i++) {
+            fits &= (size_t)batch->picks[i] < batch->rows;
+        }
+        batch->rows = batch->logits_layout.shape[0] = count;
+    }
+    return fits || py_fail(PyExc_ValueError, "picks must be an int64 vector of the logits' rows");
+}
+
+/* `logits` may be the pair (array, picks), whose picks no other thread changes. */
 bool py_read_batch(pd_batch *batch, PyObject *logits, PyObject *mask)
 {
-    PyArrayObject *array = rows_of(logits);
+    const bool picked = PyTuple_Check(logits) && PyTuple_Size(logits) == 2;
+    PyArrayObject *array = rows_of(picked ? PyTuple_GetItem(logits, 0) : logits);
     if (!array || !py_read_dtype(array, &batch->logits.dtype)) {
         return false;
     }
@@ -75,9 +94,13 @@ bool py_read_batch(pd_batch *batch, PyObject *logits, PyObject *mask)
     batch->logits.vocab = (size_t)PyArray_DIM(array, last);
     batch->work = batch->logits.vocab + WORK_PER_ROW;
     batch->mask = PD_NO_MASK;
+    batch->picks = NULL;
     batch->calls_back = false;
     atomic_init(&batch->outcomes, NULL);
     atomic_init(&batch->out_of_memory, false);
+    if (picked && !read_picks(batch, PyTuple_GetItem(logits, 1))) {
+        return false;
+    }
     if (batch->logits.vocab > PD_MAX_VOCAB || (batch->logits.vocab == 0 && batch->rows > 0)) {
         PyErr_Format(PyExc_ValueError,
                      "the last axis of logits is the vocabulary, which must hold between 1 and %zu "

@@ -50,7 +50,7 @@ class Continuous(Choosing):
 
     def begin(self, runner: PackedRunner) -> Any:
         self._runner = runner
-        return runner.advance(*self._refilled([NO_ROWS]))
+        return runner.advance_shared(*self._refilled([NO_ROWS]))
 
     @property
     def _beams(self) -> list[Beams]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pydecode._engine.request import Prompt
 from pydecode._engine.tree import NO_SLOTS, PooledModel, PrefixTree, Slots, last_slot
-from pydecode._inputs.arrays import Array
+from pydecode._inputs.arrays import Array, Picked, copied
 
 # Given tokens are held until they fill about so many pieces.
 _PIECES_HELD = 4
@@ -86,6 +86,10 @@ class PackedRunner:
 
     def advance(self, tokens: Array, parents: Array, /) -> Any:
         """Continue row ``parents[r]`` with ``tokens[r]``, and return the new rows' logits."""
+        return copied(self.advance_shared(tokens, parents))
+
+    def advance_shared(self, tokens: Array, parents: Array, /) -> Any:
+        """Do `advance`, but let equal rows share their logits."""
         with self._reading():
             self.keep(parents)
             pairs = zip(parents.tolist(), tokens.tolist(), strict=True)
@@ -100,6 +104,7 @@ class PackedRunner:
             yield
         except BaseException:  # the tree counts on slots that were never written
             self._reset()
+            self._model.clear()
             raise
 
     def _read(self, sequences: list[tuple[Slots, int]]) -> tuple[Array, Iterator[Any]]:
@@ -117,11 +122,10 @@ class PackedRunner:
         found: list[Any] = [*parts, *[self._last_logits] * bool(known.any())]
         logits = found[0] if len(found) == 1 else self._model.join(found)
         del found
-        if known.any() or not np.array_equal(order, np.arange(len(logits))):
-            logits = logits[order.tolist()]
         if at_last.any():
-            self._last_logits = logits[[int(at_last.argmax())]]
-        return logits
+            self._last_logits = logits[[int(order[at_last.argmax()])]]
+        in_order = not known.any() and np.array_equal(order, np.arange(len(logits)))
+        return logits if in_order else Picked(logits, order % len(logits))
 
     def logits_before(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Any, Array, Array]]:
         """Yield logits, the numbers of the given tokens that follow some, and each one's row.

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from pydecode._engine.endings import Endings
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.fields import as_ids
 from pydecode._rows.beam_options import BeamOptions
@@ -21,7 +22,7 @@ MaskFn = Callable[[Array, list[Array]], object]
 class Reader(Protocol):
     """How the tokens that follow a prompt read as text."""
 
-    stops: list[bytes]
+    stops: Endings
 
     def ends_at_stop(self, tokens: Sequence[int]) -> bool:
         """Say whether the last token completes a stop string."""
@@ -39,6 +40,7 @@ class Prompt:
     context: int | None = None  # the most tokens that the model can read
     reader: Reader | None = None
     given: list[int] | None = None  # the tokens that follow, if they are scored and not chosen
+    own_start: bool = False  # the call chose `start`, and not the model
 
     @property
     def history(self) -> Array:
@@ -79,10 +81,21 @@ class Request:
     samples: Sequence[int]
     beams: BeamOptions | None
     reporting: Reporting
-    stop: tuple[tuple[int, ...], ...]
+    stop: Endings
     stop_fn: StopFn | None
     mask_fn: MaskFn | None
     on_token: Callable[[Token], object] | None
+    encoder_no_repeat_ngram_size: int = 0
+
+    @functools.cached_property
+    def core_config(self) -> SamplingConfig:
+        """Its config, with the bans that come from its prompt."""
+        if not (size := self.encoder_no_repeat_ngram_size):
+            return self.config
+        ids = self.prompt.ids.tolist()
+        ngrams = {tuple(ids[start : start + size]) for start in range(len(ids) - size + 1)}
+        banned = (*(self.config.bad_words_ids or ()), *sorted(ngrams))
+        return self.config._with({"bad_words_ids": banned or None})
 
     @functools.cached_property
     def limit(self) -> int:
@@ -100,9 +113,9 @@ class Request:
         """Whether its tokens depend on the seed."""
         return (self.beams is None or self.beams.do_sample) and not is_greedy(self.config._changed)
 
-    def stops_at(self, tokens: list[int]) -> bool:
+    def stops_at(self, tokens: Sequence[int]) -> bool:
         """Say whether the caller's function or a stop string ends these generated tokens."""
-        if self.stop_fn is not None and self.stop_fn(self.index, tokens.copy()):
+        if self.stop_fn is not None and self.stop_fn(self.index, list(tokens)):
             return True
         reader = self.prompt.reader
         return reader is not None and bool(reader.stops) and reader.ends_at_stop(tokens)

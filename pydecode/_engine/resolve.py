@@ -6,8 +6,11 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pydecode import _core
+from pydecode._engine.endings import Endings
 from pydecode._engine.request import MaskFn, Prompt, Request
 from pydecode._inputs.fields import as_ids, token_sequences
+from pydecode._inputs.limits import MAX_SAMPLES
 from pydecode._inputs.per_row import unsigned
 from pydecode._inputs.scalars import boolean, check_callable, integer, plain, show
 from pydecode._rows.beam_options import BEAM_ONLY, BeamOptions
@@ -23,6 +26,7 @@ from pydecode._rows.settings import (
 )
 from pydecode.config import SamplingConfig
 from pydecode.dialects._dialect import is_greedy
+from pydecode.dialects._libraries import refuse_lacking
 from pydecode.results import StopFn, Token
 
 DEFAULT_MAX_NEW_TOKENS = 256
@@ -41,7 +45,6 @@ class Defaults:
     seed: int | None = None  # unlike a call's own, it does not turn sampling on
     as_transformers: bool = False  # nor does any keyword but do_sample
     forgiving: bool = False  # do_sample=True on a greedy config is only a warning
-    most_samples: int = 2**16
 
     def own(self, config: Configs) -> Mapping[str, Any]:
         """Return the model's settings, if they count in a call with this config."""
@@ -50,7 +53,7 @@ class Defaults:
     def num_beams(self, config: Configs, given: Any) -> int:
         """Return the call's number of beams, or else the model's."""
         beams = (self.own(config).get("num_beams") or 1) if given is None else given
-        return integer("num_beams", beams, 1, 2**31)
+        return integer("num_beams", beams, 1, _core.MAX_BEAMS)
 
     def samples(self, config: Configs, keywords: Mapping[str, Any]) -> bool:
         """Decide whether a call samples, or takes the best tokens."""
@@ -86,6 +89,8 @@ class Defaults:
             return [self.base(item, samples, beams) for item in configs]
         if config is None:
             own = {k: v for k, v in self.stored.items() if not (beams and k in BEAM_ONLY)}
+            fix = "Give your settings as a config or a preset, or in Python pass {}=None"
+            refuse_lacking(own, "the model's generation config", fix)
             config = SamplingConfig.from_dict(own | {"do_sample": samples}, "transformers")
         if not isinstance(config, SamplingConfig):
             return config  # refused with the keywords
@@ -125,7 +130,7 @@ def resolve(
     plan = RowPlan(None, {}, ids, seed=noise, stream=stream, max_new_tokens=limits)
     numbers = plan.numbers(count).tolist()
     stop = () if stop is None else token_sequences("stop", stop)
-    wanted = integer("num_return_sequences", num_return_sequences, 1, defaults.most_samples)
+    wanted = integer("num_return_sequences", num_return_sequences, 1, MAX_SAMPLES)
 
     asked = {"do_sample": do_sample, "num_beams": num_beams, "seed": seed}
     samples = defaults.samples(config, settings | asked)
@@ -138,18 +143,18 @@ def resolve(
             num_beams=width, num_return_sequences=wanted, do_sample=samples, stop=stop, **search
         )
         if on_token is not None:
-            raise cannot_stream("on_token")
+            raise cannot_stream("on_token", "Leave out on_token")
 
     configs = RowSettings(defaults.base(config, samples, width > 1), settings).each(count)
     if not samples:
-        refuse_stage_keywords(settings, "in beam search" if beams else "in greedy search")
+        refuse_stage_keywords(settings, "in beam search" if beams else "in greedy search", beams)
         # A model that is greedy by itself has said so in its config, which a run's record holds.
         if beams is None and do_sample is not None:
             configs = [without_stages(one, greedy=True) for one in configs]
     elif do_sample and "temperature" not in settings:
         _refuse_greedy(configs, defaults.forgiving)
     request = functools.partial(Request, samples=range(wanted), beams=beams, reporting=reporting)
-    request = functools.partial(request, stop=stop, **callbacks)
+    request = functools.partial(request, stop=Endings(stop), **callbacks)
     requests = [
         request(index, prompts[index], configs[index], row[SEED], row[STREAM], row[LIMIT])
         for index, row in enumerate(numbers)
@@ -159,11 +164,11 @@ def resolve(
     return requests
 
 
-def cannot_stream(what: str) -> ValueError:
+def cannot_stream(what: str, fix: str) -> ValueError:
     """Return the error for a call that wants a beam search's tokens as they come."""
     return ValueError(
         f"{what} does not work with num_beams above 1: beam search knows its tokens only at the "
-        "end. Use generate() without on_token."
+        f"end. {fix}, or pass num_beams=1."
     )
 
 
@@ -173,7 +178,10 @@ def _take_beam_options(settings: dict[str, Any], own: Mapping[str, Any] | None) 
     options = {name: value for name, value in taken.items() if value is not None}
     for name, value in options.items():
         if own is None and value != BEAM_ONLY[name]:
-            raise ValueError(f"{name}={show(value)} is for beam search: pass num_beams above 1.")
+            raise ValueError(
+                f"{name}={show(value)} is for beam search. Leave it out, or pass num_beams above "
+                "1, outside a stream."
+            )
     return {name: value for name, value in (own or {}).items() if name in BEAM_ONLY} | options
 
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pydecode._engine.request import Prompt
-from pydecode._inputs.arrays import Array, is_tensor, read_logits
+from pydecode._inputs.arrays import Array, Picked, is_tensor, read_logits
 
 
 class Runner(Protocol):
@@ -54,16 +54,18 @@ def as_runner(model: Any) -> Runner:
 
 
 def opened(runner: Any) -> Any:
-    """Return what runs a model for the length of one call: it may have a faster runner to offer."""
-    offer = getattr(type(runner), "_packed_runner", None)
-    return (offer and offer(runner)) or runner
+    """Return what runs a model for the length of one call: it may have a runner for each."""
+    offer = getattr(type(runner), "_for_one_call", None)
+    return offer(runner) if offer else runner
 
 
 def check_logits(logits: Any, rows: int) -> Any:
     """Return a model's output, if it has one row of logits for each live row."""
-    if not is_tensor(logits):
+    if not (is_tensor(logits) or isinstance(logits, Picked)):
         logits = read_logits(logits, "the model's output")
     shape = tuple(logits.shape)
+    if len(shape) == 3 and shape[:2] == (rows, 1):  # only the last position was computed
+        return logits[:, 0]
     if len(shape) != 2 or shape[0] != rows:
         hint = " Return the last position alone: logits[:, -1]." if len(shape) == 3 else ""
         raise ValueError(
@@ -92,11 +94,14 @@ def refuse_empty(name: str, ids: Any) -> None:
         raise ValueError(f"{name} is empty. The model needs a token to start from, like BOS.")
 
 
-def read_prompts(model: Any, rows: list[Array]) -> list[Prompt]:
-    """Check a call's ids, and return them with what the model adds."""
+def read_prompts(model: Any, rows: list[Array], starts: Array | None = None) -> list[Prompt]:
+    """Check a call's ids, and return them with each decoder's first token: given or the model's."""
     for index, ids in enumerate(rows):
         check_prompt(model, ids, f"prompt {index}", " Shorten it.")
     context = getattr(model, "context_length", None)
+    if starts is not None:
+        pairs = zip(rows, starts.astype(np.int64)[:, None], strict=True)
+        return [Prompt(ids, start, context, own_start=True) for ids, start in pairs]
     decoder = model.decoder_prompts(rows) if hasattr(model, "decoder_prompts") else None
-    starts = [None] * len(rows) if decoder is None else [np.array(s, np.int64) for s in decoder]
-    return [Prompt(ids, start, context) for ids, start in zip(rows, starts, strict=True)]
+    own = [None] * len(rows) if decoder is None else [np.array(s, np.int64) for s in decoder]
+    return [Prompt(ids, start, context) for ids, start in zip(rows, own, strict=True)]

@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import itertools
+import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +19,10 @@ from pydecode.results import Generation, Token
 
 # So many continuations of one prompt count as one row, for a scorer that reads the prompt once.
 _CHOICES_IN_A_ROW = 16
+_LITTLE_PADDING = 2048  # tokens in a batch
+_NO_MEMORY = re.compile(
+    r"out ?of ?memory|(can.{1,3}t|not) allocate|bad_alloc|_ALLOC_", re.IGNORECASE
+)
 
 
 class Progress(NamedTuple):
@@ -29,9 +35,18 @@ class Progress(NamedTuple):
 def drive(runner: Any, search: Search) -> Iterator[None]:
     """Run the model and a search in turns, and pause after each step."""
     tokens, parents = search.answer(search.begin(runner))
+    advance = runner.advance_shared if isinstance(search, Continuous) else None
+    starts = getattr(runner, "_starts", None)  # which a transformers model counts
     yield
     while len(tokens):
-        tokens, parents = search.answer(check_logits(runner.advance(tokens, parents), len(tokens)))
+        if getattr(runner, "_starts", None) != starts:
+            raise RuntimeError(
+                "the model was started again while this generation was open, and has lost its "
+                "rows. Give each generation in progress a Model of its own."
+            )
+        logits = (advance or runner.advance)(tokens, parents)
+        tokens, parents = search.answer(check_logits(logits, len(tokens)))
+        del logits
         yield
 
 
@@ -40,8 +55,10 @@ def schedule(
 ) -> Iterator[Progress]:
     """Decode requests, as far as the steps are read.
 
-    Without `batch_size`, they are those of one call, and run together in their order. With
-    `alone`, a request that cannot be decoded fails alone, and its outcome says why.
+    Without `batch_size`, they are those of one call, and run together in their order if that does
+    not waste much padding. With
+    `alone`, a search that fails or runs out of memory is tried again in halves, until the request
+    at fault fails alone. Its outcome says why.
     """
     if idle := [_without_tokens(request) for request in requests if not request.limit]:
         yield Progress((), idle)
@@ -64,15 +81,33 @@ def schedule(
                 for outcome in ended:
                     del unfinished[outcome.request]
                 yield Progress(search.events, ended)
-        except ValueError as error:
-            if not alone:
+        except Exception as error:
+            if not (alone and (isinstance(error, ValueError) or _is_out_of_memory(error))):
                 raise
-            if len(batch) == 1:
-                yield Progress((), [Outcome(first, error=str(error))])
-                continue
             later = set(queue)
-            suspects = [[request] for request in unfinished if request not in later]
-            waiting.extendleft(reversed([*suspects, *[list(queue)] * bool(queue)]))
+            suspects = [one for one in unfinished if one not in later] or [queue.popleft()]
+            # Alone among others that wait, a request may have failed as one of them joined.
+            retries = _halves(suspects) or [suspects] * (len(batch) > 1)
+            waiting.extendleft(reversed([*retries, *[list(queue)] * bool(queue)]))
+            if not retries:
+                cause = str(error) if isinstance(error, ValueError) else f"out of memory: {error}"
+                yield Progress((), [Outcome(first, error=cause)])
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch has no class of error for it."""
+    said = isinstance(error, RuntimeError) and _NO_MEMORY.search(f"{error!r}")
+    return isinstance(error, MemoryError) or bool(said)
+
+
+def _halves(requests: list[Request]) -> list[list[Request]]:
+    """Split the requests of a search that failed, or else the samples of its one request."""
+    if len(requests) > 1:
+        return [requests[: len(requests) // 2], requests[len(requests) // 2 :]]
+    if requests[0].beams or len(samples := requests[0].samples) < 2:
+        return []
+    parts = samples[: len(samples) // 2], samples[len(samples) // 2 :]
+    return [[dataclasses.replace(requests[0], samples=part)] for part in parts]
 
 
 def results(
@@ -110,9 +145,20 @@ def _batches(runner: Any, requests: list[Request], size: int | None) -> Iterable
     """Return the requests of each search. That of a packed runner admits its own."""
     if isinstance(runner, PackedRunner):
         return [in_order(runner, requests, size)]
-    if size is None:
+    if hasattr(runner, "shares_prompts"):
+        return _with_choices(requests, size or len(requests))
+    pads, lengths = hasattr(runner, "_pads"), list(map(_length, requests))
+    if size is None and not (pads and _is_mostly_padding(max(lengths), len(lengths), sum(lengths))):
         return [requests]
-    return (_with_choices if hasattr(runner, "shares_prompts") else _admit)(requests, size)
+    return _admit(requests, size or sys.maxsize, pads)
+
+
+def _length(request: Request) -> int:
+    return len(request.prompt.ids) + len(request.prompt.given or ())
+
+
+def _is_mostly_padding(width: int, rows: int, tokens: int) -> bool:
+    return width * rows > 1.5 * tokens + _LITTLE_PADDING
 
 
 def _with_choices(requests: Sequence[Request], size: int) -> Iterator[list[Request]]:
@@ -126,11 +172,12 @@ def _with_choices(requests: Sequence[Request], size: int) -> Iterator[list[Reque
         yield list(itertools.chain(*rows[start : start + size]))
 
 
-def _admit(requests: Sequence[Request], size: int) -> Iterator[list[Request]]:
+def _admit(requests: Sequence[Request], size: int, pads: bool) -> Iterator[list[Request]]:
     """Yield batches of at most `size` rows, whose prompts are of like length.
 
     The longest come first, so that a lack of memory shows at once. Samples are spread over
-    batches if need be, but a prompt's beams never are.
+    batches if need be, but a prompt's beams never are. If the runner `pads`, a long prompt does
+    not share a batch with many short ones.
     """
     groups = collections.defaultdict(list)
     reads = {request: (*map(len, request.prompt.read), request.prompt.read) for request in requests}
@@ -141,14 +188,18 @@ def _admit(requests: Sequence[Request], size: int) -> Iterator[list[Request]]:
             groups[request.beams, request.reporting].append(part)
     for group in groups.values():
         batch: list[Request] = []
-        used = 0
+        used = width = tokens = 0
         for request in group:
             rows = request.beams.num_beams if request.beams else len(request.samples)
             if batch and request.prompt.given and request.prompt.read == batch[-1].prompt.read:
                 rows = 0  # choices that differ in their last token share a row
-            if batch and used + rows > size:
+            length = _length(request)
+            is_wasteful = _is_mostly_padding(
+                max(width, length), used + rows, tokens + rows * length
+            )
+            if batch and (used + rows > size or (pads and is_wasteful)):
                 yield batch
-                batch, used = [], 0
+                batch, used, width, tokens = [], 0, 0, 0
             batch.append(request)
-            used += rows
+            used, width, tokens = used + rows, max(width, length), tokens + rows * length
         yield batch

@@ -10,7 +10,7 @@ import numpy as np
 from pydecode import _core
 from pydecode._engine.request import Request
 from pydecode._engine.runner import check_logits
-from pydecode._inputs.arrays import Array, HostBuffer, is_tensor
+from pydecode._inputs.arrays import Array, HostBuffer, Picked
 from pydecode._inputs.scalars import show
 from pydecode._rows import core, streams
 from pydecode.beam import BeamSearch
@@ -51,7 +51,7 @@ def rows_of(
 ) -> _core.Rows:
     """Return the core's row for each of these samples of requests."""
     return core.new_rows(
-        [request.config for request, _ in samples],
+        [request.core_config for request, _ in samples],
         [request.prompt.history for request, _ in samples],
         generated,
         [(r.seed, streams.of_sample(r.stream, sample), 0, r.limit) for r, sample in samples],
@@ -73,8 +73,10 @@ class Choosing:
 
     def begin(self, runner: Any) -> Any:
         """Have the model read each prompt once, whatever the number of its rows."""
-        prompts = [request.prompt.ids for request in self.requests]
-        return check_logits(runner.start(prompts), len(prompts))
+        prompts, starts = [request.prompt for request in self.requests], {}
+        if any(prompt.own_start for prompt in prompts):
+            starts["decoder_start_token_id"] = [prompt.history[0] for prompt in prompts]
+        return check_logits(runner.start([one.ids for one in prompts], **starts), len(prompts))
 
     def answer(self, logits: Any, /) -> tuple[Array, Array]:
         """Step under the caller's mask, and say whose rows fail."""
@@ -107,9 +109,10 @@ class Sample:
     def add(self, token: int) -> Token:
         request, tokens = self.request, self.tokens
         tokens.append(token)
+        tail = tuple(tokens[-reach:]) if (reach := request.stop.reach(token)) else ()
         if token in request.eos:
             self.reason = "eos"
-        elif any(tuple(tokens[-len(s) :]) == s for s in request.stop) or request.stops_at(tokens):
+        elif (tail and request.stop.longest(tail, len(tail))) or request.stops_at(tokens):
             self.reason = "stop"
         elif len(tokens) >= request.limit:
             self.reason = request.full
@@ -166,13 +169,14 @@ class Samples(Choosing):
         return np.array([row.request.index for row in self._live], np.int64)
 
     def sequences(self) -> list[Array]:
-        return [row.sequences()[0] for row in self._live]
+        rows = zip(self._live, self.rows.each_generated(), strict=True)
+        return [np.concatenate([row.request.prompt.history, tokens]) for row, tokens in rows]
 
     def choose(self, logits: Any, mask: Any, names: Sequence[int] = ()) -> tuple[Array, Array]:
         """Draw. Errors call the live rows by `names`, if there are any."""
         parents = np.arange(len(self._live)) if self._sources is None else self._sources
         if self._sources is not None:
-            logits = logits[parents.tolist() if is_tensor(logits) else parents]
+            logits = Picked(logits, parents)
         tokens = self._draw(logits, mask, names)
         self._sources = None
         self.events = [r.add(token) for r, token in zip(self._live, tokens.tolist(), strict=True)]
@@ -212,7 +216,7 @@ class Beams(BeamSearch, Choosing):
     choose, events = BeamSearch._step, ()
 
     def __init__(self, requests: Sequence[Request]) -> None:
-        def stops(place: int, tokens: list[int]) -> bool:
+        def stops(place: int, tokens: Sequence[int]) -> bool:
             return requests[place].stops_at(tokens)
 
         self.requests, first = requests, requests[0]
@@ -228,6 +232,9 @@ class Beams(BeamSearch, Choosing):
     def width(self) -> int:
         """The most rows that it can have."""
         return len(self.requests) * self._options.num_beams
+
+    def _for_stop_fn(self, tokens: Array) -> Any:
+        return tokens.data  # stop strings read only the last few
 
     def _name(self, prompt: int) -> int:
         return self.requests[prompt].index

@@ -37,6 +37,9 @@ class PooledModel(Protocol):
     def read(self, piece: Piece, /) -> Any:
         """Write the tokens' slots, and return the wanted logits."""
 
+    def clear(self) -> None:
+        """Forget all slots."""
+
     def join(self, logits: list[Any], /) -> Any:
         """Return the rows of several results as one."""
 

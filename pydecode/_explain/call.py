@@ -112,7 +112,7 @@ def explain(
         else:
             rows = RowPlan(subject, settings, **given | {"seed": shared_seed}).rows(count)
             if len(rows.each_generated()[index]):  # before the first token, the state is known
-                refuse_stateful([rows.each_config()[index]], "a config")
+                refuse_stateful([rows.each_config()[index]], "a config", "Use a Sampler as config")
         core.keep(rows, [index])
         traced = trace(rows, array[place], None if masks is None else masks[place], index)
         seeded = seed is not None or isinstance(subject, Sampler)

@@ -27,7 +27,7 @@ class Position(Samples):
     ) -> None:
         super().__init__([dataclasses.replace(request, samples=[0])])
         noise = {"seed": request.seed, "stream": request.stream, "max_new_tokens": request.limit}
-        self.sampler = Sampler(request.config, prompt=[request.prompt.history], **noise)
+        self.sampler = Sampler(request.core_config, prompt=[request.prompt.history], **noise)
         self.logits: Any = None
         self.strayed: int | None = None
         self._step, self._done, self._recorded = step, 0, recorded

@@ -1,9 +1,13 @@
 """NumPy, torch, JAX and DLPack arrays in; the caller's kind out."""
 
+import contextlib
+import dataclasses
+import functools
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +16,8 @@ from pydecode import _core
 from pydecode._inputs.scalars import show
 
 Array = NDArray[Any]
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 # What the core reads as it is.
 NATIVE_FLOATS = frozenset(map(np.dtype, (np.float32, np.float16, np.float64)))
@@ -27,14 +33,43 @@ def is_tensor(value: object) -> bool:
     return tensor is not None and isinstance(value, tensor)
 
 
+def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Make ``torch.compile`` call a function as it is, and not translate its NumPy to torch."""
+    disabled: list[Callable[_P, _R]] = []
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not disabled:
+            if not hasattr(sys.modules.get("torch._dynamo"), "disable"):  # nothing is compiled yet
+                return function(*args, **kwargs)
+            disabled.append(sys.modules["torch"].compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return call
+
+
+def _from_dlpack(value: Any) -> Any:
+    """Return another library's array as NumPy's or torch's. Anything else passes."""
+    if isinstance(value, np.ndarray) or is_tensor(value) or not hasattr(value, "__dlpack__"):
+        return value
+    if hasattr(value, "__array__"):
+        with contextlib.suppress(TypeError):  # as from an array on a GPU
+            return np.asarray(value)
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError):
+        # NumPy's DLPack has no bfloat16 and no GPU; torch's has both.
+        if not find_spec("torch"):
+            raise
+        return import_module("torch").from_dlpack(value)
+
+
 def to_numpy(name: str, value: Any) -> Array:
     """Return any array or nested list as a NumPy array, sharing its memory where possible."""
-    if is_tensor(value):
+    if is_tensor(value := _from_dlpack(value)):
         return np.asarray(value.numpy(force=True))
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be lost. Use its .filled().")
-    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-        return np.from_dlpack(value)
     try:
         return np.asarray(value)
     except ValueError:
@@ -46,24 +81,27 @@ def read_logits(logits: Any, name: str = "logits") -> Array:
     plain = type(logits) is np.ndarray and logits.dtype in NATIVE_FLOATS and logits.ndim
     if isinstance(logits, _Bfloat16) or (plain and logits.shape[-1] <= _core.MAX_VOCAB):
         return logits  # type: ignore[no-any-return]
-    if isinstance(logits, list | tuple) and logits and all(map(is_tensor, logits)):
-        logits = sys.modules["torch"].stack(list(logits))
+    if isinstance(logits, list | tuple) and logits:
+        shape = getattr(logits[0], "shape", ())
+        if len(shape) > 1 and any(getattr(item, "shape", shape * 2) != shape for item in logits):
+            raise TypeError(
+                f"{name} is a {type(logits).__name__} of unlike parts, such as logits and a loss. "
+                "Pass the logits alone: for the next token, of shape [rows, vocab]."
+            )
+        if all(map(is_tensor, logits)):
+            logits = sys.modules["torch"].stack(list(logits))
     if hasattr(logits, "logits"):
-        raise TypeError(f"{name} is a model's whole output. Pass its .logits[:, -1].")
-    if is_tensor(logits):
+        raise TypeError(
+            f"{name} is a model's whole output. Pass its .logits, for one step .logits[:, -1]."
+        )
+    if is_tensor(logits := _from_dlpack(logits)):
         torch = sys.modules["torch"]
         if logits.dtype == torch.bfloat16:
             bits = logits.detach().view(torch.int16).numpy(force=True)
             return _with_axis(name, bits.view(np.uint16, _Bfloat16))
         if logits.dtype.is_floating_point and logits.dtype.itemsize == 1:
             logits = logits.float()
-    try:
-        array = to_numpy(name, logits)
-    except (BufferError, RuntimeError):
-        # NumPy's DLPack has no bfloat16 and no GPU; torch's has both.
-        if is_tensor(logits) or not hasattr(logits, "__dlpack__") or not find_spec("torch"):
-            raise
-        return read_logits(import_module("torch").from_dlpack(logits), name)
+    array = to_numpy(name, logits)
     if array.ndim and array.shape[-1] > _core.MAX_VOCAB:  # before any copy
         raise ValueError(
             f"the last axis of {name} is the vocabulary, which can hold at most "
@@ -156,12 +194,37 @@ def like(source: Any, result: Any) -> Any:
     return result[()] if result.ndim == 0 else result
 
 
+@dataclasses.dataclass(frozen=True)
+class Picked:
+    """Stands for ``logits[rows]``, which the core reads without that copy."""
+
+    logits: Any  # [n, vocab]
+    rows: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of the copy."""
+        return len(self.rows), self.logits.shape[-1]
+
+    def __getitem__(self, places: slice) -> "Picked":
+        return Picked(self.logits, self.rows[places])
+
+
+def copied(logits: Any) -> Any:
+    """Return the logits that a `Picked` stands for. Others pass."""
+    if not isinstance(logits, Picked):
+        return logits
+    return logits.logits[logits.rows.tolist() if is_tensor(logits.logits) else logits.rows]
+
+
 class HostBuffer:
     """Brings each step's logits from a GPU into one pinned buffer, which the next step reuses."""
 
     _buffer: Any = None
 
     def __call__(self, logits: Any) -> Any:
+        if isinstance(logits, Picked):
+            return Picked(self(logits.logits), logits.rows)
         if not is_tensor(logits) or logits.is_cpu:
             return logits
         if not logits.is_cuda:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pydecode import _core
+from pydecode._inputs.limits import check_depth
 from pydecode._inputs.scalars import choice, integer, plain, real, show
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -66,9 +67,10 @@ def unquote(value: Any) -> Any:
         return value
     for read in (int, float, json.loads):
         try:
-            return read(value)
+            check_depth("a value", found := read(value))
         except (ValueError, RecursionError):
             continue
+        return found
     return value
 
 
@@ -244,7 +246,7 @@ class Breakers(Spec):
 
     def check(self, value: Any) -> Any:
         if isinstance(value, str):
-            raise TypeError(f"{self.name} must be a list, such as [{show(value)}].")
+            raise TypeError(f"{self.name} must be a list, such as [{json.dumps(value[:60])}].")
         items = _listed(self.name, value, "a list of strings or token sequences")
         if any(isinstance(item, str) and not item for item in items):
             raise ValueError(f"{self.name} holds an empty string. Remove it.")
@@ -269,7 +271,16 @@ class FrozenDict(dict[Any, float]):
     """A dict that can be a field of a hashable config."""
 
     def __hash__(self) -> int:  # type: ignore[override]
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
         return hash(frozenset(self.items()))
+
+    @functools.cached_property
+    def sequences(self) -> list[tuple[int, ...]]:
+        """The keys as the core takes them. Configs that differ elsewhere share this."""
+        return list(map(as_ids, self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FrozenDict, (dict(self),)
@@ -316,10 +327,10 @@ class Biases(Spec):
         }
 
     def to_core(self, value: Any) -> dict[str, Any]:
-        biases = value or {}
+        biases = value or FrozenDict()
         with np.errstate(over="ignore"):
             values = np.array(list(biases.values()), np.float32)
-        return {self.name: [as_ids(key) for key in biases], "bias_values": values}
+        return {self.name: biases.sequences, "bias_values": values}
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -1,6 +1,7 @@
 """Finding, reading and writing the JSON files that hold settings."""
 
 import contextlib
+import errno
 import json
 import os
 import uuid
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pydecode._inputs.fields import unquote
+from pydecode._inputs.limits import MAX_DEPTH, check_depth
 from pydecode._inputs.scalars import show
 
 MAX_BYTES = 16 * 2**20
@@ -24,6 +26,19 @@ def blame(path: FilePath) -> Iterator[None]:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
 
 
+@contextlib.contextmanager
+def writing(path: FilePath) -> Iterator[None]:
+    """Name the file, which the system's error for a failed write does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        fix = " Free some space there." * (error.errno in (errno.ENOSPC, errno.EDQUOT))
+        message = f"cannot write {os.fspath(path)}: {error.strerror}.{fix}"
+        raise OSError(error.errno, message) from None
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
@@ -32,13 +47,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def read(path: FilePath) -> dict[str, Any]:
+def read(path: FilePath, most_bytes: int = MAX_BYTES) -> dict[str, Any]:
     """Return the JSON object in a file of UTF-8, UTF-16 or UTF-32."""
     with Path(path).open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
+        data = file.read(most_bytes + 1)
     with blame(path):
-        if len(data) > MAX_BYTES:
-            raise ValueError("a settings file can be at most 16 MiB.")
+        if len(data) > most_bytes:
+            raise ValueError(f"a settings file can be at most {most_bytes >> 20} MiB.")
         value = parse(data)
         if not isinstance(value, dict):
             raise ValueError(f"settings must be a JSON object, in braces, got {show(value)}.")
@@ -49,7 +64,7 @@ def parse(data: bytes | str) -> Any:
     """Return the JSON in a file's bytes, or in the text of one of its lines."""
     whole = isinstance(data, bytes)
     try:
-        return json.loads(data, strict=whole, object_pairs_hook=_without_repeats)
+        value = json.loads(data, strict=whole, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, " * whole + f"column {error.colno}"
         cause = _cause(error, "file" if whole else "line")
@@ -58,7 +73,10 @@ def parse(data: bytes | str) -> Any:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except RecursionError:
-        raise ValueError("the JSON is nested too deeply.") from None
+        message = f"the JSON is nested too deeply: the most is {MAX_DEPTH} levels."
+        raise ValueError(message) from None
+    check_depth("the JSON", value)
+    return value
 
 
 def _cause(error: json.JSONDecodeError, unit: str) -> str:
@@ -88,15 +106,16 @@ def write(path: FilePath, mapping: Mapping[str, Any]) -> None:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist.")
-    if target.exists() and not target.is_file():
-        target.write_text(text, encoding="utf-8")
-        return
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with writing(path):
+        if target.exists() and not target.is_file():
+            target.write_text(text, encoding="utf-8")
+            return
+        try:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def without_version(stored: Any, newest: int, what: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from pydecode import _core
 from pydecode._inputs.arrays import Array, view_integers
+from pydecode._inputs.limits import check_depth
 from pydecode._inputs.scalars import integer, plain, show
 
 UINT64_MAX = 2**64 - 1
@@ -72,10 +73,11 @@ def _check_length(name: str, length: int) -> None:
 
 def flatten(values: Any) -> list[Any]:
     """Return the items of an array or nested list, in order."""
-    items = []
-    for item in plain(values):
-        items += [item] if is_scalar(item) else flatten(item)
-    return items
+    items = list(plain(values))
+    if all(map(is_scalar, items)):
+        return items
+    check_depth("a list of values", items)
+    return [one for item in items for one in ([item] if is_scalar(item) else flatten(item))]
 
 
 def unsigned(name: str, value: Any, high: int = UINT64_MAX) -> Array:

@@ -6,9 +6,12 @@ the token before it, so they can be found in constant time and joined.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pydecode._inputs.limits import check_text
+
+_PAIRS_KEPT = 2**16
 _REPLACEMENT = "\ufffd"
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -27,18 +30,29 @@ def check_tokenizer(tokenizer: Any) -> Any:
     return tokenizer
 
 
+def is_mistral_common(tokenizer: Any) -> bool:
+    """Say whether it is Mistral's own, which has code for a chat template and no added tokens."""
+    return any(kind.__name__.startswith("MistralCommon") for kind in type(tokenizer).__mro__)
+
+
+def added_tokens(tokenizer: Any) -> Mapping[int, Any]:
+    """Return the tokens that a tokenizer looks for in a text before it splits that."""
+    return {} if is_mistral_common(tokenizer) else getattr(tokenizer, "added_tokens_decoder", {})
+
+
 class TokenBytes:
     """A tokenizer's tokens as UTF-8."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        added = getattr(tokenizer, "added_tokens_decoder", {})
+        added = added_tokens(tokenizer)
         self.special = frozenset(tokenizer.all_special_ids) | {
             token for token, entry in added.items() if entry.special
         }
         # Tokenizers trim the start of a text, so a token is decoded behind a plain word.
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False)
         self._fixed: dict[int, bytes | None] = {}
+        self._after: dict[tuple[int, int], bytes] = {}
 
     def at(self, tokens: Sequence[int], index: int, lead: int | None) -> bytes:
         """Return what ``tokens[index]`` adds to the text.
@@ -51,8 +65,13 @@ class TokenBytes:
         previous = self.last_plain(tokens, index, lead)
         if previous is None:
             return self._decode([token]).encode()
-        before = self._anchor + ([previous] if self._fixed_bytes(previous) is None else [])
-        return self._decode([*before, token])[len(self._decode(before)) :].encode()
+        if (piece := self._after.get((previous, token))) is None:
+            before = self._anchor + ([previous] if self._fixed_bytes(previous) is None else [])
+            piece = self._decode([*before, token])[len(self._decode(before)) :].encode()
+            if len(self._after) == _PAIRS_KEPT:
+                self._after.clear()
+            self._after[previous, token] = piece
+        return piece
 
     def last_plain(self, tokens: Sequence[int], end: int, default: int | None = None) -> int | None:
         """Return the last token of ``tokens[:end]`` that is not special."""
@@ -79,6 +98,9 @@ class TokenBytes:
         text = self._decode([token])
         if len(text) <= 1 and (byte := _BYTE_FALLBACK.fullmatch(spelling)):
             return bytes.fromhex(byte[1])
+        if _REPLACEMENT in text and is_mistral_common(self._tokenizer):
+            inner = self._tokenizer.tokenizer.instruct_tokenizer.tokenizer
+            return inner.id_to_byte_piece(token) if hasattr(inner, "id_to_byte_piece") else None
         if _REPLACEMENT in text and all(letter in _BYTE_OF_LETTER for letter in spelling):
             return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
         if not text and len(spelling) == 1 and 0x80 <= ord(spelling) <= 0xFF:  # ByT5
@@ -91,7 +113,7 @@ class TokenBytes:
         return text
 
 
-def encode_exactly(tokenizer: Any, name: str, text: str) -> list[int]:
+def spelt(tokenizer: Any, text: str) -> list[int]:
     """Return the ids of a text in the middle of another, with no space put before it."""
 
     def encode(text: str) -> list[int]:
@@ -100,8 +122,16 @@ def encode_exactly(tokenizer: Any, name: str, text: str) -> list[int]:
     def decode(ids: list[int]) -> str:
         return str(tokenizer.decode(encode("a") + ids, clean_up_tokenization_spaces=False))
 
-    spellings = [encode(lead + text)[len(encode(lead)) :] for lead in ("", "\n", "a")]
-    ids = next((ids for ids in spellings if decode(ids) == decode([]) + text), spellings[0])
+    spellings = (encode(lead + text)[len(encode(lead)) :] for lead in ("", "\n", "a"))
+    return next((ids for ids in spellings if decode(ids) == decode([]) + text), None) or encode(
+        text
+    )
+
+
+def encode_exactly(tokenizer: Any, name: str, text: str) -> list[int]:
+    """Do `spelt` for a setting, which the tokenizer must have tokens for."""
+    check_text(name, text)
+    ids = spelt(tokenizer, text)
     if not ids or (tokenizer.unk_token_id in ids and tokenizer.unk_token not in text):
         raise ValueError(f"{name} holds {text!r}, which this tokenizer cannot spell.")
     return ids

@@ -79,13 +79,14 @@ class BeamOptions:
             "force_words_ids": self.force_words_ids,
         }
         if len(chosen := [name for name, on in modes.items() if on]) > 1:
-            raise ValueError(f"{' and '.join(chosen)} are different searches. Pass one of them.")
+            fix = "Pass do_sample=False" if len(chosen) == 2 and self.do_sample else "Keep one"
+            raise ValueError(f"{' and '.join(chosen)} are different searches. {fix}.")
 
     def applied(self, config: SamplingConfig) -> SamplingConfig:
         """Return what this search runs of a config."""
         if not self.do_sample:
             return without_stages(config, greedy=False)
-        refuse_stateful([config], "beam search")
+        refuse_stateful([config], "beam search", "Use one beam, as a Sampler does")
         keep = max(config.min_tokens_to_keep or 1, candidates_per_beam(config.eos_token_id))
         return config.replace(min_tokens_to_keep=keep)
 

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pydecode import _core
-from pydecode._inputs.arrays import Array, read_logits, read_mask
+from pydecode._inputs.arrays import Array, Picked, read_logits, read_mask
 from pydecode._inputs.per_row import UINT64_MAX, check_counts, token_rows, unsigned
 from pydecode._rows import streams
 from pydecode._rows.settings import (
     Configs,
     RowSettings,
-    compiled,
+    all_compiled,
     refuse_endless,
     refuse_stateful,
 )
@@ -38,7 +38,7 @@ def new_rows(
     """
     rows = _core.Rows() if after is None else after
     table = np.asarray(numbers, np.uint64).reshape(-1)
-    rows.extend([compiled(config) for config in configs], prompts, generated, table)
+    rows.extend(list(all_compiled(tuple(configs))), prompts, generated, table)
     return rows
 
 
@@ -72,9 +72,13 @@ def keep(rows: _core.Rows, places: ArrayLike) -> None:
 
 def run(method: Any, logits: Any, mask: Any, *how: Any, names: Sequence[int] = ()) -> Any:
     """Call a method of the core on logits. Errors call the rows by `names`, if there are any."""
-    array = read_logits(logits)
+    given: Any
+    if isinstance(logits, Picked):
+        given = read_logits(logits.logits), np.array(logits.rows, np.int64)
+    else:
+        given = logits = read_logits(logits)
     try:
-        return method(array, read_mask(mask, array.shape), *how)
+        return method(given, read_mask(mask, logits.shape), *how)
     except _core.RowError as error:
         owner = method.__self__  # a beam never fails for having no token left: it dies
         configs = owner.each_config() if isinstance(owner, _core.Rows) else ()
@@ -138,5 +142,5 @@ class RowPlan:
         """Make the rows. `stateless` names a call that keeps nothing from step to step."""
         numbers, configs = self.numbers(count), self.settings.configs(count)
         if stateless and count:
-            refuse_stateful(configs, stateless)
+            refuse_stateful(configs, stateless, "Use a Sampler")
         return new_rows(configs, self.prompts, self.generated, numbers, after)

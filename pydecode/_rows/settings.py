@@ -21,6 +21,7 @@ Configs = SamplingConfig | Sequence[SamplingConfig] | None
 PLAIN = SamplingConfig()
 FIELDS = specs(SamplingConfig)
 STAGE_FIELDS = frozenset(name for name, spec in FIELDS.items() if spec.stage)
+_PLAIN_IN_CORE = {k: v for spec in FIELDS.values() for k, v in spec.to_core(spec.default).items()}
 
 
 class RowSettings:
@@ -76,14 +77,9 @@ class RowSettings:
         check_counts(self.counts, count)
         if not self.counts:
             return [self.shared]
-        return [
-            _replaced(
-                self._base if self._configs is None else self._configs[row],
-                self._scalars
-                + tuple((k, FIELDS[k].clean(column[row])) for k, column in self.columns.items()),
-            )
-            for row in range(count)
-        ]
+        bases = (self._base,) * count if self._configs is None else tuple(self._configs)
+        columns = tuple((k, tuple(map(FIELDS[k].clean, v))) for k, v in self.columns.items())
+        return list(_each_replaced(bases, self._scalars, columns))
 
 
 def _checked(config: object) -> SamplingConfig:
@@ -97,16 +93,33 @@ def _checked(config: object) -> SamplingConfig:
 
 @functools.lru_cache(maxsize=1024)
 def _replaced(config: SamplingConfig, changes: tuple[tuple[str, Any], ...]) -> SamplingConfig:
-    return config.replace(**dict(changes)) if changes else config
+    return config._with(dict(changes)) if changes else config
+
+
+# A loop repeats its last batches, which may have more rows than the caches for single ones hold.
+@functools.lru_cache(maxsize=4)
+def _each_replaced(
+    bases: tuple[SamplingConfig, ...], shared: Any, columns: tuple[tuple[str, Any], ...]
+) -> list[SamplingConfig]:
+    return [
+        _replaced(base, shared + tuple((name, column[row]) for name, column in columns))
+        for row, base in enumerate(bases)
+    ]
+
+
+@functools.lru_cache(maxsize=4)
+def all_compiled(configs: tuple[SamplingConfig, ...]) -> tuple[_core.Settings, ...]:
+    """Return a batch's configs as the core reads them."""
+    return tuple(map(compiled, configs))
 
 
 @functools.lru_cache(maxsize=1024)
 def compiled(config: SamplingConfig) -> _core.Settings:
     """Return a config as the core reads it."""
     _check_complete(config)
-    values: dict[str, Any] = {}
-    for name, spec in FIELDS.items():
-        values |= spec.to_core(getattr(config, name))
+    values = dict(_PLAIN_IN_CORE)
+    for name, value in config._changed.items():
+        values |= FIELDS[name].to_core(value)
     if config.pad_token_id is None:
         values["pad_token_id"] = (*as_ids(config.eos_token_id), -1)[0]
     close = config.thinking_close_ids or config.thinking_end_ids
@@ -163,14 +176,14 @@ def _check_complete(config: SamplingConfig) -> None:
         )
 
 
-def refuse_stateful(configs: Iterable[SamplingConfig], where: str) -> None:
+def refuse_stateful(configs: Iterable[SamplingConfig], where: str, fix: str) -> None:
     """Refuse a stage that learns from step to step, where nothing keeps its state."""
     for config in configs:
         if config.mirostat or config.adaptive_p_target is not None:
             name = "mirostat" if config.mirostat else "adaptive_p_target"
             raise ValueError(
                 f"{name} carries state from one token to the next, which {where} cannot keep. "
-                "Use a Sampler, or generate() with one beam."
+                f"{fix}, or leave it out."
             )
 
 
@@ -195,12 +208,13 @@ def stage_keyword(keywords: Mapping[str, Any]) -> str | None:
     return None
 
 
-def refuse_stage_keywords(keywords: Mapping[str, Any], why: str) -> None:
+def refuse_stage_keywords(keywords: Mapping[str, Any], why: str, beams: Any = None) -> None:
     """Refuse a stage that is passed by keyword to a search that runs none."""
     if (name := stage_keyword(keywords)) is not None:
-        raise ValueError(
-            f"{name}={show(keywords[name])} has no effect {why}. Remove it, or pass do_sample=True."
-        )
+        is_special = beams and (beams.num_beam_groups > 1 or beams.force_words_ids)
+        may_sample = not (is_special or (beams and FIELDS[name].stage in LAST_STAGES))
+        fix = "Remove it" + ", or pass do_sample=True" * may_sample
+        raise ValueError(f"{name}={show(keywords[name])} has no effect {why}. {fix}.")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -24,8 +24,23 @@ def read_seed(seed: Any) -> Array:
     if torch is not None and isinstance(seed, torch.Generator):
         seed = torch.randint(2**63 - 1, (), generator=seed, device=seed.device)
     if isinstance(seed, list | tuple):
-        seed = [secrets.randbits(64) if item is None else item for item in seed]
-    return unsigned("seed", seed)
+        seed = [secrets.randbits(64) if item is None else _of_jax_keys(item) for item in seed]
+    return unsigned("seed", _of_jax_keys(seed))
+
+
+def _of_jax_keys(value: Any) -> Any:
+    """Return one seed for each key, of either kind: s for the key of s. Other values pass."""
+    jax = sys.modules.get("jax")
+    if jax is None or not isinstance(value, jax.Array):
+        return value
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    elif value.dtype != np.uint32 or value.shape[-1:] != (2,):
+        return value
+    words = np.asarray(value, np.uint64)
+    if words.shape[-1] != 2:
+        return np.apply_along_axis(lambda key: np.uint64(_hash(key)), -1, words)
+    return words[..., 0] << np.uint64(32) | words[..., 1]
 
 
 def short_seed() -> int:

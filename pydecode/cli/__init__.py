@@ -1,5 +1,6 @@
 """The ``pydecode`` command."""
 
+import functools
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from pydecode._version import __version__
 from pydecode.cli import _explain, _generate, _info, _lm_eval, _run
 from pydecode.cli._flags import Parser, UsageError
+from pydecode.cli._terminal import say, with_flags
 
 __all__ = ["main"]
 
@@ -40,14 +42,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     >>> status = main(["info"])
     version: ...
     """
+    flags: list[str] = []
     try:
         arguments = _build_parser().parse_args(argv)
+        flags = arguments.flags
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = functools.partial(_show_warning, flags)
             _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except UsageError as error:
-        return _fail(str(error), _BAD_USAGE)
+        return _fail(with_flags(str(error), flags), _BAD_USAGE)
     except KeyboardInterrupt:
         return _fail("interrupted", _SIGNALLED + signal.SIGINT)
     except BrokenPipeError:
@@ -58,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("PYDECODE_TRACEBACK") == "1":
             raise
         explains_itself = isinstance(error, ValueError | TypeError | OSError | ImportError)
-        return _fail(str(error) if explains_itself else f"{type(error).__name__}: {error}", _FAILED)
+        message = str(error) if explains_itself else f"{type(error).__name__}: {error}"
+        return _fail(with_flags(message, flags), _FAILED)
     return 0
 
 
@@ -67,16 +72,16 @@ def _build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"pydecode {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in _COMMANDS.items():
-        command.add_arguments(
-            commands.add_parser(name, help=command.HELP, description=command.HELP)
-        )
+        own = commands.add_parser(name, help=command.HELP, description=command.HELP)
+        command.add_arguments(own)
+        own.set_defaults(flags=list(own._option_string_actions))
     return parser
 
 
-def _show_warning(message: Warning | str, *where: object, **also: object) -> None:
-    print("pydecode: warning:", *str(message).split(), file=sys.stderr)
+def _show_warning(flags: list[str], message: Warning | str, *where: object, **also: object) -> None:
+    say("warning", with_flags(str(message), flags))
 
 
 def _fail(message: str, status: int) -> int:
-    print("pydecode: error:", *message.split(), file=sys.stderr)
+    say("error", message)
     return status

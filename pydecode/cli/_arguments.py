@@ -2,18 +2,20 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pydecode._engine.request import Request
 from pydecode._engine.resolve import Defaults
 from pydecode._inputs import json_files
+from pydecode._inputs.limits import MAX_CHARACTERS, check_text
 from pydecode._rows.beam_options import BEAM_ONLY, BeamOptions
 from pydecode._rows.settings import FIELDS, stage_keyword
 from pydecode._rows.streams import short_seed
 from pydecode.cli._flags import EARLY_STOPPING, THINKING_MARKERS, UsageError, flag, usage
 from pydecode.config import SamplingConfig
-from pydecode.dialects import call_arguments
+from pydecode.dialects import call_arguments, with_model_defaults
 from pydecode.dialects._translate import of_file
 from pydecode.evaluate._spec import LOADING
 
@@ -21,7 +23,10 @@ if TYPE_CHECKING:
     from pydecode.hf._text.calls import TextModel
 
 _SEARCH = ("num_beams", "num_return_sequences", *BEAM_ONLY)
-_CALL = ("max_new_tokens", "stop", "seed", "do_sample", "force_words", *THINKING_MARKERS, *_SEARCH)
+_CALL = (
+    *("max_new_tokens", "stop", "seed", "do_sample", "force_words", "decoder_start_token_id"),
+    *(*THINKING_MARKERS, *_SEARCH),
+)
 
 
 def settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -39,6 +44,8 @@ def call(arguments: argparse.Namespace, path: str | None, preset: str | None) ->
     """Return the keywords of `complete`: the flags, laid over a file of settings or a preset."""
     if arguments.dialect is not None and not arguments.config:
         raise UsageError("--dialect says how to read --config, so it needs that too.")
+    if arguments.model_defaults and arguments.dialect not in ("vllm", "llama.cpp"):
+        raise UsageError("--model-defaults needs --config, and --dialect vllm or llama.cpp.")
     for_chat = arguments.system is not None or arguments.chat_template_kwargs is not None
     if arguments.chat is False and for_chat:
         raise UsageError("--system and --chat-template-kwargs have no effect with --no-chat.")
@@ -48,6 +55,10 @@ def call(arguments: argparse.Namespace, path: str | None, preset: str | None) ->
         with usage("--config: "):
             mapping = json_files.read(path)
             dialect = arguments.dialect or of_file(path, mapping)
+            if arguments.model_defaults:
+                revision = arguments.revision
+                mapping = with_model_defaults(mapping, dialect, arguments.model, revision=revision)
+            _warn_of_unread(path, mapping, arguments)
             with json_files.blame(path):
                 config = SamplingConfig.from_dict(mapping, dialect)
                 keywords = {"config": config, **call_arguments(mapping, dialect)}
@@ -59,9 +70,21 @@ def call(arguments: argparse.Namespace, path: str | None, preset: str | None) ->
         _check_beams({name: keywords[name] for name in _SEARCH if name in keywords})
     if not Defaults().samples(None, keywords) and (idle := stage_keyword(given)):
         cause = "--num-beams. Drop it, or add --do-sample"
+        if keywords.keys() & {"num_beam_groups", "force_words", "force_words_ids"}:
+            cause = "this kind of beam search. Drop it"
         cause = "--no-do-sample. Drop one" if arguments.do_sample is False else cause
         raise UsageError(f"{flag(idle)} has no effect with {cause}.")
     return keywords | given
+
+
+def _warn_of_unread(path: str, mapping: dict[str, Any], arguments: argparse.Namespace) -> None:
+    """Name the keys of a file that only a flag can give."""
+    idle = {"num_beams": 1, "chat_template_kwargs": {}, "max_length": 20, **BEAM_ONLY}
+    for key, off in idle.items():
+        name = "max_new_tokens" if key == "max_length" else key
+        is_given = getattr(arguments, name, True) is not None or (name != key and name in mapping)
+        if mapping.get(key) not in (None, off) and not is_given:
+            warnings.warn(f"{key} in {path} is not read. Use {flag(name)}.", stacklevel=1)
 
 
 def _check_beams(options: dict[str, Any]) -> None:
@@ -94,7 +117,8 @@ def request(arguments: argparse.Namespace) -> tuple["TextModel", Callable[..., R
 
     system, options = arguments.system, arguments.chat_template_kwargs
     try:
-        encoder = Encoder.as_trained(text.tokenizer, arguments.chat, options, system)
+        context = text.runner.context_length
+        encoder = Encoder.as_trained(text.tokenizer, arguments.chat, options, system, context)
     except ValueError:
         raise UsageError(
             f"{arguments.model} has no chat template. "
@@ -107,9 +131,12 @@ def request(arguments: argparse.Namespace) -> tuple["TextModel", Callable[..., R
 def _read_prompt(text: str) -> str:
     if text == "-":
         # echo and editors end a text with a line break, which would change its continuation.
-        text = sys.stdin.read().removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
+        text = sys.stdin.read(MAX_CHARACTERS + 4)
+        text = text.removeprefix("\ufeff").removesuffix("\n").removesuffix("\r")
     try:
         text.encode()
     except UnicodeEncodeError:
         raise UsageError("the prompt is not valid text. Save or type it as UTF-8.") from None
+    with usage():
+        check_text("the prompt", text)
     return text

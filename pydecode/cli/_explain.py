@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
-import functools
+import dataclasses
 import io
 import sys
 import warnings
@@ -15,11 +15,12 @@ from pydecode._explain import Comparison, Explanation, explain
 from pydecode._explain.replay import Position
 from pydecode._explain.vocabulary import Vocabulary
 from pydecode._explain.wording import describe, quoted, shortened
+from pydecode._inputs import json_files
 from pydecode._rows.settings import FIELDS
 from pydecode.cli import _arguments, _flags
 from pydecode.cli._flags import UsageError, flag
 from pydecode.config import SamplingConfig
-from pydecode.evaluate._records import replay
+from pydecode.evaluate._records import replay, run_path
 
 if TYPE_CHECKING:
     from pydecode.hf._text.calls import TextModel
@@ -32,8 +33,8 @@ _RECORD_ONLY = ("id", "sample", "config_name")
 _PROMPT_ONLY = (
     *("chat", "system", "chat_template_kwargs", "seed", "do_sample", "max_new_tokens"),
     *("stop", "config", "preset", "dialect", *_flags.THINKING_MARKERS),
+    *("model_defaults", "decoder_start_token_id"),
 )
-_index = functools.partial(_flags.count, least=0)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,19 +45,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--prompt", metavar="TEXT", help="a text to continue; - reads stdin")
     source.add_argument("--record", metavar="FILE", help="the output of pydecode run")
     where.add_argument(
-        "--step", type=_index, default=0, metavar="K", help="the step after K tokens (default: 0)"
+        "--step",
+        type=_flags.index,
+        default=0,
+        metavar="K",
+        help="the step after K tokens (default: 0)",
     )
     where.add_argument("--id", help="the record's id")
-    where.add_argument("--sample", type=_index, metavar="N", help="its sample (default: 0)")
+    where.add_argument("--sample", type=_flags.index, metavar="N", help="its sample (default: 0)")
     where.add_argument("--config-name", metavar="NAME", help="its config, if the run has several")
 
     shown = parser.add_argument_group("what to show")
     shown.add_argument(
-        "--top", type=_index, default=10, metavar="N", help="list the best N tokens (default: 10)"
+        "--top",
+        type=_flags.index,
+        default=10,
+        metavar="N",
+        help="list the best N tokens (default: 10)",
     )
     for name, kind, metavar, what in (
         ("--token", str, "TEXT", "list this token too"),
-        ("--token-id", _index, "ID", "list the token with this id too"),
+        ("--token-id", _flags.index, "ID", "list the token with this id too"),
         ("--compare", _changes, "JSON", """a column with changed settings, like '{"top_p": 1}'"""),
     ):
         shown.add_argument(
@@ -78,6 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         if arguments.plot.suffix[1:].lower() not in plot.FORMATS:
             raise UsageError(f"--plot must end in .png, .svg or .pdf, got {arguments.plot}.")
+    _refuse_to_replace_inputs(arguments)
     find = _of_prompt if arguments.record is None else _of_record
     text, position, config, recorded = find(arguments)
     tokenizer = text.tokenizer
@@ -99,9 +109,27 @@ def run(arguments: argparse.Namespace) -> None:
     for token in recorded:
         print(f"\n{_verdict(token, drawn, Vocabulary(tokenizer, position.logits.shape[-1]))}")
     if arguments.html is not None:
-        arguments.html.write_text(f"<!DOCTYPE html>\n{result.to_html()}\n", encoding="ascii")
+        with json_files.writing(arguments.html):
+            arguments.html.write_text(f"<!DOCTYPE html>\n{result.to_html()}\n", encoding="ascii")
     if arguments.plot is not None:
-        plot.save(result, arguments.plot)
+        with json_files.writing(arguments.plot):
+            plot.save(result, arguments.plot)
+
+
+def _refuse_to_replace_inputs(arguments: argparse.Namespace) -> None:
+    kept = [Path(path) for path in (arguments.record, arguments.config) if path is not None]
+    for name in ("html", "plot"):
+        if (path := getattr(arguments, name)) is None:
+            continue
+        real = path.resolve()
+        of_a_run = real.exists() and (run_path(real).exists() or real.name.endswith(".run.json"))
+        linked = real.exists() and any(one.exists() and real.samefile(one) for one in kept)
+        if of_a_run or linked or real in map(Path.resolve, kept):
+            raise UsageError(
+                f"{flag(name)} would replace {path}, which belongs to a run or is named by "
+                "another flag. Name a new file."
+            )
+        kept.append(path)
 
 
 def _of_prompt(arguments: argparse.Namespace) -> _Found:
@@ -153,6 +181,7 @@ def _columns(position: Position, base: Any, arguments: Any, text: TextModel) -> 
     for changes in arguments.compare:
         sampler = copy.copy(position.sampler)
         config = text.to_tokens(base.replace(**changes), {})
+        config = dataclasses.replace(position.requests[0], config=config).core_config
         sampler.update(**{name: getattr(config, name) for name in FIELDS})
         name = describe("", changes)
         columns[f"{name} ({len(columns)})" if name in columns else name] = sampler
@@ -188,6 +217,6 @@ def _changes(text: str) -> dict[str, Any]:
 
 def _output(text: str) -> Path:
     path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
+    if text == "-" or path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"must be a file in a folder that exists, got {text!r}")
     return path

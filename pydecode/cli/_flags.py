@@ -6,10 +6,10 @@ A flag that is not given is None, or absent if it is a setting.
 import argparse
 import contextlib
 import difflib
-import json
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from pydecode._inputs import json_files
 from pydecode._inputs.runner_options import RUNNERS
 from pydecode._rows.settings import FIELDS
 from pydecode.dialects._presets import PRESETS
@@ -45,7 +45,10 @@ class Parser(argparse.ArgumentParser):
         namespace, unknown = super().parse_known_args(args, namespace)
         if unknown:
             flag = unknown[0].partition("=")[0]
-            if near := difflib.get_close_matches(flag, self._option_string_actions, n=1):
+            known = self._option_string_actions
+            # By their letters, --max-length and the like are nearest to their opposites.
+            word = "--max-new-tokens" if flag in ("--max-length", "--max-tokens") else flag
+            if near := difflib.get_close_matches(word, known, n=1):
                 raise UsageError(f"unknown argument {flag}. Did you mean {near[0]}?")
             self.error(f"unknown argument {flag}")
         return namespace, unknown
@@ -104,6 +107,8 @@ def add_call(group: argparse._ArgumentGroup, *, several: bool = False) -> None:
     add("--seed", type=_seed, metavar="N", help="repeat a run; turns sampling on")
     what = "sample, or take the best token (default: as the model and the other flags say)"
     add("--do-sample", action=ON_OR_OFF, help=what)
+    what = "the token that an encoder-decoder model's text follows, such as mBART's language"
+    add("--decoder-start-token-id", type=index, metavar="ID", help=what)
     for name, what in THINKING_MARKERS.items():
         add(flag(name), metavar="TEXT", help=what)
     start = (group if several else group.add_mutually_exclusive_group()).add_argument
@@ -113,6 +118,8 @@ def add_call(group: argparse._ArgumentGroup, *, several: bool = False) -> None:
     what = f"start from the settings for a task{also}"
     start("--preset", action=action, choices=PRESETS, help=what)
     add("--dialect", choices=DIALECTS, help="the library that --config was made for")
+    what = "take what --config leaves out from the model, as vLLM's or llama.cpp's server does"
+    add("--model-defaults", action="store_const", const=True, help=what)
 
 
 def add_beams(parser: argparse.ArgumentParser) -> None:
@@ -130,7 +137,7 @@ def add_beams(parser: argparse.ArgumentParser) -> None:
     add("--diversity-penalty", type=float, metavar="X", help="the cost of another group's token")
     what = "the text must hold this word or phrase, or one of these; may repeat"
     add("--force-word", dest="force_words", action="append", nargs="+", metavar="TEXT", help=what)
-    add("--force-words-ids", type=json.loads, metavar="JSON", help="the same, like '[[1, 2], [3]]'")
+    add("--force-words-ids", type=_json, metavar="JSON", help="the same, like '[[1, 2], [3]]'")
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -150,6 +157,11 @@ def count(text: str, least: int = 1) -> int:
     return int(text)
 
 
+def index(text: str) -> int:
+    """Read a whole number that may be 0."""
+    return count(text, least=0)
+
+
 def _seed(text: str) -> int:
     if not text.isdecimal() or int(text) >= 2**64:
         message = f"must be a whole number from 0 to 2**64 - 1, got {text!r}"
@@ -163,12 +175,16 @@ def _stop(text: str) -> str:
     return text
 
 
+def _json(text: str) -> Any:
+    try:
+        return json_files.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"is not JSON: {error}") from error
+
+
 def json_object(text: str) -> dict[str, Any]:
     """Read a JSON object."""
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise argparse.ArgumentTypeError(f"is not JSON: {error}") from error
+    value = _json(text)
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"must be a JSON object, got {text}")
     return value

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from pydecode._engine import scheduler
 from pydecode.cli import _arguments, _flags
+from pydecode.cli._terminal import harmless
 from pydecode.results import Generation
 
 HELP = "Stream a model's text for one prompt."
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"seed: {request.seed if request.draws else unseeded}", file=sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # the terminal's encoding may lack a character
-    for piece in pieces:
+    for piece in map(harmless, pieces) if sys.stdout.isatty() else pieces:
         print(piece, end="", flush=True)
     print()
 

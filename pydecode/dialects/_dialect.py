@@ -10,7 +10,7 @@ from pydecode._inputs.fields import Spec, unquote
 Settings = dict[str, Any]
 Specs = Mapping[str, Spec]
 
-USE_A_MASK = "Remove it, and constrain the output with a mask."
+USE_A_MASK = "Remove it. To constrain the output, use a mask, as in hf.complete's mask_fn."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,12 +21,16 @@ class Lacking:
     fix: str = "Remove it."
     keeps_best: bool = False  # so it does nothing at temperature 0 either
     empty_is_off: bool = True
+    also_off: tuple[Any, ...] = ()
+    changes: str = "the sampling"
 
     def is_on(self, value: Any) -> bool:
         """Say whether a value changes the sampling."""
         value = read_word(value)
         empty = isinstance(value, str | list | Mapping) and not value
-        return not (empty and self.empty_is_off) and value != self.off
+        if isinstance(value, Mapping):  # clients write out the fields that are not set
+            value = {key: item for key, item in value.items() if item is not None}
+        return not (empty and self.empty_is_off) and value not in (self.off, *self.also_off)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Dialect:
     unrelated: tuple[str, ...] = ()
     # Seeds that ask for a random one.
     no_seed: tuple[int, ...] = ()
+    # The keys of a model's generation config that the library's server fills in, and its names.
+    from_model: Mapping[str, str] = dataclasses.field(default_factory=dict)
     finish: Callable[[Settings, Specs], Settings] = lambda settings, specs: settings
 
 
@@ -53,8 +59,12 @@ LACKING_EVERYWHERE = {
     **dict.fromkeys(("top_a", "smoothing_factor"), Lacking(0, keeps_best=True)),
     **dict.fromkeys(("cfg_scale", "repetition_penalty_slope", "rep_pen_slope"), Lacking(1)),
     **dict.fromkeys(("temperature_last", "dynamic_temperature"), Lacking(False, keeps_best=True)),
-    **dict.fromkeys(("sampler_order", "sampler_priority"), Lacking(fix="Pass order.")),
-    **dict.fromkeys(("banned_tokens", "custom_token_bans"), Lacking(fix="Pass suppress_tokens.")),
+    **dict.fromkeys(
+        ("sampler_order", "sampler_priority"), Lacking(fix="Remove it, and pass order.")
+    ),
+    **dict.fromkeys(
+        ("banned_tokens", "custom_token_bans"), Lacking(fix="Remove it, and pass suppress_tokens.")
+    ),
     **dict.fromkeys(("logits_processor", "logits_processors", "banned_strings"), Lacking()),
     "skew": Lacking(0),
     "penalize_nl": Lacking(True),
@@ -66,6 +76,8 @@ OTHER_NAMES = {
     **dict.fromkeys(("typical", "typ_p"), "typical_p"),
     **dict.fromkeys(("rep_pen", "rep_penalty"), "repetition_penalty"),
     **dict.fromkeys(("rep_pen_range", "repetition_penalty_range"), "penalty_window"),
+    **dict.fromkeys(("max_token", "max_new_token", "num_predict"), "max_new_tokens"),
+    **dict.fromkeys(("stop_sequence", "stop_sequences"), "stop"),
     "nucleus": "top_p",
     "nsigma": "top_n_sigma",
     "mirostat_mode": "mirostat",
@@ -92,6 +104,12 @@ def off_below(limit: float) -> Callable[[Any], Any]:
         return None if type(value) in (int, float) and value < limit else value
 
     return read
+
+
+def off_above_one(value: Any) -> Any:
+    """Read a share that the library passes over above 1. From 2 on, it looks like a percentage."""
+    value = unquote(value)
+    return None if type(value) is float and 1 < value < 2 else value
 
 
 def is_greedy(settings: Mapping[str, Any]) -> bool:

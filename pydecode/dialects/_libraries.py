@@ -10,6 +10,7 @@ from pydecode.dialects._dialect import (
     Settings,
     Specs,
     is_greedy,
+    off_above_one,
     off_below,
     with_order,
 )
@@ -32,7 +33,9 @@ TRANSFORMERS = Dialect(
     renamed={"sequence_bias": "logit_bias"},
     lacking={
         "encoder_repetition_penalty": Lacking(1),
-        "encoder_no_repeat_ngram_size": Lacking(0),
+        "encoder_no_repeat_ngram_size": Lacking(
+            0, "Remove it, or use no config: a model's own is applied."
+        ),
         "exponential_decay_length_penalty": Lacking(),
         "guidance_scale": Lacking(1),
         "penalty_alpha": Lacking(0),
@@ -41,8 +44,22 @@ TRANSFORMERS = Dialect(
         "remove_invalid_values": Lacking(False),
     },
     special=("do_sample",),
+    readers={
+        **dict.fromkeys(("top_p", "typical_p", "epsilon_cutoff", "eta_cutoff"), off_above_one),
+        **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens"), off_below(0)),
+    },
     finish=_finish_transformers,
 )
+
+
+def refuse_lacking(settings: Mapping[str, object], source: str, fix: str) -> None:
+    """Refuse a setting of transformers that only its own processor can apply."""
+    for name, lacking in TRANSFORMERS.lacking.items():
+        if settings.get(name) is not None and lacking.is_on(settings[name]):
+            raise ValueError(
+                f"{source} has {name}={show(settings[name])}, which only pydecode.hf.generate can "
+                f"apply. {fix.format(name)}."
+            )
 
 
 RESPONSE_FORMAT = Lacking({"type": "text"}, USE_A_MASK)
@@ -50,6 +67,9 @@ _ORDER = ("temperature", "min_p", "top_k", "top_p")
 _LACKING = {
     "response_format": RESPONSE_FORMAT,
     "best_of": Lacking(1, "Remove it, draw that many samples, and keep the best by logprob."),
+    **dict.fromkeys(
+        ("tool_choice", "function_call"), Lacking("auto", USE_A_MASK, also_off=("none",))
+    ),
 }
 
 
@@ -84,8 +104,14 @@ VLLM = Dialect(
             ("extra_args", "vllm_xargs", "repetition_detection", "trace_decode_token_ids"),
             Lacking(),
         ),
-        "bad_words": Lacking(fix="Encode the words, and pass them as bad_words_ids."),
-        "ignore_eos": Lacking(False, "Remove it, and pass eos_token_id=None to the call."),
+        "bad_words": Lacking(fix="Remove it, encode the words, and pass them as bad_words_ids."),
+        "ignore_eos": Lacking(False, "Remove it, and set min_new_tokens to the length limit."),
+        "include_stop_str_in_output": Lacking(
+            False, "Remove it. The tokens of a result include the stop string.", changes="the text"
+        ),
+        "truncate_prompt_tokens": Lacking(
+            None, "Remove it, and cut the prompt.", changes="the prompt"
+        ),
         "use_beam_search": Lacking(False, "Remove it, and pass num_beams to the call."),
         "watermarking": Lacking(False),
     },
@@ -95,5 +121,12 @@ VLLM = Dialect(
         "guided_decoding_backend",
     ),
     no_seed=(-1,),
+    from_model={
+        name: name
+        for name in (
+            *("temperature", "top_k", "top_p", "min_p", "skip_special_tokens"),
+            *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+        )
+    },
     finish=_in_openai_order,
 )

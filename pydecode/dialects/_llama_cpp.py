@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pydecode._inputs.fields import unquote
+from pydecode._inputs.fields import Spec, unquote
 from pydecode._inputs.scalars import choice, integer, show
 from pydecode.dialects._dialect import (
     USE_A_MASK,
@@ -13,6 +13,7 @@ from pydecode.dialects._dialect import (
     Lacking,
     Settings,
     Specs,
+    off_above_one,
     off_below,
     read_word,
     switched_on,
@@ -50,6 +51,14 @@ _ALIASES = {
     "nucleus": "top_p",
 }
 _WINDOWS = {"penalties": "penalty_window", "dry": "dry_window"}
+# The numbers that the server does not look at while a sampler is off.
+_TUNING = {
+    "dry_multiplier": ("dry_allowed_length",),
+    "xtc_probability": ("xtc_threshold",),
+    "dynatemp_range": ("dynatemp_exponent",),
+    "mirostat": ("mirostat_tau", "mirostat_eta"),
+    "adaptive_p_target": ("adaptive_p_decay",),
+}
 
 
 def _read_chain(value: Any) -> list[str]:
@@ -120,12 +129,26 @@ def _finish(given: Settings, specs: Specs) -> Settings:
     ]
     for name in unused:
         specs[name].clean(settings.pop(name, None))  # a wrong value is refused all the same
+    for switch, names in _TUNING.items():
+        for name in () if specs[switch].clean(settings.get(switch)) else names:
+            if type(settings.get(name)) in (int, float) and not _is_valid(
+                specs[name], settings[name]
+            ):
+                del settings[name]
 
     _check_edits_come_first(chain, settings, specs)
     if settings.get("dry_multiplier"):
         settings.setdefault("dry_sequence_breakers", _BREAKERS)
     stages = [name for name in chain if name not in (*_WINDOWS, "adaptive_p")]
     return with_order(settings, stages, specs)
+
+
+def _is_valid(spec: Spec, value: float) -> bool:
+    try:
+        spec.clean(value)
+    except ValueError:
+        return False
+    return True
 
 
 def _check_edits_come_first(chain: list[str], settings: Settings, specs: Specs) -> None:
@@ -162,15 +185,25 @@ LLAMA_CPP = Dialect(
         "response_format": RESPONSE_FORMAT,
         "grammar": Lacking(fix=USE_A_MASK),
         "json_schema": Lacking(fix=USE_A_MASK, empty_is_off=False),
-        "ignore_eos": Lacking(False, "Put the EOS ids in suppress_tokens instead."),
-        "reasoning_budget_start_tag": Lacking(fix="Give it to the call as thinking_start."),
-        "reasoning_budget_end_tag": Lacking(fix="Give it to the call as thinking_end."),
-        "reasoning_budget_message": Lacking(fix="Give it to the call in thinking_close."),
+        "ignore_eos": Lacking(False, "Remove it, and put the EOS ids in suppress_tokens."),
+        **dict.fromkeys(
+            ("n_indent", "t_max_predict_ms"), Lacking(0, also_off=(-1,), changes="the length")
+        ),
+        "reasoning_budget_start_tag": Lacking(
+            fix="Remove it, and give it to the call as thinking_start."
+        ),
+        "reasoning_budget_end_tag": Lacking(
+            fix="Remove it, and give it to the call as thinking_end."
+        ),
+        "reasoning_budget_message": Lacking(
+            fix="Remove it, and give it to the call in thinking_close."
+        ),
     },
     special=("samplers",),
     readers={
         **dict.fromkeys(("top_k", "top_n_sigma", "min_p", "dynatemp_range"), off_below(0)),
-        **dict.fromkeys(("adaptive_p_target", "thinking_budget"), off_below(0)),
+        **dict.fromkeys(("adaptive_p_target", "thinking_budget", "xtc_probability"), off_below(0)),
+        **dict.fromkeys(("top_p", "typical_p"), off_above_one),
         **dict.fromkeys(("min_tokens_to_keep", "dry_base"), off_below(1)),
         "temperature": _read_temperature,
         "adaptive_p_decay": _read_decay,
@@ -178,5 +211,14 @@ LLAMA_CPP = Dialect(
     },
     unrelated=("grammar_lazy", "grammar_type", "grammar_triggers", "n_keep"),
     no_seed=(-1, 2**32 - 1),
+    # What its converter copies from that file into the model's, which the server then reads.
+    from_model={
+        **{name: name for name in ("temperature", "top_k", "top_p", "min_p")},
+        **{name: name for name in ("xtc_probability", "xtc_threshold")},
+        **{name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")},
+        "sequence": "samplers",
+        "penalty_last_n": "repeat_last_n",
+        "penalty_repeat": "repeat_penalty",
+    },
     finish=_finish,
 )

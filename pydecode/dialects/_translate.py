@@ -1,12 +1,16 @@
 """From a mapping in some dialect to settings and a call's arguments. No such key is dropped."""
 
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydecode import _core
+from pydecode._inputs import json_files
 from pydecode._inputs.fields import unquote
-from pydecode._inputs.scalars import choice, integer, nearest, show
+from pydecode._inputs.limits import MAX_FIELDS, check_depth
+from pydecode._inputs.scalars import boolean, choice, integer, nearest, show
 from pydecode.dialects._dialect import (
     LACKING_EVERYWHERE,
     OTHER_NAMES,
@@ -53,9 +57,14 @@ def entries(mapping: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield what is not null, with the content of `extra_body`, as OpenAI's client sends it."""
     if not isinstance(mapping, Mapping):
         raise TypeError(f"settings must be a dict, got {type(mapping).__name__}.")
+    check_depth("a value in the settings", mapping)
     extra = unquote(mapping.get("extra_body")) or {}
     if not isinstance(extra, Mapping):
         raise TypeError(f"extra_body must be a dict, got {show(extra)}.")
+    if len(mapping) + len(extra) > MAX_FIELDS:
+        raise ValueError(
+            f"there can be at most {MAX_FIELDS} keys, got {len(mapping) + len(extra)}."
+        )
     outer = [(key, value) for key, value in mapping.items() if key != "extra_body"]
     for key, value in (*outer, *extra.items()):
         if value is not None:
@@ -95,18 +104,20 @@ def _check_harmless(key: str, value: Any, name: str, specs: Specs, greedy: bool)
         if lacking := other.lacking.get(key) or LACKING_EVERYWHERE.get(key):
             if lacking.is_on(value) and not (greedy and lacking.keeps_best):
                 raise ValueError(
-                    f"{key}={show(value)} changes the sampling, and pydecode has no such "
+                    f"{key}={show(value)} changes {lacking.changes}, and pydecode has no such "
                     f"setting. {lacking.fix}"
                 )
             return
     for other_name, other in DIALECTS.items():
         if key in (*other.renamed, *other.special):
+            fix = f"Write it as {other.renamed[key]}" if key in other.renamed else "Remove it"
             raise ValueError(
-                f"{key} belongs to {other_name}, not to {name}. Pass dialect={other_name!r}."
+                f"{key} belongs to {other_name}, not to {name}. {fix}. For a whole config of "
+                f"that library, pass dialect={other_name!r}."
             )
     if (ours := OTHER_NAMES.get(str(key).strip("- ").lower().replace("-", "_"))) is not None:
         raise UnknownSettingError(f"there is no setting {show(key)}. Did you mean {ours!r}?")
-    known = [*specs, *dialect.renamed, *dialect.special]
+    known = (*specs, *dialect.renamed, *dialect.special)
     if _resembles(key, known):
         raise unknown_setting(key, known)
     if key == "text":
@@ -115,7 +126,8 @@ def _check_harmless(key: str, value: Any, name: str, specs: Specs, greedy: bool)
         _check_nothing_inside(str(key), unquote(value), specs, depth=4)
 
 
-def _resembles(key: object, known: list[str]) -> bool:
+@functools.lru_cache(maxsize=MAX_FIELDS)  # the rows of a file have the same keys
+def _resembles(key: object, known: tuple[str, ...]) -> bool:
     # Models' files hold many ids of their own, such as image_token_id or no_timestamps_token_id.
     own_id = isinstance(key, str) and key.endswith(("_token_id", "_token_ids", "_token"))
     last = str(key).rpartition(".")[2]  # as in "sampling.top_k"
@@ -141,6 +153,7 @@ _ARGUMENTS = {
     **dict.fromkeys(("max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
     **dict.fromkeys(("num_return_sequences", "n", "n_cmpl"), "num_return_sequences"),
     **dict.fromkeys(("stop", "stop_strings"), "stop"),
+    **{name: name for name in ("stop_after", "skip_special_tokens", "decoder_start_token_id")},
 }
 
 
@@ -148,8 +161,9 @@ def call_arguments(mapping: Mapping[str, Any], dialect: str = "pydecode") -> dic
     """Return a request's seed, length limit, stop strings and number of samples.
 
     A config holds none of these. They come back as the keywords ``seed``, ``max_new_tokens``,
-    ``stop`` and ``num_return_sequences`` of `pydecode.hf.complete`. One that the request does not
-    give, or switches off, is left out.
+    ``stop`` and ``num_return_sequences`` of `pydecode.hf.complete`, and so do ``stop_after``,
+    ``skip_special_tokens`` and ``decoder_start_token_id``. One that the request does not give, or
+    switches off, is left out.
 
     Parameters
     ----------
@@ -175,6 +189,12 @@ def call_arguments(mapping: Mapping[str, Any], dialect: str = "pydecode") -> dic
         elif name == "seed":
             seed = integer(key, unquote(value), -(2**63), 2**64 - 1)
             read = None if seed in no_seed else seed % 2**64
+        elif name == "skip_special_tokens":
+            read = None if boolean(key, read_word(value)) else False
+        elif name == "stop_after":
+            read = integer(key, unquote(value), 0, _core.MAX_HISTORY) or None
+        elif name == "decoder_start_token_id":
+            read = integer(key, unquote(value), 0, _core.MAX_VOCAB - 1)
         elif name == "max_new_tokens" and dialect == "llama.cpp" and unquote(value) == -1:
             read = None
         else:
@@ -182,7 +202,39 @@ def call_arguments(mapping: Mapping[str, Any], dialect: str = "pydecode") -> dic
         if read is not None and arguments.setdefault(name, read) != read:
             raise ValueError(f"{keys[name]} and {key} both set {name}, and differ. Keep one.")
         keys[name] = key
+    least = dict(entries(mapping)).get("min_tokens") if dialect == "vllm" else None
+    if "stop" in arguments and least is not None:
+        arguments = call_arguments({"stop_after": least}) | arguments
     return arguments
+
+
+def with_model_defaults(
+    mapping: Mapping[str, Any], dialect: str, model: Any, **hub_options: Any
+) -> dict[str, Any]:
+    """Return a request with what a server would take from the model, where it is silent.
+
+    Parameters
+    ----------
+    mapping : dict
+    dialect : {"vllm", "llama.cpp"}
+    model : str, path or dict
+        A Hub name or a folder, as for `SamplingConfig.from_pretrained`, or a generation config.
+
+    Examples
+    --------
+    >>> import pydecode
+    >>> stored = {"do_sample": True, "temperature": 0.6, "top_k": 20}
+    >>> pydecode.dialects.with_model_defaults({"temperature": 1.0}, "vllm", stored)
+    {'temperature': 1.0, 'top_k': 20}
+    """
+    servers = [name for name, one in DIALECTS.items() if one.from_model]
+    own = DIALECTS[choice("the dialect of a server with a model", dialect, servers)]
+    if isinstance(model, str | os.PathLike):
+        model = json_files.read_pretrained(model, hub_options)[1]
+    stored = dict(entries(model.to_diff_dict() if hasattr(model, "to_diff_dict") else model))
+    given = {own.renamed.get(key, key) for key, _ in entries(mapping)}
+    left = {k: v for k, v in own.from_model.items() if own.renamed.get(v, v) not in given}
+    return {**mapping, **{theirs: stored[key] for key, theirs in left.items() if key in stored}}
 
 
 def _strings(key: str, value: Any) -> list[str]:

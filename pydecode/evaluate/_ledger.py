@@ -1,5 +1,8 @@
 """Which prompts a run has and which of their records exist, kept on disk so memory stays flat."""
 
+import errno
+import hashlib
+import itertools
 import os
 import pickle
 import sqlite3
@@ -11,6 +14,8 @@ from pydecode.evaluate._prompt_files import Row, field_name, read_rows
 from pydecode.evaluate._prompts import PROMPT_FIELDS, Item, read_prompt
 
 _ERRORS_SHOWN = 10
+_SORTED_BY = 2**16  # characters
+_WINDOW_BYTES = 2**26
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE prompts
@@ -18,6 +23,9 @@ _SCHEMA = """
     CREATE TABLE copies (digest TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID;
     CREATE TABLE done (id TEXT, config TEXT, sample INTEGER, PRIMARY KEY (id, config, sample))
         WITHOUT ROWID;
+    -- Each prompt's index, once there are records, and a hash of the ids that the model read.
+    CREATE TABLE begun (id TEXT PRIMARY KEY, number INTEGER, read BLOB) WITHOUT ROWID;
+    CREATE INDEX by_number ON begun (number);
 """
 
 
@@ -27,6 +35,11 @@ class Task(NamedTuple):
     prompt: Item
     config: str
     samples: Sequence[int]
+
+
+def hash_of(ids: Any) -> bytes:
+    """Return what the ledger keeps of a prompt's ids."""
+    return hashlib.sha256(str(ids).encode()).digest()[:8]
 
 
 class Ledger:
@@ -73,15 +86,47 @@ class Ledger:
         if (first := self._one("SELECT place FROM prompts WHERE id = ?", key)) is not None:
             raise ValueError(f"the id {key!r} is also on {unit} {first}. Give each its own.")
         samples = prompt.options.get("num_return_sequences")
-        text = str(prompt.content).encode(errors="replace")
+        text = str(prompt.content)[:_SORTED_BY].encode(errors="replace")
         values = key, place, prompt.digest, samples, text, pickle.dumps(prompt)
         self._run("INSERT INTO prompts VALUES (?, ?, ?, ?, ?, ?)", *values)
         self._count += 1
 
-    def digest(self, identifier: str | int) -> str | None:
-        """Return the digest of the prompt with this id, if there is one."""
-        digest: str | None = self._one("SELECT digest FROM prompts WHERE id = ?", str(identifier))
-        return digest
+    def prompt(self, identifier: str | int) -> Item | None:
+        """Return the prompt with this id, if there is one."""
+        data = self._one("SELECT data FROM prompts WHERE id = ?", str(identifier))
+        return None if data is None else pickle.loads(data)
+
+    def note_earlier(self, record: Mapping[str, Any]) -> None:
+        """Note what a record of an earlier call says of its prompt."""
+        ids = record.get("prompt_tokens")
+        values = str(record["id"]), record.get("index"), hash_of(ids) if ids else None
+        query = "INSERT INTO begun VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE"
+        self._run(f"{query} SET read = COALESCE(read, excluded.read)", *values)
+
+    def read_earlier(self, window: int) -> Iterator[list[tuple[Item, bytes]]]:
+        """Yield the prompts that the model has read, each with the hash of those ids."""
+        rows = self._run("SELECT data, read FROM prompts JOIN begun USING (id) WHERE read NOTNULL")
+        return self._windows(rows, window)
+
+    def _number_the_rest(self) -> None:
+        """Give the prompts without records the indices that no record has, in the file's order."""
+        query = "SELECT 1 FROM begun WHERE number = ?"
+        free = (number for number in itertools.count() if not self._one(query, number))
+        if self._one("SELECT 1 FROM begun"):
+            for (key,) in self._run("SELECT id FROM prompts ORDER BY rowid"):
+                if not self._one("SELECT 1 FROM begun WHERE id = ?", key):
+                    self._run("INSERT INTO begun VALUES (?, ?, NULL)", key, next(free))
+
+    @staticmethod
+    def _windows(rows: Iterable[Any], size: int) -> Iterator[list[tuple[Item, Any]]]:
+        window, held = [], 0
+        for data, other in rows:
+            window.append((pickle.loads(data), other))
+            if len(window) == size or (held := held + len(data)) > _WINDOW_BYTES:
+                yield window
+                window, held = [], 0
+        if window:
+            yield window
 
     def mark(self, record: Mapping[str, Any]) -> bool:
         """Note that a record is written, and say whether it is new."""
@@ -98,10 +143,12 @@ class Ledger:
 
         They come sorted by their text, so that those with a common prefix run together.
         """
-        rows = self._run("SELECT data FROM prompts ORDER BY text, rowid")
-        while prompts := [pickle.loads(data) for (data,) in rows.fetchmany(window)]:
+        self._number_the_rest()
+        query = "SELECT data, number FROM prompts LEFT JOIN begun USING (id)"
+        for prompts in self._windows(self._run(f"{query} ORDER BY text, prompts.rowid"), window):
             tasks = []
-            for prompt in prompts:
+            for prompt, number in prompts:
+                prompt.index = prompt.index if number is None else number
                 for config, count in samples.items():
                     query = "SELECT sample FROM done WHERE id = ? AND config = ?"
                     done = {row[0] for row in self._run(query, str(prompt.id), config)}
@@ -111,7 +158,17 @@ class Ledger:
             yield tasks
 
     def _run(self, query: str, *values: Any) -> sqlite3.Cursor:
-        return self._database.execute(query, values)
+        try:
+            return self._database.execute(query, values)
+        except sqlite3.OperationalError as error:
+            if not error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IO", "SQLITE_CANT")):
+                raise
+            folder = os.environ.get("SQLITE_TMPDIR") or os.environ.get("TMPDIR") or "/var/tmp"
+            raise OSError(
+                errno.ENOSPC,
+                f"cannot keep a copy of the prompts in the temporary folder {folder}: {error}. "
+                "Free some space there, or set TMPDIR to another folder.",
+            ) from None
 
     def _one(self, query: str, *values: Any) -> Any:
         row = self._run(query, *values).fetchone()

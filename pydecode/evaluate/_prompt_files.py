@@ -1,16 +1,19 @@
 """The rows of a JSONL, CSV or text file, however it was saved."""
 
+import collections
 import csv
 import io
 import itertools
 import json
 import re
+import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from pydecode._inputs import json_files
+from pydecode._inputs.limits import MAX_CHARACTERS, MAX_FIELDS
 from pydecode._inputs.scalars import choice, show
 
 FORMATS = ("jsonl", "csv", "text")
@@ -23,7 +26,9 @@ _PACKED = {b"PK\x03\x04": "a workbook or zip file", b"\x1f\x8b": "gzip data", b"
 _UNREADABLE = re.compile("[\ud800-\udfff]")
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 10
-_LONGEST_CELL = 2**31 - 1
+# The csv module has one limit on cells for the whole process.
+_CELL_LIMIT = threading.Lock()
+_TOO_LONG = f"more than {MAX_CHARACTERS} characters"
 
 # A line's number, and what it holds or why it cannot be read.
 Row = tuple[int, Any]
@@ -44,7 +49,7 @@ def read_rows(path: Path, file_format: str | None, fields: Sequence[str]) -> Ite
         if named is None:
             raise ValueError(
                 "the name does not end in .jsonl, .csv, .tsv or .txt. Give the format "
-                f"(--prompt-format): {', '.join(FORMATS)}."
+                f"(prompt_format, or --prompt-format): {', '.join(FORMATS)}."
             )
         errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
         with io.TextIOWrapper(raw, encoding, errors) as text:
@@ -73,10 +78,12 @@ def _encoding(head: bytes) -> str:
     return "utf-8" if max(even, odd) <= len(head) / 8 else f"utf-16-{'le' if odd > even else 'be'}"
 
 
-def _numbered(text: Iterable[str]) -> Lines:
+def _numbered(text: TextIO) -> Lines:
     number = 0
     try:
-        for number, line in enumerate(text, 1):
+        for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
+            if len(line.removesuffix("\n")) > MAX_CHARACTERS:
+                raise ValueError(f"line {number}: it has {_TOO_LONG}. Put one prompt on a line.")
             if "\0" in line:
                 raise ValueError(f"line {number}: it holds a NUL. Remove that, or save as UTF-8.")
             if _UNREADABLE.search(line):
@@ -116,7 +123,7 @@ def _text_rows(lines: Lines, fields: Sequence[str], *, sure: bool) -> Iterator[R
             if not set(fields).isdisjoint(keys) or _header(line, fields):
                 raise ValueError(
                     f"line {number} looks like JSONL or a CSV header, not a prompt. Give the "
-                    f"format (--prompt-format): {', '.join(FORMATS)}."
+                    f"format (prompt_format, or --prompt-format): {', '.join(FORMATS)}."
                 )
             sure = True
         prompt = line.removesuffix("\n")
@@ -134,9 +141,10 @@ def _header(line: str, fields: Sequence[str]) -> tuple[list[str], dict[str, Any]
         spaced = f"{delimiter} " in line
         dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
         try:
-            names = [name.strip() for name in next(csv.reader([line], **dialect), [])]
+            cells = _next_row(csv.reader([line], **dialect)) or []
         except csv.Error:
             continue
+        names = [name.strip() for name in cells[: MAX_FIELDS + 1]]
         if not set(fields).isdisjoint(map(field_name, names)):
             found.append((names, dialect))
     return max(found, key=lambda header: len(header[0]), default=None)
@@ -155,35 +163,56 @@ def _find_header(lines: Lines, fields: Sequence[str]) -> tuple[int, list[str], d
     number, line = above[0] if above else (1, "")
     raise ValueError(
         f"line {number}: the header must name a column {' or '.join(map(repr, fields))}, got "
-        f"{show(line)}. Add a header, or name the column of prompts (--prompt-field)."
+        f"{show(line)}. Add a header, or name the column of prompts (prompt_field, or "
+        "--prompt-field)."
     )
 
 
 def _csv_rows(lines: Lines, fields: Sequence[str]) -> Iterator[Row]:
     header_line, names, dialect = _find_header(lines, fields)
-    spelt = [field_name(name) for name in names if name]
-    if repeated := [name for name in spelt if spelt.count(name) > 1]:
+    if len(names) > MAX_FIELDS:
+        raise ValueError(
+            f"line {header_line}: there are more than {MAX_FIELDS} columns. Drop some."
+        )
+    spelt = collections.Counter(field_name(name) for name in names if name)
+    if repeated := [name for name, count in spelt.items() if count > 1]:
         raise ValueError(f"line {header_line}: two columns are named {repeated[0]!r}. Keep one.")
-    reader = csv.reader((line for _, line in lines), strict=True, **dialect)
-    limit, number = csv.field_size_limit(_LONGEST_CELL), header_line + 1
+    number, length = header_line + 1, 0
+
+    def of_the_row() -> Iterator[str]:
+        nonlocal length
+        for _, line in lines:
+            if (length := length + len(line)) > MAX_CHARACTERS + 1:
+                raise ValueError(f"line {number}: the row has {_TOO_LONG}. Is a quote not closed?")
+            yield line
+
+    reader = csv.reader(of_the_row(), strict=True, **dialect)
     try:
-        for cells in reader:
+        while (cells := _next_row(reader)) is not None:
             if [cell.strip() for cell in cells] != names and any(map(str.strip, cells)):
                 yield number, _csv_row(names, cells, dialect["delimiter"])
-            number = header_line + reader.line_num + 1
+            number, length = header_line + reader.line_num + 1, 0
     except csv.Error:
         raise ValueError(
             f"line {number}: a quoted cell is not closed, or text follows its closing quote. "
             'Inside a cell, write " as "".'
         ) from None
-    finally:
-        csv.field_size_limit(limit)
+
+
+def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
+    with _CELL_LIMIT:
+        before = csv.field_size_limit(MAX_CHARACTERS + 1)
+        try:
+            return next(reader, None)
+        finally:
+            csv.field_size_limit(before)
 
 
 def _csv_row(names: list[str], cells: list[str], delimiter: str) -> Cells | ValueError:
-    pairs = list(itertools.zip_longest(names, cells, fillvalue=""))
+    pairs = list(zip(names, cells, strict=False))
     # A first column with no name is the index that pandas and R write.
-    if any(cell.strip() and not name for name, cell in pairs[1:]):
+    nameless = [cell for name, cell in pairs[1:] if not name] + cells[len(names) :]
+    if any(map(str.strip, nameless)):
         return ValueError(
             f"there are more cells than the header has names. Put a cell that holds {delimiter!r} "
             "in double quotes."

@@ -8,19 +8,27 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydecode._inputs.fields import unquote
+from pydecode._inputs import json_files
+from pydecode._inputs.limits import MAX_FIELDS, MAX_SAMPLES, check_depth, check_text
 from pydecode._inputs.scalars import boolean, integer, plain, show
 from pydecode._rows.beam_options import BEAM_ONLY
 from pydecode._rows.settings import FIELDS
 from pydecode.config import SamplingConfig
+from pydecode.dialects._dialect import read_word
 from pydecode.dialects._translate import _ARGUMENTS, call_arguments, translate
 from pydecode.errors import unknown_setting
 from pydecode.evaluate._prompt_files import Cells, field_name
 
 PROMPT_FIELDS = ("prompt", "messages", "text")
-MAX_SAMPLES = 2**20
-_SETTINGS = {*FIELDS, *_ARGUMENTS, "do_sample"}
+SETTINGS = {*FIELDS, *_ARGUMENTS, "do_sample"}
 _OF_THE_RUN = {"num_beams", "force_words", *BEAM_ONLY, "chat_template_kwargs"}
+# The fields of a chat request that its template reads, and what they then hold.
+_FOR_THE_TEMPLATE = {
+    **dict.fromkeys(("tools", "documents"), list),
+    **dict.fromkeys(("add_generation_prompt", "continue_final_message", "enable_thinking"), bool),
+    "reasoning_effort": str,
+}
+_STOPS = ("stop", "stop_strings")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
@@ -33,6 +41,8 @@ class Item:
     ----------
     digest : str
         A hash of the content and the options, by which a resumed run sees that they changed.
+    template : dict
+        Those of its metadata that are options of a chat template too.
     copy : int or None
         For a prompt that came with no id, how many equal ones came before it.
     """
@@ -43,6 +53,7 @@ class Item:
     options: dict[str, Any]
     metadata: dict[str, Any]
     digest: str
+    template: dict[str, Any]
     copy: int | None = None
 
 
@@ -50,17 +61,22 @@ def read_prompt(row: Any, index: int, fields: Sequence[str]) -> Item:
     """Return the prompt of a text, a conversation, or a mapping that holds one in `fields`."""
     if not isinstance(row, Mapping):
         row = {fields[0]: row}
+    if len(row) > MAX_FIELDS:
+        raise ValueError(f"it has more than {MAX_FIELDS} fields. Put them in 'metadata'.")
     known, metadata = _split(row, fields)
+    check_depth("it", [*known.values(), *metadata.values()])
     if isinstance(row, Cells):
         known = {name: _cell_value(name, cell) for name, cell in known.items()}
     present = [name for name in fields if name in known]
     if not present:
         raise ValueError(
             f"{' or '.join(map(repr, fields))} is missing or empty. Fill it in, or name the field "
-            f"of prompts (--prompt-field) among {show(list(row))}."
+            f"of prompts (prompt_field, or --prompt-field) among {show(list(row))}."
         )
     if present[:2] == ["prompt", "messages"]:
-        raise ValueError("it has both 'prompt' and 'messages'. Choose one (--prompt-field).")
+        raise ValueError(
+            "it has both 'prompt' and 'messages'. Choose one (prompt_field, or --prompt-field)."
+        )
     content = _content(present[0], known.pop(present[0]))
     if system := known.pop("system", None):
         content = _with_system(content, system)
@@ -70,14 +86,32 @@ def read_prompt(row: Any, index: int, fields: Sequence[str]) -> Item:
         translate(metadata, "pydecode", FIELDS)  # refuses a misspelt setting
     except ValueError as error:
         raise ValueError(f"{error} If it is data, rename it or put it in 'metadata'.") from None
+    check_text("it", content)
+    template = _template_options(metadata)
     if isinstance(metadata.get("metadata"), Mapping):
         metadata = {**metadata.pop("metadata"), **metadata}
     metadata |= {name: known.pop(name) for name in present[1:]}
     options = _options(known, nested)
     stored = {k: FIELDS[k].to_json(v) if k in FIELDS else v for k, v in options.items()}
+    if stored.get("skip_special_tokens"):  # the default, which runs of format 1 have no hash of
+        del stored["skip_special_tokens"]
     _encoded([identifier, metadata])
     digest = hashlib.sha256(_encoded([content, stored], sort_keys=True)).hexdigest()[:16]
-    return Item(identifier, index, content, options, metadata, digest)
+    return Item(identifier, index, content, options, metadata, digest, template)
+
+
+def _template_options(fields: Mapping[str, Any]) -> dict[str, Any]:
+    options = {}
+    for key, given in fields.items():
+        if (name := field_name(key)) == "chat_template" and "{" in str(given):
+            raise ValueError(
+                "chat_template cannot differ by prompt. Give it to the run in chat_template_kwargs."
+            )
+        if name in _FOR_THE_TEMPLATE and type(value := read_word(given)) is _FOR_THE_TEMPLATE[name]:
+            value = given if isinstance(given, list) else value
+            if not isinstance(value, list) or (value and all(isinstance(v, dict) for v in value)):
+                options[name] = value
+    return options
 
 
 def _split(row: Mapping[Any, Any], fields: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -86,9 +120,9 @@ def _split(row: Mapping[Any, Any], fields: Sequence[str]) -> tuple[dict[str, Any
     metadata = {}
     for key, value in row.items():
         name = field_name(str(key))
-        if name not in _SETTINGS and name not in (*fields, "id", "settings", "system"):
+        if name not in SETTINGS and name not in (*fields, "id", "settings", "system"):
             if name in _OF_THE_RUN:
-                raise ValueError(f"{name} cannot differ by prompt. Give it to the run or a config.")
+                raise ValueError(f"{name} cannot differ by prompt. Give it to the whole run.")
             metadata[str(key)] = plain(value)
         elif name in known:
             raise ValueError(f"{name!r} is given twice. Keep one.")
@@ -98,14 +132,14 @@ def _split(row: Mapping[Any, Any], fields: Sequence[str]) -> tuple[dict[str, Any
 
 
 def _cell_value(name: str, cell: str) -> Any:
-    if name in ("messages", "settings") or (name.startswith("stop") and cell.startswith('["')):
+    if name in ("messages", "settings") or (name in _STOPS and cell.startswith('["')):
         try:
-            return json.loads(cell)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"the cell of {name} is not valid JSON: {error.msg}.") from None
+            return json_files.parse(cell)
+        except ValueError as error:
+            raise ValueError(f"the cell of {name}: {error}") from None
     if name == "id":
         return cell.strip()
-    if name not in _SETTINGS or name.startswith("stop"):
+    if name not in SETTINGS or name in _STOPS:
         return cell
     cell = cell.strip()
     spec = FIELDS.get(name)
@@ -113,7 +147,7 @@ def _cell_value(name: str, cell: str) -> Any:
         return cell.replace(",", ".") if re.fullmatch(r"[-+]?\d*,\d+", cell) else cell
     if _THOUSANDS.fullmatch(cell):
         raise ValueError(f"{name} is {cell!r}. Write it with no separator and no decimals.")
-    return cell.lower() if name == "do_sample" else cell
+    return cell
 
 
 def _content(field: str, value: Any) -> str | list[dict[str, Any]]:
@@ -164,8 +198,8 @@ def _options(given: dict[str, Any], nested: Any) -> dict[str, Any]:
     if not isinstance(nested, Mapping):
         raise TypeError(f"settings must be an object, got {show(nested)}.")
     for name, value in nested.items():
-        if name not in _SETTINGS:
-            raise unknown_setting(name, _SETTINGS)
+        if name not in SETTINGS:
+            raise unknown_setting(name, SETTINGS)
         if value is not None and given.setdefault(name, value) != value:
             raise ValueError(f"{name!r} is given twice, with different values. Keep one.")
     if not given:
@@ -179,8 +213,8 @@ def _options(given: dict[str, Any], nested: Any) -> dict[str, Any]:
     options = settings | call_arguments(given)
     if given.get("stop") == []:
         options["stop"] = []
-    if "do_sample" in given:
-        options["do_sample"] = boolean("do_sample", unquote(given["do_sample"]))
+    for name in given.keys() & {"do_sample", "skip_special_tokens"}:
+        options[name] = boolean(name, read_word(given[name]))
     integer("num_return_sequences", options.get("num_return_sequences", 1), 1, MAX_SAMPLES)
     return options
 

@@ -21,13 +21,20 @@ def describe_model(model: Any, name: str | None, revision: str | None) -> dict[s
     """Return the model's name, its commit on the Hub if it has one, and its dtype."""
     # Newer releases of transformers do not keep the commit, but the cache's folder is named by it.
     if (commit := _internals.commit(model)) is None and name and not Path(name).is_dir():
-        commit = Path(str(cached_file(name, "config.json", revision=revision))).parent.name
+        file = "adapter_config.json" if hasattr(model, "peft_config") else "config.json"
+        commit = Path(str(cached_file(name, file, revision=revision))).parent.name
     return {
         "name": name or model.name_or_path or type(model).__name__,
         "revision": commit,
         "dtype": str(model.dtype).removeprefix("torch."),
         "fingerprint": _fingerprint(model),
+        **({"adapters": _active_adapters(model)} if hasattr(model, "peft_config") else {}),
     }
+
+
+def _active_adapters(model: Any) -> list[str]:
+    layers = (one for one in model.modules() if getattr(one, "disable_adapters", None) is False)
+    return sorted({name for layer in layers for name in layer.active_adapters})
 
 
 def _fingerprint(model: Any) -> str:

@@ -4,6 +4,7 @@ Every private name of Ray is in `_connect`, so the ``ray`` extra admits only the
 """
 
 import contextlib
+import dataclasses
 import logging
 import os
 from collections.abc import Iterator
@@ -12,8 +13,10 @@ from unittest import mock
 
 from pydecode._imports import needs_extra
 from pydecode.evaluate._ledger import Task
-from pydecode.evaluate._records import Record, differences
+from pydecode.evaluate._output import differences
+from pydecode.evaluate._records import Record
 from pydecode.evaluate._spec import RunSpec
+from pydecode.runtime import _usable_cpus
 
 with needs_extra("ray", "running on a cluster", "ray"):
     import ray
@@ -27,12 +30,25 @@ _BATCHES_IN_A_SHARE = 8
 def cluster(spec: RunSpec, seed: int, address: str, workers: int | None) -> Iterator["Pool"]:
     """Connect to a cluster, or start a local one, and keep a pool of workers on it."""
     with contextlib.ExitStack() as stack:
+        kind, _, index = str(spec.loading.get("device")).partition(":")
+        if kind == "cuda" and index not in ("", "0"):
+            stack.enter_context(mock.patch.dict(os.environ, _only_gpu(index, address)))
+            spec = dataclasses.replace(spec, loading=spec.loading | {"device": "cuda"})
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
             _connect(address, workers or 1)
         elif address != "auto":
             raise ValueError("this process is connected to Ray already: pass ray_address='auto'.")
         yield stack.enter_context(contextlib.closing(Pool(spec, seed, workers)))
+
+
+def _only_gpu(index: str, address: str) -> dict[str, str]:
+    """Return what leaves a local cluster one GPU. A worker sees its own as the first."""
+    if address != "local":
+        raise ValueError(f"Ray chooses each worker's GPU: give the device cuda, not cuda:{index}.")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    own = [index] if visible is None else visible.split(",")[int(index) :][:1]
+    return {"CUDA_VISIBLE_DEVICES": "".join(own)}
 
 
 def _connect(address: str, workers: int) -> None:
@@ -51,7 +67,7 @@ def _connect(address: str, workers: int) -> None:
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.node.Node.start_api_server"),
     ):
-        cpus = max(len(os.sched_getaffinity(0)), workers)
+        cpus = max(_usable_cpus(), workers)
         ray.init("local", num_cpus=cpus, include_dashboard=False, **quiet)
 
 
@@ -81,10 +97,18 @@ class Pool:
         gpus = int(device.startswith("cuda"))
         if device == "auto":  # each copy spans the GPUs of a node
             gpus = int(max((node.get("GPU", 0) for node in nodes), default=0))
+        if gpus and not any(node.get("GPU", 0) >= gpus for node in nodes):
+            raise ValueError(
+                f"the device is {device}, but the cluster has no GPU. Add a node that has one, or "
+                "give the device cpu."
+            )
         if count is None:
             places = (node.get("GPU", 0) // gpus if gpus else "CPU" in node for node in nodes)
             count = max(1, int(sum(places)))
-        cpus = 1 if gpus else _cpus_each([int(node.get("CPU", 0)) for node in nodes], count)
+        cpus = _cpus_each([int(node.get("CPU", 0)) for node in nodes], count)
+        if gpus:  # tokens are chosen on the CPU, so a GPU brings its share of its node's
+            hosts = (node for node in nodes if node.get("GPU", 0) >= gpus)
+            cpus = max(1, int(min(node.get("CPU", 0) // (node["GPU"] // gpus) for node in hosts)))
         actor = library.remote(_RemoteWorker).options(
             num_cpus=cpus, num_gpus=gpus, max_restarts=_RETRIES, max_task_retries=_RETRIES
         )
@@ -108,6 +132,13 @@ class Pool:
         _, (settings, environment) = self._next()
         self._expected, self._packed = settings, environment["runner"] == "packed"
         return settings, environment | {"ray": ray.__version__}
+
+    def first_changed(self, prompts: list[Any]) -> Any:
+        """Ask a worker that has loaded its model."""
+        self._submit("first_changed", prompts)
+        while (answer := self._next())[0] != "first_changed":
+            pass
+        return answer[1]
 
     def run(self, windows: Iterator[list[Task]]) -> Iterator[list[Record]]:
         """Yield the records of all tasks, a share at a time, as they are finished."""

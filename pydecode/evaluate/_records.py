@@ -1,14 +1,12 @@
 """The stored format: a JSONL file of records that only grows, and beside it the run's record."""
 
 import dataclasses
-import fcntl
 import json
-import os
-import time
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from pydecode._engine.request import Request
 from pydecode._engine.resolve import resolve
@@ -19,13 +17,14 @@ from pydecode._inputs.per_row import token_rows
 from pydecode._inputs.scalars import show
 from pydecode._rows.settings import FIELDS
 from pydecode.config import SamplingConfig
-from pydecode.evaluate._ledger import Ledger
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
 _KEYS = {"id": str | int, "config": str, "sample": int, "digest": str, "error": str | None}
-_DIFFERENCES_SHOWN = 20
-_DEFAULTS = SamplingConfig().to_dict()
+RECORD_START = b'{"id": '
+# A longer line is read on only if it begins as a record does.
+_PLAUSIBLE_BYTES = 2**26
+_RUN_BYTES = 2**27  # it holds every config
 _NOT_FINITE = {"NaN": None, "Infinity": "inf", "-Infinity": "-inf"}
 # JSON allows these inside a string, but some readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -45,7 +44,7 @@ def read_run(output: FilePath) -> Record:
             f"{output} has no {path.name} beside it, so it is not known to be a run's output. "
             "Put that file back, or name another output."
         )
-    run = json_files.without_version(json_files.read(path), FORMAT_VERSION, str(path))
+    run = json_files.without_version(json_files.read(path, _RUN_BYTES), FORMAT_VERSION, str(path))
     kinds = {"seed": int, "model": dict, "configs": dict, "environments": list}
     for key, kind in kinds.items():
         if not isinstance(run.get(key), kind):
@@ -66,21 +65,39 @@ def encode(record: Record) -> bytes:
 def read_records(file: BinaryIO) -> Iterator[tuple[Record, int]]:
     """Yield each record and the offset of its end. A last line that was cut short is none."""
     end = 0
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(iter(lambda: file.readline(_PLAUSIBLE_BYTES), b""), 1):
+        if line.startswith(RECORD_START) and not line.endswith(b"\n"):
+            line += file.readline()  # noqa: PLW2901
         end += len(line)
-        if not line.endswith(b"\n") or not line.strip():
+        if not line.strip() or _was_cut_short(line):
             continue
-        try:
-            record = json.loads(line)
-            whole = all(isinstance(record[key], kind) for key, kind in _KEYS.items())
-        except (ValueError, LookupError, TypeError, RecursionError):
-            whole = False
-        if not whole:
+        if (record := _record(line)) is None:
             raise ValueError(
                 f"{file.name}: line {number} is not a record. Delete the line, and the run will "
                 "make what is missing."
             )
-        yield record, end
+        if line.endswith(b"\n"):
+            yield record, end
+
+
+def _record(line: bytes) -> Record | None:
+    try:
+        record: Record = json.loads(line)
+        return record if all(isinstance(record[key], kind) for key, kind in _KEYS.items()) else None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+
+
+def _was_cut_short(line: bytes) -> bool:
+    """After a crash, a file may also end in zeros."""
+    written = line.rstrip(b"\0")
+    if line.endswith(b"\n") or not RECORD_START.startswith(written[: len(RECORD_START)]):
+        return False
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return True
+    return False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,12 +118,17 @@ class Replay:
     stream: int
     max_new_tokens: int
     num_beams: int
+    decoder_start_token_id: int | None = None
+    encoder_no_repeat_ngram_size: int = 0
 
     def request(self, runner: Any) -> Request:
         """Return the request that drew the sample."""
-        prompts = read_prompts(runner, token_rows("prompt_tokens", [self.prompt_ids]))
+        starts = None if (start := self.decoder_start_token_id) is None else np.array([start])
+        prompts = read_prompts(runner, token_rows("prompt_tokens", [self.prompt_ids]), starts)
         seed, stream, limit = self.seed, self.stream, self.max_new_tokens
-        return resolve(prompts, self.config, seed=seed, stream=stream, max_new_tokens=limit)[0]
+        [request] = resolve(prompts, self.config, seed=seed, stream=stream, max_new_tokens=limit)
+        size = self.encoder_no_repeat_ngram_size
+        return dataclasses.replace(request, encoder_no_repeat_ngram_size=size)
 
 
 def replay(
@@ -139,126 +161,6 @@ def replay(
         stream=int(record["stream"], 16),
         max_new_tokens=stored["max_new_tokens"],
         num_beams=stored["num_beams"],
+        decoder_start_token_id=stored.get("decoder_start_token_id"),
+        encoder_no_repeat_ngram_size=stored.get("encoder_no_repeat_ngram_size", 0),
     )
-
-
-class Output:
-    """An open output file. Nothing in it changes before `begin` has accepted the run.
-
-    Attributes
-    ----------
-    earlier : dict or None
-        The record of the run that the file's records belong to, if it has any.
-    records, failed : int
-        How many records it holds, and how many of them are errors.
-    """
-
-    def __init__(self, path: Path, ledger: Ledger) -> None:
-        if path.exists() and not path.is_file():
-            raise ValueError(f"the output must be a plain file, to resume from, and {path} is not.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._path, self._ledger = path, ledger
-        self._file = path.open("ab")
-        self._end = self.records = self.failed = 0
-        self._synced = time.monotonic()
-        self.first_error: str | None = None
-        self.earlier: Record | None = None
-
-    def close(self) -> None:
-        """Close the file, which unlocks it."""
-        with self._file:
-            os.fsync(self._file.fileno())
-
-    def read(self) -> None:
-        """Lock the file, and enter its records in the ledger."""
-        try:
-            # The system drops this lock with the process, however that ends.
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise BlockingIOError(
-                f"another run is writing {self._path}. Wait for it, or name another output."
-            ) from None
-        except OSError as error:
-            message = f"cannot lock {self._path} ({error.strerror}): start no second run on it."
-            warnings.warn(message, stacklevel=2)
-        if not self._path.stat().st_size:
-            return
-        self.earlier = read_run(self._path)
-        with self._path.open("rb") as file:
-            for record, end in read_records(file):
-                self._check_prompt(record)
-                if not self._count(record):
-                    raise ValueError(
-                        f"{self._path} holds sample {record['sample']} of {record['id']!r} twice. "
-                        "Delete one."
-                    )
-                self._end = end
-
-    def _check_prompt(self, record: Record) -> None:
-        digest = self._ledger.digest(record["id"])
-        if digest != record["digest"]:
-            fate = "is no longer among the prompts" if digest is None else "has changed since"
-            raise ValueError(
-                f"{self._path} holds a record of {record['id']!r}, {show(record.get('prompt'))}, "
-                f"which {fate}. Put the prompt back, delete its records, or name another output."
-            )
-
-    def begin(self, run: Record, environment: Record) -> None:
-        """Store the run's record, or check it against the stored one."""
-        run = json.loads(json.dumps(run))
-        environments = []
-        if self.earlier is not None:
-            stored = dict(self.earlier)
-            environments = stored.pop("environments")
-            if changes := differences(stored, run):
-                raise ValueError(
-                    f"{self._path} was made with other settings: {changes}. Use "
-                    "those, or name another output."
-                )
-        if environment not in environments:
-            if environments:
-                changes = differences(environments[-1], environment)
-                warnings.warn(f"the model may round differently now: {changes}.", stacklevel=3)
-            run = {"format_version": FORMAT_VERSION, **run}
-            run["environments"] = [*environments, environment]
-            json_files.write(run_path(self._path), run)
-        if self._path.stat().st_size > self._end:
-            self._file.truncate(self._end)
-
-    def write(self, records: Iterable[Record]) -> int:
-        """Add the records that the file lacks, and return their number."""
-        lines = [encode(record) for record in records if self._count(record)]
-        self._file.write(b"".join(lines))
-        self._file.flush()
-        if time.monotonic() > self._synced + 1:  # a killed process loses nothing either way
-            os.fsync(self._file.fileno())
-            self._synced = time.monotonic()
-        return len(lines)
-
-    def _count(self, record: Record) -> bool:
-        if not self._ledger.mark(record):
-            return False
-        self.records += 1
-        if record["error"] is not None:
-            self.failed += 1
-            self.first_error = self.first_error or f"{record['id']!r}: {record['error']}"
-        return True
-
-
-def differences(old: Record, new: Record) -> str:
-    """Say what differs between two records of a run. It is empty if nothing does."""
-    found = list(_differences(old, new))
-    more = len(found) - _DIFFERENCES_SHOWN
-    return "; ".join(found[:_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
-
-
-def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
-    if path == "configs" and old.keys() != new.keys():
-        old, new = list(old), list(new)
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            # A later release may have more settings, which are off unless they are given.
-            if key in old or new[key] != _DEFAULTS.get(key):
-                yield from _differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
-    elif old != new:
-        yield f"{path.removeprefix('configs.')} was {old!r:.200} and is now {new!r:.200}"

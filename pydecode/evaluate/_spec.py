@@ -1,25 +1,33 @@
 """What a run asks for, checked as far as that goes without a model."""
 
 import dataclasses
+import datetime
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from pydecode import _core
+from pydecode._inputs.limits import MAX_SAMPLES, check_text
 from pydecode._inputs.runner_options import read_cache_mib, read_runner
 from pydecode._inputs.scalars import boolean, integer, plain, show
 from pydecode._rows.beam_options import BEAM_ONLY
 from pydecode._rows.settings import FIELDS, Reporting
 from pydecode._rows.streams import read_seed
 from pydecode.config import SamplingConfig
+from pydecode.dialects._libraries import TRANSFORMERS
 from pydecode.errors import unknown_setting
-from pydecode.evaluate._prompts import MAX_SAMPLES
 
 DEFAULT_CONFIG = "default"
 LOADING = ("revision", "device", "dtype", "trust_remote_code")
-_COUNTS = {"max_new_tokens": 2**31, "num_return_sequences": MAX_SAMPLES, "num_beams": 2**31}
+_COUNTS = {
+    "max_new_tokens": 2**31,
+    "num_return_sequences": MAX_SAMPLES,
+    "num_beams": _core.MAX_BEAMS,
+}
 _OPTIONS = (
     *("config", "seed", "stop", "do_sample", "force_words", *_COUNTS, *BEAM_ONLY),
     *("thinking_start", "thinking_end", "thinking_close"),
+    *("stop_after", "skip_special_tokens", "decoder_start_token_id", *TRANSFORMERS.lacking),
 )
 
 
@@ -39,6 +47,7 @@ class RunSpec:
     batch_size: int
     runner: str | None
     cache_mib: float | None
+    clock: datetime.datetime | None = None
 
     def __post_init__(self) -> None:
         self.batch_size = integer("batch_size", self.batch_size, 1, 2**20)
@@ -50,6 +59,8 @@ class RunSpec:
             self.chat = boolean("chat", self.chat)
         if not isinstance(self.system, str | None):
             raise TypeError(f"system must be text, got {show(self.system)}.")
+        check_text("system", self.system)
+        check_text("chat_template_kwargs", self.chat_template_kwargs)
         if self.chat is False and self.system is not None:
             raise ValueError("system has no effect with chat=False. Drop one.")
         if isinstance(self.model, str | os.PathLike):
@@ -97,7 +108,7 @@ def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
             options[name] = FIELDS[name].clean(value)
         elif name not in _OPTIONS:
             raise unknown_setting(name, [*FIELDS, *_OPTIONS])
-        elif value is None:
+        elif value is None and name not in TRANSFORMERS.lacking:
             continue
         elif name in _COUNTS:
             options[name] = integer(name, value, 1, _COUNTS[name])
@@ -107,7 +118,9 @@ def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
                     "seed must be one number. A prompt's own seed goes with the prompt."
                 )
             options[name] = int(seeds)
-        elif name == "do_sample":
+        elif name == "decoder_start_token_id":
+            options[name] = integer(name, value, 0, 2**31)
+        elif name in ("do_sample", "skip_special_tokens"):
             options[name] = boolean(name, value)
         else:
             options[name] = plain(value)

@@ -17,8 +17,8 @@ from pydecode._rows.beam_options import BEAM_ONLY
 from pydecode._rows.settings import without_stages
 from pydecode.errors import LogitsError
 from pydecode.evaluate import _provenance
-from pydecode.evaluate._ledger import Task
-from pydecode.evaluate._prompts import MAX_SAMPLES, Item
+from pydecode.evaluate._ledger import Task, hash_of
+from pydecode.evaluate._prompts import Item
 from pydecode.evaluate._records import Record
 from pydecode.evaluate._spec import RunSpec
 from pydecode.hf._model import loading
@@ -26,6 +26,10 @@ from pydecode.hf._text.calls import TextModel
 from pydecode.hf._text.prompts import EncodedPrompt, Encoder
 from pydecode.results import Generation
 
+# Prompts that differ only in these are resolved in one call.
+_BY_PROMPT = {"seed", "max_new_tokens"}
+# A longer prompt that the model cannot read leaves only its start in the record.
+_CHARACTERS_KEPT = 2**16
 _TOO_FEW = "beam search found no more sequences that meet the settings."
 
 
@@ -39,10 +43,12 @@ class Worker:
             model, own = loading.load(model, **spec.loading)
             tokenizer = own if tokenizer is None else tokenizer
         how = spec.runner, spec.cache_mib
-        self._text = TextModel(model, tokenizer, *how, seed=seed, most_samples=MAX_SAMPLES)
+        self._text = TextModel(model, tokenizer, *how, seed=seed)
         self._runner = opened(self._text.runner)
         template = spec.chat_template_kwargs or None
-        self._encoder = Encoder.as_trained(tokenizer, spec.chat, template, spec.system)
+        context = self._text.runner.context_length
+        self._encoder = Encoder.as_trained(tokenizer, spec.chat, template, spec.system, context)
+        self._encoder.clock = spec.clock
         self._encoder.system = spec.system or None  # as runs of format 1 have it
         self._configs = {}
         for name, options in spec.configs.items():
@@ -51,7 +57,7 @@ class Worker:
 
     def _tried(self, options: Mapping[str, Any]) -> Record:
         """Take one step with a config, and return it as it is stored."""
-        [trial] = self._requests([Encoder(self._text.tokenizer, False, None).encode("a")], options)
+        [trial] = self._requests([self._text.encoder(False, None).encode("a")], options)
         with contextlib.suppress(LogitsError):  # that depends on the prompt
             next(schedule(self._runner, [dataclasses.replace(trial, samples=[0])]))
         stored, own_limit = self._stored(trial, options), self._text.defaults.max_new_tokens
@@ -65,7 +71,7 @@ class Worker:
 
     def _stored(self, request: Request, options: Mapping[str, Any]) -> Record:
         """Return every setting of a request, in the form of format 1."""
-        config, beams = request.config, request.beams
+        config, beams, prompt = request.config, request.beams, request.prompt
         stored: Record = {
             "num_return_sequences": len(request.samples),
             "max_new_tokens": request.max_new_tokens,
@@ -74,6 +80,14 @@ class Worker:
             "num_beams": beams.num_beams if beams else 1,
             **{name: options[name] for name in BEAM_ONLY if name in options},
         }
+        # These are left out while they are off, as in the runs that were made without them.
+        later = {
+            "stop_after": options.get("stop_after") or None,
+            "skip_special_tokens": None if options.get("skip_special_tokens", True) else False,
+            "decoder_start_token_id": int(prompt.history[0]) if prompt.own_start else None,
+            "encoder_no_repeat_ngram_size": request.encoder_no_repeat_ngram_size or None,
+        }
+        stored |= {name: value for name, value in later.items() if value is not None}
         if beams:
             stored |= {name: getattr(beams, name) for name in (*BEAM_ONLY, "do_sample")}
             stored["force_words_ids"] = beams.words_as_given
@@ -123,6 +137,13 @@ class Worker:
         """Return the records of some tasks."""
         return [record for records in self.run([tasks]) for record in records]
 
+    def first_changed(self, prompts: list[tuple[Item, bytes]]) -> str | int | None:
+        """Return the id of a prompt whose tokens no longer have their hash, if there is one."""
+        for item, before in prompts:
+            if isinstance(now := self._encoded(item), str) or hash_of(now.ids) != before:
+                return item.id
+        return None
+
     def _resolved(
         self, tasks: list[Task], failed: list[Record]
     ) -> Iterator[tuple[Task, Request, Record]]:
@@ -134,19 +155,24 @@ class Worker:
                 if isinstance(encoded, str):
                     failed += self._records(task, encoded)
                 else:
-                    alike[task.config, repr(item.options)].append((task, encoded))
+                    kind = {k: k in _BY_PROMPT or v for k, v in item.options.items()}
+                    alike[task.config, repr(kind)].append((task, encoded))
         places = itertools.count()
         for (name, _), group in alike.items():
             options = self._spec.configs[name] | group[0][0].prompt.options
+            for key in group[0][0].prompt.options.keys() & _BY_PROMPT:
+                options[key] = [task.prompt.options[key] for task, _ in group]
             try:
                 requests = self._requests([encoded for _, encoded in group], options)
             except (TypeError, ValueError) as error:
                 failed += [one for task, _ in group for one in self._records(task, str(error))]
                 continue
             shared, usual = self._stored(requests[0], options), self._configs[name]
+            shared = shared | dict.fromkeys(usual.keys() - shared.keys())
+            shared = {k: v for k, v in shared.items() if k in _BY_PROMPT or v != usual.get(k)}
             for (task, _), request in zip(group, requests, strict=True):
-                stored = shared | {"max_new_tokens": request.max_new_tokens}
-                own = {key: value for key, value in stored.items() if value != usual.get(key)}
+                own = shared | {key: getattr(request, key) for key in _BY_PROMPT & shared.keys()}
+                own = {k: v for k, v in own.items() if k not in _BY_PROMPT or v != usual.get(k)}
                 stream = streams.of_item(task.prompt.id, task.prompt.copy, request.prompt.identity)
                 # One beam search gives all its results, and the output drops those that it has.
                 samples = request.samples if request.beams else task.samples
@@ -156,7 +182,7 @@ class Worker:
     def _encoded(self, item: Item) -> EncodedPrompt | str:
         """Return a prompt's ids, or why the model cannot read it."""
         try:
-            encoded = self._encoder.encode(item.content)
+            encoded = self._encoder.encode(item.content, **item.template)
             check_prompt(self._text.runner, encoded.ids)
         except Exception as error:  # a chat template can raise anything
             return str(error) or type(error).__name__
@@ -172,6 +198,9 @@ class Worker:
     ) -> Iterator[Record]:
         """Yield a record of each sample. Those with no result get the error."""
         item, beams = task.prompt, self._configs[task.config]["num_beams"] > 1
+        content = item.content
+        if request is None and len(text := str(content)) > _CHARACTERS_KEPT:
+            content = f"{text[: _CHARACTERS_KEPT // 64]}..."
         for sample, result in itertools.zip_longest((request or task).samples, results):
             record: Record = {
                 "id": item.id,
@@ -191,7 +220,7 @@ class Worker:
             stream = request and streams.of_sample(request.stream, 0 if beams else sample)
             yield record | {
                 "index": item.index,
-                "prompt": item.content,
+                "prompt": content,
                 "prompt_tokens": request.prompt.ids.tolist() if request else [],
                 "metadata": item.metadata,
                 "settings": own or {},

@@ -11,7 +11,7 @@ from pydecode._inputs.scalars import integer
 from pydecode._rows.streams import short_seed
 from pydecode.config import SamplingConfig
 from pydecode.evaluate._ledger import Ledger
-from pydecode.evaluate._records import Output
+from pydecode.evaluate._output import Output
 from pydecode.evaluate._spec import LOADING, RunSpec, named_configs
 
 # The prompts of this many batches are in memory at a time.
@@ -109,7 +109,7 @@ def run(
         Show a progress bar. By default, in a terminal or a notebook.
     **options
         Any setting; ``max_new_tokens``, ``num_return_sequences``, ``stop``, ``seed``,
-        ``do_sample`` and the options of beam search and thinking, as in `pydecode.hf.complete`;
+        ``do_sample``, ``decoder_start_token_id`` and the other options of `pydecode.hf.complete`;
         and for loading, ``revision``, ``device``, ``dtype`` and ``trust_remote_code``. They
         override each config, and a prompt's own settings override them.
 
@@ -139,12 +139,14 @@ def run(
         workers = integer("workers", workers, 1, 2**16)
         if ray_address is None:
             raise ValueError("workers needs ray_address too. For this machine, pass 'local'.")
+    if os.fspath(output) == "-":
+        raise ValueError("the output must be a file, to resume from, and not '-'. Name one.")
     with contextlib.ExitStack() as stack:
         ledger = stack.enter_context(contextlib.closing(Ledger()))
         ledger.load(prompts, prompt_format, prompt_field)
         file = stack.enter_context(contextlib.closing(Output(Path(output), ledger)))
         file.read()
-        seed, before = _seed(spec, file), file.records
+        seed, before, spec.clock = _seed(spec, file), file.records, file.clock
 
         from pydecode.hf._model.loading import silence_progress_bars
 
@@ -175,6 +177,12 @@ def _write(worker: Any, ledger: Ledger, file: Output, window: int, progress: boo
     from tqdm.auto import tqdm  # type: ignore[import-untyped, unused-ignore]
 
     settings, environment = worker.describe()
+    file.check(settings)
+    for prompts in ledger.read_earlier(window):
+        if (identifier := worker.first_changed(prompts)) is not None:
+            why = "for which the model read other tokens than it would now"
+            fix = "Use the tokenizer of then, delete the records, or name another output."
+            raise file.stale(identifier, why, fix)
     file.begin(settings, environment)
     samples = {name: stored["num_return_sequences"] for name, stored in settings["configs"].items()}
     hidden = None if progress is None else not progress
@@ -182,3 +190,4 @@ def _write(worker: Any, ledger: Ledger, file: Output, window: int, progress: boo
     with tqdm(total=total, initial=file.records, unit="record", disable=hidden) as bar:
         for records in worker.run(ledger.pending(samples, window)):
             bar.update(file.write(records))
+    file.write([])  # which looks at the file once more

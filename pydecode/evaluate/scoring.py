@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from pydecode import _core
 from pydecode._engine.request import Prompt
 from pydecode._engine.scheduler import scores
 from pydecode._inputs.scalars import boolean, integer
@@ -49,6 +50,8 @@ def score(
     chat: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     temperature: float = 1.0,
+    decoder_start_token_id: int | None = None,
+    forced_bos_token_id: int | None = None,
     runner: str | None = None,
     cache_mib: float | None = None,
 ) -> list[Any]:
@@ -77,6 +80,9 @@ def score(
         Passed to ``apply_chat_template``.
     temperature : float
         The logits are divided by it.
+    decoder_start_token_id, forced_bos_token_id : int, optional
+        The tokens that an encoder-decoder model's text follows, such as its language. By default
+        they are the model's start, and those of the tokenizer's ``tgt_lang``.
     runner, cache_mib : optional
         As for `pydecode.hf.Model`.
 
@@ -103,16 +109,25 @@ def score(
     from pydecode.hf._model.architecture import Architecture
     from pydecode.hf._model.route import Route
     from pydecode.hf._model.scorer import scorer_for
-    from pydecode.hf._text.joining import Ids, apart, joined
+    from pydecode.hf._text.joining import Ids, apart, decoder_opening, joined
     from pydecode.hf._text.prompts import Encoder
 
     batch_size = integer("batch_size", batch_size, 1, 2**31)
     architecture, (texts, places) = Architecture(model), matched(prompts, continuations)
     encoder = Encoder(check_tokenizer(tokenizer), boolean("chat", chat), chat_template_kwargs)
+    encoder.context = architecture.context_length
     if (chat or chat_template_kwargs) and any(isinstance(prompt, Ids) for prompt, _ in texts):
         raise ValueError("chat and chat_template_kwargs have no effect on token ids. Drop them.")
+    given = {
+        "decoder_start_token_id": decoder_start_token_id,
+        "forced_bos_token_id": forced_bos_token_id,
+    }
+    tokens = {k: integer(k, v, 0, _core.MAX_VOCAB) for k, v in given.items() if v is not None}
     if architecture.is_encoder_decoder:
-        pairs = list(apart(encoder, texts, architecture.decoder_start()))
+        opening = decoder_opening(architecture, tokenizer, *map(tokens.get, given))
+        pairs = list(apart(encoder, texts, opening, forced_bos_token_id is not None))
+    elif tokens:
+        raise ValueError(f"{next(iter(tokens))} is for encoder-decoder models. Leave it out.")
     else:
         pairs = list(joined(encoder, texts))
     for index, pair in enumerate(pairs):
@@ -126,7 +141,7 @@ def score(
 
 
 def _check_readable(architecture: Architecture, index: int, pair: Prompt) -> None:
-    limit, vocab = architecture.context_length, architecture.vocab_size
+    limit = architecture.context_length
     if limit is not None and (length := max(map(len, pair.read))) > limit:
         raise ValueError(
             f"pair {index} needs the model to read {length} tokens, but it reads at most {limit}. "
@@ -134,8 +149,13 @@ def _check_readable(architecture: Architecture, index: int, pair: Prompt) -> Non
         )
     if architecture.is_encoder_decoder and not len(pair.ids):
         raise ValueError(f"prompt {index} is empty. The encoder needs at least one token.")
-    if vocab is not None and (token := max(*pair.identity.tolist(), *pair.given or (), 0)) >= vocab:
-        raise ValueError(
-            f"pair {index} holds token {token}, but the model has only {vocab} tokens. "
-            "Use the model's own tokenizer."
-        )
+    decoded = [*pair.history.tolist(), *(pair.given or ())]
+    for ids, vocab in (
+        (pair.ids.tolist(), architecture.vocab_size),
+        (decoded, architecture.target_vocab_size),
+    ):
+        if vocab is not None and (token := max(ids)) >= vocab:
+            raise ValueError(
+                f"pair {index} holds token {token}, but the model has only {vocab} tokens. "
+                "Use the model's own tokenizer."
+            )

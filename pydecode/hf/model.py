@@ -20,8 +20,8 @@ class Model:
     Each row gets the logits that it would get alone, up to rounding. `which_runner` says how
     the model is run.
 
-    An instance holds the cache of one generation, and `start` begins another. Instances are
-    cheap and can share a transformers model: give each generation in progress its own.
+    An instance holds the rows of one `start`, and is cheap. Each call of `pydecode.generate` or
+    `pydecode.stream` has rows of its own.
 
     Parameters
     ----------
@@ -57,6 +57,7 @@ class Model:
     """
 
     _batch: Any = None
+    _starts, _pads = 0, True
     _runner: str | None = None
     _cache_mib: float | None = None
 
@@ -78,10 +79,14 @@ class Model:
     def _route(self) -> Route:
         return Route(self._architecture, self._runner, self._cache_mib)
 
-    def _packed_runner(self) -> PackedRunner | None:
-        """Let the scheduler go past `start` and `advance`, unless something has replaced them."""
+    def _for_one_call(self) -> "PackedRunner | Model":
+        """Give a call rows of its own, unless something has replaced `start` or `advance`."""
         steps = tuple(getattr(step, "__func__", None) for step in (self.start, self.advance))
-        return self._route().packed if steps == _OWN_STEPS else None
+        if steps != _OWN_STEPS:
+            return self
+        fresh = object.__new__(type(self))
+        vars(fresh).update(vars(self), _batch=None)
+        return self._route().packed or fresh
 
     def decoder_prompts(self, prompts: Iterable[Any]) -> list[list[int]] | None:
         """Return the ids that the decoder starts from for each prompt; None for a causal model."""
@@ -89,7 +94,7 @@ class Model:
             return None
         return [[self._architecture.decoder_start()] for _ in prompts]
 
-    def start(self, prompts: Iterable[Any]) -> torch.Tensor:
+    def start(self, prompts: Iterable[Any], *, decoder_start_token_id: Any = None) -> torch.Tensor:
         """Read the prompts, and forget any earlier rows.
 
         Parameters
@@ -97,6 +102,8 @@ class Model:
         prompts : sequence of sequences of int
             Token ids, of any lengths. Negative ids are padding. An encoder-decoder model's
             encoder reads them.
+        decoder_start_token_id : int, or one per prompt, optional
+            What its decoder starts from, in place of the model's own.
 
         Returns
         -------
@@ -104,12 +111,14 @@ class Model:
             The logits of each prompt's next token, ``[prompts, vocab]``.
         """
         rows = [self._checked_prompt(index, prompt) for index, prompt in enumerate(prompts)]
-        self._batch = None
+        given = self._architecture.read_starts(decoder_start_token_id, len(rows))
+        starts = self.decoder_prompts(rows) if given is None else given[:, None].tolist()
+        self._batch, self._starts = None, self._starts + 1
         if not rows:
             return torch.empty((0, self.vocab_size or 0))
         with torch.no_grad():
-            self._batch, logits = runners.start(self._route(), rows)
-        self._lengths = [len(row) for row in self.decoder_prompts(rows) or rows]
+            self._batch, logits = runners.start(self._route(), rows, starts)
+        self._lengths = [len(row) for row in starts or rows]
         return logits
 
     def advance(self, tokens: Any, parents: Any = None) -> torch.Tensor:
@@ -137,7 +146,7 @@ class Model:
             raise ValueError(
                 f"tokens must hold one id for each of {len(parents)} rows, got {len(tokens)}."
             )
-        _check_range("tokens", tokens, self.vocab_size)
+        _check_range("tokens", tokens, self._architecture.target_vocab_size)
         _check_range("parents", parents, count)
         lengths = [self._lengths[parent] + 1 for parent in parents]
         for row, length in enumerate(lengths):

@@ -8,7 +8,7 @@ from pydecode._engine import scheduler
 from pydecode._engine.resolve import cannot_stream
 from pydecode.config import SamplingConfig
 from pydecode.hf._text.calls import TextModel
-from pydecode.hf._text.prompts import Content, Encoder, as_batch
+from pydecode.hf._text.prompts import Content, as_batch
 from pydecode.results import Generation
 
 
@@ -64,6 +64,8 @@ def complete(
         ``force_words`` is ``force_words_ids`` as text: words, or lists of alternative words.
         ``thinking_start``, ``thinking_end`` and ``thinking_close`` are those ids as text; the first
         two default to the tokenizer's ``<think>`` and ``</think>``.
+        ``stop_after=n`` passes over the stop strings that the first n tokens complete.
+        ``decoder_start_token_id`` and ``encoder_no_repeat_ngram_size`` are as in transformers.
 
     Returns
     -------
@@ -82,7 +84,8 @@ def complete(
     (' 5, 6,', 'stop')
     """
     batch, text = as_batch(prompts), TextModel(model, tokenizer, runner, cache_mib)
-    encoded = list(map(Encoder(tokenizer, chat, chat_template_kwargs).encode, batch))
+    encoder = text.encoder(chat, chat_template_kwargs)
+    encoded = [encoder.encode(prompt, f"prompt {index}") for index, prompt in enumerate(batch)]
     options |= {"max_new_tokens": max_new_tokens, "skip_special_tokens": skip_special_tokens}
     requests = text.requests(encoded, config, stop=stop, **options)
     return scheduler.results(text.runner, requests, batch_size)
@@ -127,7 +130,7 @@ def stream_text(
             f"num_return_sequences must be 1 in a stream, got {samples}. Use complete."
         )
     text = TextModel(model, tokenizer, runner, cache_mib)
-    encoded = Encoder(tokenizer, chat, chat_template_kwargs).encode(prompts[0])
+    encoded = text.encoder(chat, chat_template_kwargs).encode(prompts[0])
     if options.get("num_beams") is None and (beams := text.defaults.num_beams(config, None)) > 1:
         options["num_beams"] = 1
         warnings.warn(
@@ -138,5 +141,5 @@ def stream_text(
     options |= {"max_new_tokens": max_new_tokens, "skip_special_tokens": skip_special_tokens}
     [request] = text.requests([encoded], config, stop=stop, **options)
     if request.beams:
-        raise cannot_stream("stream")
+        raise cannot_stream("stream_text", "Use complete")
     return text.pieces(request)

@@ -20,7 +20,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 from lm_eval.models.huggingface import HFLM
 
-from pydecode import hf
+from pydecode import evaluate, hf
 from pydecode.cli import main
 from pydecode.evaluate.harness import PydecodeLM
 from tests.hf import vocabularies
@@ -182,12 +182,12 @@ def test_generation_agrees_with_the_hf_model_run_a_prompt_at_a_time(options):
 
 
 def test_an_encoder_decoder_model_generates_and_stops_as_under_hf():
-    # The harness's length limit for these models grows with the batch's longest prompt.
-    ours, theirs = tiny_pair("bart", batch_size=1)
-    free = generate(theirs)
-    assert generate(ours) == free
+    ours, theirs = tiny_pair("bart")
+    limit = {"max_length": 13}  # hf adds the batch's longest prompt to max_gen_toks
+    free = generate(theirs, **limit)
+    assert generate(ours) == generate(ours, **limit, max_gen_toks=3) == free
     until = [free[0][-1]]
-    assert generate(ours, until=until) == generate(theirs, until=until) != free
+    assert generate(ours, until=until) == generate(theirs, until=until, **limit) != free
 
 
 @pytest.mark.parametrize("runner", ["plain", "packed"])
@@ -269,3 +269,95 @@ def test_the_command_says_how_to_install_the_harness(monkeypatch, capsys):
     monkeypatch.setattr(sys, "meta_path", [Absent(), *sys.meta_path])
     assert main(["lm-eval", "--tasks", "write"]) == 1
     assert 'pip install ".[harness]"' in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    return PydecodeLM("distilbert/distilgpt2", device="cpu", batch_size=2)
+
+
+@pytest.mark.models
+def test_a_token_that_spans_the_join_is_scored(distilgpt2):
+    pairs = [("She opened the win", "dow"), ("The capital is Par", "is, France")]
+    for pair, found in zip(pairs, ask(distilgpt2, "loglikelihood", pairs), strict=True):
+        ids = torch.tensor([distilgpt2.tokenizer.encode("".join(pair))])
+        own = distilgpt2.model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[:, 1:].T)
+        assert found == (pytest.approx(own[2:].sum().item(), abs=1e-3), False)
+        assert (
+            evaluate.score(distilgpt2.model, distilgpt2.tokenizer, *pair)[0].tokens
+            == ids[0, 3:].tolist()
+        )
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize(("end", "text"), [("8,", "9, 10,"), (807, ", 9, 10,")], ids=["text", "id"])
+def test_stop_strings_count_only_after_the_thinking(distilgpt2, end, text, beams, monkeypatch):
+    monkeypatch.setattr(distilgpt2, "think_end_token", end)
+    options = {"until": [" 6", " 11"], "max_gen_toks": 40, "num_beams": beams}
+    assert generate(distilgpt2, ["1, 2, 3, 4,"], **options) == [text]
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_the_limit_and_the_text_are_those_of_complete(kind):
+    tokenizer = vocabularies.sentencepiece()
+    model = tiny_model(kind, vocab_size=len(tokenizer))
+    model.generation_config.max_new_tokens = 30
+    options = {"logit_bias": {tokenizer.convert_tokens_to_ids("▁cat"): 100}}
+    ours = PydecodeLM(model, tokenizer=tokenizer, max_length=48, batch_size=4)
+    expected = hf.complete(model, tokenizer, CONTEXTS, max_new_tokens=4, **options)
+    assert generate(ours, max_gen_toks=4, **options) == [one.text for [one] in expected]
+    assert expected[0][0].text == " cat cat cat cat"[kind == "t5" :]
+
+
+@pytest.mark.filterwarnings("ignore:pydecode does not take over")
+def test_a_call_that_transformers_runs_is_not_refused_for_the_models_own_defaults():
+    ours, _ = tiny_pair(batch_size=1)
+    expected, beams = generate(ours), generate(ours, num_beams=2)
+    assert generate(ours, prompt_lookup_num_tokens=2) == expected
+    ours.model.generate = functools.partial(type(ours.model).generate, ours.model)
+    assert (generate(ours), generate(ours, num_beams=2)) == (expected, beams)
+    assert generate(ours, do_sample=True, temperature=9.0) != expected
+    with pytest.raises(ValueError, match=r"does not know presence_penalty\."):
+        generate(ours, presence_penalty=1)
+
+
+def test_a_schedule_finds_the_batch_size_again_as_requests_get_shorter(monkeypatch):
+    def detect(requests, pos=0):
+        lengths.append(len(requests[pos][1]))
+        return 64 // lengths[-1]
+
+    (ours, theirs), lengths = tiny_pair(batch_size="auto:4"), []
+    monkeypatch.setattr(ours, "_detect_batch_size", detect)
+    pairs = [("x" * length, "y") for length in range(1, 17)]
+    found, expected = (ask(model, "loglikelihood", pairs) for model in (ours, theirs))
+    assert [one for one, _ in found] == pytest.approx([one for one, _ in expected], abs=1e-4)
+    assert lengths == [17, 13, 9, 5]
+
+
+@pytest.mark.parametrize("kind", ["olmoe", "ministral"])
+def test_scoring_calls_the_model_no_more_often_than_hf_does(kind):
+    ours, _ = tiny_pair(kind, batch_size=8)
+    hf.Model(ours.model).start([[5]])  # so the probe is over
+    with reads(ours.model) as counts:
+        ask(ours, "loglikelihood", [("x" * length, "y") for length in range(1, 33)])
+    assert len(counts) <= 4
+
+
+def test_an_activated_lora_is_on_and_offloaded_layers_are_fetched(tmp_path):
+    peft, accelerate = (pytest.importorskip(name) for name in ("peft", "accelerate"))
+    ours, theirs = tiny_pair()
+    pairs = [(context + "#", " cat the") for context in CONTEXTS]
+
+    def assert_agreement():
+        found, expected = (ask(model, "loglikelihood", pairs) for model in (ours, theirs))
+        assert [one for one, _ in found] == pytest.approx([one for one, _ in expected], abs=1e-4)
+
+    invocation = ours.tokenizer.encode("#", add_special_tokens=False)
+    adapter = {"target_modules": ["v_proj"], "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    config = peft.LoraConfig(alora_invocation_tokens=invocation, **adapter)
+    ours._model = theirs._model = peft.get_peft_model(ours.model, config).eval()
+    assert_agreement()
+    ours, theirs = tiny_pair()
+    accelerate.cpu_offload(ours.model.lm_head, execution_device="cpu")
+    assert_agreement()

@@ -1,6 +1,7 @@
 """Runs on a Ray cluster of this machine."""
 
 import ipaddress
+import os
 import types
 
 import pytest
@@ -37,6 +38,8 @@ def test_a_killed_worker_loses_and_doubles_nothing(tmp_path, monkeypatch):
     assert len(killed) == 1
     assert (summary.written, summary.failed) == (82, 2)
     assert runs.tokens(tmp_path / "ray") == runs.tokens(tmp_path / "local")
+    more = evaluate.run([*PROMPTS, "new"], folder, tmp_path / "ray", ray_address="auto", **OPTIONS)
+    assert more.written == 2
 
 
 @pytest.mark.slow
@@ -83,3 +86,51 @@ def test_a_worker_gets_whole_batches(packed, beams, samples, count, sizes):
     pool._packed, pool._actors = packed, [None, None]
     tasks = [_ray.Task(types.SimpleNamespace(content="a"), "c", range(samples))] * count
     assert list(map(len, pool._shares(tasks))) == sizes
+
+
+class StartedError(Exception):
+    """Holds what Ray is asked for."""
+
+
+@pytest.fixture
+def asked_for(tmp_path, monkeypatch):
+    """Return what a run asks of a mock of Ray that has these nodes."""
+
+    def options(**resources):
+        raise StartedError(resources | {"visible": os.environ.get("CUDA_VISIBLE_DEVICES")})
+
+    def call(nodes, address="local", **loading):
+        monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": n} for n in nodes])
+        with pytest.raises(StartedError) as started:
+            evaluate.run(["a"], "unused", tmp_path / "out", ray_address=address, **loading)
+        return started.value.args[0]
+
+    for name in ("init", "shutdown", "is_initialized"):
+        monkeypatch.setattr(ray, name, lambda *args, **kwargs: None)
+    monkeypatch.setattr(ray, "remote", lambda kind: types.SimpleNamespace(options=options))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return call
+
+
+def test_a_gpu_worker_gets_its_share_of_its_nodes_cpus(asked_for):
+    asked = asked_for([{"CPU": 2}, {"CPU": 32, "GPU": 4}], device="cuda")
+    assert (asked["num_cpus"], asked["num_gpus"]) == (8, 1)
+
+
+def test_a_local_cluster_gets_only_the_gpu_that_is_named(asked_for, monkeypatch):
+    nodes = [{"CPU": 8, "GPU": 1}]
+    assert asked_for(nodes, device="cuda:1")["visible"] == "1"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    assert asked_for(nodes, device="cuda:1")["visible"] == "6"
+    with pytest.raises(ValueError, match="give the device cuda, not cuda:1"):
+        asked_for(nodes, "auto", device="cuda:1")
+
+
+def test_a_cluster_without_the_gpu_that_is_asked_for_is_refused(asked_for):
+    with pytest.raises(ValueError, match="the cluster has no GPU"):
+        asked_for([{"CPU": 8}], device="cuda")
+
+
+def test_a_local_cluster_starts_where_the_system_has_no_cpu_affinity(asked_for, monkeypatch):
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    assert asked_for([{"CPU": 8}])["num_cpus"] == 8

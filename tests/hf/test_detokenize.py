@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from pydecode._inputs.spelling import TokenBytes
-from pydecode.hf._text.detokenize import Detokenizer
+from pydecode.hf._text.detokenize import Detokenizer, stop_strings
 from tests.hf import vocabularies
 
 FRAGMENTS = [
@@ -38,7 +38,7 @@ def tokenizer(request):
 
 
 def reader(tokenizer, stops=(), lead=None, **options):
-    return Detokenizer(TokenBytes(tokenizer), lead, stops, **options)
+    return Detokenizer(TokenBytes(tokenizer), lead, stop_strings(stops), **options)
 
 
 def decode(tokenizer, tokens, **options):

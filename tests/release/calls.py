@@ -236,7 +236,10 @@ def harness(folder, model, batch_size=3, **options):
     wrapped = PydecodeLM(model, tokenizer=tokenizer, max_length=48, batch_size=batch_size)
     torch.manual_seed(9)
     options = {"until": [], "max_gen_toks": 6} | options
-    requests = [Instance("generate_until", {}, (text, options), 0) for text in TEXTS]
+    requests = [Instance("generate_until", {}, (text, dict(options)), 0) for text in TEXTS]
+    for text, own in (request.args for request in requests if model.config.is_encoder_decoder):
+        # The release wrongly added the prompt's length to this limit, and its texts are so long.
+        own["max_length"] = len(tokenizer.encode(text)) + own["max_gen_toks"]
     return wrapped.generate_until(requests, disable_tqdm=True)
 
 

@@ -105,7 +105,8 @@ def build_chain(job: Job) -> Chain:
             before.append(item.processor)
         else:
             step = _Stretch().prepend(item).step(job)
-            refuse_stateful((one.config for one in step.requests), "a stage before a watermark")
+            configs = (one.config for one in step.requests)
+            refuse_stateful(configs, "a stage before a watermark", "Drop the watermark")
             before.append(step)
     return Chain(before, core.step(job), renormalizes)
 
@@ -177,16 +178,16 @@ class _Stretch:
     def step(self, job: Job) -> CoreStep:
         """Return the run as the core takes it."""
         settings: dict[str, Any] = self._settings | {"eos_token_id": job.eos}
-        varies = any(isinstance(value, PerPrompt) for value in settings.values())
+        columns = {k: v for k, v in settings.items() if isinstance(v, PerPrompt)}
+        shared = SamplingConfig(**{k: v for k, v in settings.items() if k not in columns})
 
         def config(row: int) -> SamplingConfig:
-            own = {k: v[row] for k, v in settings.items() if isinstance(v, PerPrompt)}
-            one = SamplingConfig(**settings | own)
+            one = shared._with({name: column[row] for name, column in columns.items()})
             # The scores that are returned must be those of the search.
             return beams.applied(one) if beams and job.notes.samples else one
 
         beams, count = job.requests[0].beams, job.prompts.count
-        configs = list(map(config, range(count))) if varies else [config(0)] * count
+        configs = list(map(config, range(count))) if columns else [config(0)] * count
         return CoreStep(job.requests, configs, job.prompts, bool(self._padded))
 
 

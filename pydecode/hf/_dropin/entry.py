@@ -5,6 +5,7 @@ Their code runs as it is, on a view in which the base method is pydecode's.
 """
 
 import contextlib
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -17,6 +18,10 @@ from pydecode.hf._dropin import routing
 from pydecode.hf._dropin.extras import Extras
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
+# The keyword by which a patch says that it is the model's generate(), whatever wraps it since.
+_AS_METHOD = "_pydecode_patch"
+# The modules whose replaced generate() is running, and may well call pydecode's.
+_HANDED_TO = contextvars.ContextVar[frozenset[int]]("handed_to", default=frozenset())
 
 
 def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,10 +56,15 @@ def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     >>> pydecode.hf.generate(model, ids, max_new_tokens=3, do_sample=True, seed=0).shape
     torch.Size([1, 5])
     """
+    return generate_with(model, args, kwargs, {})
+
+
+def generate_with(model: Any, args: Any, kwargs: dict[str, Any], implied: dict[str, Any]) -> Any:
+    """Do `generate`, with an entry point's own defaults for the keywords that it adds."""
     _check_model(model)
     streamer = (dict(zip(_POSITIONAL, args, strict=False)) | kwargs).get("streamer")
     try:
-        return _Views().generate(model, args, kwargs)
+        return _Views().generate(model, args, kwargs, implied)
     except BaseException:
         # Its reader, often in another thread, would wait for ever.
         if streamer is not None:
@@ -89,7 +99,7 @@ def patch(model: Any) -> contextlib.AbstractContextManager[Any]:
             "something else has replaced this model's generate(), and patching would undo that. "
             "If that is what you want, run `del model.generate` first."
         )
-    vars(model)["generate"] = functools.partial(generate, model)
+    vars(model)["generate"] = functools.partial(generate, model, **{_AS_METHOD: True})
     return _until_exit(model, was_patched=previous is not None)
 
 
@@ -155,15 +165,21 @@ class _Base(GenerationMixin):
 class _Views:
     """One call's view of a model."""
 
-    _replaced = _reached = False
+    _reached = False
 
-    def generate(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def generate(self, model: Any, args: Any, kwargs: dict[str, Any], implied: Any) -> Any:
         self._named: set[str] = set()  # the arguments that the overrides of generate() name
+        self._replaced: set[int] = set()
+        self._past = _HANDED_TO.get() | ({id(model)} if kwargs.pop(_AS_METHOD, False) else set())
         view = self._view_of(model)
-        self._extras = Extras(kwargs, self._named)
+        self._extras = Extras(model, args, kwargs, self._named, implied)
         if self._replaced:
             routing.hand_back("a generate() that something else has replaced", self._extras)
-        result = view.generate(*args, **kwargs)
+        before = _HANDED_TO.set(_HANDED_TO.get() | self._replaced)
+        try:
+            result = view.generate(*args, **kwargs)
+        finally:
+            _HANDED_TO.reset(before)
         if not self._reached and not self._replaced:
             routing.hand_back(f"the own decoding loop of {type(model).__name__}", self._extras)
         return result
@@ -175,8 +191,8 @@ class _Views:
     def _view_of(self, module: Any) -> Any:
         """Return a module's view, or the module if nothing in it generates."""
         own = vars(module).get("generate")
-        if own is not None and not _is_patch(own):
-            self._replaced = True
+        if own is not None and not _is_patch(own) and id(module) not in self._past:
+            self._replaced.add(id(module))
             return module
         kind = type(module)
         method = getattr(kind, "generate", None)

@@ -10,7 +10,7 @@ import transformers
 
 from pydecode import _core
 from pydecode._engine.request import Prompt
-from pydecode._engine.resolve import Defaults, resolve
+from pydecode._engine.resolve import resolve
 from pydecode._inputs.arrays import Array
 from pydecode.hf._dropin.extras import Extras
 from pydecode.hf._dropin.feeding import PackedBatch, PreparedBatch
@@ -120,8 +120,6 @@ class Job:
         source = notes.encoder_ids if encodes else None
         self.requests = resolve(
             self.prompts.unpadded(source, inputs.get("attention_mask")),
-            None,
-            Defaults(most_samples=2**31),
             max_new_tokens=self._read_criteria(criteria),
             num_beams=config.num_beams,
             do_sample=notes.samples,

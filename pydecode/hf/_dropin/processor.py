@@ -44,7 +44,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
         given = RowSettings(config, settings)
         self._count = given.count if attention_mask is None else len(attention_mask)
         self._configs = given.configs(self._count or 1)
-        refuse_stateful(self._configs, "a logits processor")
+        refuse_stateful(self._configs, "a logits processor", "Use pydecode.hf.generate")
         for one in self._configs:
             refuse_endless(one._changed, endless=True)
         self._needs_seed = any(one.xtc_probability for one in self._configs)
@@ -74,7 +74,8 @@ class LogitsProcessor(transformers.LogitsProcessor):
         if total % count or width > input_ids.shape[1]:
             raise ValueError(
                 f"this processor was made for {count} prompts of {width} tokens, but input_ids "
-                f"has the shape {tuple(input_ids.shape)}. Make one for each batch."
+                f"has the shape {tuple(input_ids.shape)}. Make one for each batch, and with an "
+                "encoder-decoder model leave out attention_mask."
             )
         copies = total // count
         self._prompt = input_ids[:, :width].clone()

@@ -7,16 +7,22 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import transformers
+from packaging.version import Version
 from transformers import GenerationMixin
 
+from pydecode import _core
 from pydecode._engine.resolve import Defaults
-from pydecode._rows.settings import FIELDS, refuse_stage_keywords
+from pydecode._inputs.limits import MAX_SAMPLES
+from pydecode._inputs.scalars import integer
+from pydecode._rows.settings import FIELDS
 from pydecode.dialects._dialect import is_greedy
 from pydecode.hf import _internals
 from pydecode.hf._dropin import rectangle
 from pydecode.hf._dropin.extras import Extras
 from pydecode.hf._dropin.job import Job, Notes
 
+_NEWEST_TESTED = "5.27"
 _MODES = {"greedy_search", "sample", "beam_search", "beam_sample"}
 # Searches that transformers runs as remote code, and the settings that switch them off.
 _REMOTE_MODES = {"group_beam_search", "constrained_beam_search"}
@@ -26,6 +32,7 @@ _REMOTE_SETTINGS = {"num_beam_groups": 1, "diversity_penalty": 0.0, "force_words
 
 def run(model: Any, extras: Extras, kwargs: dict[str, Any]) -> Any:
     """Do the work of ``GenerationMixin.generate(model, **kwargs)``."""
+    _warn_if_untested(transformers.__version__)
     sources = (kwargs.get("generation_config"), model.generation_config)
     beams = next(filter(None, (getattr(source, "num_beams", None) for source in sources)), 1)
     # What the generation config says on sampling is for transformers to add.
@@ -41,7 +48,24 @@ def run(model: Any, extras: Extras, kwargs: dict[str, Any]) -> Any:
         return GenerationMixin.generate(model, **kwargs)
     if call.search:
         kwargs |= _REMOTE_SETTINGS
-    return GenerationMixin.generate(view_of(model, (_internals.Hooks, type(model)), call), **kwargs)
+    view = view_of(model, (_internals.Hooks, type(model)), call)
+    result = GenerationMixin.generate(view, **kwargs)
+    if not call.has_decoded:
+        raise RuntimeError(
+            f"transformers {transformers.__version__} ran a loop of its own, without pydecode's "
+            f"seed and settings. Install transformers {_NEWEST_TESTED}, or a newer pydecode."
+        )
+    return result
+
+
+@functools.cache
+def _warn_if_untested(version: str) -> None:
+    if Version(version).release[:2] > Version(_NEWEST_TESTED).release:
+        warnings.warn(
+            f"pydecode's generate() relies on private parts of transformers, and is tested up to "
+            f"{_NEWEST_TESTED}. With {version}, compare a greedy call with the stock one.",
+            stacklevel=1,
+        )
 
 
 def hand_back(reason: str, extras: Extras) -> None:
@@ -56,6 +80,8 @@ def hand_back(reason: str, extras: Extras) -> None:
 
 class _Call(Notes):
     """Takes its notes, as the hooks show it transformers' preparation."""
+
+    has_decoded = False
 
     def reason_to_hand_back(self, kwargs: Mapping[str, Any]) -> str | None:
         """Say why transformers must run the call, or else note which search it is."""
@@ -76,10 +102,15 @@ class _Call(Notes):
             return "drafting for assisted generation"
         if mode in _REMOTE_MODES:
             if config.num_beams == 1:
-                raise ValueError("force_words_ids needs a beam search. Pass num_beams=4 or so.")
+                raise ValueError(
+                    "force_words_ids needs a beam search. Pass num_beams=4 and do_sample=False."
+                )
             self.search = {name: getattr(config, name) for name in _REMOTE_SETTINGS}
         elif mode not in _MODES:
             return mode.replace("_", " ")
+        # Before transformers makes a row for each.
+        integer("num_return_sequences", config.num_return_sequences, 1, MAX_SAMPLES)
+        integer("num_beams", config.num_beams, 1, _core.MAX_BEAMS)
         return None
 
     def encoder(self, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +129,7 @@ class _Call(Notes):
         for name in extras.names:
             setattr(config, name, None)
         if not config.do_sample:
-            refuse_stage_keywords(extras.keywords, "without sampling")
+            extras.refuse_stages()
         elif is_greedy({"temperature": config.temperature}):  # which transformers would refuse
             config.do_sample = False
         elif config.temperature is not None:
@@ -107,6 +138,7 @@ class _Call(Notes):
         return config
 
     def decode(self, input_ids: Any, **kwargs: Any) -> Any:
+        self.has_decoded = True
         return rectangle.decode(Job(self, input_ids, kwargs))
 
 

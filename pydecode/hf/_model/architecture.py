@@ -4,8 +4,13 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from pydecode import _core
+from pydecode._inputs.arrays import Array
+from pydecode._inputs.per_row import check_counts, unsigned
 
 # How many logits may exist at a time: 128 MiB in float32.
 LOGITS_AT_ONCE = 2**25
@@ -30,9 +35,27 @@ class Architecture:
         self.context_length = _context_length(decoder)
         self.rope_switch = _rope_switch(decoder)
 
+    @property
+    def device(self) -> torch.device:
+        """Where its inputs go. Layers that are offloaded fetch theirs from the host."""
+        device: torch.device = self.inner.device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    @property
+    def target_vocab_size(self) -> int | None:
+        """The number of token ids that its decoder reads, which may differ from its encoder's."""
+        head = self.inner.get_output_embeddings() if self.is_encoder_decoder else None
+        return getattr(head, "out_features", self.vocab_size)
+
+    @property
+    def invocation(self) -> list[int]:
+        """The tokens from which on an activated LoRA acts, if the model has one."""
+        adapter = getattr(self.model, "active_peft_config", None)
+        return list(getattr(adapter, "alora_invocation_tokens", None) or ())
+
     def tensor(self, ids: Any) -> Tensor:
         """Copy ids to the device of the model's inputs."""
-        return torch.tensor(ids, dtype=torch.long, device=self.inner.device)
+        return torch.tensor(ids, dtype=torch.long, device=self.device)
 
     def pad(self, rows: Sequence[Sequence[int]], *, left: bool) -> tuple[Tensor, Tensor]:
         """Return the rows as one tensor of ids, and its attention mask."""
@@ -66,8 +89,21 @@ class Architecture:
                     return int(token)
         raise ValueError(
             f"{type(self.inner).__name__} does not say how its output begins. "
-            "Set model.generation_config.decoder_start_token_id."
+            "Pass decoder_start_token_id, or set it in the model's generation config."
         )
+
+    def read_starts(self, given: Any, count: int) -> Array | None:
+        """Return the first token of each prompt's decoder, if the call names other ones."""
+        if given is None:
+            return None
+        name = "decoder_start_token_id"
+        starts = unsigned(name, given, (self.target_vocab_size or _core.MAX_VOCAB) - 1)
+        check_counts({name: len(starts)} if starts.ndim else {}, count)
+        if (starts == getattr(self.inner.generation_config, name, None)).all():
+            return None
+        if not self.is_encoder_decoder:
+            raise ValueError(f"{name} is for encoder-decoder models. Leave it out.")
+        return np.broadcast_to(starts, count)
 
 
 def last_logits(output: Any) -> Tensor:

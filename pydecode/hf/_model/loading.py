@@ -1,10 +1,13 @@
 """Loading a model and its tokenizer by name, for the commands."""
 
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+
+from pydecode._inputs import json_files
 
 _library: Any = transformers
 
@@ -15,18 +18,36 @@ def load(name: str, *, device: str = "cpu", dtype: str = "auto", **source: Any) 
     spread = {"device_map": "auto"} if device == "auto" else {}
     source.setdefault("trust_remote_code", False)  # or transformers would ask
     try:
-        config = _library.AutoConfig.from_pretrained(name, **source)
-        tokenizer = _library.AutoTokenizer.from_pretrained(name, **source)
+        base = _base_of(name, source.get("revision"))
+        own = source if base == name else source | {"revision": None}
+        config = _library.AutoConfig.from_pretrained(base, **own)
+        if base != name and _library.utils.has_file(
+            name, "tokenizer_config.json", source.get("revision")
+        ):
+            base, own = name, source
+        tokenizer = _library.AutoTokenizer.from_pretrained(base, **own)
         kind = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
         loader = getattr(_library, f"AutoModelFor{kind}")
         model = loader.from_pretrained(name, dtype=dtype, **spread, **source)
     except Exception as error:  # the Hub client and each file format have errors of their own
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise OSError(
-            f"cannot load the model {name!r}: {reason}. Give the Hub name or the folder of a "
-            "text-generating model."
-        ) from error
+        fix = " Give the Hub name or the folder of a text-generating model."
+        if "trust_remote_code" in str(error):
+            fix = " If you trust its code, pass trust_remote_code=True."
+        elif (
+            not isinstance(error, OSError | ValueError) or "gated" in reason or "install" in reason
+        ):
+            fix = ""
+        raise OSError(f"cannot load the model {name!r}: {reason}.{fix}") from error
     return model if spread else model.to(device), tokenizer
+
+
+def _base_of(name: str, revision: str | None) -> str:
+    """Return the model that a PEFT adapter is for, or else the model itself."""
+    adapter = find_spec("peft") and _library.utils.find_adapter_config_file(name, revision=revision)
+    if not adapter or Path(adapter).with_name("config.json").exists():
+        return name
+    return str(json_files.read(adapter)["base_model_name_or_path"])
 
 
 def _check_device(device: str) -> None:

@@ -50,6 +50,10 @@ class CachePool:
 
     def __init__(self, budget: int, *, in_core: bool, caps: bool) -> None:
         self._budget, self._in_core, self._caps = budget, in_core, caps
+        self.clear()
+
+    def clear(self) -> None:
+        """Give back its memory."""
         self.layers: dict[tuple[str, int], list[Tensor]] = {}
         self._capacity = 0
 
@@ -158,6 +162,10 @@ class PackedModel:
             input_ids=ids, **inputs, use_cache=False, return_dict=True
         ).logits
         return logits[0]
+
+    def clear(self) -> None:
+        """Forget all slots."""
+        self.pool.clear()
 
     def join(self, logits: list[Tensor], /) -> Tensor:
         """Return the rows of several results as one."""

@@ -78,7 +78,9 @@ class Route:
         """Refuse the options that only the packed runner can follow, which it cannot be here."""
         if self._asked == "packed" or self._cache_mib is not None:
             option = "runner='packed'" if self._asked == "packed" else "cache_mib"
-            raise ValueError(f"the packed runner cannot be used: {reason}. Leave out {option}.")
+            is_default = self._asked == "packed" == read_runner(None)
+            fix = f"Leave out {option}" + ", and unset PYDECODE_RUNNER" * is_default
+            raise ValueError(f"the packed runner cannot be used: {reason}. {fix}.")
 
     @functools.cached_property
     def packed(self) -> PackedRunner | None:

@@ -17,17 +17,20 @@ from pydecode.hf._model.route import Route
 _PROBE_LENGTH = 8
 
 
-def start(route: Route, prompts: list[list[int]]) -> tuple[Any, torch.Tensor]:
-    """Run prompts by the fastest way that is known to be right. Return it, and their logits."""
+def start(route: Route, prompts: list[list[int]], starts: Any) -> tuple[Any, torch.Tensor]:
+    """Run prompts by the fastest way that is known to be right. Return it, and their logits.
+
+    `starts` holds the ids that each row's decoder starts from, if the model has an encoder.
+    """
     if route.packed is not None:
         return PackedRows(route.packed), route.packed.start(prompts).clone()
     architecture = route.architecture
     if support.can_pad(architecture.inner):
-        batch = Batch(architecture, prompts)
+        batch = Batch(architecture, prompts, starts)
         logits = batch.run()
         if support.cache_is_covered(batch.cache):
             return batch, logits
-    rows = SeparateRows(architecture, prompts)
+    rows = SeparateRows(architecture, prompts, starts)
     return rows, rows.run()
 
 
@@ -49,8 +52,11 @@ class PackedRows:
 class Batch:
     """Rows that share a cache and each call of the model, or one `alone`. An encoder runs once."""
 
+    # Under an activated LoRA, the number of each row's last tokens that it acts on.
+    adapted: list[int | None] | None = None
+
     def __init__(
-        self, architecture: Architecture, prompts: list[list[int]], *, alone: bool = False
+        self, architecture: Architecture, prompts: list[Any], starts: Any, *, alone: bool = False
     ) -> None:
         self._architecture, self._alone = architecture, alone
         self._source: dict[str, Any] = {}
@@ -59,7 +65,9 @@ class Batch:
             encoder = architecture.model.get_encoder()
             encoded = encoder(input_ids=ids, attention_mask=mask, return_dict=True)
             self._source = {"encoder_outputs": encoded, "attention_mask": mask}
-            prompts = [[architecture.decoder_start()]] * len(prompts)
+            prompts = starts
+        if invocation := architecture.invocation:
+            self.adapted = [_since(invocation, prompt) for prompt in prompts]
         self.ids, self._mask = architecture.pad(prompts, left=True)
         self._rows = CacheRows(len(prompts))
         self.cache: Any = None
@@ -70,6 +78,9 @@ class Batch:
             let_grow(self.cache)
         if self._rows.gather(self.cache, parents):
             self._source = gathered(self._source, parents, len(self.ids))
+        if self.adapted:
+            before = (self.adapted[parent] for parent in parents)
+            self.adapted = [count and count + 1 for count in before]
         column = self._architecture.tensor(tokens)[:, None]
         self.ids = torch.cat([self.ids[parents], column], dim=1)
         self._mask = torch.cat([self._mask[parents], torch.ones_like(column)], dim=1)
@@ -87,6 +98,8 @@ class Batch:
         first = 0 if self.cache is None else width - 1
         name = "decoder_input_ids" if self._source else "input_ids"
         inputs = {name: self.ids[:, first:].contiguous(), **self._source}
+        if self.adapted:  # PEFT would look for the invocation in the newest token alone
+            inputs["alora_offsets"] = self.adapted
         # A row alone gets no mask: it has no padding, and models disagree on the mask's width.
         if self._alone and "cache_position" in parameters:
             inputs["cache_position"] = torch.arange(first, width, device=self.ids.device)
@@ -98,6 +111,13 @@ class Batch:
         return logits
 
 
+def _since(invocation: list[int], ids: list[int]) -> int | None:
+    starts = reversed(range(len(ids)))
+    return next(
+        (len(ids) - at for at in starts if ids[at : at + len(invocation)] == invocation), None
+    )
+
+
 class SeparateRows:
     """For a model that no test covers: each row has its own cache, and a fork gets a deep copy.
 
@@ -105,8 +125,11 @@ class SeparateRows:
     reads each whole row again at every step.
     """
 
-    def __init__(self, architecture: Architecture, prompts: list[list[int]]) -> None:
-        self._rows = [Batch(architecture, [prompt], alone=True) for prompt in prompts]
+    def __init__(self, architecture: Architecture, prompts: list[list[int]], starts: Any) -> None:
+        self._rows = [
+            Batch(architecture, [prompt], starts and [starts[row]], alone=True)
+            for row, prompt in enumerate(prompts)
+        ]
         self._use_cache = _cache_works(architecture, self._rows[0])
 
     def extend(self, tokens: list[int], parents: list[int]) -> None:
@@ -128,12 +151,12 @@ def _cache_works(architecture: Architecture, template: Batch) -> bool:
 
     def row(tokens: list[int], cache: Any = None) -> Batch:
         probe = copy.copy(template)
-        probe.ids, probe.cache = architecture.tensor([tokens]), cache
+        probe.ids, probe.cache, probe.adapted = architecture.tensor([tokens]), cache, None
         return probe
 
     if architecture.cache_name is None:
         return False
-    vocab_size = architecture.vocab_size or _PROBE_LENGTH
+    vocab_size = architecture.target_vocab_size or _PROBE_LENGTH
     length = min(_PROBE_LENGTH, architecture.context_length or _PROBE_LENGTH)
     ids = [(vocab_size // 2 + place) % vocab_size for place in range(length)]
     try:

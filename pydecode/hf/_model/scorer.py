@@ -15,7 +15,7 @@ from pydecode._engine.request import Prompt
 from pydecode.head import head_logprobs
 from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture
 from pydecode.hf._model.route import Route
-from pydecode.hf._model.support import can_pad
+from pydecode.hf._model.support import can_pad, has_hooks
 from pydecode.logprobs import token_logprobs
 
 # On the tiled route each continuation costs about one more row, to learn if it is greedy.
@@ -47,6 +47,8 @@ def from_logits(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Ten
     else:  # copying the logits to the host would take longer than the model did
         scaled = logits.float() / temperature
         logprobs = -torch.nn.functional.cross_entropy(scaled, tokens, reduction="none")
+        if logprobs.isnan().any():  # the core says what is wrong
+            return from_logits(logits.cpu(), tokens, temperature)
     return logprobs.cpu(), (logits.argmax(dim=-1) == tokens).cpu()
 
 
@@ -100,6 +102,10 @@ class OutputLayer(NamedTuple):
         body = getattr(model, "base_model", model)
         if architecture.is_encoder_decoder or type(head) is not torch.nn.Linear or body is model:
             return None
+        # These act only in some rows, or fetch offloaded weights, and the parts would skip them.
+        is_wrapped = any(has_hooks(one) or "forward" in vars(one) for one in (model, head))
+        if is_wrapped or architecture.invocation:
+            return None
         ids = architecture.tensor([[head.out_features * part // 7 for part in (1, 4, 2, 3)]])
         ids = ids[:, : architecture.context_length] % (architecture.vocab_size or head.out_features)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -146,7 +152,6 @@ class OutputLayer(NamedTuple):
         return _joined(logits, torch.split(tokens, rows), self.temperature)
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        # Not the layer's own call: a hook on it must fail the probe, as the tiles cannot run one.
         weight = self.head.weight
         return torch.nn.functional.linear(hidden.to(weight.device), weight, self.head.bias)
 
@@ -169,6 +174,8 @@ def _listed(scored: Scored, lengths: list[int]) -> list[tuple[list[float], bool]
 
 class RowScorer:
     """Reads each row whole, and keeps no cache."""
+
+    _pads = True
 
     @torch.no_grad()
     def __init__(self, architecture: Architecture, temperature: float) -> None:

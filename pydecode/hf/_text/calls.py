@@ -5,19 +5,24 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from pydecode import _core
 from pydecode._engine import scheduler
 from pydecode._engine.request import Request
 from pydecode._engine.resolve import Defaults, resolve
 from pydecode._engine.runner import read_prompts
 from pydecode._inputs.fields import as_ids
 from pydecode._inputs.per_row import token_rows
+from pydecode._inputs.scalars import integer
 from pydecode._inputs.spelling import TokenBytes, check_tokenizer
 from pydecode._rows.settings import Configs
 from pydecode.config import SamplingConfig
-from pydecode.hf._text.detokenize import Detokenizer, TextStream
-from pydecode.hf._text.prompts import EncodedPrompt
+from pydecode.dialects._libraries import TRANSFORMERS, refuse_lacking
+from pydecode.hf._text.detokenize import Detokenizer, TextStream, stop_strings
+from pydecode.hf._text.prompts import EncodedPrompt, Encoder
 from pydecode.hf._text.settings import MARKERS, encode_words, resolve_breakers, with_markers
 from pydecode.hf.model import Model
+
+_NGRAM = "encoder_no_repeat_ngram_size"
 
 
 class TextModel:
@@ -39,10 +44,27 @@ class TextModel:
         self.tokenizer = check_tokenizer(tokenizer)
         self._token_bytes = TokenBytes(tokenizer)
         config = model.generation_config.to_diff_dict()
-        self._stored = {name: value for name, value in config.items() if value is not None}
+        self._stored = stored = {name: value for name, value in config.items() if value is not None}
+        own_size = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+        self._vocab = getattr(model.get_output_embeddings(), "out_features", own_size)
         # The two often know different EOS ids.
-        eos = as_ids(self._stored.get("eos_token_id")) + as_ids(tokenizer.eos_token_id)
-        self.defaults = Defaults(stored=self._stored, eos=eos, **entry_point)
+        eos = self._with_logits(as_ids(stored.get("eos_token_id")) + as_ids(tokenizer.eos_token_id))
+        for name in {"eos_token_id", "suppress_tokens", "begin_suppress_tokens"} & stored.keys():
+            stored[name] = self._with_logits(as_ids(stored[name]))
+        if "bad_words_ids" in stored:  # transformers never bans an EOS id in this way
+            alone = [[token] for token in stored.get("eos_token_id", ())]
+            stored["bad_words_ids"] = [ids for ids in stored["bad_words_ids"] if ids not in alone]
+        for name in () if eos else ("min_length", "min_new_tokens"):
+            stored.pop(name, None)
+        self.defaults = Defaults(stored=stored, eos=eos, **entry_point)
+
+    def _with_logits(self, ids: Iterable[int]) -> tuple[int, ...]:
+        """Drop the ids that a model cannot give, which transformers passes over too."""
+        return tuple(token for token in ids if 0 <= token < (self._vocab or _core.MAX_VOCAB))
+
+    def encoder(self, chat: bool, options: Any) -> Encoder:
+        """Return what tokenises the prompts of a call."""
+        return Encoder(self.tokenizer, chat, options, context=self.runner.context_length)
 
     def stops(self, stop: Any) -> list[Any]:
         """Return a call's stop strings and token sequences, or else the model's."""
@@ -55,8 +77,7 @@ class TextModel:
         """Turn the settings that are text into tokens: a config's, and the call's over them."""
         if "dry_sequence_breakers" in keywords:
             config = config.replace(dry_sequence_breakers=keywords["dry_sequence_breakers"])
-        vocab_size = getattr(self.model.config.get_text_config(decoder=True), "vocab_size", None)
-        config = resolve_breakers(config, self.tokenizer, vocab_size=vocab_size)
+        config = resolve_breakers(config, self.tokenizer, vocab_size=self._vocab)
         return with_markers(config, self.tokenizer, keywords)
 
     def requests(
@@ -65,7 +86,9 @@ class TextModel:
         config: Configs = None,
         *,
         stop: Any = None,
+        stop_after: Any = None,
         skip_special_tokens: bool = True,
+        decoder_start_token_id: Any = None,
         force_words: Any = None,
         **keywords: Any,
     ) -> list[Request]:
@@ -75,24 +98,42 @@ class TextModel:
                 raise TypeError("stop and stop_strings are one argument: pass only one.")
             stop = keywords.pop("stop_strings")
         stops = self.stops(stop)
-        strings = [item for item in stops if isinstance(item, str)]
-        if "" in strings:
-            raise ValueError("a stop string must not be empty: it would match at once.")
+        strings = stop_strings(item for item in stops if isinstance(item, str))
+        after = integer("stop_after", stop_after or 0, 0, _core.MAX_HISTORY)
+        if after and not strings:
+            raise ValueError("stop_after has no effect without a stop string. Leave it out.")
+        # The call may switch off what the model has and a config cannot hold.
+        beyond = {name: keywords.pop(name) for name in TRANSFORMERS.lacking if name in keywords}
+        stored = {k: v for k, v in self._stored.items() if k not in (*beyond, _NGRAM)}
+        ngram = beyond.pop(_NGRAM, self.defaults.own(config).get(_NGRAM)) or 0
+        refuse_lacking(beyond, "the call", "Leave it out")
         if force_words is not None:
             if (ids := keywords.get("force_words_ids")) is None:
                 ids = self.defaults.own(config).get("force_words_ids", ())
             keywords["force_words_ids"] = [*ids, *encode_words(self.tokenizer, force_words)]
 
-        prompts = read_prompts(self.runner, token_rows("prompts", [one.ids for one in encoded]))
-        reader = partial(Detokenizer, self._token_bytes, skip_special_tokens=skip_special_tokens)
+        rows = token_rows("prompts", [one.ids for one in encoded])
+        starts = self.runner._architecture.read_starts(decoder_start_token_id, len(rows))
+        prompts = read_prompts(self.runner, rows, starts)
+        reader = partial(Detokenizer, stop_after=after, skip_special_tokens=skip_special_tokens)
         for index, (ids, continues) in enumerate(encoded):
             follows = continues and prompts[index].start is None
             lead = self._token_bytes.last_plain(ids, len(ids)) if follows else None
-            prompts[index] = replace(prompts[index], reader=reader(lead, strings))
-        defaults = replace(self.defaults, to_tokens=lambda one: self.to_tokens(one, keywords))
+            prompts[index] = replace(
+                prompts[index], reader=reader(self._token_bytes, lead, strings)
+            )
+        defaults = replace(
+            self.defaults, stored=stored, to_tokens=partial(self.to_tokens, keywords=keywords)
+        )
         rest = {k: v for k, v in keywords.items() if k not in (*MARKERS, "dry_sequence_breakers")}
         sequences = [item for item in stops if not isinstance(item, str)]
-        return resolve(prompts, config, defaults, stop=sequences, **rest)
+        requests = resolve(prompts, config, defaults, stop=sequences, **rest)
+        size = integer(_NGRAM, ngram, 0, _core.MAX_HISTORY)
+        return (
+            [replace(one, encoder_no_repeat_ngram_size=size) for one in requests]
+            if size
+            else requests
+        )
 
     def pieces(self, request: Request) -> Iterator[str]:
         """Decode a request of one sample, and yield its text as it becomes certain."""

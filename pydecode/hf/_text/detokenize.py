@@ -1,31 +1,44 @@
 """Generated tokens to text: whole characters only, ending before the first stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 
+from pydecode._engine.endings import Endings
+from pydecode._inputs.limits import check_text
 from pydecode._inputs.spelling import TokenBytes
+
+_NO_STOPS = Endings()
+
+
+def stop_strings(strings: Iterable[str]) -> Endings:
+    """Return stop strings as a `Detokenizer` takes them."""
+    if "" in (strings := list(strings)):
+        raise ValueError("a stop string must not be empty: it would match at once.")
+    check_text("stop", strings)
+    return Endings(string.encode() for string in strings)
 
 
 class Detokenizer:
     """How the tokens generated for one prompt read. It holds no state of any row.
 
-    Stop strings are matched as UTF-8, against the text with its special tokens written out.
+    Stop strings are matched as UTF-8, against the text with its special tokens written out. One
+    that the first `stop_after` tokens complete does not count.
     """
 
     def __init__(
         self,
         token_bytes: TokenBytes,
         lead: int | None,
-        stops: Sequence[str] = (),
+        stops: Endings = _NO_STOPS,
         *,
+        stop_after: int = 0,
         skip_special_tokens: bool = True,
     ) -> None:
         self._token_bytes = token_bytes
         self._lead = lead
-        self.stops = [stop.encode() for stop in stops]
+        self.stops, self.stop_after = stops, stop_after
         self.hidden = token_bytes.special if skip_special_tokens else frozenset()
-        self._reach = max(map(len, self.stops), default=1) - 1
 
     def piece(self, tokens: Sequence[int], index: int) -> bytes:
         """Return the bytes that ``tokens[index]`` adds."""
@@ -34,18 +47,23 @@ class Detokenizer:
     def ends_at_stop(self, tokens: Sequence[int]) -> bool:
         """Say whether the last token completes a stop string, reading only the last few."""
         index = len(tokens) - 1
-        last = self.piece(tokens, index)
-        before = b""
-        while last and index > 0 and len(before) < self._reach:
+        tail = last = self.piece(tokens, index) if index >= self.stop_after else b""
+        reach = max(map(self.stops.reach, last), default=0)
+        while index > 0 and len(tail) - len(last) < reach - 1:
             index -= 1
-            before = self.piece(tokens, index) + before
-        tail = before + last
-        return any(tail.find(stop, max(0, len(before) - len(stop) + 1)) >= 0 for stop in self.stops)
+            tail = self.piece(tokens, index) + tail
+        return bool(reach) and self.first_stop(tail, len(last)) is not None
 
-    def text(self, tokens: Sequence[int]) -> str:
+    def first_stop(self, text: bytes, new: int) -> int | None:
+        """Return where the first stop string begins, of those that end in the `new` last bytes."""
+        ends = range(len(text) - new + 1, len(text) + 1) if self.stops else ()
+        starts = (end - length for end in ends if (length := self.stops.longest(text, end)))
+        return min(starts, default=None)
+
+    def text(self, tokens: Sequence[int], *, mark_cut: bool = False) -> str:
         """Return all that a `TextStream` of these tokens gives."""
         stream = TextStream(self)
-        return "".join(map(stream.push, tokens)) + stream.finish()
+        return "".join(map(stream.push, tokens)) + stream.finish(mark_cut)
 
 
 class TextStream:
@@ -67,23 +85,24 @@ class TextStream:
         piece = self._detokenizer.piece(self._tokens, len(self._tokens) - 1)
         self._held += piece
         self._shown += [token not in self._detokenizer.hidden] * len(piece)
-        held, stops = self._held, self._detokenizer.stops
-        if found := [held.find(stop) for stop in stops if stop in held]:
+        held, reader = self._held, self._detokenizer
+        counts = len(self._tokens) > reader.stop_after
+        if counts and (start := reader.first_stop(held, len(piece))) is not None:
             self._stopped = True
-            return self._release(min(found))
-        certain = 0
-        while certain < len(held) and not any(stop.startswith(held[certain:]) for stop in stops):
+            return self._release(start)
+        certain = 0 if reader.stops else len(held)
+        while certain < len(held) and not reader.stops.may_grow(held[certain:]):
             certain += 1
         return self._release(certain)
 
-    def finish(self) -> str:
+    def finish(self, mark_cut: bool = False) -> str:
         """Return what was held back for a stop string that never came.
 
-        A last character that was left incomplete is dropped.
+        A last character that was left incomplete is dropped, or with `mark_cut` becomes U+FFFD.
         """
-        return "" if self._stopped else self._release(len(self._held))
+        return "" if self._stopped else self._release(len(self._held), mark_cut)
 
-    def _release(self, count: int) -> str:
+    def _release(self, count: int, final: bool = False) -> str:
         released = bytes(compress(self._held[:count], self._shown))
         self._held, self._shown = self._held[count:], self._shown[count:]
-        return self._utf8.decode(released)
+        return self._utf8.decode(released, final)

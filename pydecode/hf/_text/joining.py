@@ -1,12 +1,15 @@
 """A prompt and its continuation to token ids, cut where the continuation begins."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from pydecode._engine.request import Prompt
+from pydecode._inputs.spelling import is_mistral_common, spelt
+from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._text.prompts import Encoder
 
 
@@ -34,41 +37,76 @@ def joined(encoder: Encoder, pairs: Pairs) -> Iterator[Prompt]:
         if isinstance(prompt, Ids):
             return prompt.tokens, ""
         if not (encoder.is_chat(prompt) or encoder.options):
+            encoder.check("a prompt", prompt)
             return opened(prompt), prompt
-        return encoder.encode(prompt).ids, encoder.apply_template(prompt, tokenize=False)[0]
+        return encoder.encode(prompt, "a prompt").ids, encoder.rendered(prompt)
 
-    for prompt, (alone, text), continuation in _once(read, pairs):
+    for prompt, (alone, text), continuation in _once(encoder, read, pairs):
         if isinstance(continuation, Ids):
             whole, cut = alone + continuation.tokens, len(alone)
         elif isinstance(prompt, Ids):
+            whole, cut = alone + spelt(tokenizer, continuation), len(alone)
+        elif encoder.is_chat(prompt) and is_mistral_common(tokenizer):
+            # It cannot read the special tokens in a template's text again.
             whole, cut = alone + encoder.bare(continuation), len(alone)
         else:
             whole = (encoder.bare if encoder.is_chat(prompt) else opened)(text + continuation)
-            cut = _prompt_length(tokenizer, alone, whole)
+            cut = prompt_length(tokenizer, alone, whole)
         yield Prompt(np.array(whole[:cut] or [_first_token(tokenizer)]), given=whole[cut:])
 
 
-def apart(encoder: Encoder, pairs: Pairs, start: int) -> Iterator[Prompt]:
-    """Tokenise each prompt for an encoder, and its continuation as the decoder's text."""
+def apart(encoder: Encoder, pairs: Pairs, opening: list[int], own: bool) -> Iterator[Prompt]:
+    """Tokenise each prompt for an encoder, and its continuation as the decoder's text.
 
-    def target(text: str, special: bool = False) -> Any:
-        options = {"text_target": text, "add_special_tokens": special, "verbose": False}
-        return encoder.tokenizer(**options).input_ids
+    That follows `opening`. Token ids follow only its first, unless the call chose it as its `own`.
+    """
 
     def read(prompt: Any) -> list[int]:
-        return prompt.tokens if isinstance(prompt, Ids) else encoder.encode(prompt).ids
+        return prompt.tokens if isinstance(prompt, Ids) else encoder.encode(prompt, "a prompt").ids
 
-    opening = np.array([start, *_lead(target("a", special=True), target("a"))])
-    for _, ids, text in _once(read, pairs):
-        if isinstance(text, Ids):
-            yield Prompt(np.array(ids, np.int64), opening[:1], given=text.tokens)
-        else:
-            yield Prompt(np.array(ids, np.int64), opening, given=target(text))
+    for _, ids, text in _once(encoder, read, pairs):
+        is_ids = isinstance(text, Ids)
+        start = np.array(opening[: 1 if is_ids and not own else None])
+        given = text.tokens if isinstance(text, Ids) else _target(encoder.tokenizer, text)
+        yield Prompt(np.array(ids, np.int64), start, given=given)
 
 
-def _once(read: Any, pairs: Pairs) -> Iterator[tuple[Any, Any, str | Ids]]:
+def decoder_opening(
+    architecture: Architecture, tokenizer: Any, start: int | None, forced: int | None
+) -> list[int]:
+    """Return what a decoder reads before a text: its start, and the tokens of the language."""
+    model, knows_language = architecture.inner, getattr(tokenizer, "tgt_lang", "") is not None
+    wrapped = _target(tokenizer, "a", special=True)
+    lead = _lead(wrapped, _target(tokenizer, "a"))
+    # mBART's labels end with the language, and its decoder starts from that.
+    is_last = model.config.model_type in ("mbart", "plbart") and wrapped[-2:-1] == [
+        tokenizer.eos_token_id
+    ]
+    if start is None:
+        is_stored = model.generation_config.decoder_start_token_id is not None
+        by_language = is_last and (knows_language or not is_stored)
+        start = wrapped[-1] if by_language else architecture.decoder_start()
+    if forced is None and lead and not knows_language:
+        forced = model.generation_config.forced_bos_token_id
+        if forced is None:
+            warnings.warn(
+                "the continuations are taken to be in the prompts' language. For another, set "
+                "tokenizer.tgt_lang, or pass its token as forced_bos_token_id.",
+                stacklevel=3,
+            )
+    return [start, *(lead if forced is None else [forced])]
+
+
+def _target(tokenizer: Any, text: str, *, special: bool = False) -> list[int]:
+    side = "text" if getattr(tokenizer, "tgt_lang", "") is None else "text_target"
+    return list(tokenizer(**{side: text}, add_special_tokens=special, verbose=False).input_ids)
+
+
+def _once(encoder: Encoder, read: Any, pairs: Pairs) -> Iterator[tuple[Any, Any, str | Ids]]:
     known: dict[str | int, Any] = {}
     for prompt, continuation in pairs:
+        if isinstance(continuation, str):
+            encoder.check("a continuation", continuation)
         key = prompt if isinstance(prompt, str) else id(prompt)
         yield prompt, known.get(key) or known.setdefault(key, read(prompt)), continuation
 
@@ -78,7 +116,7 @@ def _lead(wrapped: list[int], bare: list[int]) -> list[int]:
     return wrapped[: wrapped.index(bare[0])] if bare else []
 
 
-def _prompt_length(tokenizer: Any, alone: list[int], whole: list[int]) -> int:
+def prompt_length(tokenizer: Any, alone: list[int], whole: list[int]) -> int:
     """Count the tokens of the joined text that hold nothing of the continuation."""
     pairs = enumerate(zip(alone, whole, strict=False))
     cut = next((place for place, (a, b) in pairs if a != b), min(len(alone), len(whole)))

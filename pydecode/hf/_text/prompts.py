@@ -1,13 +1,24 @@
 """Text and chat messages to token ids."""
 
 import dataclasses
+import datetime
+import functools
+import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
+
+from pydecode._inputs.limits import check_text, leaves
+from pydecode._inputs.spelling import added_tokens, is_mistral_common
+from pydecode.hf._text.messages import Messages, checked, readable
 
 Content = str | Sequence[Mapping[str, Any]]
 
 # These decide the form of the template's result, which has to be a flat list of ids.
 _RESERVED_OPTIONS = ("tokenize", "return_dict", "return_tensors", "padding")
+_ALWAYS_READ = ("add_generation_prompt", "continue_final_message")
+# Cutting a text changes fewer of its tokens than this.
+_SLACK = 256
 
 
 class EncodedPrompt(NamedTuple):
@@ -38,11 +49,16 @@ class Encoder:
     chat: bool
     options: Mapping[str, Any] | None  # those of the chat template
     system: str | None = None
+    context: int | None = None  # the most tokens that the model reads
+    clock: datetime.datetime | None = None  # the time that a template is told, if not the real one
+    _warned: set[str] = dataclasses.field(default_factory=set)
 
     @classmethod
-    def as_trained(cls, tokenizer: Any, chat: bool | None, options: Any, system: Any) -> Self:
+    def as_trained(
+        cls, tokenizer: Any, chat: bool | None, options: Any, system: Any, context: int | None
+    ) -> Self:
         """Return an encoder that by default uses the chat template, if there is one."""
-        encoder = cls(tokenizer, bool(chat), options, system)
+        encoder = cls(tokenizer, bool(chat), options, system, context)
         if not encoder._has_template and (chat or system is not None or options is not None):
             raise ValueError(
                 "this model has no chat template. Leave out chat, system and chat_template_kwargs."
@@ -51,25 +67,41 @@ class Encoder:
         return encoder
 
     @property
-    def _has_template(self) -> bool:
+    def _template(self) -> Any:
         own = getattr(self.tokenizer, "chat_template", None)
-        return bool(own or (self.options or {}).get("chat_template"))
+        return (self.options or {}).get("chat_template") or own
+
+    @property
+    def _has_template(self) -> bool:
+        return bool(self._template) or is_mistral_common(self.tokenizer)
+
+    def names(self, variable: str) -> bool:
+        """Say whether the chat template can depend on one of its options."""
+        if is_mistral_common(self.tokenizer):
+            return variable in (*_ALWAYS_READ, "tool", "tools", "reasoning_effort")
+        return variable in _ALWAYS_READ or variable in str(self._template)
 
     def is_chat(self, prompt: Any) -> bool:
         """Say whether a prompt goes through the chat template."""
         return bool(self.chat) or not isinstance(prompt, str)
 
-    def encode(self, prompt: Any) -> EncodedPrompt:
-        """Tokenise a text or a conversation."""
+    def encode(self, prompt: Any, name: str = "the prompt", **own: Any) -> EncodedPrompt:
+        """Tokenise a text or a conversation. `own` holds its own options for the template."""
         if self.is_chat(prompt):
+            messages, options = self._conversation(prompt, name, own)
+            if check_text(name, [messages, options]) > self._surely_short:
+                self.check(name, self._rendered(messages, options))
             # The template writes every special token itself; this route adds none.
-            encoded, continues = self.apply_template(prompt, tokenize=True, return_dict=True)
-            return EncodedPrompt(list(encoded["input_ids"]), continues)
+            ids = self.tokenizer.apply_chat_template(messages, **options, return_dict=True)
+            return EncodedPrompt(list(ids["input_ids"]), options["continue_final_message"])
         if self.options:
             raise ValueError(
                 "chat_template_kwargs has no effect on plain text. Pass chat messages, or "
                 "chat=True."
             )
+        if own.get("tools"):
+            self._warn_once("tools", "a prompt's tools are left out, as it is no conversation.")
+        self.check(name, prompt)
         ids, bos = self.tokenizer.encode(prompt, verbose=False), self.tokenizer.bos_token_id
         if bos is not None and not ids:
             ids = [bos]
@@ -83,35 +115,74 @@ class Encoder:
         """Tokenise a text, with no special token added."""
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def apply_template(self, prompt: Any, **form: bool) -> tuple[Any, bool]:
-        """Return the template's result, and whether it leaves the last message to be continued."""
+    @property
+    def _surely_short(self) -> float:
+        return float("inf") if self.context is None else 16 * (self.context + _SLACK)
+
+    def check(self, name: str, text: str) -> None:
+        """Refuse a text that is unreadable, or whose start is enough to show it far too long."""
+        check_text(name, text)
+        size = self._surely_short
+        while self.context is not None and len(text) > size:
+            if len(self.bare(text[: int(size) // 2])) > self.context + _SLACK:
+                raise ValueError(
+                    f"{name} has {len(text)} characters, which is far more than the model's "
+                    f"context of {self.context} tokens holds. Shorten it."
+                )
+            size *= 2
+
+    def rendered(self, prompt: Any) -> str:
+        """Return the text that the chat template makes of a prompt."""
+        return self._rendered(*self._conversation(prompt, "a prompt", {}))
+
+    def _rendered(self, messages: Messages, options: Mapping[str, Any]) -> str:
+        return str(self.tokenizer.apply_chat_template(messages, **options, tokenize=False))
+
+    def _conversation(self, prompt: Any, name: str, own: Any) -> tuple[Messages, dict[str, Any]]:
+        """Return the messages and the options that the template gets."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages, given = _checked(messages), self.options or {}
+        messages = checked(messages)
         if self.system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system})
         if not self._has_template:
             raise ValueError(
-                "this tokenizer has no chat template. Pass plain text, or give a template as "
-                "'chat_template' in chat_template_kwargs."
+                "this tokenizer has no chat template. Give plain text, without chat or system, or "
+                "give a template as 'chat_template' in chat_template_kwargs."
             )
-        for name in _RESERVED_OPTIONS:
-            if name in given:
-                raise ValueError(f"chat_template_kwargs cannot set {name!r}: leave it out.")
+        given = {**(self.options or {}), **{k: v for k, v in own.items() if self.names(k)}}
+        for option in _RESERVED_OPTIONS:
+            if option in given:
+                raise ValueError(f"chat_template_kwargs cannot set {option!r}: leave it out.")
+        check_text(name, [messages, given])
+        self._warn_of_surprises(messages, given | own)
         prefilled = messages[-1]["role"] == "assistant" and not given.get("add_generation_prompt")
         continues = bool(given.get("continue_final_message", prefilled))
-        usual = {"continue_final_message": continues, "add_generation_prompt": not continues}
-        return self.tokenizer.apply_chat_template(messages, **{**usual, **given}, **form), continues
+        options = {"add_generation_prompt": not continues, **given}
+        if self.clock is not None and self.names("strftime_now"):
+            options = {"strftime_now": self.clock.strftime, **options}
+        trial = options | {"continue_final_message": False}
+        messages = readable(messages, lambda marked: self._rendered(marked, trial))
+        return messages, options | {"continue_final_message": continues}
 
+    @functools.cached_property
+    def _special(self) -> re.Pattern[str]:
+        texts = (entry.content for entry in added_tokens(self.tokenizer).values() if entry.special)
+        return re.compile("|".join(map(re.escape, filter(None, texts))) or "(?!)")
 
-def _checked(prompt: Any) -> list[Mapping[str, Any]]:
-    if not isinstance(prompt, Sequence) or not all(isinstance(item, Mapping) for item in prompt):
-        raise TypeError(
-            f"a prompt must be text or a list of chat messages, got {prompt!r:.60}. "
-            "For token ids, use pydecode.generate."
-        )
-    if not prompt:
-        raise ValueError("a conversation needs at least one message.")
-    for message in prompt:
-        if "role" not in message or not message.keys() & {"content", "tool_calls"}:
-            raise ValueError(f"a chat message needs 'role' and 'content', got {message!r:.60}.")
-    return list(prompt)
+    def _warn_of_surprises(self, messages: Messages, options: Mapping[str, Any]) -> None:
+        if options.get("tools") and not self.names("tools"):
+            self._warn_once(
+                "tools", "this chat template has no place for tools, and leaves them out."
+            )
+        if any(one.get("tool_calls") for one in messages) and not self.names("tool"):
+            self._warn_once("calls", "this chat template leaves out the messages' tool_calls.")
+        typed = [one.get("content") for one in messages if one["role"] == "user"]
+        for text in () if "special" in self._warned else leaves("a message", typed):
+            if isinstance(text, str) and (found := self._special.search(text)):
+                message = f"a user's message holds {found[0]!r}, which becomes that special token."
+                self._warn_once("special", f"{message} Remove it, if it is meant as text.")
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, stacklevel=1)

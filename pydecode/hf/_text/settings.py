@@ -4,8 +4,9 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from pydecode._inputs.limits import check_text
 from pydecode._inputs.scalars import integer, show
-from pydecode._inputs.spelling import check_tokenizer, encode_exactly
+from pydecode._inputs.spelling import check_tokenizer, encode_exactly, is_mistral_common
 from pydecode.config import SamplingConfig
 
 Sequences = list[tuple[int, ...]]
@@ -109,7 +110,7 @@ def with_markers(
         if name in texts:
             ids[name] = encode_exactly(tokenizer, name, texts[name])
         elif ids[name] is None:
-            if usual not in tokenizer.get_added_vocab():
+            if is_mistral_common(tokenizer) or usual not in tokenizer.get_added_vocab():
                 raise ValueError(
                     f"thinking_budget needs {name} or {name}_ids too: this tokenizer has no "
                     f"{usual} token."
@@ -140,6 +141,7 @@ def _listed(value: Any) -> Any:
 def _encode_word(tokenizer: Any, text: Any) -> list[int]:
     if not isinstance(text, str):
         raise TypeError(f"force_words must hold strings, got {text!r}. Ids go in force_words_ids.")
+    check_text("force_words", text)
     # Tokenizers differ in what they make of a space at the start, but not of one between words.
     lead = len(tokenizer.encode("a", add_special_tokens=False))
     ids: list[int] = tokenizer.encode(f"a {text.strip()}", add_special_tokens=False)[lead:]

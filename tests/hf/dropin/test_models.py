@@ -275,3 +275,16 @@ def test_whisper_keeps_its_own_temperatures_and_takes_a_seed(whisper):
     with pydecode.hf.patch(model):
         first, again, other = (model.generate(seed=seed, **options).tolist() for seed in (0, 0, 1))
     assert first == again != other
+
+
+@pytest.mark.models
+def test_whisper_runs_a_stage_in_the_passes_that_sample(whisper):
+    model, inputs = whisper
+    inputs = inputs | {"max_new_tokens": 5}
+    greedy = stock(model, **inputs)
+    always_falls_back = {"temperature": (0.0, 5.0), "logprob_threshold": 1.0}
+    for options in ({"do_sample": True}, always_falls_back):
+        assert torch.equal(ours(model, **inputs, **options, top_n_sigma=1e-6), greedy)
+        assert not torch.equal(ours(model, **inputs, **options, top_n_sigma=9, seed=0), greedy)
+    with pytest.raises(ValueError, match="pass do_sample=True"):
+        ours(model, **inputs, top_n_sigma=1)

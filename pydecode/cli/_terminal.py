@@ -1,0 +1,34 @@
+"""Text on its way to a terminal."""
+
+import re
+import sys
+from collections.abc import Collection
+
+from pydecode._explain.wording import escaped
+from pydecode.cli._flags import flag
+
+_OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_ADVICE = re.compile(r"(?<=[Pp]ass )(\w+)(?:=('[\w.]+'|\[\]|\w+(?:\.\d+)?))?")
+_IN_A_SHELL = {"True": "", "[]": " none"}
+
+
+def harmless(text: str) -> str:
+    """Escape what a terminal would obey, but for tabs and line breaks."""
+    return _OBEYED.sub(lambda found: escaped(found[0]), text)
+
+
+def with_flags(message: str, known: Collection[str]) -> str:
+    """Turn the library's advice to pass a keyword into the flag that does that."""
+
+    def as_flag(found: re.Match[str]) -> str:
+        name, value = found.groups()
+        if flag(name) not in known or not (value or "_" in name):
+            return found[0]
+        return flag(name) + (_IN_A_SHELL.get(value, " " + value.strip("'")) if value else "")
+
+    return _ADVICE.sub(as_flag, message)
+
+
+def say(kind: str, message: str) -> None:
+    """Print an error or a warning as one line."""
+    print(f"pydecode: {kind}:", harmless(" ".join(message.split())), file=sys.stderr)

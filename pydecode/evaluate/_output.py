@@ -1,0 +1,199 @@
+"""The output of a run in progress: what a resume checks, and how records reach the file."""
+
+import datetime
+import fcntl
+import json
+import os
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydecode._inputs import json_files
+from pydecode._inputs.scalars import show
+from pydecode.config import SamplingConfig
+from pydecode.evaluate._ledger import Ledger
+from pydecode.evaluate._prompt_files import field_name
+from pydecode.evaluate._prompts import SETTINGS
+from pydecode.evaluate._records import (
+    FORMAT_VERSION,
+    Record,
+    encode,
+    read_records,
+    read_run,
+    run_path,
+)
+
+_DIFFERENCES_SHOWN = 20
+_DEFAULTS = SamplingConfig().to_dict()
+_WAYS_ON = "Put the prompt back, delete its records, or name another output."
+
+
+class Output:
+    """An open output file. Nothing in it changes before `begin` has accepted the run.
+
+    Attributes
+    ----------
+    earlier : dict or None
+        The record of the run that the file's records belong to, if it has any.
+    clock : datetime.datetime
+        When that run began, which is the time that its chat template is told.
+    records, failed : int
+        How many records it holds, and how many of them are errors.
+    """
+
+    def __init__(self, path: Path, ledger: Ledger) -> None:
+        if path.exists() and not path.is_file():
+            raise ValueError(f"the output must be a plain file, to resume from, and {path} is not.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path, self._where, self._ledger = path, path.absolute(), ledger
+        self._file = path.open("ab", buffering=0)
+        self.clock = datetime.datetime.now()
+        self._end = self.records = self.failed = 0
+        self._synced = time.monotonic()
+        self.first_error: str | None = None
+        self.earlier: Record | None = None
+
+    def close(self) -> None:
+        """Close the file, which unlocks it."""
+        with self._file, json_files.writing(self._path):
+            os.fsync(self._file.fileno())
+
+    def read(self) -> None:
+        """Lock the file, and enter its records in the ledger."""
+        try:
+            # The system drops this lock with the process, however that ends.
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BlockingIOError(
+                f"another run is writing {self._path}. Wait for it, or name another output."
+            ) from None
+        except OSError as error:
+            message = f"cannot lock {self._path} ({error.strerror}): start no second run on it."
+            warnings.warn(message, stacklevel=2)
+        beside = run_path(self._path)
+        if not self._path.stat().st_size:
+            try:
+                _ = beside.exists() and read_run(self._path)
+            except (TypeError, ValueError):
+                raise FileExistsError(
+                    f"{beside} would be replaced, and is not known to be a run's record. Move "
+                    "it, or name another output."
+                ) from None
+            return
+        self.earlier = read_run(self._path)
+        with json_files.blame(beside):
+            began = self.earlier.pop("began", None) or beside.stat().st_mtime
+            self.clock = (
+                datetime.datetime.fromisoformat(began)
+                if isinstance(began, str)
+                else datetime.datetime.fromtimestamp(began)
+            )
+        with self._path.open("rb") as file:
+            for record, end in read_records(file):
+                self._check_prompt(record)
+                if not self._count(record):
+                    raise ValueError(
+                        f"{self._path} holds sample {record['sample']} of {record['id']!r} twice. "
+                        "Delete one."
+                    )
+                self._ledger.note_earlier(record)
+                self._end = end
+
+    def _check_prompt(self, record: Record) -> None:
+        item = self._ledger.prompt(record["id"])
+        if item is None or item.digest != record["digest"]:
+            fate = "is no longer among the prompts" if item is None else "has changed since"
+            raise self.stale(record["id"], f"{show(record.get('prompt'))}, which {fate}", _WAYS_ON)
+        old, new = record.get("metadata", {}), json.loads(encode(item.metadata))
+        for key in old | new:
+            # A later release may read as a setting what an earlier one carried along.
+            if old.get(key) != new.get(key) and (key in new or field_name(key) not in SETTINGS):
+                change = f"whose {key!r} was {show(old.get(key))} and is now {show(new.get(key))}"
+                raise self.stale(record["id"], change, _WAYS_ON)
+
+    def stale(self, identifier: str | int, why: str, fix: str) -> ValueError:
+        """Return the error for a record that this run would not have made."""
+        return ValueError(f"{self._path} holds a record of {identifier!r}, {why}. {fix}")
+
+    def check(self, run: Record) -> None:
+        """Refuse a run whose settings are not those of the file's records."""
+        if self.earlier is None:
+            return
+        stored = {key: value for key, value in self.earlier.items() if key != "environments"}
+        if "adapters" in run["model"]:  # which the first runs do not name
+            stored["model"] = {"adapters": run["model"]["adapters"], **stored["model"]}
+        if changes := differences(stored, json.loads(json.dumps(run))):
+            raise ValueError(
+                f"{self._path} was made with other settings: {changes}. Use those, or name "
+                "another output."
+            )
+
+    def begin(self, run: Record, environment: Record) -> None:
+        """Store the run's record, and drop a last line that was cut short."""
+        environments = [] if self.earlier is None else self.earlier["environments"]
+        if environment not in environments:
+            if environments:
+                changes = differences(environments[-1], environment)
+                warnings.warn(f"the model may round differently now: {changes}.", stacklevel=3)
+            run = {"format_version": FORMAT_VERSION, **run}
+            if "strftime_now" in str([run["chat_template"], run["chat_template_kwargs"]]):
+                run["began"] = self.clock.isoformat()
+            run["environments"] = [*environments, environment]
+            json_files.write(run_path(self._path), run)
+        if self._path.stat().st_size > self._end:
+            self._file.truncate(self._end)
+
+    def write(self, records: Iterable[Record]) -> int:
+        """Add the records that the file lacks, and return their number."""
+        lines = [encode(record) for record in records if self._count(record)]
+        data = memoryview(b"".join(lines))
+        self._check_in_place()
+        self._end += len(data)
+        with json_files.writing(self._path):
+            while data:
+                data = data[self._file.write(data) :]
+            if time.monotonic() > self._synced + 1:  # a killed process loses nothing either way
+                os.fsync(self._file.fileno())
+                self._synced = time.monotonic()
+        self._check_in_place()
+        return len(lines)
+
+    def _check_in_place(self) -> None:
+        """Notice an editor, which saves by putting a new file in the place of the open one."""
+        own = os.fstat(self._file.fileno())
+        is_same = self._where.exists() and os.path.samestat(own, self._where.stat())
+        if not is_same or own.st_size != self._end:
+            raise OSError(
+                f"{self._path} was {'edited' if is_same else 'replaced, moved or deleted'} during "
+                "the run, which has stopped. The same command makes the records that it lacks."
+            )
+
+    def _count(self, record: Record) -> bool:
+        if not self._ledger.mark(record):
+            return False
+        self.records += 1
+        if record["error"] is not None:
+            self.failed += 1
+            self.first_error = self.first_error or f"{record['id']!r}: {record['error']}"
+        return True
+
+
+def differences(old: Record, new: Record) -> str:
+    """Say what differs between two records of a run. It is empty if nothing does."""
+    found = list(_differences(old, new))
+    more = len(found) - _DIFFERENCES_SHOWN
+    return "; ".join(found[:_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+
+
+def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
+    if path == "configs" and old.keys() != new.keys():
+        old, new = list(old), list(new)
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            # A later release may have more settings, which are off unless they are given.
+            if key in old or new[key] != _DEFAULTS.get(key):
+                yield from _differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
+    elif old != new:
+        yield f"{path.removeprefix('configs.')} was {old!r:.200} and is now {new!r:.200}"

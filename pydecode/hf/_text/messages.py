@@ -1,0 +1,86 @@
+"""Chat messages, brought to a form in which a template reads all that they say."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pydecode._inputs.scalars import show
+
+Messages = list[Mapping[str, Any]]
+_MEDIA = re.compile("image|audio|video|file|document")
+# Both kinds of quote, so that neither a repr nor JSON holds it as it is.
+_MARK = "<\"{}'>"
+
+
+def checked(prompt: Any) -> Messages:
+    """Return a conversation as a new list."""
+    if not isinstance(prompt, Sequence) or not all(isinstance(item, Mapping) for item in prompt):
+        raise TypeError(
+            f"a prompt must be text or a list of chat messages, got {show(prompt)}. "
+            "For token ids, use pydecode.generate."
+        )
+    if not prompt:
+        raise ValueError("a conversation needs at least one message.")
+    for message in prompt:
+        has_calls = message.keys() & {"tool_calls", "function_call"}
+        if "role" not in message or not (has_calls or message.get("content") is not None):
+            raise ValueError(f"a chat message needs 'role' and 'content', got {show(message)}.")
+    return list(prompt)
+
+
+def readable(messages: Messages, render: Callable[[Messages], str]) -> Messages:
+    """Join the parts of each message into one text, unless the template reads parts itself."""
+    parts = {place: own for place, one in enumerate(messages) if (own := _parts(one)) is not None}
+    if not parts:
+        return messages
+    trial = list(messages)
+    for place in parts:
+        part = {"type": "text", "text": _MARK.format(place)}
+        trial[place] = {**messages[place], "content": [part]}
+    try:
+        read = set(re.findall(_MARK.format(r"(\d+)"), render(trial)))
+    except Exception:  # a template can raise anything on a list
+        read = set()
+    result = list(messages)
+    for place, own in parts.items():
+        for kind in (str(part.get("type")) for part in own):
+            if kind != "text" and (str(place) not in read or _MEDIA.search(kind)):
+                raise ValueError(
+                    f"a message has a part of the type {kind!r}, which the model would not see. "
+                    "Leave it out. Pictures and sound go through pydecode.hf.generate."
+                )
+        content = own if str(place) in read else "\n".join(part["text"] for part in own)
+        result[place] = {**messages[place], "content": content}
+    return result
+
+
+def _parts(message: Mapping[str, Any]) -> list[Mapping[str, Any]] | None:
+    """Return a message's content as typed parts, unless it is text, or a tool's data."""
+    content = message.get("content")
+    if not isinstance(content, list | tuple | Mapping):
+        return None
+    items = [content] if isinstance(content, Mapping) else content
+    is_typed = bool(items) and all(isinstance(item, Mapping) and "text" in item for item in items)
+    has_types = any(isinstance(item, Mapping) and "type" in item for item in items)
+    is_speech = message["role"] in ("system", "developer", "user")
+    if not (is_speech or is_typed or (has_types and message["role"] == "assistant")):
+        return None
+    parts = [{"text": item} if isinstance(item, str) else item for item in items]
+    if not all(isinstance(part, Mapping) for part in parts):
+        raise TypeError(
+            f"a message's content must be text or a list of parts, got {show(content)}."
+        )
+    if isinstance(content, Mapping) and not is_typed and "type" not in content:
+        return None  # some templates take an object of their own
+    return [{**part, "type": "text"} if _is_text(part) else _other(part) for part in parts]
+
+
+def _is_text(part: Mapping[str, Any]) -> bool:
+    kinds = ("text", "input_text", "output_text")
+    return part.get("type", "text") in kinds and isinstance(part.get("text"), str)
+
+
+def _other(part: Mapping[str, Any]) -> Mapping[str, Any]:
+    if part.get("type") == "text":
+        raise TypeError(f"a part of the type 'text' must hold text in 'text', got {show(part)}.")
+    return part

@@ -1,0 +1,157 @@
+"""Work grows no faster than the job. These tests count it, and time nothing."""
+
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import pydecode
+from pydecode import _core
+
+LOGITS = np.random.default_rng(0).normal(size=(1, 20_000)).astype(np.float32)
+
+
+def lines_run(function):
+    """Count the lines of Python that a call runs."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(before)
+    return count
+
+
+class Fixed:
+    """A model with state, so that no step needs the whole sequence."""
+
+    def start(self, prompts):
+        return LOGITS[:, :50].repeat(len(prompts), axis=0)
+
+    def advance(self, tokens, parents):
+        return self.start(tokens)
+
+
+def test_a_long_setting_is_read_once_however_many_rows_differ_in_another():
+    def sample(rows, bias):
+        options = {"logit_bias": dict.fromkeys(range(2000), bias), "bad_words_ids": [[1, 2]] * 2000}
+        temperatures = np.linspace(0.5, 1.5, rows)
+        pydecode.sample(LOGITS.repeat(rows, axis=0), temperature=temperatures, **options)
+
+    assert lines_run(lambda: sample(64, 1.0)) < 1.5 * lines_run(lambda: sample(2, 2.0))
+
+
+@pytest.mark.parametrize("rows", [1000, 3000])
+def test_a_repeated_call_compiles_no_settings_again(rows, monkeypatch):
+    def sample():
+        pydecode.sample(np.zeros((rows, 4)), temperature=np.linspace(0.5, 1.5, rows))
+
+    sample()
+    monkeypatch.delattr(_core, "Settings")
+    assert lines_run(sample) < 60 * rows
+
+
+def test_the_number_of_stop_sequences_does_not_count_in_a_step():
+    def per_step(count):
+        stop = [[100 + one, 7] for one in range(count)]
+        short, long = (
+            lines_run(lambda n=n: pydecode.generate(Fixed(), [[0]], max_new_tokens=n, stop=stop))
+            for n in (100, 200)
+        )
+        return long - short
+
+    assert per_step(2000) < 1.2 * per_step(1) + 2000
+
+
+def test_beams_are_extended_and_not_traced_back_at_each_step(monkeypatch):
+    def mask(owners, rows):
+        seen.append(rows)
+
+    seen, traced, real = [], [], pydecode.BeamSearch._path
+    monkeypatch.setattr(pydecode.BeamSearch, "_path", lambda *a: traced.append(1) or real(*a))
+    options = {"num_beams": 4, "mask_fn": mask, "stop_fn": lambda prompt, tokens: False}
+    [[best]] = pydecode.generate(Fixed(), [[0]], max_new_tokens=100, **options)
+    assert len(traced) < 10
+    assert seen[-1][0].tolist() == [0, *best.tokens[:-1]]
+
+
+def test_a_prompts_samples_read_its_logits_where_they_lie():
+    options = {"max_new_tokens": 1, "num_return_sequences": 256, "seed": 0}
+    tracemalloc.start()
+    try:
+        [samples] = pydecode.generate(lambda rows: LOGITS, [[0]], stream=0, **options)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 16 * LOGITS.nbytes
+    expected = pydecode.sample(LOGITS.repeat(256, axis=0), seed=0, stream=np.arange(256) << 32)
+    assert [one.tokens[0] for one in samples] == expected.tolist()
+
+
+@pytest.mark.parametrize("picks", [[1], [-1], [[0]], [0.0]])
+def test_the_core_reads_no_row_that_is_not_there(picks):
+    rows = pydecode.Sampler(prompt=[[0]])._rows
+    with pytest.raises(ValueError, match="picks must be"):
+        rows.draw((LOGITS, np.array(picks)), None, False)
+
+
+@pytest.fixture(scope="module")
+def parts():
+    pytest.importorskip("transformers")
+    from tests.evaluate import runs
+
+    return runs.tiny_parts(max_position_embeddings=512)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_the_number_of_stop_strings_does_not_count_in_a_step(parts, beams):
+    def per_step(count):
+        options = {
+            "stop": [f"<{one}>" for one in range(count)],
+            "num_beams": beams,
+            "eos_token_id": [],
+        }
+        short, long = (
+            lines_run(lambda n=n: pydecode.hf.complete(*parts, "a", max_new_tokens=n, **options))
+            for n in (10, 30)
+        )
+        return long - short
+
+    per_step(1)
+    assert per_step(5000) < 1.2 * per_step(1)
+
+
+def test_a_packed_prompts_samples_share_its_logits(parts):
+    import torch
+
+    sizes = []
+
+    class Sizes(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.extend(result.shape[:1] if isinstance(result, torch.Tensor) else ())
+            return result
+
+    with Sizes():
+        pydecode.hf.complete(*parts, "a", max_new_tokens=1, num_return_sequences=777, seed=0)
+    assert sizes
+    assert 777 not in sizes
+
+
+def test_a_runs_long_setting_is_not_read_again_for_each_prompts_seed(parts, tmp_path):
+    def lines(count, words):
+        rows = [{"prompt": "a", "seed": n, "max_tokens": 1 + n % 2} for n in range(count)]
+        options = {"tokenizer": parts[1], "bad_words_ids": [[1, 2]] * words}
+        output = tmp_path / f"{count} {words}"
+        return lines_run(lambda: pydecode.evaluate.run(rows, parts[0], output, **options))
+
+    lines(1, 2)
+    assert lines(40, 2000) - lines(20, 2000) < 1.2 * (lines(40, 1) - lines(20, 1))

@@ -36,10 +36,10 @@ def drive(runner: Any, search: Search) -> Iterator[None]:
     """Run the model and a search in turns, and pause after each step."""
     tokens, parents = search.answer(search.begin(runner))
     advance = runner.advance_shared if isinstance(search, Continuous) else None
-    starts = getattr(runner, "_starts", None)  # which a transformers model counts
+    starts = getattr(runner, "_times_started", None)  # which a transformers model counts
     yield
     while len(tokens):
-        if getattr(runner, "_starts", None) != starts:
+        if getattr(runner, "_times_started", None) != starts:
             raise RuntimeError(
                 "the model was started again while this generation was open, and has lost its "
                 "rows. Give each generation in progress a Model of its own."
@@ -56,9 +56,8 @@ def schedule(
     """Decode requests, as far as the steps are read.
 
     Without `batch_size`, they are those of one call, and run together in their order if that does
-    not waste much padding. With
-    `alone`, a search that fails or runs out of memory is tried again in halves, until the request
-    at fault fails alone. Its outcome says why.
+    not waste much padding. With `alone`, a search that fails or runs out of memory is tried again
+    in halves, until the request at fault fails alone. Its outcome says why.
     """
     if idle := [_without_tokens(request) for request in requests if not request.limit]:
         yield Progress((), idle)
@@ -147,7 +146,7 @@ def _batches(runner: Any, requests: list[Request], size: int | None) -> Iterable
         return [in_order(runner, requests, size)]
     if hasattr(runner, "shares_prompts"):
         return _with_choices(requests, size or len(requests))
-    pads, lengths = hasattr(runner, "_pads"), list(map(_length, requests))
+    pads, lengths = hasattr(runner, "_pads_rows"), list(map(_length, requests))
     if size is None and not (pads and _is_mostly_padding(max(lengths), len(lengths), sum(lengths))):
         return [requests]
     return _admit(requests, size or sys.maxsize, pads)

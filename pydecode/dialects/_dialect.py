@@ -77,7 +77,7 @@ OTHER_NAMES = {
     **dict.fromkeys(("rep_pen", "rep_penalty"), "repetition_penalty"),
     **dict.fromkeys(("rep_pen_range", "repetition_penalty_range"), "penalty_window"),
     **dict.fromkeys(("max_token", "max_new_token", "num_predict"), "max_new_tokens"),
-    **dict.fromkeys(("stop_sequence", "stop_sequences"), "stop"),
+    "stop_sequences": "stop",
     "nucleus": "top_p",
     "nsigma": "top_n_sigma",
     "mirostat_mode": "mirostat",

@@ -67,9 +67,7 @@ _ORDER = ("temperature", "min_p", "top_k", "top_p")
 _LACKING = {
     "response_format": RESPONSE_FORMAT,
     "best_of": Lacking(1, "Remove it, draw that many samples, and keep the best by logprob."),
-    **dict.fromkeys(
-        ("tool_choice", "function_call"), Lacking("auto", USE_A_MASK, also_off=("none",))
-    ),
+    "tool_choice": Lacking("auto", USE_A_MASK, also_off=("none",)),
 }
 
 

@@ -27,6 +27,8 @@ from pydecode.evaluate._records import (
 
 _DIFFERENCES_SHOWN = 20
 _DEFAULTS = SamplingConfig().to_dict()
+# The settings of a row that the first runs carried along as metadata.
+_LATER = {"decoder_start_token_id", "skip_special_tokens", "stop_after"}
 _WAYS_ON = "Put the prompt back, delete its records, or name another output."
 
 
@@ -84,7 +86,7 @@ class Output:
             return
         self.earlier = read_run(self._path)
         with json_files.blame(beside):
-            began = self.earlier.pop("began", None) or beside.stat().st_mtime
+            began = self.earlier.get("began") or beside.stat().st_mtime
             self.clock = (
                 datetime.datetime.fromisoformat(began)
                 if isinstance(began, str)
@@ -104,16 +106,40 @@ class Output:
     def _check_prompt(self, record: Record) -> None:
         item = self._ledger.prompt(record["id"])
         if item is None or item.digest != record["digest"]:
+            self._refuse_new_meaning(record["id"], record.get("metadata", {}).keys() & _LATER)
             fate = "is no longer among the prompts" if item is None else "has changed since"
-            raise self.stale(record["id"], f"{show(record.get('prompt'))}, which {fate}", _WAYS_ON)
+            raise self._stale(record["id"], f"{show(record.get('prompt'))}, which {fate}", _WAYS_ON)
         old, new = record.get("metadata", {}), json.loads(encode(item.metadata))
         for key in old | new:
             # A later release may read as a setting what an earlier one carried along.
             if old.get(key) != new.get(key) and (key in new or field_name(key) not in SETTINGS):
                 change = f"whose {key!r} was {show(old.get(key))} and is now {show(new.get(key))}"
-                raise self.stale(record["id"], change, _WAYS_ON)
+                raise self._stale(record["id"], change, _WAYS_ON)
 
-    def stale(self, identifier: str | int, why: str, fix: str) -> ValueError:
+    def _refuse_new_meaning(self, identifier: str | int, fields: Iterable[str]) -> None:
+        for field in fields:
+            raise self._stale(
+                identifier,
+                f"made by a release that passed over its {field!r}",
+                "Move that into 'metadata' to go on as before, or name another output.",
+            )
+
+    def refuse_other_tokens(self, identifier: str | int) -> None:
+        """Refuse a prompt that the model would now read differently, unless by a lost date."""
+        if (item := self._ledger.prompt(identifier)) is not None:
+            first_release = self.earlier and "runner" not in self.earlier["environments"][0]
+            self._refuse_new_meaning(identifier, item.template if first_release else ())
+        if self.earlier and _tells_the_date(self.earlier) and "began" not in self.earlier:
+            message = "the chat template tells the date, and the earlier records have another."
+            warnings.warn(message, stacklevel=4)
+            return
+        raise self._stale(
+            identifier,
+            "for which the model read other tokens than it would now",
+            "Use the tokenizer of then, delete the records, or name another output.",
+        )
+
+    def _stale(self, identifier: str | int, why: str, fix: str) -> ValueError:
         """Return the error for a record that this run would not have made."""
         return ValueError(f"{self._path} holds a record of {identifier!r}, {why}. {fix}")
 
@@ -121,7 +147,11 @@ class Output:
         """Refuse a run whose settings are not those of the file's records."""
         if self.earlier is None:
             return
-        stored = {key: value for key, value in self.earlier.items() if key != "environments"}
+        stored = {
+            key: value
+            for key, value in self.earlier.items()
+            if key not in ("environments", "began")
+        }
         if "adapters" in run["model"]:  # which the first runs do not name
             stored["model"] = {"adapters": run["model"]["adapters"], **stored["model"]}
         if changes := differences(stored, json.loads(json.dumps(run))):
@@ -138,7 +168,7 @@ class Output:
                 changes = differences(environments[-1], environment)
                 warnings.warn(f"the model may round differently now: {changes}.", stacklevel=3)
             run = {"format_version": FORMAT_VERSION, **run}
-            if "strftime_now" in str([run["chat_template"], run["chat_template_kwargs"]]):
+            if _tells_the_date(run) and (self.earlier is None or "began" in self.earlier):
                 run["began"] = self.clock.isoformat()
             run["environments"] = [*environments, environment]
             json_files.write(run_path(self._path), run)
@@ -178,6 +208,10 @@ class Output:
             self.failed += 1
             self.first_error = self.first_error or f"{record['id']!r}: {record['error']}"
         return True
+
+
+def _tells_the_date(run: Record) -> bool:
+    return "strftime_now" in str([run.get("chat_template"), run.get("chat_template_kwargs")])
 
 
 def differences(old: Record, new: Record) -> str:

@@ -160,6 +160,8 @@ class Worker:
         places = itertools.count()
         for (name, _), group in alike.items():
             options = self._spec.configs[name] | group[0][0].prompt.options
+            if options.get("stop") == [] and "stop_after" not in group[0][0].prompt.options:
+                options.pop("stop_after", None)
             for key in group[0][0].prompt.options.keys() & _BY_PROMPT:
                 options[key] = [task.prompt.options[key] for task, _ in group]
             try:

@@ -180,9 +180,8 @@ def _write(worker: Any, ledger: Ledger, file: Output, window: int, progress: boo
     file.check(settings)
     for prompts in ledger.read_earlier(window):
         if (identifier := worker.first_changed(prompts)) is not None:
-            why = "for which the model read other tokens than it would now"
-            fix = "Use the tokenizer of then, delete the records, or name another output."
-            raise file.stale(identifier, why, fix)
+            file.refuse_other_tokens(identifier)
+            break
     file.begin(settings, environment)
     samples = {name: stored["num_return_sequences"] for name, stored in settings["configs"].items()}
     hidden = None if progress is None else not progress

@@ -57,7 +57,7 @@ class Model:
     """
 
     _batch: Any = None
-    _starts, _pads = 0, True
+    _times_started, _pads_rows = 0, True
     _runner: str | None = None
     _cache_mib: float | None = None
 
@@ -113,7 +113,7 @@ class Model:
         rows = [self._checked_prompt(index, prompt) for index, prompt in enumerate(prompts)]
         given = self._architecture.read_starts(decoder_start_token_id, len(rows))
         starts = self.decoder_prompts(rows) if given is None else given[:, None].tolist()
-        self._batch, self._starts = None, self._starts + 1
+        self._batch, self._times_started = None, self._times_started + 1
         if not rows:
             return torch.empty((0, self.vocab_size or 0))
         with torch.no_grad():

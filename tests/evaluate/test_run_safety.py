@@ -227,3 +227,38 @@ def test_a_lack_of_room_names_the_place_and_the_run_then_resumes(
     finally:
         little_room(None)
     assert run(prompts).records == 20
+
+
+def as_of_the_first_release(out):
+    stored = json.loads((path := out.with_name("out.jsonl.run.json")).read_text())
+    stored.pop("began", None)
+    del stored["environments"][0]["runner"]
+    path.write_text(json.dumps(stored))
+
+
+@pytest.mark.filterwarnings("ignore:the model may round")
+def test_a_run_whose_date_is_lost_resumes_with_a_warning(run, out):
+    tokenizer = vocabularies.byte_level()
+    tokenizer.chat_template = "{{ strftime_now('%Y') }} {{ messages[0].content }}"
+    run(["a"], tokenizer=tokenizer)
+    as_of_the_first_release(out)
+    os.utime(out.with_name("out.jsonl.run.json"), (10**9, 10**9))
+    with pytest.warns(UserWarning, match="tells the date"):
+        assert run(["a", "b"], tokenizer=tokenizer).written == 1
+
+
+@pytest.mark.filterwarnings("ignore:the model may round")
+@pytest.mark.parametrize("field", ["enable_thinking", "skip_special_tokens"])
+def test_a_field_that_was_once_passed_over_is_named_with_a_fix_that_works(run, out, field):
+    tokenizer = vocabularies.byte_level()
+    tokenizer.chat_template = "{{ enable_thinking }} {{ messages[0].content }}"
+    moved = {"prompt": "a", "metadata": {field: False}}
+    run([moved], tokenizer=tokenizer)
+    as_of_the_first_release(out)
+    with pytest.raises(ValueError, match=f"passed over its '{field}'. Move that into 'metadata'"):
+        run([{"prompt": "a", field: False}], tokenizer=tokenizer)
+    assert run([moved, "b"], tokenizer=tokenizer).written == 1
+
+
+def test_a_row_without_stop_strings_runs_beside_those_that_hold_theirs_back(run):
+    assert not run(["a", {"prompt": "b", "stop": []}], stop="x", stop_after=1).failed

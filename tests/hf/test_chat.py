@@ -104,3 +104,25 @@ def test_half_of_a_surrogate_pair_is_named_with_its_place(parts):
     }.items():
         with pytest.raises(ValueError, match=rf"{place} holds '\\ud83d', half of a surrogate pair"):
             call()
+
+
+@pytest.mark.parametrize(
+    "data", [{"text": "a", "by": "b"}, [{"text": "a", "url": "u"}], {"type": "post", "text": "a"}]
+)
+def test_a_tools_data_reaches_the_template_as_it_is(read, data):
+    template = "{{ messages[0].content | tojson }}"
+    assert json.loads(read(template, [[{"role": "tool", "content": data}]])) == data
+
+
+def test_a_template_that_needs_more_of_a_part_than_its_text_gets_it(read):
+    template = "{% set part = messages[0].content[0] %}{{ part.language.upper() }}:{{ part.text }}"
+    assert read(template, said([{"type": "text", "language": "en", "text": "hi"}])) == "EN:hi"
+
+
+def test_a_long_conversation_that_the_template_is_asked_to_cut_runs(parts):
+    options = {"chat_template": vocabularies.TEMPLATE, "truncation": True, "max_length": 20}
+    long, short = (
+        hf.complete(*parts, said("word " * count), chat_template_kwargs=options, max_new_tokens=4)
+        for count in (8000, 20)
+    )
+    assert long == short

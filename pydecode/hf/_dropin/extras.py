@@ -78,7 +78,8 @@ class Extras:
         self.penalize_padding = boolean("penalize_padding", given.get("penalize_padding", True))
         self.length_norm = given.get("length_norm", "power")
         self.config = given.get("config")
-        runner, _ = given.get("runner"), asked.pop("runner", None)
+        runner = given.get("runner")
+        asked.pop("runner", None)
         # The harness model gives its batches one route.
         self.runner = runner if isinstance(runner, Route) else read_runner(runner)
         self.keywords = {name: kwargs.pop(name) for name in free if self._is_own(name, kwargs)}

@@ -75,7 +75,9 @@ def hand_back(reason: str, extras: Extras) -> None:
             f"pydecode does not take over {reason}, and transformers does not know "
             f"{', '.join(extras.asked)}. Leave one or the other out."
         )
-    warnings.warn(f"pydecode does not take over {reason}: this call runs as before.", stacklevel=1)
+    stored = ", ".join(name for name, value in extras.keywords.items() if value is not None)
+    how = "as before" + f", without the model's {stored}" * bool(stored)
+    warnings.warn(f"pydecode does not take over {reason}: this call runs {how}.", stacklevel=1)
 
 
 class _Call(Notes):

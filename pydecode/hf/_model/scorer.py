@@ -175,7 +175,7 @@ def _listed(scored: Scored, lengths: list[int]) -> list[tuple[list[float], bool]
 class RowScorer:
     """Reads each row whole, and keeps no cache."""
 
-    _pads = True
+    _pads_rows = True
 
     @torch.no_grad()
     def __init__(self, architecture: Architecture, temperature: float) -> None:

@@ -34,8 +34,9 @@ def readable(messages: Messages, render: Callable[[Messages], str]) -> Messages:
     if not parts:
         return messages
     trial = list(messages)
-    for place in parts:
-        part = {"type": "text", "text": _MARK.format(place)}
+    for place, own in parts.items():
+        first = next((part for part in own if part.get("type") == "text"), {})
+        part = {**first, "type": "text", "text": _MARK.format(place)}
         trial[place] = {**messages[place], "content": [part]}
     try:
         read = set(re.findall(_MARK.format(r"(\d+)"), render(trial)))
@@ -55,23 +56,26 @@ def readable(messages: Messages, render: Callable[[Messages], str]) -> Messages:
 
 
 def _parts(message: Mapping[str, Any]) -> list[Mapping[str, Any]] | None:
-    """Return a message's content as typed parts, unless it is text, or a tool's data."""
-    content = message.get("content")
-    if not isinstance(content, list | tuple | Mapping):
+    """Return a message's content as typed parts, unless it is text or data."""
+    content, role = message.get("content"), message["role"]
+    is_speech = role in ("system", "developer", "user")
+    items = [content] if is_speech and isinstance(content, Mapping) else content
+    if not isinstance(items, list | tuple):
         return None
-    items = [content] if isinstance(content, Mapping) else content
-    is_typed = bool(items) and all(isinstance(item, Mapping) and "text" in item for item in items)
-    has_types = any(isinstance(item, Mapping) and "type" in item for item in items)
-    is_speech = message["role"] in ("system", "developer", "user")
-    if not (is_speech or is_typed or (has_types and message["role"] == "assistant")):
+    keys = [item.keys() if isinstance(item, Mapping) else set() for item in items]
+    if role == "assistant":
+        are_parts = any("type" in own for own in keys)
+    elif is_speech:  # some templates take an object of their own
+        are_parts = not isinstance(content, Mapping) or "type" in content or keys == [{"text"}]
+    else:
+        are_parts = all(own == {"type", "text"} for own in keys) and all(map(_is_text, items))
+    if not (are_parts and (items or is_speech)):
         return None
     parts = [{"text": item} if isinstance(item, str) else item for item in items]
     if not all(isinstance(part, Mapping) for part in parts):
         raise TypeError(
             f"a message's content must be text or a list of parts, got {show(content)}."
         )
-    if isinstance(content, Mapping) and not is_typed and "type" not in content:
-        return None  # some templates take an object of their own
     return [{**part, "type": "text"} if _is_text(part) else _other(part) for part in parts]
 
 

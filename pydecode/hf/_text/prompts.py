@@ -89,7 +89,8 @@ class Encoder:
         """Tokenise a text or a conversation. `own` holds its own options for the template."""
         if self.is_chat(prompt):
             messages, options = self._conversation(prompt, name, own)
-            if check_text(name, [messages, options]) > self._surely_short:
+            is_long = check_text(name, [messages, options]) > self._surely_short
+            if is_long and not options.get("truncation"):
                 self.check(name, self._rendered(messages, options))
             # The template writes every special token itself; this route adds none.
             ids = self.tokenizer.apply_chat_template(messages, **options, return_dict=True)

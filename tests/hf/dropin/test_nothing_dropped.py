@@ -65,6 +65,9 @@ def test_a_call_that_is_handed_back_refuses_a_carried_setting(model):
     config = GenerationConfig(**USUAL, top_n_sigma=1.0, prompt_lookup_num_tokens=2)
     with pytest.raises(ValueError, match="does not know top_n_sigma"):
         ours(model, generation_config=config, **padded_batch([5]))
+    model.generation_config.top_n_sigma = 1.0
+    with pytest.warns(UserWarning, match="without the model's top_n_sigma"):
+        ours(model, prompt_lookup_num_tokens=2, **padded_batch([5]))
 
 
 def test_a_loop_that_is_not_ours_is_an_error(model, monkeypatch):

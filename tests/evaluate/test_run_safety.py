@@ -38,9 +38,11 @@ def out(tmp_path):
 
 @pytest.fixture
 def run(parts, out):
-    def call(prompts=PROMPTS, output=out, **options):
+    def call(prompts=PROMPTS, output=out, failed=0, **options):
         usual = {"tokenizer": parts[1], "seed": 1, "max_new_tokens": 2, "batch_size": 4}
-        return evaluate.run(prompts, parts[0], output, **usual | options)
+        summary = evaluate.run(prompts, parts[0], output, **usual | options)
+        assert summary.failed == failed, summary.first_error
+        return summary
 
     return call
 
@@ -111,6 +113,7 @@ def test_a_template_that_tells_the_date_is_told_that_of_the_runs_start(run, out,
     run(["a", "b"], tokenizer=tokenizer)
     first, second = (record["prompt_tokens"] for record in runs.read(out))
     assert first[:-1] == second[:-1]
+    assert tokenizer.decode(first).startswith("20")
 
 
 def test_no_two_prompts_share_an_index_after_one_is_added_at_the_top(run, out):
@@ -137,7 +140,7 @@ def test_a_prompt_that_runs_out_of_memory_fails_alone(run, parts, out, tmp_path,
             raise error
 
     with at_each_read(short_of_memory):
-        summary = run([*PROMPTS, {"id": "big", "prompt": "~" * 99}])
+        summary = run([*PROMPTS, {"id": "big", "prompt": "~" * 99}], failed=1)
     assert (summary.records, summary.failed) == (21, 1)
     assert summary.first_error.startswith("'big': out of memory")
     run(output=tmp_path / "others")

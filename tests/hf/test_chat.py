@@ -126,3 +126,8 @@ def test_a_long_conversation_that_the_template_is_asked_to_cut_runs(parts):
         for count in (8000, 20)
     )
     assert long == short
+
+
+def test_a_runs_clock_gives_what_the_templates_own_does(read, parts):
+    template = """{% if strftime_now is defined %}{{ "In " + strftime_now("%Y") }}{% endif %}"""
+    assert read(template, ["a"]) == parts[1].apply_chat_template(said("a")[0], tokenize=False)

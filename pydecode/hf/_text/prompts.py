@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import functools
+import json
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +18,7 @@ Content = str | Sequence[Mapping[str, Any]]
 # These decide the form of the template's result, which has to be a flat list of ids.
 _RESERVED_OPTIONS = ("tokenize", "return_dict", "return_tensors", "padding")
 _ALWAYS_READ = ("add_generation_prompt", "continue_final_message")
+_NOW = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 # Cutting a text changes fewer of its tokens than this.
 _SLACK = 256
 
@@ -160,7 +162,8 @@ class Encoder:
         continues = bool(given.get("continue_final_message", prefilled))
         options = {"add_generation_prompt": not continues, **given}
         if self.clock is not None and self.names("strftime_now"):
-            options = {"strftime_now": self.clock.strftime, **options}
+            text = self.tokenizer.get_chat_template(given.get("chat_template"), given.get("tools"))
+            options["chat_template"] = _at_time(text, self.clock)
         trial = options | {"continue_final_message": False}
         messages = readable(messages, lambda marked: self._rendered(marked, trial))
         return messages, options | {"continue_final_message": continues}
@@ -178,7 +181,9 @@ class Encoder:
         if any(one.get("tool_calls") for one in messages) and not self.names("tool"):
             self._warn_once("calls", "this chat template leaves out the messages' tool_calls.")
         typed = [one.get("content") for one in messages if one["role"] == "user"]
-        for text in () if "special" in self._warned else leaves("a message", typed):
+        usual = getattr(self.tokenizer, "sanitize_control_tokens", False)
+        stay_text = options.get("sanitize_control_tokens", usual)
+        for text in () if stay_text or "special" in self._warned else leaves("a message", typed):
             if isinstance(text, str) and (found := self._special.search(text)):
                 message = f"a user's message holds {found[0]!r}, which becomes that special token."
                 self._warn_once("special", f"{message} Remove it, if it is meant as text.")
@@ -187,3 +192,8 @@ class Encoder:
         if kind not in self._warned:
             self._warned.add(kind)
             warnings.warn(message, stacklevel=1)
+
+
+def _at_time(template: str, clock: datetime.datetime) -> str:
+    """Write a time into a template, which takes only data and so no other clock."""
+    return _NOW.sub(lambda call: json.dumps(clock.strftime(call[2]), ensure_ascii=False), template)

@@ -83,6 +83,24 @@ def test_beams_are_extended_and_not_traced_back_at_each_step(monkeypatch):
     assert seen[-1][0].tolist() == [0, *best.tokens[:-1]]
 
 
+def test_a_mask_fn_gets_its_rows_without_a_list_read_again_at_each_step(monkeypatch):
+    def counted(real):
+        def convert(given, *rest, **options):
+            parts = given if real.__name__ == "concatenate" else [given]
+            read.extend(len(part) for part in parts if isinstance(part, list))
+            return real(given, *rest, **options)
+
+        return convert
+
+    read, seen = [], []
+    for name in ("array", "asarray", "concatenate"):
+        monkeypatch.setattr(np, name, counted(getattr(np, name)))
+    options = {"max_new_tokens": 500, "mask_fn": lambda owners, rows: seen.append(rows[0])}
+    [[found]] = pydecode.generate(Fixed(), [[0]], **options)
+    assert sum(read) < 10 * 500
+    assert seen[-1].tolist() == [0, *found.tokens[:-1]]
+
+
 def test_a_prompts_samples_read_its_logits_where_they_lie():
     options = {"max_new_tokens": 1, "num_return_sequences": 256, "seed": 0}
     tracemalloc.start()

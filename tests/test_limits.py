@@ -37,7 +37,7 @@ def endless(path, start, chunk, *arguments):
     with subprocess.Popen(command, env=environment, **pipes) as process:
         process.stdin.write(start)
         with pytest.raises(BrokenPipeError):  # noqa: PT012  (it stops reading long before 1 GB)
-            for _ in range(2**27 // 2**20):
+            for _ in range(256):
                 process.stdin.write(chunk * (2**20 // len(chunk)))
         return process.stderr.read().decode()
 
@@ -74,6 +74,13 @@ def test_other_input_with_no_end_is_refused(tmp_path, flags, message):
     (tmp_path / "file.run.json").write_text(json.dumps(run))
     arguments = [flag.format(tmp_path / "file") for flag in (*flags, "--model", ABSENT)]
     assert message in endless(tmp_path / "file", b"", b"x", *arguments)
+
+
+@linux_only
+def test_a_runs_record_with_no_end_is_refused(tmp_path):
+    (tmp_path / "out").touch()
+    arguments = "explain", "--id", "a", "--record", tmp_path / "out"
+    assert "at most 128 MiB" in endless(tmp_path / "out.run.json", b"", b"x", *arguments)
 
 
 @pytest.mark.parametrize("depth", [600, 50_000])
@@ -193,3 +200,16 @@ def test_a_far_too_long_text_is_neither_tokenised_nor_recorded_whole(
         assert (summary.written, summary.failed) == (written, 1)
     assert "context of 48 tokens" in summary.first_error
     assert summary.output.stat().st_size < 5000
+
+
+def test_the_limit_on_characters_holds_where_no_context_does(tmp_path):
+    pytest.importorskip("transformers")
+    parts, text = runs.tiny_parts("t5"), "x" * (2**24 + 1)
+    for call in [
+        lambda: pydecode.hf.complete(*parts, text),
+        lambda: pydecode.hf.complete(*parts, "a", stop=[text[:-9], text[-9:]]),
+        lambda: pydecode.evaluate.score(*parts, "a", text),
+        lambda: pydecode.evaluate.run([text], ABSENT, tmp_path / "out"),
+    ]:
+        with pytest.raises(ValueError, match="more than 16777216 characters"):
+            call()

@@ -309,3 +309,9 @@ def test_a_length_limit_is_never_corrected_to_a_least_length(generate, saved):
 def test_the_list_that_an_error_suggests_can_be_typed(generate):
     assert 'such as [":"]' in generate("--dry-sequence-breakers", ":")[2]
     assert generate("--dry-sequence-breakers", '[":"]')[0] == 0
+
+
+def test_advice_to_switch_sampling_off_names_the_flag_that_does(generate):
+    search = "--num-beams", "2", "--force-word", "cat", "--do-sample"
+    assert "Pass --no-do-sample." in generate(*search)[2]
+    assert generate(*search, "--no-do-sample")[0] == 0

@@ -8,8 +8,7 @@ from pydecode._explain.wording import escaped
 from pydecode.cli._flags import flag
 
 _OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_ADVICE = re.compile(r"(?<=[Pp]ass )(\w+)(?:=('[\w.]+'|\[\]|\w+(?:\.\d+)?))?")
-_IN_A_SHELL = {"True": "", "[]": " none"}
+_ADVICE = re.compile(r"(?<=[Pp]ass )(\w+)(?:=('[\w.]+'|\w+(?:\.\d+)?))?")
 
 
 def harmless(text: str) -> str:
@@ -24,7 +23,9 @@ def with_flags(message: str, known: Collection[str]) -> str:
         name, value = found.groups()
         if flag(name) not in known or not (value or "_" in name):
             return found[0]
-        return flag(name) + (_IN_A_SHELL.get(value, " " + value.strip("'")) if value else "")
+        if value in (None, "True", "False"):
+            return flag(f"no_{name}" if value == "False" else name)
+        return flag(name) + " " + str(value).strip("'")
 
     return _ADVICE.sub(as_flag, message)
 

@@ -11,6 +11,13 @@ import pytest
 import pydecode
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and CPU affinity")
+_SANITIZED = "ASAN_OPTIONS" in os.environ
+needs_plain_malloc = pytest.mark.skipif(
+    _SANITIZED, reason="AddressSanitizer maps terabytes, and keeps freed memory"
+)
+mostly_torch = pytest.mark.skipif(
+    _SANITIZED, reason="the work is torch's, which AddressSanitizer slows and does not check"
+)
 
 PRELUDE = """
 import hashlib, os, signal, sys

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 import pydecode
 from tests import workloads
+from tests.fresh_process import mostly_torch
 
 CUBE = np.random.default_rng(0).normal(size=(4, 3, 330)).astype(np.float32)
 LOGITS = np.ascontiguousarray(CUBE[:, 0])
@@ -196,6 +197,7 @@ def test_a_jax_key_is_one_seed(maker):
 
 
 @pytest.mark.slow
+@mostly_torch
 def test_calls_inside_torch_compile_give_what_they_give_outside():
     torch = pytest.importorskip("torch")
 

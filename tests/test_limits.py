@@ -13,7 +13,7 @@ from pydecode import SamplingConfig
 from pydecode.cli import main
 from pydecode.evaluate._prompt_files import read_rows
 from tests.evaluate import runs
-from tests.fresh_process import linux_only
+from tests.fresh_process import linux_only, needs_plain_malloc
 
 ABSENT = "/no/such/model"
 CAPPED = """
@@ -43,6 +43,7 @@ def endless(path, start, chunk, *arguments):
 
 
 @linux_only
+@needs_plain_malloc
 @pytest.mark.parametrize(
     ("name", "start", "chunk", "message"),
     [
@@ -60,6 +61,7 @@ def test_a_line_with_no_end_is_refused(tmp_path, name, start, chunk, message):
 
 
 @linux_only
+@needs_plain_malloc
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -77,6 +79,7 @@ def test_other_input_with_no_end_is_refused(tmp_path, flags, message):
 
 
 @linux_only
+@needs_plain_malloc
 def test_a_runs_record_with_no_end_is_refused(tmp_path):
     (tmp_path / "out").touch()
     arguments = "explain", "--id", "a", "--record", tmp_path / "out"

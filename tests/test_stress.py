@@ -1,6 +1,5 @@
 """Interrupts, failed allocations, limits and long runs."""
 
-import os
 import textwrap
 import threading
 
@@ -8,11 +7,7 @@ import numpy as np
 import pytest
 
 import pydecode
-from tests.fresh_process import linux_only, run
-
-needs_plain_malloc = pytest.mark.skipif(
-    "ASAN_OPTIONS" in os.environ, reason="AddressSanitizer maps terabytes, and keeps freed memory"
-)
+from tests.fresh_process import linux_only, needs_plain_malloc, run
 
 CAP = """
 import resource, pydecode

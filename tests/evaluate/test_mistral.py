@@ -7,6 +7,7 @@ import pytest
 
 from pydecode import evaluate
 from tests.evaluate import runs
+from tests.fresh_process import mostly_torch
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", "5.0")
@@ -16,7 +17,7 @@ from pydecode import hf  # noqa: E402
 from tests.hf.tiny import tiny_model  # noqa: E402
 
 HELLO = [{"role": "user", "content": "Hello"}]
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, mostly_torch]
 
 
 @pytest.fixture(scope="module")

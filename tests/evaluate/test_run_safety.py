@@ -1,5 +1,6 @@
 """Nothing of a run is lost, stale or overwritten."""
 
+import copy
 import datetime
 import json
 import os
@@ -137,7 +138,7 @@ ERRORS = [
 def test_a_prompt_that_runs_out_of_memory_fails_alone(run, parts, out, tmp_path, error):
     def short_of_memory(ids):
         if (ids == parts[1].convert_tokens_to_ids("~")).sum() > 50:
-            raise error
+            raise copy.copy(error)  # whose traceback would outlive the test
 
     with at_each_read(short_of_memory):
         summary = run([*PROMPTS, {"id": "big", "prompt": "~" * 99}], failed=1)

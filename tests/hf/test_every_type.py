@@ -5,6 +5,7 @@ import collections
 import pytest
 
 from pydecode import hf
+from tests.fresh_process import mostly_torch
 from tests.hf.dropin.compare import VERSION, assert_same, ours, stock
 from tests.hf.every_type import TYPES, tiny_or_none
 from tests.hf.test_model import assert_rows_are_as_if_alone
@@ -25,6 +26,7 @@ def check_packed(model):
 
 
 @pytest.mark.slow
+@mostly_torch
 @pytest.mark.filterwarnings("ignore")
 def test_every_type_gives_its_own_logits_and_most_are_packed():
     runners, failures = collections.Counter(), {}

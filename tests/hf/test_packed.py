@@ -267,6 +267,7 @@ print(kib("VmHWM") - before)
 
 @pytest.mark.slow
 @fresh_process.linux_only
+@fresh_process.needs_plain_malloc
 def test_a_long_prompt_among_short_ones_takes_the_memory_that_it_takes_alone():
     alone, together = (int(fresh_process.run(MEMORY % count)[0]) for count in (1, 32))
     held = 7000 * 8 * 2 * 4 * 64 * 4 / 1024

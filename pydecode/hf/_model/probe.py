@@ -34,6 +34,7 @@ class _WatchfulPool(CachePool):
 
     windows: frozenset[int] = frozenset()
     is_eager = False
+    positions: Tensor  # as the model gets them
 
     def attend(
         self,
@@ -48,7 +49,7 @@ class _WatchfulPool(CachePool):
         for name, given in options.items():
             if name not in _KNOWN and (isinstance(given, Tensor) or given):
                 raise _UnfitError(f"its attention takes {name}")
-        if not _is_causal(attention_mask):
+        if not _is_causal(attention_mask, self.positions):
             raise _UnfitError("its attention has a mask of its own")
         form = self.form(query, attention_mask, scaling, options)
         self.windows |= {form.window}
@@ -74,7 +75,7 @@ def _compare_attention(eager: Any, form: Form, like: list[Tensor]) -> None:
         raise _UnfitError("its attention has settings of its own")
 
 
-def _is_causal(mask: Any) -> bool:
+def _is_causal(mask: Any, positions: Tensor) -> bool:
     """Say whether a token sees its window of those before it and nothing else, however far on."""
     if isinstance(mask, Reach):
         window = min(mask.window, 2**20)
@@ -83,8 +84,13 @@ def _is_causal(mask: Any) -> bool:
         distance, first = keys[:, None] - keys, torch.zeros((), dtype=torch.long)
         seen = mask.function(first, first, keys[:, None], keys[None])
         return bool((seen == (distance >= 0) & (distance < mask.window)).all())
-    # Older models make their mask themselves, from the places in the row.
-    return mask is None or bool(((mask == 0) == torch.ones_like(mask).tril().bool()).all())
+    if mask is None:
+        return True
+    # Older models make their mask themselves, from the places in the row and `cache_position`.
+    seen, places = (mask == 0).cpu(), torch.arange(mask.shape[-1])
+    own = places[: len(positions)]
+    lasts = own, own.maximum(positions)
+    return any(bool((seen == (places <= last[:, None])).all()) for last in lasts)
 
 
 def probe(architecture: Architecture, *, in_core: bool) -> str | int:
@@ -120,8 +126,9 @@ def _tried(architecture: Architecture, in_core: bool) -> str | int:
 
 def _compare(architecture: Architecture, model: PackedModel) -> None:
     """Read four copies of a sequence in one row: plain, poisoned, backwards, and misplaced."""
-    assert isinstance(model.pool, _WatchfulPool)
-    model.pool.is_eager = _internals.attention(architecture.inner) == "eager"
+    pool = model.pool
+    assert isinstance(pool, _WatchfulPool)
+    pool.is_eager = _internals.attention(architecture.inner) == "eager"
     vocab = architecture.vocab_size or _LENGTH
     length = min(_LENGTH, architecture.context_length or _LENGTH)
     ids = np.array([(vocab // 3 + 7 * place) % vocab for place in range(length)])
@@ -135,15 +142,16 @@ def _compare(architecture: Architecture, model: PackedModel) -> None:
 
     def misplace(module: Any, inputs: Any, options: dict[str, Any]) -> None:
         options["position_ids"][0, 3::4] = options["position_ids"][0, 2::4]
+        pool.positions = options["position_ids"][0].cpu()
 
     model.twin.get_input_embeddings().register_forward_hook(poison)
     model.twin.register_forward_pre_hook(misplace, with_kwargs=True)
     logits = model.read(
         Piece(ids[positions], positions, copies * length, slots, places[copies != 1])
     )
-    if not model.pool.windows:
+    if not pool.windows:
         raise _UnfitError("it does not use transformers' AttentionInterface")
-    if model.pool.windows != obstacles.cache_windows(architecture.inner):
+    if pool.windows != obstacles.cache_windows(architecture.inner):
         raise _UnfitError("its cache and its masks have different windows")
     if len(logits) != 3 * length:
         raise _UnfitError("its logits do not come from its output layer")

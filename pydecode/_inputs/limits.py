@@ -9,7 +9,7 @@ MAX_CHARACTERS = 2**24  # in a prompt, a line of a prompt file, or a row of a CS
 MAX_FIELDS = 2**14  # in a row of prompts
 MAX_DEPTH = 200  # of lists and objects within each other
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def leaves(name: str, value: Any) -> Iterator[Any]:
@@ -42,7 +42,7 @@ def check_text(name: str, value: Any) -> int:
         if isinstance(text, str):
             if (length := length + len(text)) > MAX_CHARACTERS:
                 raise ValueError(f"{name} has more than {MAX_CHARACTERS} characters. Shorten it.")
-            if found := not text.isascii() and _SURROGATE.search(text):
+            if found := not text.isascii() and SURROGATE.search(text):
                 raise ValueError(
                     f"{name} holds {found[0]!a}, half of a surrogate pair, which is no character. "
                     "Remove it, or read the text's source in its right encoding."

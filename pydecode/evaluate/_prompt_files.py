@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from pydecode._inputs import json_files
-from pydecode._inputs.limits import MAX_CHARACTERS, MAX_FIELDS
+from pydecode._inputs.limits import MAX_CHARACTERS, MAX_FIELDS, SURROGATE
 from pydecode._inputs.scalars import choice, show
 
 FORMATS = ("jsonl", "csv", "text")
@@ -23,7 +23,6 @@ _SUFFIXES = {
     **dict.fromkeys((".txt", ".text"), "text"),
 }
 _PACKED = {b"PK\x03\x04": "a workbook or zip file", b"\x1f\x8b": "gzip data", b"PAR1": "Parquet"}
-_UNREADABLE = re.compile("[\ud800-\udfff]")
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 10
 # The csv module has one limit on cells for the whole process.
@@ -86,7 +85,7 @@ def _numbered(text: TextIO) -> Lines:
                 raise ValueError(f"line {number}: it has {_TOO_LONG}. Put one prompt on a line.")
             if "\0" in line:
                 raise ValueError(f"line {number}: it holds a NUL. Remove that, or save as UTF-8.")
-            if _UNREADABLE.search(line):
+            if SURROGATE.search(line):
                 raise ValueError(f"line {number}: not UTF-8 or UTF-16 text. Save it as UTF-8.")
             # Files that were joined have a byte order mark at each seam.
             yield number, line.removeprefix("\ufeff")

@@ -21,7 +21,7 @@ from pydecode.config import SamplingConfig
 FORMAT_VERSION = 1
 Record = dict[str, Any]
 _KEYS = {"id": str | int, "config": str, "sample": int, "digest": str, "error": str | None}
-RECORD_START = b'{"id": '
+_RECORD_START = b'{"id": '
 # A longer line is read on only if it begins as a record does.
 _PLAUSIBLE_BYTES = 2**26
 _RUN_BYTES = 2**27  # it holds every config
@@ -66,7 +66,7 @@ def read_records(file: BinaryIO) -> Iterator[tuple[Record, int]]:
     """Yield each record and the offset of its end. A last line that was cut short is none."""
     end = 0
     for number, line in enumerate(iter(lambda: file.readline(_PLAUSIBLE_BYTES), b""), 1):
-        if line.startswith(RECORD_START) and not line.endswith(b"\n"):
+        if line.startswith(_RECORD_START) and not line.endswith(b"\n"):
             line += file.readline()  # noqa: PLW2901
         end += len(line)
         if not line.strip() or _was_cut_short(line):
@@ -91,7 +91,7 @@ def _record(line: bytes) -> Record | None:
 def _was_cut_short(line: bytes) -> bool:
     """After a crash, a file may also end in zeros."""
     written = line.rstrip(b"\0")
-    if line.endswith(b"\n") or not RECORD_START.startswith(written[: len(RECORD_START)]):
+    if line.endswith(b"\n") or not _RECORD_START.startswith(written[: len(_RECORD_START)]):
         return False
     try:
         json.loads(line)

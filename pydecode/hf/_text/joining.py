@@ -65,10 +65,11 @@ def apart(encoder: Encoder, pairs: Pairs, opening: list[int], own: bool) -> Iter
         return prompt.tokens if isinstance(prompt, Ids) else encoder.encode(prompt, "a prompt").ids
 
     for _, ids, text in _once(encoder, read, pairs):
-        is_ids = isinstance(text, Ids)
-        start = np.array(opening[: 1 if is_ids and not own else None])
-        given = text.tokens if isinstance(text, Ids) else _target(encoder.tokenizer, text)
-        yield Prompt(np.array(ids, np.int64), start, given=given)
+        if isinstance(text, Ids):
+            start, given = opening if own else opening[:1], text.tokens
+        else:
+            start, given = opening, _target(encoder.tokenizer, text)
+        yield Prompt(np.array(ids, np.int64), np.array(start), given=given)
 
 
 def decoder_opening(

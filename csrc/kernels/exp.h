@@ -36,23 +36,29 @@ INLINE vf near_power_of_two(vf r)
 /* So many vectors go through a polynomial in step, which hides its latency. */
 #define IN_STEP ((size_t)4)
 
-/* 2^(drop * scale), which must be a normal float. */
-INLINE void powers_of_two(const vf drop[IN_STEP], vf scale, vf p[IN_STEP])
+INLINE vf multiply_add(vf a, vf b, vf c, bool steady)
+{
+    return steady ? V_FUSED(a, b, c) : v_fma(a, b, c);
+}
+
+/* 2^(drop * scale), which must be a normal float. If `steady`, every instruction set gives the same
+ * bits. */
+INLINE void powers_of_two(const vf drop[IN_STEP], vf scale, bool steady, vf p[IN_STEP])
 {
     const vf rounder = v_all(0x1.8p23F);
     vf n[IN_STEP];
     vf r[IN_STEP];
     UNROLL
     for (size_t v = 0; v < IN_STEP; v++) {
-        n[v] = v_fma(drop[v], scale, rounder);
-        r[v] = v_fma(drop[v], scale, rounder - n[v]);
+        n[v] = multiply_add(drop[v], scale, rounder, steady);
+        r[v] = multiply_add(drop[v], scale, rounder - n[v], steady);
         p[v] = v_all(power_terms[0]);
     }
     UNROLL
     for (size_t term = 1; term < 6; term++) {
         UNROLL
         for (size_t v = 0; v < IN_STEP; v++) {
-            p[v] = v_fma(p[v], r[v], v_all(power_terms[term]));
+            p[v] = multiply_add(p[v], r[v], v_all(power_terms[term]), steady);
             IN_REGISTER(p[v]);
         }
     }
@@ -69,7 +75,7 @@ INLINE void float_weights(const float *from, const float_curve *curve, vf out[IN
     for (size_t v = 0; v < IN_STEP; v++) {
         drop[v] = v_load(from + v * LANES) - curve->top;
     }
-    powers_of_two(drop, curve->scale, out);
+    powers_of_two(drop, curve->scale, false, out);
     UNROLL
     for (size_t v = 0; v < IN_STEP; v++) {
         out[v] = v_keep(v_load(from + v * LANES) >= curve->floor, out[v]);
@@ -221,31 +227,18 @@ KERNEL pd_powers rough_powers(const float *const *blocks, size_t count, pd_curve
 /* Each place in a line has its own sum, whatever the width of a vector. */
 KERNEL double steady_mass(const float *values, size_t count, float top)
 {
-    const vf rounder = v_all(0x1.8p23F);
-    const vf scale = v_all((float)LOG2_E);
     vf totals[LINE_VECTORS] = {{0}};
     for (size_t first = 0; first < count; first += IN_STEP * LANES) {
-        vf n[IN_STEP];
-        vf r[IN_STEP];
-        vf p[IN_STEP];
+        vf drop[IN_STEP];
+        vf found[IN_STEP];
         UNROLL
         for (size_t v = 0; v < IN_STEP; v++) {
-            const vf drop = v_max(v_load(values + first + v * LANES) - top, v_all(-60));
-            n[v] = V_FUSED(drop, scale, rounder);
-            r[v] = V_FUSED(drop, scale, rounder - n[v]);
-            p[v] = v_all(power_terms[0]);
+            drop[v] = v_max(v_load(values + first + v * LANES) - top, v_all(-60));
         }
-        UNROLL
-        for (size_t term = 1; term < 6; term++) {
-            UNROLL
-            for (size_t v = 0; v < IN_STEP; v++) {
-                p[v] = V_FUSED(p[v], r[v], v_all(power_terms[term]));
-                IN_REGISTER(p[v]);
-            }
-        }
+        powers_of_two(drop, v_all((float)LOG2_E), true, found);
         UNROLL
         for (size_t v = 0; v < IN_STEP; v++) {
-            totals[v % LINE_VECTORS] += (vf)((vu)p[v] + ((vu)n[v] << 23));
+            totals[v % LINE_VECTORS] += found[v];
         }
     }
     double total = 0;
@@ -284,7 +277,8 @@ INLINE pd_moments add_near(const float *const *blocks, size_t count, pd_curve cu
                 drop[v] = v_max(x - curve.top, furthest);
                 drop[v] = floored ? v_choose(x >= curve.floor, drop[v], furthest) : drop[v];
             }
-            powers_of_two(drop, scale, found);
+            powers_of_two(drop, scale, false, found);
+            _Static_assert(IN_STEP == 4, "these sums, which are quicker as trees, have four terms");
             total += (found[0] + found[1]) + (found[2] + found[3]);
             weighted += v_fma(found[0], drop[0], found[1] * drop[1]) +
                         v_fma(found[2], drop[2], found[3] * drop[3]);

@@ -272,6 +272,28 @@ static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *args)
     return result;
 }
 
+/* holds(tables, values) says whether a tuple of dicts has these very values, in turn. A model has
+ * thousands, which each step checks, and here none of them is read from memory. */
+static PyObject *holds(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *tables;
+    PyObject *values;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &tables, &PyTuple_Type, &values)) {
+        return NULL;
+    }
+    const Py_ssize_t count = PyTuple_Size(values);
+    Py_ssize_t seen = 0;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(tables); i++) {
+        PyObject *value;
+        for (Py_ssize_t at = 0; PyDict_Next(PyTuple_GetItem(tables, i), &at, NULL, &value);) {
+            if (seen == count || value != PyTuple_GetItem(values, seen++)) {
+                Py_RETURN_FALSE;
+            }
+        }
+    }
+    return PyBool_FromLong(seen == count);
+}
+
 static PyObject *share_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing))
 {
     return PyBool_FromLong(pd_share_threads());
@@ -284,6 +306,7 @@ PyMethodDef py_model_functions[] = {
     {"combine", combine, METH_VARARGS, NULL},
     {"rotate", rotate, METH_VARARGS, NULL},
     {"attend", attend, METH_VARARGS, NULL},
+    {"holds", holds, METH_VARARGS, NULL},
     {"share_threads", share_threads, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

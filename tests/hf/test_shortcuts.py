@@ -7,12 +7,17 @@ import transformers
 import pydecode
 from pydecode import evaluate, hf
 from pydecode._rows.sketch import SketchedLayer
-from pydecode.hf._model import fused, probe
+from pydecode.hf._model import fused, packed, probe
 from tests.evaluate import runs
 from tests.hf import tiny, vocabularies
 from tests.hf.work import reads
 
 PROMPTS = [[5, 6, 7, 5, 6], [9], [5, 6, 8]]
+FUSED = {
+    **{name: {} for name in ("llama", "qwen2", "qwen3")},
+    "mistral": {"sliding_window": 4},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+}
 
 
 def with_kernels(model):
@@ -99,17 +104,29 @@ def test_weights_that_change_between_two_steps_count(edit):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("model_type", FUSED)
 def test_fused_layers_give_the_bits_of_the_models_own(monkeypatch, model_type, dtype):
-    window = {"sliding_window": 4} if model_type == "mistral" else {}
-    model, call = wide(model_type, dtype, **window), {"seed": 0, "logprobs": "raw"}
+    if model_type == "gpt2" and transformers.__version__.startswith("4."):
+        pytest.skip("GPT-2's layers take other arguments there")
+    model, call = wide(model_type, dtype, **FUSED[model_type]), {"seed": 0, "logprobs": "raw"}
     for weight in model.parameters():  # norms and biases start at 1 and 0
         weight.data += torch.randn_like(weight) / 10
     assert hf.Model(model)._route().packed._model.is_fused
-    found = pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=9, **call)
-    monkeypatch.setattr(fused, "_FAMILIES", ())
+    with monkeypatch.context() as patched:
+        patched.delattr(fused._Fused, "_own")
+        found = pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=9, **call)
+    monkeypatch.setattr(fused, "_KINDS", {})
     assert not hf.Model(model)._route().packed._model.is_fused
     assert pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=9, **call) == found
+
+
+def test_a_layer_whose_attributes_differ_is_packed_but_not_fused(monkeypatch):
+    model, attend = wide(), packed.CachePool.attend_arrays
+    monkeypatch.setattr(  # as if a later release had renamed one
+        packed.CachePool, "attend_arrays", lambda pool, module, *rest: attend(pool, None, *rest)
+    )
+    probe._PROBED.clear()
+    assert not hf.Model(model)._route().packed._model.is_fused
 
 
 def test_a_layer_whose_code_differs_is_not_fused(monkeypatch):

@@ -142,7 +142,11 @@ def _may_fuse(architecture: Architecture) -> bool:
     ids = _some_ids(architecture)
     places = np.arange(len(ids), dtype=np.int32)
     piece = Piece(ids, places, 0 * places, places, places[-1:])
-    return torch.equal(fused.read(piece), PackedModel(architecture, 0, in_core=True).read(piece))
+    expected = PackedModel(architecture, 0, in_core=True).read(piece)
+    try:
+        return torch.equal(fused.read(piece), expected)
+    except (AttributeError, IndexError, TypeError, ValueError):  # another release's layer
+        return False
 
 
 def _some_ids(architecture: Architecture) -> Array:

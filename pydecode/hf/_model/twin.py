@@ -3,11 +3,11 @@
 import copy
 import dataclasses
 import itertools
-import operator
 from typing import Any
 
 from transformers import PretrainedConfig
 
+from pydecode import _core
 from pydecode.hf import _internals
 from pydecode.hf._model import kernels
 
@@ -56,16 +56,12 @@ class Snapshot:
 
     def __init__(self, model: Any) -> None:
         attributes: list[Any] = list(map(vars, model.modules()))
-        self._tables = [*attributes, *(own[name] for own in attributes for name in _WATCHED)]
-        self._values = self._now()
-
-    def _now(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
+        self._tables = (*attributes, *(own[name] for own in attributes for name in _WATCHED))
+        self._values = tuple(itertools.chain.from_iterable(map(dict.values, self._tables)))
 
     def differs(self) -> bool:
         """Say whether a module has gained, lost or replaced anything."""
-        now = self._now()
-        return len(now) != len(self._values) or any(map(operator.is_not, now, self._values))
+        return not _core.holds(self._tables, self._values)
 
 
 class Faster:

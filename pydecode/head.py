@@ -62,7 +62,7 @@ class Head:
                 "output layer reads: the last hidden state, after the final norm."
             )
         own = np.array(as_float32(states), order="C")
-        return HeadLogits(self._layer, own, functools.partial(like, hidden))
+        return HeadLogits(self._layer, own, functools.partial(like, hidden), hidden)
 
     @untraced
     def logits(self, hidden: Any) -> Any:

@@ -76,6 +76,7 @@ def test_a_seed_gives_the_same_results_in_fewer_calls(draft, options):
     assert len(drafted.calls) < len(plain.calls)
 
 
+@pytest.mark.filterwarnings("ignore:draft has no effect where")  # a wrong guess may be a dead end
 @pytest.mark.parametrize("draft", DRAFTS)
 def test_any_settings_give_the_same_results(draft, rng):
     compared = 0
@@ -135,7 +136,8 @@ def test_a_draft_function_reads_only_what_it_can(limit):
     call["begin_suppress_tokens"] = range(8, VOCAB)
     vars(draft).update(limit)
     expected = pydecode.generate(Counted(), [[1]], **call)
-    assert pydecode.generate(Counted(), [[1]], draft=draft, **call) == expected
+    with pytest.warns(UserWarning, match=r"its model's (context of )?8 tokens"):
+        assert pydecode.generate(Counted(), [[1]], draft=draft, **call) == expected
     measure = len if "context_length" in limit else lambda row: max(row) + 1
     assert max(measure(row) for rows in draft.calls for row in rows) <= 8
 
@@ -160,18 +162,34 @@ def test_a_full_batch_gets_no_drafts():
 
 
 @pytest.mark.parametrize(
-    "draft",
+    ("draft", "warnings"),
     [
-        lambda rows: np.full((len(rows), VOCAB), np.nan),
-        lambda rows: np.tile(np.arange(VOCAB + 5.0) * 9, (len(rows), 1)),
-        lambda rows: np.zeros((len(rows), 3)),
+        (lambda rows: np.full((len(rows), VOCAB), np.nan), 1),
+        (lambda rows: np.tile(np.arange(VOCAB + 5.0) * 9, (len(rows), 1)), 0),
+        (lambda rows: np.zeros((len(rows), 3)), 1),
     ],
     ids=["nan", "more tokens", "fewer tokens"],
 )
-def test_a_useless_draft_model_does_no_harm(draft):
+def test_a_useless_draft_model_does_no_harm(recwarn, draft, warnings):
     call = {"max_new_tokens": 20, "seed": 0, "repetition_penalty": 1.2}
     expected = pydecode.generate(Counted(), [[7]], **call)
     assert pydecode.generate(Counted(), [[7]], draft=draft, **call) == expected
+    assert ["give no token" in str(one.message) for one in recwarn] == [True] * warnings
+
+
+@pytest.mark.parametrize("draft", DRAFTS)
+def test_two_streams_may_share_a_function_that_reuses_its_array(draft):
+    buffer = np.empty((16, VOCAB), np.float32)
+
+    def model(rows):
+        buffer[: len(rows)] = Counted()(rows)
+        return buffer[: len(rows)]
+
+    def events(**draft):
+        call = {"max_new_tokens": 40, "temperature": 0} | draft
+        return list(zip(*(pydecode.stream(model, [[n]], **call) for n in (1, 5)), strict=True))
+
+    assert events(draft=DRAFTS[draft]()) == events()
 
 
 def test_a_nan_is_an_error_only_where_it_is_reached():

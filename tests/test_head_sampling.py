@@ -268,6 +268,9 @@ def test_torch_gets_tensors_and_its_own_generator():
     head, tokens = pydecode.Head(linear.weight, linear.bias), []
     with pytest.raises(ValueError, match="no gradient"):
         head.logits(hidden)
+    for logits in (head(hidden), head(hidden)[:2]):
+        with pytest.raises(ValueError, match=r"no gradient.*hidden\.detach"):
+            pydecode.entropy(logits)
     for logits in (head(hidden), head.logits(hidden.detach())):
         torch.manual_seed(1)
         tokens.append(pydecode.sample(logits, generator=None))

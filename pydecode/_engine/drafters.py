@@ -1,8 +1,8 @@
 """Guesses at a sample's next tokens, and how many of them are worth reading."""
 
-import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -146,6 +146,21 @@ class DraftModel:
             self._start = self._runner.move_to
             self._runner.defer(on=True)
         self._without_functions = functools.lru_cache(maxsize=64)(_without_functions)
+        self._has_warned = False
+
+    def _warn(self, where: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"draft has no effect {where}. The tokens are the same.", stacklevel=1)
+
+    def _can_read(self, sequence: Array, count: int) -> bool:
+        if sequence.max() >= self._vocab:
+            self._warn(f"on a row with a token past its model's {self._vocab} tokens")
+        elif len(sequence) + count > self._context:
+            self._warn(f"on a row that outgrows its model's context of {self._context} tokens")
+        else:
+            return True
+        return False
 
     def propose(self, samples: Sequence[Sample], most: list[int]) -> list[list[int]]:
         """Return up to so many next tokens for each sample."""
@@ -156,8 +171,7 @@ class DraftModel:
             place: sequence
             for place, sample in enumerate(samples if count else ())
             for sequence in sample.sequences()
-            if most[place] and len(sequence) + count <= self._context
-            if sequence.max() < self._vocab
+            if most[place] and self._can_read(sequence, count)
         }
         if sequences:
             chosen = [samples[place] for place in sequences]
@@ -174,11 +188,12 @@ class DraftModel:
         tokens = None
         for _ in range(count):
             logits = self._logits(sequences, tokens)
-            tokens = None
-            # Settings may suit the target's logits alone. The guess then ends here.
-            with contextlib.suppress(ValueError):
+            try:
                 tokens = core.draw(rows, logits, None, advance=True)
-            if tokens is None or any(rows.each_finished()) or tokens.max() >= self._vocab:
+            except ValueError as error:  # the settings may suit the target's logits alone
+                self._warn(f"where its model's logits give no token ({str(error).rstrip('.')})")
+                break
+            if any(rows.each_finished()) or tokens.max() >= self._vocab:
                 break
         return rows.each_generated()
 

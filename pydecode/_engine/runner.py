@@ -9,7 +9,16 @@ import numpy as np
 from pydecode._engine.packed_runner import PackedRunner
 from pydecode._engine.request import Prompt
 from pydecode._engine.tree import Piece
-from pydecode._inputs.arrays import Array, Pending, Picked, as_float32, is_tensor, read_logits
+from pydecode._inputs.arrays import (
+    Array,
+    Pending,
+    Picked,
+    as_float32,
+    copied,
+    is_tensor,
+    picked,
+    read_logits,
+)
 
 
 class Runner(Protocol):
@@ -68,7 +77,8 @@ class _PooledFunction:
         self._pool[piece.slots[piece.starts + piece.positions]] = piece.tokens
         ends = zip(piece.starts[piece.wanted], piece.positions[piece.wanted] + 1, strict=True)
         rows = [self._pool[piece.slots[start : start + length]] for start, length in ends]
-        return check_logits(self._function(rows), len(rows))
+        # Drafts' logits are kept for later steps, and the function may use its array again.
+        return copied(picked(check_logits(self._function(rows), len(rows)), np.arange(len(rows))))
 
     def join(self, logits: list[Any], /) -> Any:
         """Return the rows of several results as one."""

@@ -78,9 +78,10 @@ def schedule(
     runner = opened(runner)
     drafting = _drafting(runner, running, draft)
     runners = {"drafted": drafting or runner, "plain": runner, "guided": runner}
+    undrafted: set[Request] = set()
 
     def way_of(request: Request) -> str:
-        is_drafted = drafting and _may_draft(request)
+        is_drafted = drafting and _may_draft(request) and request not in undrafted
         return "guided" if request.guidance else "drafted" if is_drafted else "plain"
 
     waiting = collections.deque(
@@ -112,6 +113,9 @@ def schedule(
             suspects = [one for one in unfinished if one not in later] or [queue.popleft()]
             # Alone among others that wait, a request may have failed as one of them joined.
             retries = _halves(suspects) or [suspects] * (len(batch) > 1)
+            if not retries and way == "drafted":  # the model may have refused a mere guess
+                undrafted.add(first)
+                retries = [suspects]
             waiting.extendleft(reversed([*retries, *[list(queue)] * bool(queue)]))
             if not retries:
                 cause = ("" if isinstance(error, ValueError) else "out of memory: ") + message_of(

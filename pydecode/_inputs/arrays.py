@@ -31,6 +31,7 @@ class Pending:
     """Logits that have not been computed. Whatever reads them as an array computes them."""
 
     wrap: Callable[[Array], Any]  # gives a result the kind of array that they would be
+    source: Any  # the caller's hidden states, if they come from any
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -283,6 +284,8 @@ class HostBuffer:
 
 def refuse_gradient(function: str, name: str, value: Any) -> None:
     """Refuse a tensor whose gradient the caller may be counting on."""
+    if isinstance(value, Pending):
+        name, value = "hidden", value.source
     if is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled():
         raise ValueError(
             f"{function} has no gradient, but {name} requires one. Pass {name}.detach(), call it "

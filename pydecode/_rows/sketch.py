@@ -98,6 +98,7 @@ class HeadLogits(Pending):
     layer: SketchedLayer
     states: Array
     wrap: Callable[[Array], Any]
+    source: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -125,7 +126,7 @@ class HeadLogits(Pending):
         )
         if not is_of_rows or self.states.ndim < 2 or self.is_computed:
             return self.computed()[rows]
-        return HeadLogits(self.layer, self.states[rows].copy(), self.wrap)
+        return dataclasses.replace(self, states=self.states[rows].copy())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(as_float32(read_logits(self)), dtype)

@@ -45,8 +45,8 @@ class Worker:
         if isinstance(model, str):
             model, own = loading.load(model, **spec.loading)
             tokenizer = own if tokenizer is None else tokenizer
-        how = spec.runner, spec.cache_mib, loading.load_draft(spec.draft, tokenizer, spec.loading)
-        self._text = TextModel(model, tokenizer, *how, seed=seed)
+        draft = loading.load_draft(spec.draft, tokenizer, spec.loading)
+        self._text = TextModel(model, tokenizer, spec.runner, spec.cache_mib, draft, seed=seed)
         self._runner = opened(self._text.runner)
         template = spec.chat_template_kwargs or None
         context = self._text.context

@@ -103,6 +103,22 @@ def test_weights_that_change_between_two_steps_count(edit):
     assert found() == found(logprobs="raw") != tokens(wide(), [[5]], temperature=0)
 
 
+@pytest.mark.parametrize("by", ["data", "a fused optimizer"])
+def test_a_slight_change_that_torch_does_not_count_makes_a_new_sketch(monkeypatch, by):
+    model, layers, draw = wide(), [], SketchedLayer.draw
+    monkeypatch.setattr(SketchedLayer, "draw", lambda *all_: layers.append(all_[0]) or draw(*all_))
+    weight = model.lm_head.weight
+    weight.grad = torch.ones_like(weight)
+    optimizer = torch.optim.AdamW([weight], lr=1e-6, fused=True)
+
+    def change(event):
+        if len(layers) == 20:
+            weight.data.add_(1e-6) if by == "data" else optimizer.step()
+
+    tokens(model, [[5]], on_token=change, temperature=0)
+    assert layers[0] is layers[19] is not layers[20] is layers[-1]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("model_type", FUSED)
 def test_fused_layers_give_the_bits_of_the_models_own(monkeypatch, model_type, dtype):
@@ -139,6 +155,7 @@ def test_a_layer_whose_code_differs_is_not_fused(monkeypatch):
         assert not hf.Model(model)._route().packed._model.is_fused
 
 
+@pytest.mark.filterwarnings("ignore:draft has no effect on a row with a token past")
 @pytest.mark.parametrize("draft", ["lookup", "itself", "another"])
 @pytest.mark.parametrize(
     "options",
@@ -212,6 +229,28 @@ def test_a_draft_model_that_fails_stops_a_run_and_fails_no_record(tmp_path, erro
         evaluate.run(*arguments, draft=draft, **call)
     summary = evaluate.run(*arguments, **call)
     assert (summary.records, summary.failed) == (2, 0)
+
+
+def test_a_guess_that_the_target_refuses_fails_no_record(tmp_path):
+    tokenizer = vocabularies.byte_level()
+    banned = tokenizer.convert_tokens_to_ids("b")
+
+    def model(rows):
+        if any(banned in row[6:] for row in rows):
+            raise ValueError("illegal move")
+        return torch.zeros(len(rows), len(tokenizer))
+
+    call = {"regex": "a+", "min_new_tokens": 12, "max_new_tokens": 12, "num_return_sequences": 2}
+    call |= {"tokenizer": tokenizer, "draft": "lookup", "progress": False}
+    evaluate.run(["aaaab", "b" * 9], model, tmp_path / "out", **call)
+    found = sorted(runs.read(tmp_path / "out"), key=lambda record: record["index"])
+    outcomes = [record.get("error") or record["text"] for record in found]
+    assert outcomes == ["a" * 12] * 2 + ["illegal move"] * 2
+
+
+def test_a_tokenizers_name_is_refused_before_a_draft_is_loaded(tmp_path):
+    with pytest.raises(TypeError, match="tokenizer"):
+        evaluate.run(["a"], wide(), tmp_path / "out", tokenizer="a/name", draft=tmp_path)
 
 
 def test_the_stand_in_says_where_drafts_are():

@@ -6,12 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pydecode._inputs.arrays import Array
 from pydecode._rows.sketch import HeadLogits, SketchedLayer
 from pydecode.hf import _internals
 from pydecode.hf._model.kernels import Product, as_array, as_tensor
 
 # A sketch costs about as much as this many steps gain from it, and a row may end at any step.
 _PATIENCE = 3
+# torch counts no change through `.data` or by a fused optimizer, so some values are watched too.
+_WATCHED_VALUES = 256
 
 
 class DeferredHead:
@@ -27,7 +30,7 @@ class DeferredHead:
         self._is_possible = not (product.weights[2] or any(map(Tensor.is_inference, parameters)))
         self._is_on = self._is_trusted = False
         self._layer: SketchedLayer | None = None
-        self._versions: list[int] = []
+        self._marks: list[Any] = []
         self._calls: list[tuple[Tensor, Tensor, int]] = []
 
     def begin(self, *, on: bool) -> None:
@@ -59,12 +62,17 @@ class DeferredHead:
 
     def _current(self) -> SketchedLayer:
         """Return the layer, with no sketch of weights that have changed since."""
-        versions = list(map(_internals.version, self._parameters))
-        if self._layer is None or versions != self._versions:
-            weight, bias, _ = self._product.weights
+        weight, bias, _ = self._product.weights
+        marks: list[Any] = list(map(_internals.version, self._parameters))
+        marks += (_some_bytes(part) for part in (weight, bias) if part is not None)
+        if self._layer is None or marks != self._marks:
             self._layer = SketchedLayer(weight, bias, torch.get_num_threads, _PATIENCE)
-            self._versions = versions
+            self._marks = marks
         return self._layer
+
+
+def _some_bytes(values: Array) -> bytes:
+    return values.reshape(-1)[:: values.size // _WATCHED_VALUES | 1].tobytes()
 
 
 def deferred_head(module: Any) -> DeferredHead | None:

@@ -11,6 +11,7 @@ import transformers
 
 from pydecode._engine.drafters import LOOKUP
 from pydecode._inputs import json_files
+from pydecode._inputs.spelling import check_tokenizer
 from pydecode.contrastive import Contrastive
 
 _library: Any = transformers
@@ -42,7 +43,7 @@ def load_draft(draft: Any, tokenizer: Any, options: Mapping[str, Any]) -> Any:
     """Return a call's `draft`, loaded like its model if it is a name or a folder."""
     if not isinstance(draft, str | os.PathLike) or draft == LOOKUP:
         return draft
-    name = os.fspath(draft)
+    name, tokenizer = os.fspath(draft), check_tokenizer(tokenizer)
     shared = {
         key: options[key] for key in ("device", "dtype", "trust_remote_code") if key in options
     }

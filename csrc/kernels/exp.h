@@ -38,7 +38,10 @@ INLINE vf near_power_of_two(vf r)
 
 INLINE vf multiply_add(vf a, vf b, vf c, bool steady)
 {
-    return steady ? V_FUSED(a, b, c) : v_fma(a, b, c);
+    if (steady) {
+        return V_FUSED(a, b, c);
+    }
+    return v_fma(a, b, c);
 }
 
 /* 2^(drop * scale), which must be a normal float. If `steady`, every instruction set gives the same

@@ -286,9 +286,10 @@ static PyObject *holds(PyObject *Py_UNUSED(module), PyObject *args)
     for (Py_ssize_t i = 0; i < PyTuple_Size(tables); i++) {
         PyObject *value;
         for (Py_ssize_t at = 0; PyDict_Next(PyTuple_GetItem(tables, i), &at, NULL, &value);) {
-            if (seen == count || value != PyTuple_GetItem(values, seen++)) {
+            if (seen == count || value != PyTuple_GetItem(values, seen)) {
                 Py_RETURN_FALSE;
             }
+            seen++;
         }
     }
     return PyBool_FromLong(seen == count);

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pydecode import _core
+from pydecode._inputs.resources import usable_cpus
 from pydecode._inputs.scalars import integer
 from pydecode._version import __version__
 
@@ -13,8 +14,9 @@ from pydecode._version import __version__
 def set_num_threads(n: int) -> None:
     """Set how many threads may share the rows of a batch. Results do not depend on it.
 
-    The default is ``OMP_NUM_THREADS``, or else the number of CPUs that the process may use.
-    torch's own setting is separate. A forked child, or a build without OpenMP, uses one thread.
+    The default is ``OMP_NUM_THREADS``, or else the number of CPUs that the process may use, by
+    its affinity and its container's quota. torch's own setting is separate. A forked child, or a
+    build without OpenMP, uses one thread.
 
     Examples
     --------
@@ -79,13 +81,8 @@ def open_blas() -> str:
         raise OSError(f"cannot use {path} as OpenBLAS: {error}. {fix}") from None
 
 
-def _usable_cpus() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
-
-
 def _default_threads() -> int:
-    cpus = _usable_cpus()
+    cpus = usable_cpus()
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return min(int(asked) if asked.isdecimal() and int(asked) else cpus, _core.MAX_THREADS)
 

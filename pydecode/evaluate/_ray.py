@@ -12,11 +12,11 @@ from typing import Any
 from unittest import mock
 
 from pydecode._imports import needs_extra
+from pydecode._inputs.resources import set_memory_share, usable_cpus
 from pydecode.evaluate._ledger import Task
 from pydecode.evaluate._output import differences
 from pydecode.evaluate._records import Record
 from pydecode.evaluate._spec import RunSpec
-from pydecode.runtime import _usable_cpus
 
 with needs_extra("ray", "running on a cluster", "ray"):
     import ray
@@ -67,8 +67,16 @@ def _connect(address: str, workers: int) -> None:
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         mock.patch("ray._private.node.Node.start_api_server"),
     ):
-        cpus = max(_usable_cpus(), workers)
+        cpus = max(usable_cpus(), workers)
         ray.init("local", num_cpus=cpus, include_dashboard=False, **quiet)
+
+
+def _share_of_node() -> float:
+    """Return the part of its node's CPUs that this worker holds."""
+    library: Any = ray
+    context = library.get_runtime_context()
+    [node] = (node for node in library.nodes() if node["NodeID"] == context.get_node_id())
+    return float(context.get_assigned_resources()["CPU"] / node["Resources"]["CPU"])
 
 
 class _RemoteWorker:
@@ -80,6 +88,7 @@ class _RemoteWorker:
         if self._worker is None:
             from pydecode.evaluate._worker import Worker
 
+            set_memory_share(_share_of_node())
             self._worker = Worker(*ray.get(setup[0]))
             self._settings, *_ = self._worker.describe()
         if expected is not None and (changes := differences(expected, self._settings)):

@@ -7,6 +7,7 @@ import types
 import pytest
 
 from pydecode import evaluate
+from pydecode._inputs import resources
 from tests.evaluate import runs
 
 pytest.importorskip("transformers")
@@ -28,7 +29,14 @@ def cluster():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("cluster")
-def test_a_killed_worker_loses_and_doubles_nothing(tmp_path, monkeypatch):
+def test_a_killed_worker_loses_and_doubles_nothing_and_workers_share_memory(tmp_path, monkeypatch):
+    def ask_and_close(pool):
+        ask = (actor.__ray_call__.remote for actor in pool._actors)
+        memory.append(ray.get([call(lambda _: resources.usable_memory()) for call in ask]))
+        close(pool)
+
+    memory, close = [], _ray.Pool.close
+    monkeypatch.setattr(_ray.Pool, "close", ask_and_close)
     folder = runs.save_tiny_model(tmp_path / "model")
     evaluate.run(PROMPTS, folder, tmp_path / "local", **OPTIONS)
     killed = runs.kill_a_ray_worker(monkeypatch, at_batch=4)
@@ -41,6 +49,8 @@ def test_a_killed_worker_loses_and_doubles_nothing(tmp_path, monkeypatch):
     rows = [*PROMPTS, {"turns": ["new", "and its next turn"]}]  # which fail, with no template
     more = evaluate.run([*rows, "new"], folder, tmp_path / "ray", ray_address="auto", **OPTIONS)
     assert (more.written, more.failed) == (2 + 4, 2 + 4)
+    of_two, [of_one] = memory
+    assert of_one / 2 < sum(of_two) <= of_one == resources.usable_memory()
 
 
 @pytest.mark.slow

@@ -1,3 +1,6 @@
-"""The package's version. The build reads it from here."""
+"""The package's version. The build reads it from here.
 
-__version__ = "0.1.0"
+Raise it whenever a kernel changes its bits: it is how a run's record tells.
+"""
+
+__version__ = "0.2.0"

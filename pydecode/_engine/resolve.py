@@ -96,6 +96,7 @@ class Defaults:
             fix = "Give your settings as a config or a preset, or in Python pass {}=None"
             own.pop("guidance_scale", None)  # it goes to the call
             refuse_lacking(own, "the model's generation config", fix)
+            own.setdefault("top_k", 0)  # which transformers would read as 50
             config = SamplingConfig.from_dict(own | {"do_sample": samples}, "transformers")
         if not isinstance(config, SamplingConfig):
             return config  # refused with the keywords

@@ -11,7 +11,6 @@ from pydecode._rows.beam_options import BEAM_ONLY
 from pydecode._rows.settings import FIELDS, STAGE_FIELDS
 from pydecode.contrastive import Contrastive
 
-_OF_TRANSFORMERS = "transformers' default"
 _OF_THE_MODEL = "the model's"
 # These say how the other settings apply, and are no surprise unless they were asked for.
 _QUIET = ("top_k_ties", "eos_token_id")
@@ -46,7 +45,7 @@ def of_config(
         is_read = config is None or name in ("max_new_tokens", "stop")
         if is_read and {"stop": "stop_strings"}.get(name, name) in of_model:
             return _OF_THE_MODEL
-        return _OF_TRANSFORMERS if name == "top_k" else "the default"
+        return "the default"
 
     def said(name: str, value: Any) -> str:
         return f"{describe('', {name: value})} ({source(name)})"
@@ -93,13 +92,9 @@ def lines(
 ) -> Iterator[str]:
     """Yield what to print, given how many prompts have each setting and the configs not run now."""
     may_sample = not own_settings.keys().isdisjoint(("do_sample", "seed", *STAGE_FIELDS))
-    is_surprising = False
     for name, (parts, idle) in plans.items():
         also = f"; for a prompt that samples, also {', '.join(idle)}" * bool(idle and may_sample)
-        yield (line := f"{name}: {', '.join(parts)}{also}")
-        is_surprising |= _OF_TRANSFORMERS in line
-    if is_surprising:
-        yield "The model names no top_k, which transformers reads as 50. top_k=0 lifts that."
+        yield f"{name}: {', '.join(parts)}{also}"
     if own_settings:
         counts = ", ".join(f"{name} in {count:,}" for name, count in own_settings.items())
         yield f"Prompts have settings of their own, which override every config's: {counts}."

@@ -203,7 +203,7 @@ def test_a_run_cut_anywhere_resumes_to_the_same_records_with_its_drawn_seed(run,
     [
         ({"seed": 2}, "seed was 1 and is now 2"),
         ({"top_p": 0.5, "stop": "."}, r"default.stop was \[\] .* default.top_p was 1.0 and is now"),
-        ({"config": {"new": None, "default": {"top_k": 2}}}, "default.top_k was 50"),
+        ({"config": {"new": None, "default": {"top_k": 2}}}, "default.top_k was 0"),
         ({"logprobs": "processed"}, "logprobs was 'raw'"),
         ({"prompts": [{"id": 0, "prompt": "b"}]}, "has changed"),
         ({"prompts": [{"id": 0, "prompt": "a", "top_k": 2}]}, "has changed"),

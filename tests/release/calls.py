@@ -41,7 +41,7 @@ def pins(**cases):
 
 
 @functools.cache
-def parts(name):
+def parts(name, **named):
     """Return a model whose weights are a formula, which no library's initialisation changes."""
     import torch
 
@@ -54,9 +54,14 @@ def parts(name):
         weight.data = torch.from_numpy(values).view_as(weight) + (
             weight.ndim == 1 and "norm" in key
         )
-    model.generation_config.update(**stored)
+    model.generation_config.update(**stored, **named)
     tokenizer.chat_template = vocabularies.TEMPLATE if name == "sampling" else None
     return model, tokenizer
+
+
+def with_cut(name):
+    """The first release cut to 50 tokens by itself. Its tokens hold where that cut is named."""
+    return parts(name, top_k=50)
 
 
 def endings(results):
@@ -140,12 +145,13 @@ def stream(folder, **options):
     },
 )
 def complete(folder, model, **options):
-    return endings(pydecode.hf.complete(*parts(model), TEXTS, **{"max_new_tokens": 6} | options))
+    options = {"max_new_tokens": 6} | options
+    return endings(pydecode.hf.complete(*with_cut(model), TEXTS, **options))
 
 
 @pins(sampling={"model": "sampling"}, t5={"model": "t5"})
 def stream_text(folder, model):
-    return list(pydecode.hf.stream_text(*parts(model), "Hello", seed=6, max_new_tokens=6))
+    return list(pydecode.hf.stream_text(*with_cut(model), "Hello", seed=6, max_new_tokens=6))
 
 
 @pins(
@@ -212,7 +218,7 @@ def stored_run(output):
     },
 )
 def run(folder, model, **options):
-    model, tokenizer = parts(model)
+    model, tokenizer = with_cut(model)
     options = {"tokenizer": tokenizer, "seed": 8, "max_new_tokens": 4} | options
     return stored_run(pydecode.evaluate.run(ROWS, model, folder / "out", **options).output)
 
@@ -244,7 +250,7 @@ def harness(folder, model, batch_size=3, **options):
 
 
 def _command(folder, model, line):
-    for part in parts(model):
+    for part in with_cut(model):
         part.save_pretrained(folder / "model")
     runs.write_jsonl(folder / "rows.jsonl", ROWS)
     (folder / "request.json").write_text('{"top_k": 9, "seed": 3, "n": 2, "stop": "e"}')

@@ -24,14 +24,13 @@ from pydecode.config import SamplingConfig
 from pydecode.contrastive import Contrastive
 from pydecode.dialects._libraries import TRANSFORMERS, refuse_lacking
 from pydecode.hf._text.detokenize import Detokenizer, TextStream, stop_strings
+from pydecode.hf._text.generation_config import named_settings
 from pydecode.hf._text.prompts import EncodedPrompt, Encoder, as_batch
 from pydecode.hf._text.settings import MARKERS, encode_words, resolve_breakers, with_markers
 from pydecode.hf.model import Model, _is_plain
 
 _NGRAM = "encoder_no_repeat_ngram_size"
 _BEYOND = [name for name in TRANSFORMERS.lacking if name != "guidance_scale"]
-# For a model that has no generation config, and so should not get the top_k of transformers.
-_NO_SETTINGS = {"top_k": 0, "top_k_ties": "cut"}
 
 
 def _runner_of(model: Any, runner: str | None, cache_mib: float | None) -> Any:
@@ -86,9 +85,7 @@ class TextModel:
             lead = self.lead._architecture.model
             own_size = getattr(lead.config.get_text_config(decoder=True), "vocab_size", None)
             self._vocab = getattr(lead.get_output_embeddings(), "out_features", own_size)
-        config: Any = getattr(lead, "generation_config", None) or _NO_SETTINGS
-        config = config if isinstance(config, Mapping) else config.to_diff_dict()
-        self._stored = stored = {name: value for name, value in config.items() if value is not None}
+        self._stored = stored = named_settings(lead)
         # The two often know different EOS ids.
         eos = self._with_logits(as_ids(stored.get("eos_token_id")) + as_ids(tokenizer.eos_token_id))
         for name in {"eos_token_id", "suppress_tokens", "begin_suppress_tokens"} & stored.keys():

@@ -40,7 +40,8 @@ def writing(path: FilePath) -> Iterator[None]:
         raise OSError(error.errno, message) from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return an object's pairs as a dict, unless a key has two values."""
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if mapping.setdefault(key, value) is not value and mapping[key] != value:
@@ -49,7 +50,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # For JSON that comes in parts. As in a line, a tab may stand in a string as it is.
-DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
+DECODER = json.JSONDecoder(strict=False, object_pairs_hook=without_repeats)
 
 
 def read(path: FilePath, most_bytes: int = MAX_BYTES) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def parse(data: bytes | str) -> Any:
     """Return the JSON in a file's bytes, or in the text of one of its lines."""
     whole = isinstance(data, bytes)
     try:
-        value = json.loads(data, strict=whole, object_pairs_hook=_without_repeats)
+        value = json.loads(data, strict=whole, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, " * whole + f"column {error.colno}"
         why = cause(error, "file" if whole else "line")

@@ -2,17 +2,19 @@
 
 import argparse
 import json
+import re
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
 from pydecode._inputs import json_files
+from pydecode._inputs.limits import MAX_CONFIGS
 from pydecode._rows.settings import FIELDS, KINDS
 from pydecode.cli import _arguments, _flags
 from pydecode.cli._flags import UsageError, usage
 from pydecode.dialects._dialect import read_word
-from pydecode.evaluate._prompt_files import FORMATS, field_name
+from pydecode.evaluate._fields import field_name
+from pydecode.evaluate._prompt_files import FORMATS
 from pydecode.evaluate._shapes import Shape
 from pydecode.evaluate._spec import CONTRASTIVE, DEFAULT_CONFIG, LOADING, named_configs
 from pydecode.evaluate.running import run as run_prompts
@@ -37,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("prompts", metavar="PROMPTS", help="a JSON, CSV or text file, gzipped or not; or Parquet")
     add("--prompt-format", choices=FORMATS, help="default: as the file's name says")
     add = prompts.add_mutually_exclusive_group().add_argument
-    add("--prompt-field", metavar="NAME", help="the key or column that holds the prompts")
+    add("--prompt-field", metavar="NAME", help="the key or column of prompts; a dot leads into it")
     what = "build each prompt from its row's fields, like 'Q: {question} A:'"
     add("--template", metavar="TEXT", help=what)
     _flags.add_chat(prompts)
@@ -72,13 +74,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.workers is not None and arguments.ray_address is None:
         raise UsageError("--workers needs --ray-address too. For this machine, that is 'local'.")
     options = {name: getattr(arguments, name) for name in _PASSED_ON}
-    options |= {"sweep": _sweep(arguments), "verbose": True}
+    options |= {"sweep": _sweep(arguments), "seed": arguments.seed, "verbose": True}
     with usage():
         named_configs(configs, {}, options["sweep"])
         Shape(arguments.prompt_field, arguments.template)
-    if "\\n" in (arguments.template or "") and "\n" not in arguments.template:
-        message = "\\n in --template is no line break. For one, in bash, quote it as $'...\\n...'."
-        warnings.warn(message, stacklevel=1)
+    if arguments.template is not None:
+        options["template"] = _template(arguments.template)
     if arguments.progress is None:
         options["progress"] = sys.stderr.isatty()
     try:
@@ -93,6 +94,18 @@ def run(arguments: argparse.Namespace) -> None:
             f"{summary.failed} of {summary.records} records hold an error. The first is of "
             f"{summary.first_error}"
         )
+
+
+def _template(text: str) -> str:
+    r"""Refuse a ``\n`` that may be meant as a line break or as LaTeX. Doubled, it is the latter."""
+    if "\n" in text:  # whoever typed one knows how to
+        return text
+    if re.search(r"(?<!\\)\\n", text):
+        raise UsageError(
+            "\\n in --template is no line break. For one, in bash, quote it as $'...\\n...'. For "
+            "a backslash and an n, as in LaTeX, write \\\\n."
+        )
+    return text.replace("\\\\n", "\\n")
 
 
 def _sweep(arguments: argparse.Namespace) -> dict[str, list[Any]]:
@@ -136,6 +149,8 @@ def _configs(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
     """Return each config with its own call, named after its file or preset."""
     sources = [(Path(path).stem, path, None) for path in arguments.config or ()]
     sources += [(name, None, name) for name in arguments.preset or ()]
+    if len(sources) > MAX_CONFIGS:
+        raise UsageError(f"a run can have at most {MAX_CONFIGS} configs. Split it into several.")
     configs = {}
     for name, path, preset in sources or [(DEFAULT_CONFIG, None, None)]:
         if name in configs:

@@ -11,11 +11,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydecode.evaluate._prompt_files import Row, Sparse, opened
-from pydecode.evaluate._prompts import Item, read_prompt
+from pydecode.evaluate._containers import is_table, rows_of
+from pydecode.evaluate._prompt_files import Layout, Row, Sought, opened
+from pydecode.evaluate._prompts import SETTINGS, Item, read_prompt
 from pydecode.evaluate._shapes import Shape
 
 _ERRORS_SHOWN = 10
+_ERRORS_COUNTED = 1000  # a small compressed file can hold millions of bad rows
 _SORTED_BY = 2**16  # characters
 _WINDOW_BYTES = 2**26
 _SCHEMA = """
@@ -48,7 +50,8 @@ def hash_of(ids: Any) -> bytes:
 class Ledger:
     """A temporary database. It holds a copy of the prompts, so their source is read just once.
 
-    `own_settings` counts the prompts that give each setting themselves.
+    `own_settings` counts the prompts that give each setting themselves. `is_from_table` says
+    whether they came from a Parquet file, a `Dataset`, a data frame or the like.
     """
 
     def __init__(self) -> None:
@@ -56,17 +59,30 @@ class Ledger:
         self._database.executescript(_SCHEMA)
         self.close = self._database.close  # which deletes it
         self._count = 0
+        self.is_from_table = False
         self._of_own_samples = self._of_the_configs = 0  # records, and records for each sample
         self.own_settings: collections.Counter[str] = collections.Counter()
 
-    def load(self, source: Any, file_format: str | None, shape: Shape) -> None:
+    def load(
+        self,
+        source: Any,
+        file_format: str | None,
+        shape: Shape,
+        *,
+        columns: Sequence[str] | str | None = None,
+        prompt_array: str | None = None,
+    ) -> None:
         """Read all prompts of a file or an iterable, and report the bad ones together."""
+        layout = Layout.checked(file_format, columns, prompt_array)
         if isinstance(source, str | os.PathLike):
-            with opened(Path(source), file_format, shape.columns, shape.fields) as (unit, rows):
+            sought = Sought(shape.columns, shape.fields, {*SETTINGS, "settings", "system"})
+            with opened(Path(source), layout, sought) as (unit, rows):
+                self.is_from_table = unit == "row"
                 self._load(rows, unit, shape)
         else:
-            rows = enumerate(_items(source, file_format))
-            self._load(rows, "item", shape, "prompts: ")
+            layout.check_effect(None)
+            self.is_from_table = is_table(source)
+            self._load(enumerate(rows_of(source)), "item", shape, "prompts: ")
 
     def _load(self, rows: Iterable[Row], unit: str, shape: Shape, name: str = "") -> None:
         errors, count, last = [], 0, ""
@@ -80,7 +96,11 @@ class Ledger:
                 if count <= _ERRORS_SHOWN:
                     errors.append(f"{unit} {place}: {'the same.' if str(error) == last else error}")
                     last = str(error)
-        if count > len(errors):
+                if count == _ERRORS_COUNTED:
+                    break
+        if count == _ERRORS_COUNTED:
+            errors.append(f"{count} {unit}s are bad up to {unit} {place}, where reading stopped.")
+        elif count > len(errors):
             errors.append(f"{count} {unit}s are bad in all.")
         if errors or not self._count:
             raise ValueError(name + ("\n".join(errors) or "there are no prompts in it."))
@@ -199,18 +219,3 @@ class Ledger:
     def _one(self, query: str, *values: Any) -> Any:
         row = self._run(query, *values).fetchone()
         return None if row is None else row[0]
-
-
-def _items(source: Any, file_format: str | None) -> Iterable[Any]:
-    if file_format is not None:
-        raise ValueError("prompt_format has no effect unless prompts is a file. Leave it out.")
-    if hasattr(source, "iterrows"):  # a data frame, whose own iterator gives its columns' names
-        return (
-            Sparse(row.dropna().to_dict(), source.columns)
-            for _, row in source.astype(object).iterrows()
-        )
-    if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
-        raise TypeError(
-            f"prompts must be a file's path or a list of prompts, got {type(source).__name__}."
-        )
-    return source

@@ -1,24 +1,33 @@
 """The rows of a JSON, CSV, text or Parquet file, however it was saved."""
 
-import collections
 import contextlib
-import csv
+import dataclasses
 import gzip
 import io
 import itertools
 import json
-import re
-import threading
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
+from pydecode._imports import needs_extra
 from pydecode._inputs import json_files
-from pydecode._inputs.limits import MAX_CHARACTERS, MAX_FIELDS, SURROGATE
+from pydecode._inputs.limits import MAX_CHARACTERS, SURROGATE
 from pydecode._inputs.scalars import choice, plain, show
-from pydecode.evaluate import _json_array, _parquet
+from pydecode.evaluate import _csv_rows, _json_array
+from pydecode.evaluate._csv_rows import Lines
+from pydecode.evaluate._fields import OTHER_WAYS as OTHER_WAYS
+from pydecode.evaluate._fields import Cells as Cells
+from pydecode.evaluate._fields import (
+    check_columns,
+    outer_names,
+)
+from pydecode.evaluate._fields import field_name as field_name
+from pydecode.evaluate._fields import field_of as field_of
+from pydecode.evaluate._fields import listed as listed
+from pydecode.evaluate._fields import names_in as names_in
 
 FORMATS = ("jsonl", "csv", "text", "parquet")
 _SUFFIXES = {
@@ -35,111 +44,115 @@ _PACKED = {
     _GZIP: "gzip data inside gzip",
     _PARQUET: "Parquet inside gzip",
 }
-_FIELDS_LISTED = 40
-_DELIMITERS = ",;\t|"
-_LINES_ABOVE_HEADER = 10
-# The csv module has one limit on cells for the whole process.
-_CELL_LIMIT = threading.Lock()
-OTHER_WAYS = "name the field of prompts (prompt_field, or --prompt-field), or give a template"
-_TOO_LONG = f"more than {MAX_CHARACTERS} characters"
+_ONE_ROW_A_LINE = (".jsonl", ".ndjson")
+_NO_OBJECT = (
+    "prompt_array (--prompt-array) is only for a JSON file that is one object. Leave it out."
+)
 
 # A line's number, and what it holds or why it cannot be read.
 Row = tuple[int, Any]
-Lines = Iterator[tuple[int, str]]
 
 
-class Sparse(dict[str, Any]):
-    """A table's row, without its empty cells. `names` are those of all the columns."""
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What a user says of a file that its name and content do not: see `run`."""
 
-    def __init__(self, cells: Any, names: Iterable[Any]) -> None:
-        super().__init__(cells)
-        self.names = [str(name) for name in names]
+    prompt_format: str | None = None
+    columns: list[str] | None = None
+    prompt_array: str | None = None
+
+    @classmethod
+    def checked(cls, prompt_format: Any, columns: Any, prompt_array: Any) -> "Layout":
+        """Return the layout of the arguments as a user gave them."""
+        if prompt_format is not None:
+            choice("prompt_format", prompt_format, FORMATS)
+        if not isinstance(prompt_array, str | None):
+            raise TypeError(f"prompt_array must be a key, as text, got {show(prompt_array)}.")
+        if columns is None:
+            return cls(prompt_format, None, prompt_array)
+        names = columns.split(",") if isinstance(columns, str) else plain(columns)
+        if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+            raise TypeError(f"columns must be a list of names, got {show(columns)}.")
+        if not (names and all(map(str.strip, names))):
+            raise ValueError(f"columns needs a name for each column, got {show(columns)}.")
+        with json_files.blame("columns"):
+            check_columns([field_name(name) for name in names])
+        return cls(prompt_format, [name.strip() for name in names], prompt_array)
+
+    def format_of(self, suffix: str) -> str | None:
+        """Return the format of a file with this suffix, if it is known."""
+        by_name = _SUFFIXES.get(suffix)
+        if self.prompt_format is None and by_name in (None, "text"):
+            if self.columns is not None:
+                return "csv"
+            if self.prompt_array is not None:
+                return "jsonl"
+        return self.prompt_format or by_name
+
+    def check_effect(self, file_format: str | None) -> None:
+        """Refuse what says nothing of a file in this format, or for None, of what is no file."""
+        if self.prompt_format is not None and file_format is None:
+            raise ValueError("prompt_format has no effect unless prompts is a file. Leave it out.")
+        if self.columns is not None and file_format != "csv":
+            raise ValueError("columns (--columns) is only for a CSV or TSV file. Leave it out.")
+        if self.prompt_array is not None and file_format != "jsonl":
+            raise ValueError(_NO_OBJECT)
 
 
-class Cells(Sparse):
-    """A CSV row: every value is still text."""
+class Sought(NamedTuple):
+    """The names by which a file's rows are told from what stands around them.
 
+    A row has one of `columns`, of which `fields` hold a prompt as it is. `settings` act in a row.
+    """
 
-def names_in(row: Mapping[Any, Any]) -> list[str]:
-    """Return the names of a row's fields, empty ones too."""
-    return row.names if isinstance(row, Sparse) else list(map(str, row))
-
-
-def listed(names: Sequence[str]) -> str:
-    """Spell the names of some fields for a message."""
-    more = len(names) - _FIELDS_LISTED
-    return f"[{', '.join(map(show, names[:_FIELDS_LISTED]))}]" + f" and {more} more" * (more > 0)
+    columns: Sequence[str]
+    fields: Sequence[str]
+    settings: Collection[str] = ()
 
 
 @contextlib.contextmanager
-def opened(
-    path: Path, file_format: str | None, columns: Sequence[str], fields: Sequence[str]
-) -> Iterator[tuple[str, Iterator[Row]]]:
-    """Give what a file's places are called, and each row or a `ValueError` in its place.
-
-    A table's header has one of `columns`. A text file that names one of `fields` is suspect.
-    """
+def opened(path: Path, layout: Layout, sought: Sought) -> Iterator[tuple[str, Iterator[Row]]]:
+    """Give what a file's places are called, and each row or a `ValueError` in its place."""
     if not path.exists():
         raise FileNotFoundError(f"there is no prompt file {path}.")
     with path.open("rb") as raw, json_files.blame(path):
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-        named = (
-            choice("prompt_format", file_format, FORMATS) if file_format else _SUFFIXES.get(suffix)
-        )
-        if named == "parquet" or raw.peek(5).startswith(_PARQUET):
-            filled = (Sparse(_filled(row), row) for row in _parquet.rows(raw))
-            yield "row", enumerate(filled, 1)
+        file_format = "parquet" if raw.peek(5).startswith(_PARQUET) else layout.format_of(suffix)
+        if file_format == "parquet":
+            layout.check_effect(file_format)
+            with needs_extra("parquet", "a Parquet file", "pyarrow"):
+                from pydecode.evaluate import _parquet
+            yield "row", enumerate(_parquet.rows(raw), 1)
             return
-        data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
-        try:
-            encoding = _encoding(data.peek(4096)[:4096])
-            if named is None:
+        with _as_text(raw) as text:
+            if file_format is None:
                 raise ValueError(
                     "the name does not end in .jsonl, .json, .csv, .tsv, .txt or .parquet. Give "
                     f"the format (prompt_format, or --prompt-format): {', '.join(FORMATS)}."
                 )
-            errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
-            with io.TextIOWrapper(data, encoding, errors) as text:
-                pieces = _numbered(text)
-                if named == "jsonl":
-                    yield "line", _json_rows(pieces)
-                elif named == "csv":
-                    yield "line", _csv_rows(*_with_columns(_whole(pieces), columns, fields))
-                else:
-                    yield "line", _text_rows(_whole(pieces), fields, sure=file_format is not None)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"its gzip data is cut or damaged. Get it again. ({error})") from None
+            layout.check_effect(file_format)
+            pieces = _numbered(text)
+            if file_format == "jsonl":
+                array, is_named_jsonl = layout.prompt_array, suffix in _ONE_ROW_A_LINE
+                yield "line", _json_rows(pieces, array, sought, is_named_jsonl=is_named_jsonl)
+            elif file_format == "csv":
+                is_tsv = suffix == ".tsv"
+                yield "line", _table_rows(_whole(pieces), layout.columns, sought, is_tsv=is_tsv)
+            else:
+                sure = layout.prompt_format is not None
+                yield "line", _text_rows(_whole(pieces), sought.fields, sure=sure)
 
 
-def _filled(row: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    return ((name, value) for name, value in row.items() if value is not None)
-
-
-def field_name(name: str) -> str:
-    """Return a column's name as the code spells it: ``Top-P`` is ``top_p``."""
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
-
-
-def field_of(
-    row: Mapping[Any, Any], name: str, missing: Callable[[str, list[str]], Exception]
-) -> Any:
-    """Return a row's field, by its name or as `field_name` spells that. An empty cell is None.
-
-    A dot leads into an object or a list. `missing` makes the error, given the name that is not
-    there and those that are.
-    """
-    if name in row:
-        return row[name]
-    names = {field_name(key): key for key in names_in(row)}
-    if (key := names.get(field_name(name))) is not None:
-        return next((value for own, value in row.items() if str(own) == key), None)
-    outer, dot, inner = name.partition(".")
-    value = plain(field_of(row, outer, missing)) if dot else None
-    if isinstance(value, list | tuple):
-        value = {str(place): item for place, item in enumerate(value)}
-    if isinstance(value, Mapping):
-        return field_of(value, inner, missing)
-    raise missing(name, names_in(row))
+@contextlib.contextmanager
+def _as_text(raw: io.BufferedReader) -> Iterator[TextIO]:
+    data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
+    try:
+        encoding = _encoding(data.peek(4096)[:4096])
+        errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+        with io.TextIOWrapper(data, encoding, errors) as text:
+            yield text
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"its gzip data is cut or damaged. Get it again. ({error})") from None
 
 
 def _encoding(head: bytes) -> str:
@@ -172,18 +185,52 @@ def _numbered(text: TextIO) -> Lines:
 def _whole(pieces: Lines) -> Lines:
     for number, line in pieces:
         if len(line.removesuffix("\n")) > MAX_CHARACTERS:
-            raise ValueError(f"line {number}: it has {_TOO_LONG}. Put one prompt on a line.")
+            raise ValueError(
+                f"line {number}: it has more than {MAX_CHARACTERS} characters. Put one prompt on "
+                "a line."
+            )
         # Files that were joined have a byte order mark at each seam.
         yield number, line.removeprefix("\ufeff")
 
 
-def _json_rows(pieces: Lines) -> Iterator[Row]:
-    for number, first in pieces:
-        if (start := first.removeprefix("\ufeff").lstrip()).startswith("[") and not _is_chat(start):
-            rest = (piece for _, piece in pieces)
-            yield from _json_array.items(itertools.chain([start], rest), number)
-        elif start or not first.endswith("\n"):
-            yield from _json_lines(_whole(itertools.chain([(number, first)], pieces)))
+def _json_rows(
+    pieces: Lines, array_name: str | None, sought: Sought, *, is_named_jsonl: bool
+) -> Iterator[Row]:
+    """Yield the rows of JSONL, or of one JSON value that may span lines."""
+    filled = (item for item in pieces if item[1].lstrip("\ufeff").strip() or item[1][-1] != "\n")
+    number, first = next(filled, (1, ""))
+    start = first.removeprefix("\ufeff").lstrip()
+    is_object, has_more_rows = start.startswith("{"), False
+    if is_object and first.endswith("\n"):
+        has_more_rows, pieces = _next_is_row(pieces)
+    text = itertools.chain([start], (piece for _, piece in pieces))
+    lines = _whole(itertools.chain([(number, first)], pieces))
+    is_left_open = start.rstrip().endswith(("{", "[")) or (
+        not is_named_jsonl and not start.rstrip().endswith(("}", "},"))
+    )
+    if array_name is not None:
+        if not is_object:
+            raise ValueError(_NO_OBJECT)
+        yield from _json_array.named_items(text, number, array_name)
+    elif start.startswith("[") and not _is_chat(start):
+        yield from _json_array.items(text, number)
+    elif is_object and (is_left_open or not (has_more_rows or is_named_jsonl)):
+        yield from _json_array.rows_or_items(text, number, sought.columns, sought.settings)
+    elif is_object and not has_more_rows:
+        for number, row in _json_lines(lines):
+            _json_array.refuse_rows_inside(row, sought.columns)
+            yield number, row
+    else:
+        yield from _json_lines(lines)
+
+
+def _next_is_row(pieces: Lines) -> tuple[bool, Lines]:
+    """Say whether the next line that holds anything starts a row, and return the lines anew."""
+    for number, piece in pieces:
+        if piece.strip():
+            goes_on = piece.lstrip().startswith((",", "]", "}"))
+            return not goes_on, itertools.chain([(number, piece)], pieces)
+    return False, pieces
 
 
 def _is_chat(line: str) -> bool:
@@ -235,7 +282,7 @@ def _text_rows(lines: Lines, fields: Sequence[str], *, sure: bool) -> Iterator[R
         if not sure:
             value = _json_value(line)
             keys = map(field_name, value) if isinstance(value, dict) else ()
-            if not set(fields).isdisjoint(keys) or _header(line, fields):
+            if not outer_names(fields).isdisjoint(keys) or _csv_rows.header_in(line, fields):
                 raise ValueError(
                     f"line {number} looks like JSONL or a CSV header, not a prompt. Give the "
                     f"format (prompt_format, or --prompt-format): {', '.join(FORMATS)}."
@@ -249,107 +296,14 @@ def _text_rows(lines: Lines, fields: Sequence[str], *, sure: bool) -> Iterator[R
         yield number, prompt
 
 
-def _header(line: str, fields: Sequence[str]) -> tuple[list[str], dict[str, Any]] | None:
-    """Return the names and the CSV dialect of a line, if it names a column of prompts."""
-    found = []
-    for delimiter in _DELIMITERS:
-        spaced = f"{delimiter} " in line
-        dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
-        try:
-            cells = _next_row(csv.reader([line], **dialect)) or []
-        except csv.Error:
-            continue
-        names = [name.strip() for name in cells[: MAX_FIELDS + 1]]
-        if not set(fields).isdisjoint(map(field_name, names)):
-            found.append((names, dialect))
-    return max(found, key=lambda header: len(header[0]), default=None)
-
-
-def _filled_lines(lines: Lines) -> Lines:
-    """Yield the lines that a header may be."""
-    filled = (item for item in lines if item[1].strip(f'{_DELIMITERS}" \n'))
-    return itertools.islice(filled, _LINES_ABOVE_HEADER)
-
-
-def _with_columns(
-    lines: Lines, columns: Sequence[str], fields: Sequence[str]
-) -> tuple[Lines, Sequence[str]]:
-    """Prefer a header with one of `fields`: a title, or a part of a name, may read as a shape's."""
-    if not {*fields} < {*columns}:
-        return lines, columns
-    lines, ahead = itertools.tee(lines)
-    above_json = itertools.takewhile(
-        lambda item: not re.search(r'[\[{]"', item[1]), _filled_lines(ahead)
-    )
-    return lines, fields if any(_header(line, fields) for _, line in above_json) else columns
-
-
-def _find_header(lines: Lines, fields: Sequence[str]) -> tuple[int, list[str], dict[str, Any]]:
-    above: list[tuple[int, str]] = []
-    for number, line in _filled_lines(lines):
-        if header := _header(line, fields):
-            if above:
-                warnings.warn(f"skipped the text above the header on line {number}.", stacklevel=2)
-            return number, *header
-        if not re.match(r'"?sep=.', line):  # Excel's note of the delimiter
-            above.append((number, line.strip()))
-    number, line = above[0] if above else (1, "")
-    names = re.split(f" *[{_DELIMITERS}] *", line, maxsplit=MAX_FIELDS)
-    raise ValueError(
-        f"line {number}: the header must name a column {' or '.join(map(repr, fields))}, got "
-        f"{listed(names)}. Add a header, or {OTHER_WAYS}."
-    )
-
-
-def _csv_rows(lines: Lines, fields: Sequence[str]) -> Iterator[Row]:
-    header_line, names, dialect = _find_header(lines, fields)
-    if len(names) > MAX_FIELDS:
+def _table_rows(
+    lines: Lines, columns: list[str] | None, sought: Sought, *, is_tsv: bool
+) -> Iterator[Row]:
+    if columns is None:
+        return _csv_rows.under_header(lines, sought.columns, sought.fields, is_tsv=is_tsv)
+    if outer_names(sought.columns).isdisjoint(map(field_name, columns)):
         raise ValueError(
-            f"line {header_line}: there are more than {MAX_FIELDS} columns. Drop some."
+            f"columns (--columns) must name {' or '.join(map(repr, sought.columns))}, got "
+            f"{listed(columns)}. Rename one, or {OTHER_WAYS}."
         )
-    spelt = collections.Counter(field_name(name) for name in names if name)
-    if repeated := [name for name, count in spelt.items() if count > 1]:
-        raise ValueError(f"line {header_line}: two columns are named {repeated[0]!r}. Keep one.")
-    number, length = header_line + 1, 0
-
-    def of_the_row() -> Iterator[str]:
-        nonlocal length
-        for _, line in lines:
-            if (length := length + len(line)) > MAX_CHARACTERS + 1:
-                raise ValueError(f"line {number}: the row has {_TOO_LONG}. Is a quote not closed?")
-            yield line
-
-    reader = csv.reader(of_the_row(), strict=True, **dialect)
-    try:
-        while (cells := _next_row(reader)) is not None:
-            if [cell.strip() for cell in cells] != names and any(map(str.strip, cells)):
-                yield number, _csv_row(names, cells, dialect["delimiter"])
-            number, length = header_line + reader.line_num + 1, 0
-    except csv.Error:
-        raise ValueError(
-            f"line {number}: a quoted cell is not closed, or text follows its closing quote. "
-            'Inside a cell, write " as "".'
-        ) from None
-
-
-def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
-    with _CELL_LIMIT:
-        before = csv.field_size_limit(MAX_CHARACTERS + 1)
-        try:
-            return next(reader, None)
-        finally:
-            csv.field_size_limit(before)
-
-
-def _csv_row(names: list[str], cells: list[str], delimiter: str) -> Cells | ValueError:
-    pairs = list(zip(names, cells, strict=False))
-    # A first column with no name is the index that pandas and R write.
-    nameless = [cell for name, cell in pairs[1:] if not name] + cells[len(names) :]
-    if any(map(str.strip, nameless)):
-        return ValueError(
-            f"there are more cells than the header has names. Put a cell that holds {delimiter!r} "
-            "in double quotes."
-        )
-    return Cells(
-        ((name, cell) for name, cell in pairs if name and cell.strip()), filter(None, names)
-    )
+    return _csv_rows.under_columns(lines, columns, is_tsv=is_tsv)

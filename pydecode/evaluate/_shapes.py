@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pydecode._inputs import json_files
-from pydecode._inputs.scalars import plain, show
+from pydecode._inputs.scalars import plain, show, suggest
 from pydecode.dialects._requests import KEYS
 from pydecode.dialects._translate import entries
-from pydecode.evaluate._prompt_files import Cells, field_name, is_sharegpt
+from pydecode.evaluate._fields import Cells, field_name, field_of, listed, names_in, outer_names
+from pydecode.evaluate._prompt_files import is_sharegpt
 from pydecode.evaluate._template import Template
 
 PROMPT_FIELDS = ("prompt", "messages", "text")
@@ -42,6 +43,9 @@ class Shape:
     def __init__(self, field: str | None = None, template: str | None = None) -> None:
         if field is not None and template is not None:
             raise ValueError("prompt_field and template both say what the prompt is. Keep one.")
+        if not isinstance(field, str | None):
+            raise TypeError(f"prompt_field must be a field's name, as text, got {show(field)}.")
+        self._field = field
         self._template = None if template is None else Template(template)
         self.fields = PROMPT_FIELDS if field is None else (field_name(field),)
         self.columns = (*self.fields, *_SHAPES) if field is None else self.fields
@@ -55,6 +59,8 @@ class Shape:
         own = self.fields[0]
         if not isinstance(row, Mapping):
             return PlainRow({own: row})
+        if self._field is not None and "." in own and own not in map(field_name, names_in(row)):
+            row = _with_inner_field(row, self._field)
         keys = {field_name(str(key)): key for key, value in row.items() if value is not None}
         name = next(filter(keys.__contains__, self.columns), None)
         if name is None or (name == "body" and "custom_id" not in keys):
@@ -129,11 +135,33 @@ def _templated(row: Any, template: Template) -> Fields:
         return {"prompt": template.filled({"prompt": row, "text": row})}
     if not isinstance(row, Mapping):
         raise TypeError(f"a template needs a text or a row with fields, got {show(row)}.")
-    is_data = {*template.names, *PROMPT_FIELDS} - {"id"}
-    data = {str(key): plain(v) for key, v in row.items() if field_name(str(key)) in is_data}
+    rest = _as_data(row, [*template.names, *PROMPT_FIELDS])
+    rest["prompt"] = template.filled(row)
+    return rest
+
+
+def _with_inner_field(row: Fields, name: str) -> Fields:
+    """Return a row that has the field which a dotted name leads to as one of its own."""
+
+    def missing(part: str, names: list[str]) -> ValueError:
+        return ValueError(
+            f"the field of prompts is {show(name)}, and {show(part)} is not among the fields "
+            f"{listed(names)}.{suggest(part, names)}"
+        )
+
+    rest = _as_data(row, [name])
+    rest[name] = field_of(row, name, missing)
+    return rest
+
+
+def _as_data(row: Fields, names: list[str]) -> dict[Any, Any]:
+    """Return a row in which the fields that these names read are only carried along."""
+    # A name that leads into one of these two leaves the rest of it what it is.
+    is_data = (outer_names(names) - {"settings", "metadata"}) | set(names)
+    is_data.discard("id")
+    data = {str(key): value for key, value in row.items() if field_name(str(key)) in is_data}
     rest = _without(row, *(key for key in row if str(key) in data))
     _add_data(rest, data)
-    rest["prompt"] = template.filled(row)
     return rest
 
 

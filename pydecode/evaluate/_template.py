@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydecode._inputs.limits import MAX_CHARACTERS, check_text
-from pydecode._inputs.scalars import plain, show, suggest
-from pydecode.evaluate._prompt_files import field_name, field_of, listed
+from pydecode._inputs.scalars import show, suggest
+from pydecode.evaluate._fields import field_name, field_of, listed
+from pydecode.evaluate._json_values import is_gap
 
 _FOR_A_BRACE = "For a brace of its own, write {{ or }}."
 
@@ -25,17 +26,15 @@ class Template:
             raise ValueError(f"template has a brace with no partner. {_FOR_A_BRACE}") from None
         if any(name is not None and (not name.strip() or any(rest)) for _, name, *rest in parts):
             raise ValueError(f"template only fills in names, like {{question}}. {_FOR_A_BRACE}")
-        self._parts = [(before, name and field_name(name)) for before, name, _, _ in parts]
-        self.names = tuple(dict.fromkeys(name for _, name in self._parts if name))
+        self._parts = [(before, name) for before, name, _, _ in parts]
+        self._as_written = tuple(dict.fromkeys(name for _, name in self._parts if name))
+        self.names = tuple(dict.fromkeys(map(field_name, self._as_written)))
         if not self.names:
             raise ValueError("template names no field. Put one in single braces, like {question}.")
 
     def filled(self, row: Mapping[Any, Any]) -> str:
         """Return a row's prompt. What its fields hold is never looked into."""
-        given = [field_name(str(key)) for key in row]
-        for name in (name for name in self.names if given.count(name) > 1):
-            raise ValueError(f"{name!r} is given twice. Keep one.")
-        texts = {name: _as_text(plain(field_of(row, name, _missing))) for name in self.names}
+        texts = {name: _as_text(field_of(row, name, _missing)) for name in self._as_written}
         if not any(map(str.strip, texts.values())):
             raise ValueError(f"all that the template reads is empty: {listed(self.names)}.")
         parts = [
@@ -56,6 +55,6 @@ def _missing(name: str, names: list[str]) -> ValueError:
 
 
 def _as_text(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    return json.dumps(value, ensure_ascii=False)
+    if is_gap(value):
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

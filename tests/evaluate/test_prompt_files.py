@@ -37,9 +37,9 @@ SAVED = {
 }
 
 
-def load(source, file_format=None, field=None, template=None):
+def load(source, file_format=None, field=None, template=None, **layout):
     with contextlib.closing(Ledger()) as ledger:
-        ledger.load(source, file_format, Shape(field, template))
+        ledger.load(source, file_format, Shape(field, template), **layout)
         prompts = [task.prompt for tasks in ledger.pending({"any": 1}, 2) for task in tasks]
     return [(p.id, p.content, p.options, p.metadata) for p in prompts]
 
@@ -65,9 +65,21 @@ def test_csv_dialects_give_the_same_prompts(saved, text):
     assert load(saved("p.csv", text)) == TABLE
 
 
-def test_a_title_above_the_header_and_a_trailing_space_are_pointed_out(saved):
-    with pytest.warns(UserWarning, match="above the header on line 2"):
-        assert load(saved("p.csv", "My prompts\n" + CLEAN["p.csv"])) == TABLE
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("title", ["My prompts\n", "My prompts,,,\nMade by us, in May\n\n"])
+def test_a_title_above_the_header_is_passed_over(saved, title):
+    assert load(saved("p.csv", title + CLEAN["p.csv"])) == TABLE
+
+
+@pytest.mark.parametrize(
+    "text", ["Why?,1\nWhat is this?,text\nHow?,3\n", "first,1\nprompt,answer\nlast,2\n", "a\ntext\nb\n"]
+)
+def test_rows_above_what_looks_like_a_header_are_never_dropped(saved, text):
+    with pytest.raises(ValueError, match=r"line 1 may be a row, .* on line 2.* --columns"):
+        load(saved("p.csv", text))
+
+
+def test_a_trailing_space_is_kept_and_pointed_out(saved):
     with pytest.warns(UserWarning, match="line 2 ends in a space"):
         assert load(saved("p.txt", "a\nb \n"))[1][1] == "b "
 
@@ -83,7 +95,7 @@ def test_a_title_above_the_header_and_a_trailing_space_are_pointed_out(saved):
         ("p.dat", "a\n", "--prompt-format"),
         ("p.jsonl.gz", gzip.compress(b'"a"\n' * 99, mtime=0)[:-9], "gzip data is cut"),
         ("p.jsonl.gz", gzip.compress(gzip.compress(b"{}", mtime=0), mtime=0), "inside gzip"),
-        ("p.json", '{\n"prompt": "a"\n}', "line 1: this JSON spans"),
+        ("p.json", '"a"\n{\n"prompt": "a"\n}', "line 2: this JSON spans"),
         ("p.json", '[\n"a",\n"b",\n]', "line 4: .* a comma comes before the closing"),
         ("p.json", '[\n"a"\n"b"]', "line 3: .* a comma is missing"),
         ("p.json", '[\n"a",\n{"prompt": "b"}', "line 3: .* ends too soon"),
@@ -171,7 +183,6 @@ def test_utf_16_with_no_mark_may_start_with_any_character(saved, encoding, text)
     assert load(saved("p.txt", f"{text}\n".encode(encoding)))[0][1] == text
 
 
-@pytest.mark.filterwarnings("ignore:skipped the text above")
 @pytest.mark.parametrize("text", ["Conversations,,\nprompt,x,y\na,1,2", "prompt;title, body\na;1"])
 def test_a_title_or_a_part_of_a_name_is_no_column_of_a_published_shape(saved, text):
     assert load(saved("p.csv", text))[0][1] == "a"

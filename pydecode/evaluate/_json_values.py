@@ -1,0 +1,55 @@
+"""The values of Python, NumPy and pandas, as a JSONL file of the same rows would hold them."""
+
+import datetime
+import decimal
+import math
+import sys
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pydecode._inputs.limits import MAX_DEPTH
+from pydecode._inputs.scalars import plain
+
+PANDAS_INDEX = "__index_level_"  # how the columns begin in which pandas stores a nameless index
+_EXACT_FLOATS = 2**53
+
+
+def as_json(value: Any, depth: int = 0) -> Any:
+    """Return a value in JSON's types at any depth. One that JSON has no form for stays as it is."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if depth > MAX_DEPTH + 1:  # a row, and the deepest field that it may have
+        raise ValueError(f"it is nested too deeply: the most is {MAX_DEPTH} levels.")
+    if isinstance(value, Mapping):
+        return {plain(key): as_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        return [as_json(item, depth + 1) for item in value]
+    pandas = sys.modules.get("pandas")
+    if pandas is not None and (value is pandas.NA or value is pandas.NaT):
+        return None
+    if isinstance(value, np.float16 | np.float32):
+        return float(str(value))  # 0.7, as it was written, and not 0.699999988
+    if isinstance(value, np.datetime64 | np.timedelta64) and "[ns]" in value.dtype.name:
+        value = value.astype(value.dtype.name.replace("ns", "us"))  # or it gives a bare integer
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, datetime.timedelta):  # pandas has a subclass, which it spells otherwise
+        return str(datetime.timedelta(value.days, value.seconds, value.microseconds))
+    if isinstance(value, decimal.Decimal | uuid.UUID):
+        return str(value)
+    if hasattr(value, "tolist"):
+        return as_json(value.tolist(), depth + 1)
+    return value
+
+
+def is_gap(value: Any) -> bool:
+    """Say whether a value is a null, or the NaN that stands for one in a data frame."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_whole(number: float) -> bool:
+    """Say whether a float may have been an integer, and still tells which."""
+    return number.is_integer() and abs(number) < _EXACT_FLOATS

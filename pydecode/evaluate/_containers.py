@@ -7,7 +7,7 @@ from typing import Any
 from pydecode._imports import needs_extra
 from pydecode.evaluate import _frames
 from pydecode.evaluate._fields import Sparse, listed
-from pydecode.evaluate._json_values import PANDAS_INDEX, as_json
+from pydecode.evaluate._json_values import PANDAS_INDEX, as_json, without_null_keys
 
 _CELL = "cell"  # the name of a column that is given alone
 
@@ -117,14 +117,6 @@ def _untyped_rows(dataset: Iterable[Any]) -> Iterator[Any]:
     for row in _plain_rows(dataset):
         if isinstance(row, dict):
             stored = {key: value for key, value in row.items() if not key.startswith(PANDAS_INDEX)}
-            yield Sparse(_without_null_keys(stored), stored, stored)
+            yield Sparse(without_null_keys(stored), stored, stored)
         else:
             yield row
-
-
-def _without_null_keys(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_null_keys(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_null_keys(item) for item in value]
-    return value

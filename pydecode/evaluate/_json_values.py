@@ -45,6 +45,15 @@ def as_json(value: Any, depth: int = 0) -> Any:
     return value
 
 
+def without_null_keys(value: Any) -> Any:
+    """Return a JSON value whose objects have lost the keys that hold a null."""
+    if isinstance(value, dict):
+        return {key: without_null_keys(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [without_null_keys(item) for item in value]
+    return value
+
+
 def is_gap(value: Any) -> bool:
     """Say whether a value is a null, or the NaN that stands for one in a data frame."""
     return value is None or (isinstance(value, float) and math.isnan(value))

@@ -25,7 +25,7 @@ from pydecode._inputs.fields import (
 )
 from pydecode._inputs.scalars import choice
 from pydecode.dialects._presets import PRESETS
-from pydecode.dialects._translate import of_file, translate
+from pydecode.dialects._translate import refuse_unknown, translate, with_dialect
 from pydecode.errors import unknown_setting
 
 FORMAT_VERSION = 1
@@ -315,9 +315,10 @@ class SamplingConfig:
     def from_dict(cls, mapping: Mapping[str, Any], dialect: str = "pydecode") -> Self:
         """Read settings as a library spells them, with that library's defaults and order.
 
-        Keys that aren't about sampling pass. A sampling key that pydecode lacks, or a misspelt
-        one, is an error. `pydecode.dialects.call_arguments` reads the seed, the length limit, the
-        stop strings and the number of samples, which a config does not hold.
+        A sampling key that pydecode lacks is an error, and so is a key that no library has, unless
+        the dialect is that of transformers, whose models add entries of their own. The keys of a
+        call, such as the seed, the length limit and ``num_beams``, are left to
+        `pydecode.dialects.call_arguments`, since a config does not hold them.
 
         Parameters
         ----------
@@ -341,17 +342,23 @@ class SamplingConfig:
                 )
             mapping = json_files.without_version(mapping, FORMAT_VERSION, "this config")
             check_names(mapping)  # a later release's setting must not be dropped
-        return cls(**translate(mapping, dialect, _specs()))
+        settings = translate(mapping, dialect, _specs())
+        if dialect != "transformers":
+            refuse_unknown(mapping, _specs())
+        return cls(**settings)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], dialect: str | None = None) -> Self:
         """Read a file that `save` wrote, a model's ``generation_config.json``, or one in `dialect`.
 
-        The first two are told apart by themselves. The dialects are those of `from_dict`.
+        The first two are told apart by themselves. The dialects are those of `from_dict`. Only
+        ``dialect="transformers"`` gives a file that names no ``top_k`` that library's 50.
         """
         mapping = json_files.read(path)
         with json_files.blame(path):
-            return cls.from_dict(mapping, of_file(path, mapping) if dialect is None else dialect)
+            config = cls.from_dict(*with_dialect(path, mapping, dialect))
+            refuse_unknown(mapping, _specs())
+        return config
 
     @classmethod
     def preset(cls, name: str) -> Self:

@@ -304,12 +304,10 @@ def test_an_error_names_a_flag_that_mends_it(generate, tmp_path, settings, flags
 def test_a_request_can_take_what_it_leaves_out_from_the_model(run, saved, tmp_path):
     folder = shutil.copytree(saved[0], tmp_path / "model")
     (folder / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 16}')
-    (tmp_path / "request.json").write_text('{"temperature": 5, "num_beams": 2}')
+    (tmp_path / "request.json").write_text('{"temperature": 5}')
     flags = ["generate", "--model", str(folder), "--prompt", "Hello", "--seed", "0"]
     flags += ["--config", str(tmp_path / "request.json"), "--dialect", "vllm"]
-    _, text, said = run(*flags, "--model-defaults")
-    assert text == expected_output(saved) != run(*flags)[1]
-    assert "Use --num-beams" in said
+    assert run(*flags, "--model-defaults")[1] == expected_output(saved) != run(*flags)[1]
 
 
 def test_a_length_limit_is_never_corrected_to_a_least_length(generate, saved):

@@ -354,7 +354,8 @@ LOOPS = {"max_pattern_size": 4, "min_pattern_size": 1, "min_count": 3}
             {"repetition_detection": LOOPS},
         ),
         ({"repetition_detection": dict.fromkeys(LOOPS, 0)}, {}),
-        ({"choices": ["a"], "regex": "a", "text": "a"}, {}),
+        ({"choices": ["1"], "text": "a"}, {"choices": ["1"]}),
+        ({"regex": "12"}, {"regex": "12"}),
     ],
 )
 def test_structured_output_and_loop_detection_go_to_the_call(given, expected):

@@ -1,4 +1,4 @@
-"""The options of a call that choose a method, each checked into the form that a record holds."""
+"""The options of a call that are no settings, each checked into the form that a record holds."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -8,7 +8,7 @@ from pydecode import _core
 from pydecode._inputs import json_files
 from pydecode._inputs.fields import FLOAT32_MAX, unquote
 from pydecode._inputs.limits import check_text
-from pydecode._inputs.scalars import boolean, integer, plain, real, show, suggest
+from pydecode._inputs.scalars import boolean, choice, integer, plain, real, show, suggest
 
 GRAMMARS = ("json_schema", "regex", "choices")
 _SIZES = ("max_pattern_size", "min_pattern_size", "min_count")
@@ -99,8 +99,63 @@ READERS: dict[str, Callable[[Any], Any]] = {
     "token_healing": lambda value: boolean("token_healing", value),
     "repetition_detection": _repetition_detection,
 }
-# The values, besides None, at which they do nothing.
-OFF = {"guidance_scale": 1, "replacement": True, "token_healing": False, "repetition_detection": {}}
+
+
+def _system(value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"system must be text, got {show(value)}.")
+    check_text("system", value)
+    return value
+
+
+def _template_kwargs(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        example = '{"enable_thinking": false}'
+        raise TypeError(f"chat_template_kwargs must be a dict like {example}, got {show(value)}.")
+    check_text("chat_template_kwargs", value)
+    return dict(value)
+
+
+# How a prompt becomes ids, and what is reported of each step.
+CHAT = ("chat", "system", "chat_template_kwargs")
+REPORTED = ("logprobs", "top_logprobs", "kept_tokens")
+TEXT_READERS: dict[str, Callable[[Any], Any]] = {
+    "chat": lambda value: boolean("chat", value),
+    "system": _system,
+    "chat_template_kwargs": _template_kwargs,
+    "logprobs": lambda value: choice("logprobs", value, ("raw", "processed", "both")),
+    "top_logprobs": lambda value: integer("top_logprobs", value, 0, _core.MAX_VOCAB),
+    "kept_tokens": lambda value: boolean("kept_tokens", value),
+}
+
+# The values, besides None, at which options do nothing.
+BEAMS_OFF = {
+    "length_penalty": 1.0,
+    "length_norm": "power",
+    "early_stopping": False,
+    "renormalize_logits": False,
+    "num_beam_groups": 1,
+    "diversity_penalty": 0.0,
+    "force_words_ids": None,
+}
+OFF = {
+    **BEAMS_OFF,
+    "num_beams": 1,
+    "guidance_scale": 1,
+    "replacement": True,
+    "token_healing": False,
+    "repetition_detection": {},
+    "stop": [],
+    "stop_after": 0,
+    "skip_special_tokens": True,
+    "encoder_no_repeat_ngram_size": 0,
+    "kept_tokens": False,
+}
+
+
+def switched_on(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that do not just restate a default."""
+    return {name: value for name, value in options.items() if value != OFF.get(name)}
 
 
 def one_grammar(options: Mapping[str, Any]) -> str | None:
@@ -112,6 +167,19 @@ def one_grammar(options: Mapping[str, Any]) -> str | None:
 
 
 def laid_over(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Return one call's options under another's. A grammar replaces one of any kind."""
-    replaced = GRAMMARS if one_grammar(own) else ()
-    return {name: value for name, value in base.items() if name not in replaced} | dict(own)
+    """Return one call's options under another's.
+
+    A grammar or a length limit replaces one of any kind, and one beam replaces a whole beam
+    search. The options of the chat template are replaced one by one.
+    """
+    replaced: list[str] = []
+    if one_grammar(own):
+        replaced += GRAMMARS
+    if "max_new_tokens" in own or "max_length" in own:
+        replaced += ["max_new_tokens", "max_length"]
+    if own.get("num_beams") == 1 and base.get("num_beams", 1) > 1:
+        replaced += [*BEAMS_OFF, "force_words"]
+    options = {name: value for name, value in base.items() if name not in replaced} | dict(own)
+    if (name := "chat_template_kwargs") in base and name in own:
+        options[name] = base[name] | own[name]
+    return options

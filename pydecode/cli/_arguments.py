@@ -2,27 +2,23 @@
 
 import argparse
 import sys
-import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pydecode._engine.grammar import check_grammar
 from pydecode._engine.request import Request
 from pydecode._engine.resolve import Defaults
-from pydecode._inputs import json_files
-from pydecode._inputs.call_options import OFF, READERS, laid_over
-from pydecode._inputs.fields import unquote
+from pydecode._engine.total_length import within
+from pydecode._inputs.call_options import CHAT, READERS, laid_over
 from pydecode._inputs.limits import MAX_CHARACTERS, check_text
 from pydecode._rows.beam_options import BEAM_ONLY, BeamOptions
 from pydecode._rows.settings import FIELDS, stage_keyword
 from pydecode._rows.streams import short_seed
-from pydecode.cli import _stages
+from pydecode.cli import _config_file, _stages
 from pydecode.cli._flags import EARLY_STOPPING, THINKING_MARKERS, UsageError, flag, usage
 from pydecode.cli._terminal import harmless
 from pydecode.config import SamplingConfig
-from pydecode.dialects import call_arguments, with_model_defaults
-from pydecode.dialects._translate import of_file
-from pydecode.evaluate._spec import CONTRASTIVE, LOADING
+from pydecode.evaluate._spec import CONTRASTIVE, LOADING, check_chat
 
 if TYPE_CHECKING:
     from pydecode.hf._text.calls import TextModel
@@ -69,18 +65,11 @@ def call(arguments: argparse.Namespace, path: str | None, preset: str | None) ->
     keywords: dict[str, Any] = {} if preset is None else {"config": SamplingConfig.preset(preset)}
     if path is not None:
         with usage("--config: "):
-            mapping = json_files.read(path)
-            dialect = arguments.dialect or of_file(path, mapping)
-            if arguments.model_defaults:
-                revision = arguments.revision
-                mapping = with_model_defaults(mapping, dialect, arguments.model, revision=revision)
-            _warn_of_unread(path, mapping, arguments)
-            with json_files.blame(path):
-                guidance = _take_guidance(mapping)
-                config = SamplingConfig.from_dict(mapping, dialect)
-                keywords = {"config": config, **call_arguments(mapping, dialect), **guidance}
-            config.replace(**given)
+            keywords = _config_file.keywords_of(path, arguments)
+            keywords["config"].replace(**given)
     flags = {name: v for name in _CALL if (v := getattr(arguments, name, None)) is not None}
+    if "early_stopping" in flags:
+        flags["early_stopping"] = EARLY_STOPPING[flags["early_stopping"]]
     keywords = laid_over(keywords, flags)
     with usage():
         check_grammar(keywords)
@@ -88,38 +77,17 @@ def call(arguments: argparse.Namespace, path: str | None, preset: str | None) ->
         given["order"] = _stages.placed(
             getattr(keywords.get("config"), "order", None), arguments.stage
         )
-    if "early_stopping" in keywords:
-        keywords["early_stopping"] = EARLY_STOPPING[keywords["early_stopping"]]
     if keywords.get("num_beams", 1) != 1:
         _check_beams({name: keywords[name] for name in _SEARCH if name in keywords})
     if not Defaults().samples(None, keywords) and (idle := stage_keyword(given)):
-        cause = "--num-beams. Drop it, or add --do-sample"
+        source = "--num-beams" if "num_beams" in flags else "the num_beams of --config"
+        cause = f"{source}. Drop it, or add --do-sample"
         if keywords.keys() & {"num_beam_groups", "force_words", "force_words_ids"}:
             cause = "this kind of beam search. Drop it"
         cause = "--no-do-sample. Drop one" if arguments.do_sample is False else cause
         idle = "stage" if idle == "order" and arguments.stage else idle
         raise UsageError(f"{flag(idle)} has no effect with {cause}.")
     return keywords | given
-
-
-def _take_guidance(mapping: dict[str, Any]) -> dict[str, Any]:
-    """Move a file's guidance, which a config cannot hold, to the call."""
-    scale, negative = unquote(mapping.pop("guidance_scale", None)), mapping.get("negative_prompt")
-    if scale in (None, "", 1):
-        return {}
-    taken = {"guidance_scale": scale, "negative_prompt": negative}
-    return {name: READERS[name](value) for name, value in taken.items() if value is not None}
-
-
-def _warn_of_unread(path: str, mapping: dict[str, Any], arguments: argparse.Namespace) -> None:
-    """Name the keys of a file that only a flag can give."""
-    idle = {"num_beams": 1, "chat_template_kwargs": {}, "max_length": 20, **BEAM_ONLY}
-    idle |= {name: OFF.get(name) for name in ("regex", "choices", "replacement", "token_healing")}
-    for key, off in idle.items():
-        name = "max_new_tokens" if key == "max_length" else key
-        is_given = getattr(arguments, name, True) is not None or (name != key and name in mapping)
-        if mapping.get(key) not in (None, off) and not is_given:
-            warnings.warn(f"{key} in {path} is not read. Use {flag(name)}.", stacklevel=1)
 
 
 def _check_beams(options: dict[str, Any]) -> None:
@@ -147,24 +115,36 @@ def load(arguments: argparse.Namespace, **recorded: Any) -> "TextModel":
     return TextModel(*parts, arguments.runner, draft=draft, seed=short_seed(), forgiving=True)
 
 
-def request(arguments: argparse.Namespace) -> tuple["TextModel", Callable[..., Request]]:
+def request(
+    arguments: argparse.Namespace, keywords: dict[str, Any]
+) -> tuple["TextModel", Callable[..., Request]]:
     """Load the model. Return it, and what makes the request of ``--prompt`` with any changes."""
-    keywords = call(arguments, arguments.config, arguments.preset)
+    flags = {name: value for name in CHAT if (value := getattr(arguments, name)) is not None}
+    keywords = laid_over(keywords, flags)
+    with usage():
+        check_chat(keywords)
+    chat, system, options = (keywords.pop(name, None) for name in CHAT)
+    if max_length := keywords.pop("max_length", None):
+        keywords["max_new_tokens"] = max_length
     prompt = _read_prompt(arguments.prompt)
     text = load(arguments)
 
     from pydecode.hf._text.prompts import Encoder
 
-    system, options = arguments.system, arguments.chat_template_kwargs
     try:
-        encoder = Encoder.as_trained(text.tokenizer, arguments.chat, options, system, text.context)
+        encoder = Encoder.as_trained(text.tokenizer, chat, options, system, text.context)
     except ValueError:
         raise UsageError(
-            f"{arguments.model} has no chat template. "
-            "Leave out --chat, --system and --chat-template-kwargs."
+            f"{arguments.model} has no chat template. Leave out --chat, --system and "
+            "--chat-template-kwargs, and the keys of --config that are for a template."
         ) from None
     encoded = [encoder.encode(prompt)]
-    return text, lambda **changes: text.requests(encoded, **keywords | changes)[0]
+
+    def make(**changes: Any) -> Request:
+        [made] = text.requests(encoded, **keywords | changes)
+        return within(made, max_length) if max_length else made
+
+    return text, make
 
 
 def _read_prompt(text: str) -> str:

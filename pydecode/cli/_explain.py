@@ -18,7 +18,7 @@ from pydecode._explain.replay import Position
 from pydecode._explain.steps import Steps
 from pydecode._explain.vocabulary import Vocabulary
 from pydecode._inputs import json_files
-from pydecode._inputs.call_options import READERS
+from pydecode._inputs.call_options import READERS, REPORTED
 from pydecode._inputs.scalars import show
 from pydecode._rows.settings import FIELDS
 from pydecode.cli import _arguments, _flags, _outputs
@@ -176,7 +176,16 @@ def _of_prompt(arguments: argparse.Namespace) -> Subject:
     _refuse(arguments, _RECORD_ONLY, "needs --record.")
     if arguments.model is None:
         raise UsageError("--prompt needs --model.")
-    text, make = _arguments.request(arguments)
+    keywords = _arguments.call(arguments, arguments.config, arguments.preset)
+    if "num_beams" in keywords:
+        raise UsageError(
+            "--config has num_beams, and beam search draws no token to explain. Remove that key, "
+            "with the other options of beam search."
+        )
+    # The tables show both kinds of probability, and which tokens are kept.
+    reported = {name: keywords.pop(name, None) for name in REPORTED}
+    arguments.top = max(arguments.top, reported["top_logprobs"] or 0)
+    text, make = _arguments.request(arguments, keywords)
     one = {"num_beams": 1, "num_return_sequences": 1}
     request = make(**one)
     # The stages that --no-do-sample sets aside come back in a column that has a temperature.

@@ -9,6 +9,7 @@ from typing import Any
 from pydecode._display import colours
 from pydecode._engine import scheduler
 from pydecode._engine.request import Request
+from pydecode._inputs.call_options import REPORTED
 from pydecode.cli import _arguments, _flags
 from pydecode.cli._terminal import allow_any_character, harmless
 from pydecode.results import Generation
@@ -36,7 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Check the arguments, load the model, and print its text as it comes."""
-    text, make = _arguments.request(arguments)
+    keywords = _arguments.call(arguments, arguments.config, arguments.preset)
+    if asked := [name for name in REPORTED if name in keywords]:
+        raise _flags.UsageError(
+            f"--config asks for {' and '.join(asked)}, and generate prints only text. Remove that, "
+            "or use pydecode run."
+        )
+    text, make = _arguments.request(arguments, keywords)
     request = make(logprobs="raw") if arguments.color else make()
     shown = harmless if sys.stdout.isatty() else str
     pieces: Iterable[str] = map(shown, text.pieces(request))

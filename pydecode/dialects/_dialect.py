@@ -1,4 +1,4 @@
-"""What describes a dialect, and the keys that all of them treat alike."""
+"""What describes a dialect, and a key that pydecode lacks."""
 
 import dataclasses
 import itertools
@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pydecode._inputs.fields import Spec, unquote
+from pydecode._inputs.scalars import show
 
-Settings = dict[str, Any]
+Settings = dict[str, Any]  # keywords of a SamplingConfig
+Options = dict[str, Any]  # the other keywords of a call
 Specs = Mapping[str, Spec]
 
 USE_A_MASK = "Remove it, and give the call json_schema, regex, choices or a mask_fn."
@@ -15,21 +17,34 @@ USE_A_MASK = "Remove it, and give the call json_schema, regex, choices or a mask
 
 @dataclasses.dataclass(frozen=True)
 class Lacking:
-    """A sampling key that no config can hold."""
+    """A key that asks for what pydecode cannot do."""
 
     off: Any = None  # it does nothing at this value
     fix: str = "Remove it."
     keeps_best: bool = False  # so it does nothing at temperature 0 either
     also_off: tuple[Any, ...] = ()
+    only_on: tuple[Any, ...] = ()  # if there are any, it does nothing at all other values
+    empty_is_off: bool = True
     changes: str = "the sampling"
 
     def is_on(self, value: Any) -> bool:
-        """Say whether a value changes the sampling."""
+        """Say whether a value changes anything."""
         value = read_word(value)
-        empty = isinstance(value, str | list | Mapping) and not value
+        if self.only_on:
+            return value in self.only_on
         if isinstance(value, Mapping):  # clients write out the fields that are not set
             value = {key: item for key, item in value.items() if item is not None}
-        return not empty and value not in (self.off, *self.also_off)
+        if self.empty_is_off and is_empty(value):
+            return False
+        return value not in (self.off, *self.also_off)
+
+    def refuse_if_on(self, key: str, value: Any) -> None:
+        """Refuse a value that changes anything."""
+        if self.is_on(value):
+            raise ValueError(
+                f"{key}={show(value)} changes {self.changes}, and pydecode has no such setting. "
+                f"{self.fix}"
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +53,12 @@ class Dialect:
 
     # Their name for a setting, and ours.
     renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # Keys that the library can apply when pydecode hands it a call.
     lacking: Mapping[str, Lacking] = dataclasses.field(default_factory=dict)
     # Keys that only `finish` reads.
     special: tuple[str, ...] = ()
     # Settings that have forms of their own in this dialect, and what reads them.
     readers: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
-    # Keys that pass although they look like a misspelt setting.
-    unrelated: tuple[str, ...] = ()
     # Seeds that ask for a random one.
     no_seed: tuple[int, ...] = ()
     # The keys of a model's generation config that the library's server fills in, and its names.
@@ -52,41 +66,9 @@ class Dialect:
     finish: Callable[[Settings, Specs], Settings] = lambda settings, specs: settings
 
 
-# Samplers of other programs, and those that llama.cpp once had.
-LACKING_EVERYWHERE = {
-    **dict.fromkeys(("tfs", "tfs_z", "tail_free_sampling"), Lacking(1, keeps_best=True)),
-    **dict.fromkeys(("top_a", "smoothing_factor"), Lacking(0, keeps_best=True)),
-    **dict.fromkeys(("cfg_scale", "repetition_penalty_slope", "rep_pen_slope"), Lacking(1)),
-    **dict.fromkeys(("temperature_last", "dynamic_temperature"), Lacking(False, keeps_best=True)),
-    **dict.fromkeys(
-        ("sampler_order", "sampler_priority"), Lacking(fix="Remove it, and pass order.")
-    ),
-    **dict.fromkeys(
-        ("banned_tokens", "custom_token_bans"), Lacking(fix="Remove it, and pass suppress_tokens.")
-    ),
-    **dict.fromkeys(("logits_processor", "logits_processors", "banned_strings"), Lacking()),
-    "skew": Lacking(0),
-    "penalize_nl": Lacking(True),
-}
-
-# Names from flags and other programs, too unlike ours to be caught as misspelt.
-OTHER_NAMES = {
-    **dict.fromkeys(("temp", "greedy"), "temperature"),
-    **dict.fromkeys(("typical", "typ_p"), "typical_p"),
-    **dict.fromkeys(("rep_pen", "rep_penalty"), "repetition_penalty"),
-    **dict.fromkeys(("rep_pen_range", "repetition_penalty_range"), "penalty_window"),
-    **dict.fromkeys(("max_token", "max_new_token", "num_predict"), "max_new_tokens"),
-    "stop_sequences": "stop",
-    "nucleus": "top_p",
-    "nsigma": "top_n_sigma",
-    "mirostat_mode": "mirostat",
-    "mirostat_lr": "mirostat_eta",
-    "mirostat_ent": "mirostat_tau",
-    "dry_range": "dry_window",
-    "reasoning_budget": "thinking_budget",
-    "xtc": "xtc_probability",
-    "dry": "dry_multiplier",
-}
+def is_empty(value: Any) -> bool:
+    """Say whether a value is a text, a list or an object with nothing in it."""
+    return isinstance(value, str | list | Mapping) and not value
 
 
 def read_word(value: Any) -> Any:

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 
 from pydecode._inputs.scalars import boolean, show
 from pydecode.dialects._dialect import (
-    USE_A_MASK,
     Dialect,
-    Lacking,
     Settings,
     Specs,
     is_greedy,
@@ -14,6 +12,7 @@ from pydecode.dialects._dialect import (
     off_below,
     with_order,
 )
+from pydecode.dialects._keys import LACKING_IN_CALL, OF_TRANSFORMERS
 
 
 def _finish_transformers(given: Settings, specs: Specs) -> Settings:
@@ -31,18 +30,7 @@ def _finish_transformers(given: Settings, specs: Specs) -> Settings:
 
 TRANSFORMERS = Dialect(
     renamed={"sequence_bias": "logit_bias"},
-    lacking={
-        "encoder_repetition_penalty": Lacking(1),
-        "encoder_no_repeat_ngram_size": Lacking(
-            0, "Remove it, or use no config: a model's own is applied."
-        ),
-        "exponential_decay_length_penalty": Lacking(),
-        "guidance_scale": Lacking(1, "Remove it, and give it to the call."),
-        "penalty_alpha": Lacking(0),
-        "dola_layers": Lacking(),
-        "watermarking_config": Lacking(),
-        "remove_invalid_values": Lacking(False),
-    },
+    lacking=OF_TRANSFORMERS | {"max_time": LACKING_IN_CALL["max_time"]},
     special=("do_sample",),
     readers={
         **dict.fromkeys(("top_p", "typical_p", "epsilon_cutoff", "eta_cutoff"), off_above_one),
@@ -63,17 +51,13 @@ def refuse_lacking(settings: Mapping[str, object], source: str, fix: str) -> Non
 
 
 _ORDER = ("temperature", "min_p", "top_k", "top_p")
-_LACKING = {
-    "best_of": Lacking(1, "Remove it, draw that many samples, and keep the best by logprob."),
-    "tool_choice": Lacking("auto", USE_A_MASK, also_off=("none",)),
-}
 
 
 def _in_openai_order(settings: Settings, specs: Specs) -> Settings:
     return with_order(settings, _ORDER, specs)
 
 
-OPENAI = Dialect(lacking=_LACKING, finish=_in_openai_order)
+OPENAI = Dialect(finish=_in_openai_order)
 
 VLLM = Dialect(
     renamed={
@@ -81,32 +65,7 @@ VLLM = Dialect(
         "stop_token_ids": "eos_token_id",
         "thinking_token_budget": "thinking_budget",
     },
-    lacking={
-        **_LACKING,
-        **dict.fromkeys(
-            ("structural_tag", "allowed_token_ids", "guided_grammar"),
-            Lacking(fix=USE_A_MASK),
-        ),
-        **dict.fromkeys(
-            ("extra_args", "vllm_xargs", "trace_decode_token_ids"),
-            Lacking(),
-        ),
-        "bad_words": Lacking(fix="Remove it, encode the words, and pass them as bad_words_ids."),
-        "ignore_eos": Lacking(False, "Remove it, and set min_new_tokens to the length limit."),
-        "include_stop_str_in_output": Lacking(
-            False, "Remove it. The tokens of a result include the stop string.", changes="the text"
-        ),
-        "truncate_prompt_tokens": Lacking(
-            None, "Remove it, and cut the prompt.", changes="the prompt"
-        ),
-        "use_beam_search": Lacking(False, "Remove it, and pass num_beams to the call."),
-        "watermarking": Lacking(False),
-    },
     readers={"thinking_budget": off_below(0)},
-    unrelated=(
-        *("_eos_token_id", "_all_stop_token_ids", "_bad_words_token_ids", "_watermarking_skipped"),
-        "guided_decoding_backend",
-    ),
     no_seed=(-1,),
     from_model={
         name: name

@@ -8,9 +8,7 @@ from typing import Any
 from pydecode._inputs.fields import Spec, unquote
 from pydecode._inputs.scalars import choice, integer, show
 from pydecode.dialects._dialect import (
-    USE_A_MASK,
     Dialect,
-    Lacking,
     Settings,
     Specs,
     off_above_one,
@@ -180,22 +178,6 @@ _THEIR_NAMES = {ours: theirs for theirs, ours in _RENAMED.items()}
 
 LLAMA_CPP = Dialect(
     renamed=_RENAMED,
-    lacking={
-        "grammar": Lacking(fix=USE_A_MASK),
-        "ignore_eos": Lacking(False, "Remove it, and put the EOS ids in suppress_tokens."),
-        **dict.fromkeys(
-            ("n_indent", "t_max_predict_ms"), Lacking(0, also_off=(-1,), changes="the length")
-        ),
-        "reasoning_budget_start_tag": Lacking(
-            fix="Remove it, and give it to the call as thinking_start."
-        ),
-        "reasoning_budget_end_tag": Lacking(
-            fix="Remove it, and give it to the call as thinking_end."
-        ),
-        "reasoning_budget_message": Lacking(
-            fix="Remove it, and give it to the call in thinking_close."
-        ),
-    },
     special=("samplers",),
     readers={
         **dict.fromkeys(("top_k", "top_n_sigma", "min_p", "dynatemp_range"), off_below(0)),
@@ -206,7 +188,6 @@ LLAMA_CPP = Dialect(
         "adaptive_p_decay": _read_decay,
         "logit_bias": _read_biases,
     },
-    unrelated=("grammar_lazy", "grammar_type", "grammar_triggers", "n_keep"),
     no_seed=(-1, 2**32 - 1),
     # What its converter copies from that file into the model's, which the server then reads.
     from_model={

@@ -1,14 +1,13 @@
-"""How requests to other libraries ask for structured output and for loop detection."""
+"""How requests to other libraries ask for structured output."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pydecode._inputs.call_options import OFF, READERS
+from pydecode._inputs.call_options import READERS
 from pydecode._inputs.fields import unquote
 from pydecode._inputs.scalars import show
-from pydecode.dialects._dialect import USE_A_MASK, read_word
+from pydecode.dialects._dialect import USE_A_MASK, Options, is_empty, read_word
 
-Options = dict[str, Any]
 _ANY_OBJECT = {"type": "object"}
 _OF_VLLM = {"json": "json_schema", "regex": "regex", "choice": "choices"}
 # pydecode adds no white space of its own accord, and has one engine.
@@ -21,7 +20,7 @@ def _unsupported(key: str, value: Any) -> ValueError:
 
 def _response_format(key: str, value: Any) -> Options:
     kind = value.get("type") if isinstance(value, Mapping) else None
-    if _is_empty(value) or kind == "text":
+    if is_empty(value) or kind == "text":
         return {}
     if kind not in ("json_object", "json_schema"):
         raise _unsupported(key, value)
@@ -59,23 +58,14 @@ def _named(name: str) -> Callable[[str, Any], Options]:
 KEYS: dict[str, Callable[[str, Any], Options]] = {
     "response_format": _response_format,
     "text": _text,
-    "json_schema": _named("json_schema"),
     **dict.fromkeys(("structured_outputs", "guided_decoding"), _structured_outputs),
     **{f"guided_{theirs}": _named(ours) for theirs, ours in _OF_VLLM.items()},
-    "repetition_detection": _named("repetition_detection"),
 }
 
 
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, str | list | Mapping) and not value
-
-
-def options_of(key: str, value: Any) -> Options:
-    """Return the options of a call that one key of a request switches on."""
-    if key not in KEYS or value is None:
-        return {}
+def structure_of(key: str, value: Any) -> Options:
+    """Return the schema, the regex or the choices that one of these keys asks for, if any."""
     if isinstance(value, str) and key not in ("guided_regex", "text"):
         value = unquote(value)
-    given = {} if _is_empty(value) and key != "json_schema" else KEYS[key](key, value)
-    read = {name: READERS[name](item) for name, item in given.items()}
-    return {name: item for name, item in read.items() if item != OFF.get(name)}
+    given = {} if is_empty(value) else KEYS[key](key, value)
+    return {name: READERS[name](item) for name, item in given.items()}

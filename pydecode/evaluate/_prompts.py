@@ -7,40 +7,17 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydecode._engine.grammar import check_grammar
 from pydecode._inputs import json_files
-from pydecode._inputs.call_options import READERS
-from pydecode._inputs.limits import MAX_FIELDS, MAX_SAMPLES, MAX_TURNS, check_depth, check_text
-from pydecode._inputs.scalars import boolean, integer, plain, show
-from pydecode._rows.beam_options import BEAM_ONLY
+from pydecode._inputs.limits import MAX_FIELDS, MAX_TURNS, check_depth, check_text
+from pydecode._inputs.scalars import plain, show
 from pydecode._rows.settings import FIELDS
-from pydecode.config import SamplingConfig
-from pydecode.dialects._dialect import read_word
-from pydecode.dialects._libraries import TRANSFORMERS
-from pydecode.dialects._requests import KEYS, options_of
-from pydecode.dialects._translate import _ARGUMENTS, call_arguments, entries, translate
-from pydecode.errors import unknown_setting
-from pydecode.evaluate._prompt_files import (
-    OTHER_WAYS,
-    Cells,
-    field_name,
-    is_message,
-    listed,
-    names_in,
-)
+from pydecode.evaluate._fields import OTHER_WAYS, Cells, field_name, listed, names_in
+from pydecode.evaluate._prompt_files import is_message
+from pydecode.evaluate._row_options import SETTINGS, options_in_metadata, options_of_row
 from pydecode.evaluate._shapes import Shape, as_message, role_name
 
-# A row's own fields may have these names as data, so they are read only in its `settings`.
-_NESTED = {"p_less", *READERS, *KEYS.keys() - {"text"}}
-_FLAT_FIELDS = {name: spec for name, spec in FIELDS.items() if name not in _NESTED}
-SETTINGS = {*_FLAT_FIELDS, *_ARGUMENTS, "do_sample"}
-_OF_THE_RUN = {"num_beams", "force_words", *BEAM_ONLY, "chat_template_kwargs"}
-# The fields of a chat request that its template reads, and what they then hold.
-_FOR_THE_TEMPLATE = {
-    **dict.fromkeys(("tools", "documents"), list),
-    **dict.fromkeys(("add_generation_prompt", "continue_final_message", "enable_thinking"), bool),
-    "reasoning_effort": str,
-}
+__all__ = ["SETTINGS", "Item", "first_turn", "read_prompt"]
+
 _STOPS = ("stop", "stop_strings")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
@@ -130,19 +107,14 @@ def read_prompt(given: Any, index: int, shape: Shape) -> Item:
         content = _with_system(content, system)
     identifier = _identifier(known.pop("id", None))
     nested = known.pop("settings", {})
-    try:
-        _refuse_misplaced(metadata)
-        translate(metadata, "pydecode", _FLAT_FIELDS)  # refuses a misspelt setting
-    except ValueError as error:
-        raise ValueError(f"{error} If it is data, rename it or put it in 'metadata'.") from None
+    by_form, extra_body = options_in_metadata(metadata), metadata.get("extra_body")
     check_text("it", [content, later])
     if len(later) >= MAX_TURNS:
         raise ValueError(f"it has more than {MAX_TURNS} turns. Split it.")
-    template = _template_options(metadata)
     if isinstance(metadata.get("metadata"), Mapping):
         metadata = {**metadata.pop("metadata"), **metadata}
     metadata |= {name: known.pop(name) for name in present[1:]}
-    options = _options(known, nested)
+    options = options_of_row(known, nested, extra_body)
     stored = {k: FIELDS[k].to_json(v) if k in FIELDS else v for k, v in options.items()}
     if stored.get("skip_special_tokens"):  # the default, which runs of format 1 have no hash of
         del stored["skip_special_tokens"]
@@ -152,30 +124,18 @@ def read_prompt(given: Any, index: int, shape: Shape) -> Item:
     for key, value in metadata.items():
         _encoded([key, value], what=f"its {show(key)}")
     digest = hashlib.sha256(_encoded([content, stored, *later], sort_keys=True)).hexdigest()[:16]
+    template = by_form.pop("chat_template_kwargs", {})
+    _refuse_differing(template, options.get("chat_template_kwargs", {}))
+    _refuse_differing(by_form, options)
+    options |= by_form
     turns: Any = {"later": later, "turn": 1} if later else {"is_raw": is_raw}
     return Item(identifier, index, content, options, metadata, digest, template, **turns)
 
 
-def _refuse_misplaced(metadata: Mapping[str, Any]) -> None:
-    """Refuse the options that no data is called by, where they would have no effect."""
-    for key, value in entries(metadata):
-        guides = key == "guidance_scale" and TRANSFORMERS.lacking[key].is_on(value)
-        if guides or options_of(key, value):
-            raise ValueError(f"{key} is read only inside 'settings'. Move it there.")
-
-
-def _template_options(fields: Mapping[str, Any]) -> dict[str, Any]:
-    options = {}
-    for key, given in fields.items():
-        if (name := field_name(key)) == "chat_template" and "{" in str(given):
-            raise ValueError(
-                "chat_template cannot differ by prompt. Give it to the run in chat_template_kwargs."
-            )
-        if name in _FOR_THE_TEMPLATE and type(value := read_word(given)) is _FOR_THE_TEMPLATE[name]:
-            value = given if isinstance(given, list) else value
-            if not isinstance(value, list) or (value and all(isinstance(v, dict) for v in value)):
-                options[name] = value
-    return options
+def _refuse_differing(one: Mapping[str, Any], other: Mapping[str, Any]) -> None:
+    for name in one.keys() & other.keys():
+        if one[name] != other[name]:
+            raise ValueError(f"{name!r} is given twice, with different values. Keep one.")
 
 
 def _split(row: Mapping[Any, Any], fields: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -185,8 +145,6 @@ def _split(row: Mapping[Any, Any], fields: Sequence[str]) -> tuple[dict[str, Any
     for key, value in row.items():
         name = field_name(str(key))
         if name not in SETTINGS and name not in (*fields, "id", "settings", "system"):
-            if name in _OF_THE_RUN:
-                raise ValueError(f"{name} cannot differ by prompt. Give it to the whole run.")
             metadata[str(key)] = plain(value)
         elif name in known:
             raise ValueError(f"{name!r} is given twice. Keep one.")
@@ -196,7 +154,8 @@ def _split(row: Mapping[Any, Any], fields: Sequence[str]) -> tuple[dict[str, Any
 
 
 def _cell_value(name: str, cell: str) -> Any:
-    if name in ("messages", "settings") or (name in _STOPS and cell.startswith('["')):
+    is_json = name in ("messages", "settings", "chat_template_kwargs")
+    if is_json or (name in (*_STOPS, "force_words") and cell.startswith(('["', '[["'))):
         try:
             return json_files.parse(cell)
         except ValueError as error:
@@ -255,35 +214,6 @@ def _identifier(value: Any) -> str | int | None:
     if type(value) is not int:
         raise TypeError(f"id must be a whole number or text that is not empty, got {show(value)}.")
     return value if abs(value) < 2**53 else str(value)  # JSON readers round larger ones
-
-
-def _options(given: dict[str, Any], nested: Any) -> dict[str, Any]:
-    if not isinstance(nested, Mapping):
-        raise TypeError(f"settings must be an object, got {show(nested)}.")
-    for name, value in nested.items():
-        if name not in SETTINGS and name not in _NESTED:
-            raise unknown_setting(name, SETTINGS | _NESTED)
-        if value is not None and given.setdefault(name, value) != value:
-            raise ValueError(f"{name!r} is given twice, with different values. Keep one.")
-    if not given:
-        return {}
-    settings = {
-        name: FIELDS[name].clean(FIELDS[name].from_json(value))
-        for name, value in given.items()
-        if name in FIELDS
-    }
-    SamplingConfig(**settings)
-    options = settings | call_arguments(given)
-    for name in given.keys() & READERS.keys():
-        is_text = name in ("regex", "negative_prompt", "json_schema", "choices")
-        options[name] = READERS[name](given[name] if is_text else read_word(given[name]))
-    check_grammar(options)
-    if given.get("stop") == []:
-        options["stop"] = []
-    for name in given.keys() & {"do_sample", "skip_special_tokens"}:
-        options[name] = boolean(name, read_word(given[name]))
-    integer("num_return_sequences", options.get("num_return_sequences", 1), 1, MAX_SAMPLES)
-    return options
 
 
 def _encoded(value: Any, *, what: str = "it", sort_keys: bool = False) -> bytes:

@@ -9,8 +9,8 @@ from typing import Any
 from pydecode import _core
 from pydecode._engine.grammar import check_grammar
 from pydecode._engine.runner import is_stepped
-from pydecode._inputs.call_options import READERS, laid_over
-from pydecode._inputs.limits import MAX_SAMPLES, check_text
+from pydecode._inputs.call_options import READERS, TEXT_READERS, laid_over
+from pydecode._inputs.limits import MAX_CONFIGS, MAX_SAMPLES, check_text
 from pydecode._inputs.runner_options import read_cache_mib, read_runner
 from pydecode._inputs.scalars import boolean, integer, plain, show
 from pydecode._rows.beam_options import BEAM_ONLY
@@ -28,6 +28,7 @@ LOADING = ("revision", "device", "dtype", "trust_remote_code")
 CONTRASTIVE = ("amateur", "contrastive_alpha", "contrastive_beta")  # these are for loading too
 _COUNTS = {
     "max_new_tokens": 2**31,
+    "max_length": 2**31,
     "num_return_sequences": MAX_SAMPLES,
     "num_beams": _core.MAX_BEAMS,
 }
@@ -36,6 +37,7 @@ _OPTIONS = (
     *("thinking_start", "thinking_end", "thinking_close"),
     *("stop_after", "skip_special_tokens", "decoder_start_token_id", *TRANSFORMERS.lacking),
     *READERS,
+    *TEXT_READERS,
 )
 
 
@@ -60,6 +62,8 @@ class RunSpec:
     swept: tuple[str, ...] = ()
     template: str | None = None
     clock: datetime.datetime | None = None
+    # The configs of the records that the output has, as the run's record holds them.
+    earlier_configs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.batch_size = integer("batch_size", self.batch_size, 1, 2**20)
@@ -74,8 +78,8 @@ class RunSpec:
             raise TypeError(f"system must be text, got {show(self.system)}.")
         check_text("system", self.system)
         check_text("chat_template_kwargs", self.chat_template_kwargs)
-        if self.chat is False and self.system is not None:
-            raise ValueError("system has no effect with chat=False. Drop one.")
+        for options in self.configs.values():
+            check_chat(laid_over(options, self.own_options()))
         if isinstance(self.model, str | os.PathLike):
             self.model = os.fspath(self.model)
             if "amateur" in self.loading:
@@ -91,6 +95,19 @@ class RunSpec:
         self.fingerprint = _fingerprints.of_code(self.model) if may_be_own else None
         orders = (_order_of(options) for options in self.configs.values())
         self.stages = {f: stored_stage(f) for order in orders for f in order if callable(f)}
+
+    def own_options(self) -> dict[str, Any]:
+        """Return those of `TEXT_READERS` that the run was given. They override each config's."""
+        unset = {"chat_template_kwargs": {}, "logprobs": "raw", "top_logprobs": 0}
+        unset |= {"kept_tokens": False, "chat": None, "system": None}
+        given = {name: getattr(self, name) for name in TEXT_READERS}
+        return {name: value for name, value in given.items() if value != unset[name]}
+
+
+def check_chat(options: Mapping[str, Any]) -> None:
+    """Refuse a system message that no prompt would get."""
+    if options.get("chat") is False and options.get("system") is not None:
+        raise ValueError("system has no effect with chat=False. Drop one.")
 
 
 def _parts(model: Any) -> list[Any]:
@@ -114,7 +131,14 @@ def named_configs(
     if not config:
         raise ValueError("config is empty. For the model's own settings, pass None.")
     shared = _checked(keywords)
-    grid = _sweeps.points({} if sweep is None else sweep, shared)
+    grid = list(_sweeps.points({} if sweep is None else sweep, shared))
+    if len(config) * len(grid) > MAX_CONFIGS:
+        raise ValueError(
+            f"a run can have at most {MAX_CONFIGS} configs, and this one has "
+            f"{len(config) * len(grid)}. Give fewer configs or swept values, or split the run."
+        )
+    for name in TEXT_READERS.keys() & (sweep or {}).keys():
+        raise ValueError(f"{name} cannot be swept. Give several configs, each with its own.")
     points = {label: shared | _checked(point) for label, point in grid}
     named = {}
     for name, item in config.items():
@@ -131,6 +155,8 @@ def named_configs(
             full = label if is_lone else ",".join(filter(None, [name, label]))
             named[full] = options = laid_over(own, point)
             check_grammar(options)
+            if {"max_length", "max_new_tokens"} <= options.keys():
+                raise ValueError("max_length and max_new_tokens both limit the length. Keep one.")
             base = options.get("config") or SamplingConfig()
             if not isinstance(base, SamplingConfig):
                 raise TypeError(f"config must be a SamplingConfig, got {show(base)} for {name!r}.")
@@ -149,6 +175,8 @@ def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
             continue
         elif name in READERS and value is not None:
             options[name] = READERS[name](value)
+        elif name in TEXT_READERS:
+            options[name] = TEXT_READERS[name](value)
         elif name in _COUNTS:
             options[name] = integer(name, value, 1, _COUNTS[name])
         elif name == "seed":

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,9 @@ from pydecode import _core
 from pydecode._engine.request import Request
 from pydecode._engine.runner import check_prompt, opened
 from pydecode._engine.scheduler import schedule
-from pydecode._inputs.call_options import OFF, READERS, laid_over
+from pydecode._engine.total_length import within
+from pydecode._inputs.call_options import CHAT, OFF, READERS, TEXT_READERS, laid_over
+from pydecode._inputs.fields import as_ids
 from pydecode._inputs.json_files import blame
 from pydecode._rows import streams
 from pydecode._rows.beam_options import BEAM_ONLY
@@ -21,7 +24,7 @@ from pydecode.evaluate import _plan, _provenance
 from pydecode.evaluate._ledger import Task, hash_of
 from pydecode.evaluate._prompts import Item, first_turn
 from pydecode.evaluate._records import Record
-from pydecode.evaluate._spec import RunSpec
+from pydecode.evaluate._spec import RunSpec, check_chat
 from pydecode.hf._model import loading
 from pydecode.hf._text.calls import TextModel
 from pydecode.hf._text.prompts import EncodedPrompt, Encoder
@@ -32,6 +35,7 @@ _BY_PROMPT = {"seed", "max_new_tokens"}
 _SAMPLES = "num_return_sequences"
 # A longer prompt that the model cannot read leaves only its start in the record.
 _CHARACTERS_KEPT = 2**16
+_ENCODERS_KEPT = 64  # each row may have options of its own for the chat template
 _TOO_FEW = "beam search found no more sequences that meet the settings."
 _NO_MORE = "the settings allow no more distinct sequences."
 
@@ -48,37 +52,61 @@ class Worker:
         draft = loading.load_draft(spec.draft, tokenizer, spec.loading)
         self._text = TextModel(model, tokenizer, spec.runner, spec.cache_mib, draft, seed=seed)
         self._runner = opened(self._text.runner)
-        template = spec.chat_template_kwargs or None
-        context = self._text.context
-        self._encoder = Encoder.as_trained(tokenizer, spec.chat, template, spec.system, context)
-        self._encoder.clock = spec.clock
-        self._encoder.system = spec.system or None  # as runs of format 1 have it
-        is_asked = spec.chat or spec.system or template
-        self._raw = self._encoder if is_asked else dataclasses.replace(self._encoder, chat=False)
+        self._encoder = self._new_encoder(spec.own_options(), is_raw=False)
+        self._encoders: dict[tuple[str, bool], Encoder] = {}
+        self._options = {
+            name: laid_over(options, spec.own_options()) for name, options in spec.configs.items()
+        }
         self._configs: dict[str, Record] = {}
         self._plans: dict[str, _plan.Plan] = {}
-        for name, options in spec.configs.items():
+        for name, options in self._options.items():
             with blame(f"config {name!r}") if len(spec.configs) > 1 else contextlib.nullcontext():
                 self._configs[name], self._plans[name] = self._tried(options)
 
+    def _new_encoder(self, options: Mapping[str, Any], *, is_raw: bool) -> Encoder:
+        """Return what reads prompts under these options. A raw one takes no template unasked."""
+        check_chat(options)
+        chat, system = options.get("chat"), options.get("system")
+        template = options.get("chat_template_kwargs") or None
+        if is_raw and not (chat or system or template):
+            chat = False
+        encoder = Encoder.as_trained(
+            self._text.tokenizer, chat, template, system, self._text.context
+        )
+        encoder.clock = self._spec.clock
+        encoder.system = system or None  # as runs of format 1 have it
+        return encoder
+
+    def _encoder_for(self, options: Mapping[str, Any], *, is_raw: bool) -> Encoder:
+        key = _chat_key(options), is_raw
+        if key not in self._encoders:
+            if len(self._encoders) == _ENCODERS_KEPT:
+                self._encoders.clear()
+            self._encoders[key] = self._new_encoder(options, is_raw=is_raw)
+        return self._encoders[key]
+
     def _tried(self, options: Mapping[str, Any]) -> tuple[Record, _plan.Plan]:
         """Take one step with a config, and return it as it is stored and as it is announced."""
+        self._encoder_for(options, is_raw=False)  # which refuses what the tokenizer cannot do
         [trial] = self._requests([self._text.encoder(False, None).encode("a")], options)
         order = trial.config.order and [s for s in trial.config.order if not callable(s)]
         step = dataclasses.replace(trial, samples=[0], config=trial.config.replace(order=order))
         with contextlib.suppress(LogitsError):  # that depends on the prompt, as a function may
             next(schedule(self._runner, [step]))
         stored, own_limit = self._stored(trial, options), self._text.defaults.max_new_tokens
-        if "max_new_tokens" not in options and own_limit(0) != own_limit(1):
-            stored["max_new_tokens"] = None  # the model's own limit counts the prompt too
+        counts_prompt = "max_length" in options or own_limit(0) != own_limit(1)
+        if "max_new_tokens" not in options and counts_prompt:
+            stored["max_new_tokens"] = None
         of_model = self._text.defaults.stored or {}
         swept, runner = self._spec.swept, self._text.runner
         return stored, _plan.of_config(trial, stored, options, swept, of_model, runner)
 
     def _requests(self, prompts: list[EncodedPrompt], options: Mapping[str, Any]) -> list[Request]:
-        names = "logprobs", "top_logprobs", "kept_tokens"
-        reported = {name: getattr(self._spec, name) for name in names}
-        return self._text.requests(prompts, **options, **reported)
+        """Resolve some prompts. With `max_length`, their limits are still to be cut to size."""
+        keywords = {"logprobs": "raw"} | {k: v for k, v in options.items() if k not in CHAT}
+        if "max_length" in keywords:
+            keywords["max_new_tokens"] = keywords.pop("max_length")
+        return self._text.requests(prompts, **keywords)
 
     def _stored(self, request: Request, options: Mapping[str, Any]) -> Record:
         """Return every setting of a request, in the form of format 1."""
@@ -104,6 +132,13 @@ class Worker:
                 if options.get(name) != OFF.get(name) and name in options
             },
             "guidance_scale": request.guidance and request.guidance.scale,
+            "max_length": options.get("max_length"),
+            # The run's record has those that all configs share.
+            **{
+                name: options[name]
+                for name in TEXT_READERS
+                if name in options and options[name] != getattr(self._spec, name)
+            },
         }
         stored |= {name: value for name, value in later.items() if value is not None}
         if beams:
@@ -194,9 +229,21 @@ class Worker:
     def first_changed(self, prompts: list[tuple[Item, bytes]]) -> str | int | None:
         """Return the id of a prompt whose tokens no longer have their hash, if there is one."""
         for item, before in prompts:
-            if isinstance(now := self._encoded(item), str) or hash_of(now.ids) != before:
+            readings = (self._encoded(item, options) for options in self._ways_to_read)
+            hashes = (hash_of(now.ids) for now in readings if not isinstance(now, str))
+            if before not in hashes:
                 return item.id
         return None
+
+    @functools.cached_property
+    def _ways_to_read(self) -> list[Record]:
+        """The chat options of the configs, also of those that only the earlier records have."""
+        earlier = (
+            laid_over(self._spec.own_options(), stored)
+            for stored in self._spec.earlier_configs.values()
+        )
+        every = (*self._options.values(), *earlier)
+        return list({_chat_key(options): options for options in every}.values())
 
     def _resolved(
         self, tasks: list[Task], failed: list[tuple[Task, Record]]
@@ -204,9 +251,11 @@ class Worker:
         """Yield each task, its request, and the settings in which that differs from its config."""
         alike = collections.defaultdict(list)
         for item, its_tasks in itertools.groupby(tasks, lambda task: task.prompt):
-            encoded = self._encoded(item)
+            readings: dict[str, EncodedPrompt | str] = {}
             for task in its_tasks:
-                if isinstance(encoded, str):
+                if (way := _chat_key(self._options[task.config])) not in readings:
+                    readings[way] = self._encoded(item, self._options[task.config])
+                if isinstance(encoded := readings[way], str):
                     failed += self._records(task, encoded)
                 else:
                     kind = {k: k in _BY_PROMPT or v for k, v in item.options.items()}
@@ -214,9 +263,12 @@ class Worker:
         places = itertools.count()
         for (name, _, is_reply), group in alike.items():
             given = group[0][0].prompt.options
-            options = laid_over(self._spec.configs[name], given) | (
-                {_SAMPLES: 1} if is_reply else {}
-            )
+            options = laid_over(self._options[name], given)
+            if is_reply:
+                options[_SAMPLES] = 1
+            if stop_ids := options.pop("stop_token_ids", None):
+                eos = as_ids(options.get("eos_token_id", self._configs[name]["eos_token_id"]))
+                options["eos_token_id"] = list(dict.fromkeys([*eos, *stop_ids]))
             if options.get("stop") == [] and "stop_after" not in given:
                 options.pop("stop_after", None)
             for key in given.keys() & _BY_PROMPT:
@@ -233,7 +285,14 @@ class Worker:
                 shared.pop(_SAMPLES, None)
                 if given.get(_SAMPLES, usual[_SAMPLES]) != usual[_SAMPLES]:
                     shared[_SAMPLES] = given[_SAMPLES]
-            for (task, _), request in zip(group, requests, strict=True):
+            for (task, _), resolved in zip(group, requests, strict=True):
+                request = resolved
+                if "max_length" in options:
+                    try:
+                        request = within(resolved, options["max_length"])
+                    except ValueError as error:
+                        failed += self._records(task, str(error))
+                        continue
                 own = shared | {key: getattr(request, key) for key in _BY_PROMPT & shared.keys()}
                 own = {k: v for k, v in own.items() if k not in _BY_PROMPT or v != usual.get(k)}
                 stream = streams.of_item(task.prompt.id, task.prompt.copy, request.prompt.identity)
@@ -242,10 +301,10 @@ class Worker:
                 changes: Any = {"index": next(places), "stream": stream, "samples": samples}
                 yield task, dataclasses.replace(request, **changes), own
 
-    def _encoded(self, item: Item) -> EncodedPrompt | str:
-        """Return a prompt's ids, or why the model cannot read it."""
+    def _encoded(self, item: Item, of_config: Mapping[str, Any]) -> EncodedPrompt | str:
+        """Return a prompt's ids under a config, or why the model cannot read it."""
         try:
-            encoder = self._raw if item.is_raw else self._encoder
+            encoder = self._encoder_for(laid_over(of_config, item.options), is_raw=item.is_raw)
             encoded = encoder.encode(item.content, **item.template)
             check_prompt(self._text.runner, encoded.ids)
         except Exception as error:  # a chat template can raise anything
@@ -262,7 +321,8 @@ class Worker:
     ) -> Iterator[tuple[Task, Record]]:
         """Yield the task with a record of each sample. Those with no result get the error."""
         item, usual = task.prompt, self._configs[task.config]
-        beams = bool(request.beams) if request else usual["num_beams"] > 1
+        options = laid_over(self._options[task.config], item.options)
+        beams = bool(request.beams) if request else options.get("num_beams", usual["num_beams"]) > 1
         content = item.content
         if request is None and len(text := str(content)) > _CHARACTERS_KEPT:
             content = f"{text[: _CHARACTERS_KEPT // 64]}..."
@@ -280,9 +340,9 @@ class Worker:
             }
             if beams:
                 record["score"] = result and result.score
-            if self._spec.top_logprobs:
+            if options.get("top_logprobs"):
                 record["top_logprobs"] = result.top_logprobs if result else []
-            record |= self._asked_for(request, result)
+            record |= _asked_for(options, request, result)
             stream = request and streams.of_sample(request.stream, 0 if beams else sample)
             record |= {
                 "index": item.index,
@@ -297,15 +357,23 @@ class Worker:
             }
             yield task, record
 
-    def _asked_for(self, request: Request | None, result: Generation | None) -> Record:
-        """Return the keys of a record that only some options bring."""
-        found: Record = {}
-        if self._spec.logprobs == "both":
-            found["processed_logprobs"] = result.processed_logprobs if result else []
-        if self._spec.kept_tokens:
-            found["kept_tokens"] = [ids.tolist() for ids in (result and result.kept_tokens) or ()]
-        if request and request.guidance:
-            found["negative_prompt_tokens"] = request.guidance.negative.tolist()
-        if request and request.prompt.healed is not None:
-            found["healed"] = True
-        return found
+
+def _asked_for(
+    options: Mapping[str, Any], request: Request | None, result: Generation | None
+) -> Record:
+    """Return the keys of a record that only some options bring."""
+    found: Record = {}
+    if options.get("logprobs") == "both":
+        found["processed_logprobs"] = result.processed_logprobs if result else []
+    if options.get("kept_tokens"):
+        found["kept_tokens"] = [ids.tolist() for ids in (result and result.kept_tokens) or ()]
+    if request and request.guidance:
+        found["negative_prompt_tokens"] = request.guidance.negative.tolist()
+    if request and request.prompt.healed is not None:
+        found["healed"] = True
+    return found
+
+
+def _chat_key(options: Mapping[str, Any]) -> str:
+    """Return what is equal for the options under which any prompt has the same ids."""
+    return repr([options.get(name) for name in CHAT])

@@ -1,0 +1,51 @@
+"""A row's fields that act now, and that the release which made its record only carried along."""
+
+from pydecode.dialects._keys import ACTING
+from pydecode.evaluate._fields import field_name
+from pydecode.evaluate._prompts import Item
+from pydecode.evaluate._records import Record
+from pydecode.evaluate._row_options import acts_by_its_form, options_of_row
+
+# The very first runs carried these along.
+_EARLIEST = ("decoder_start_token_id", "skip_special_tokens", "stop_after")
+_FOR_THE_PROMPT = ("functions", "reasoning", "tool_choice", "function_call")
+_REPORTS = {
+    "top_logprobs": ("top_logprobs", "logprobs", "n_probs"),
+    "kept_tokens": ("kept_tokens",),
+}
+
+
+def in_options(record: Record, item: Item | None) -> list[str]:
+    """Name those that have become options of a row, and so have changed its digest."""
+    old = record.get("metadata", {})
+    fields = [key for key in old if key in _EARLIEST]
+    if item is not None:
+        gone = (key for key in old if key not in item.metadata)
+        fields += [key for key in gone if key in ACTING or key in ("p_less", "stop_token_ids")]
+    try:
+        if options_of_row({}, {}, old.get("extra_body")):
+            fields.append("extra_body")
+    except (TypeError, ValueError):
+        pass  # it came in the row's `metadata`, as no row passes with it
+    return fields
+
+
+def in_reports(record: Record, item: Item, run: Record) -> list[str]:
+    """Name those that ask for more of each step than a record holds, or for less."""
+    if record["error"] is not None:
+        return []
+    used = run | run["configs"].get(record["config"], {}) | record.get("settings", {})
+    fields = []
+    for option, names in _REPORTS.items():
+        if item.options.get(option) and item.options[option] != used.get(option):
+            fields += [key for key in record.get("metadata", {}) if field_name(key) in names]
+    return sorted(fields, key=lambda key: field_name(key) not in _REPORTS)
+
+
+def in_prompt(item: Item) -> list[str]:
+    """Name those that change what the chat template is given."""
+    return [
+        key
+        for key, value in item.metadata.items()
+        if field_name(key) in _FOR_THE_PROMPT and acts_by_its_form(field_name(key), value)
+    ]

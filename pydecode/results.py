@@ -53,6 +53,9 @@ class Generation:
         With ``logprobs="both"``, those of the distribution drawn from; `logprobs` are then raw.
     kept_tokens : list of int32 arrays, or None
         With ``kept_tokens=True``, for each step the ids that could be drawn, in ascending order.
+    thinking, reply : str or None
+        The two parts of `text`, without their markers. A text with no thinking is all reply, and
+        one that ends inside its thinking has no reply.
     """
 
     # What spells its tokens is no part of the value: `vars`, copies and pickles leave it out.
@@ -67,6 +70,8 @@ class Generation:
     text: str | None = None
     processed_logprobs: list[float] | None = dataclasses.field(default=None, repr=False)
     kept_tokens: list[Any] | None = dataclasses.field(default=None, repr=False, compare=False)
+    thinking: str | None = dataclasses.field(default=None, repr=False, compare=False)
+    reply: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def to_html(self) -> str:
         """Return what a notebook shows, as an HTML fragment in ASCII.

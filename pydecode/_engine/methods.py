@@ -1,7 +1,7 @@
 """The options of a call that give each request a constraint, guidance or an end to its loops."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,12 @@ import numpy as np
 from pydecode._engine.endings import Loops
 from pydecode._engine.grammar import Grammar
 from pydecode._engine.healing import healing_of
+from pydecode._engine.masks import Constraint
+from pydecode._engine.reply_grammar import ReplyGrammar, Spelling
 from pydecode._engine.request import Guidance, Request
 from pydecode._engine.runner import check_ids, refuse_empty
+from pydecode._engine.thinking import THINK, Markers, Thinking
+from pydecode._engine.thinking_tokens import ThinkingTokens
 from pydecode._inputs.call_options import GRAMMARS, READERS, one_grammar
 from pydecode._inputs.per_row import check_counts, flatten, is_scalar, token_rows
 from pydecode._inputs.scalars import plain
@@ -24,7 +28,11 @@ def with_methods(requests: list[Request], options: Mapping[str, Any]) -> list[Re
     """Return the requests with these of `NAMES`, none of which is None."""
     if not options:
         return requests
-    requests = _with_grammars(requests, options)
+    grammars = _grammar_of_each(len(requests), options)
+    if any(grammars) or any(request.prompt.reader for request in requests):
+        name = next((grammar[0] for grammar in grammars if grammar), "text")
+        replies = _Replies(_tokenizer(name, options))
+        requests = list(map(replies.bound, requests, grammars))
     if READERS["token_healing"](options.get("token_healing", False)):
         tokenizer = _tokenizer("token_healing", options)
         requests = [_healed(request, tokenizer) for request in requests]
@@ -45,27 +53,78 @@ def _each(name: str, value: Any, count: int, *, is_several: bool) -> Sequence[An
     return value if is_several else [value] * count
 
 
-def _with_grammars(requests: list[Request], options: Mapping[str, Any]) -> list[Request]:
+def _grammar_of_each(count: int, options: Mapping[str, Any]) -> list[tuple[str, Any] | None]:
+    """Return the name and the value of each request's grammar, if it has one."""
     columns = {}
     for name in filter(options.__contains__, GRAMMARS):
         value = plain(options[name])
         is_several = isinstance(value, list | tuple) and (
             name != "choices" or any(item is None or not is_scalar(item) for item in value)
         )
-        columns[name] = _each(name, value, len(requests), is_several=is_several)
-    made: dict[tuple[str, int, bool], Grammar] = {}
-    requests = list(requests)
-    for place, request in enumerate(requests if columns else ()):
-        if name := one_grammar({name: column[place] for name, column in columns.items()}) or "":
-            value, tokenizer = columns[name][place], _tokenizer(name, options)
-            continues = request.prompt.continues
-            if (key := (name, id(value), continues)) not in made:
-                made[key] = Grammar(name, READERS[name](value), tokenizer, continues=continues)
-            config = request.config
-            if config.eos_token_id is None:
-                config = config.replace(eos_token_id=made[key].own_eos)
-            requests[place] = dataclasses.replace(request, config=config, constraint=made[key])
-    return requests
+        columns[name] = _each(name, value, count, is_several=is_several)
+    grammars: list[tuple[str, Any] | None] = []
+    for place in range(count):
+        given = {name: column[place] for name, column in columns.items()}
+        chosen = one_grammar(given)
+        grammars.append(None if chosen is None else (chosen, given[chosen]))
+    return grammars
+
+
+class _Replies:
+    """Finds where the replies of a call's requests begin, and binds them by their grammars."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokens = ThinkingTokens(tokenizer)
+        self._grammars: dict[tuple[str, int, bool], Grammar] = {}
+        self._spellings: dict[Markers, Spelling] = {}
+
+    def bound(self, request: Request, given: tuple[str, Any] | None) -> Request:
+        """Return a request that knows of its thinking, under the grammar that it was `given`."""
+        prompt, config = request.prompt, request.config
+        history = prompt.history.tolist()
+        thinking = self._tokens.after(history, config)
+        if given is None:
+            return dataclasses.replace(request, thinking=thinking)
+        grammar = self._grammar(*given, continues=prompt.continues)
+        if config.eos_token_id is None:
+            config = config.replace(eos_token_id=grammar.own_eos)
+        markers = thinking.opened
+        if markers is None:
+            markers = self._tokens.opening(history, config, is_new_turn=not prompt.continues)
+        constraint: Constraint = grammar
+        if not _spells_the_thinking(*given, (*filter(None, [markers]), *thinking.own, THINK)):
+            # A marker counts only where the grammar leaves room for one.
+            own = () if markers is None else (markers,)
+            thinking = Thinking(own, thinking.opened, has_grammar=True)
+            if markers is not None:
+                constraint = ReplyGrammar(
+                    at_once=grammar,
+                    later=self._grammar(*given, continues=True),
+                    spelling=self._spelling(markers),
+                    is_open=thinking.opened is not None,
+                    vocab=prompt.vocab,
+                )
+        return dataclasses.replace(request, config=config, constraint=constraint, thinking=thinking)
+
+    def _grammar(self, name: str, value: Any, *, continues: bool) -> Grammar:
+        key = name, id(value), continues
+        if key not in self._grammars:
+            checked, tokenizer = READERS[name](value), self._tokens.tokenizer
+            self._grammars[key] = Grammar(name, checked, tokenizer, continues=continues)
+        return self._grammars[key]
+
+    def _spelling(self, markers: Markers) -> Spelling:
+        if markers not in self._spellings:
+            self._spellings[markers] = Spelling(markers, self._tokens)
+        return self._spellings[markers]
+
+
+def _spells_the_thinking(name: str, value: Any, families: Iterable[Markers]) -> bool:
+    """Say whether a regex or choices close the thinking themselves, and so bind the whole text."""
+    if name == "json_schema":
+        return False
+    source = str(value).replace("\\", "")
+    return any(markers.end in source for markers in families)
 
 
 def _healed(request: Request, tokenizer: Any) -> Request:

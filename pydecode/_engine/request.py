@@ -9,6 +9,7 @@ import numpy as np
 
 from pydecode._engine.endings import Endings, Loops
 from pydecode._engine.masks import Constraint, Cursor
+from pydecode._engine.thinking import Parts, Thinking
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.fields import as_ids
 from pydecode._rows.beam_options import BeamOptions
@@ -35,8 +36,8 @@ class Reader(Protocol):
     def ends_at_stop(self, tokens: Sequence[int]) -> bool:
         """Say whether the last token completes a stop string."""
 
-    def text(self, tokens: Sequence[int]) -> str:
-        """Return the text before the first stop string."""
+    def read(self, tokens: Sequence[int], thinking: Thinking) -> tuple[str, Parts]:
+        """Return the text before the first stop string, and its thinking and reply."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -117,6 +118,7 @@ class Request:
     constraint: Constraint | None = None
     guidance: Guidance | None = None
     loops: Loops | None = None
+    thinking: Thinking = dataclasses.field(default_factory=Thinking)
 
     @functools.cached_property
     def core_config(self) -> SamplingConfig:
@@ -180,12 +182,16 @@ class Request:
         """Return what a search found with its text, and with the limit that it met."""
         reader, reason = self.prompt.reader, found.finish_reason
         tokens = found.tokens[:-1] if reason == "eos" else found.tokens
-        text = None if reader is None else reader.text(tokens)
         reason = self.full if reason == "length" else reason
         if reason == "stop" and self.beams and self.loops and self.loops.end(tokens):
             reason = self.reason_to_end(tokens) or reason  # the core knows one kind of stop
-        found = dataclasses.replace(found, finish_reason=reason, text=text)
-        return found if reader is None else found._spelt_by(reader.piece)
+        if reader is None:
+            return dataclasses.replace(found, finish_reason=reason)
+        text, (thinking, reply) = reader.read(tokens, self.thinking)
+        found = dataclasses.replace(
+            found, finish_reason=reason, text=text, thinking=thinking, reply=reply
+        )
+        return found._spelt_by(reader.piece)
 
 
 def needs_only_tokens(requests: Sequence[Request]) -> bool:

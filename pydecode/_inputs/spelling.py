@@ -6,6 +6,7 @@ the token before it, so they can be found in constant time and joined.
 """
 
 import re
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -73,6 +74,10 @@ class TokenBytes:
             self._after[previous, token] = piece
         return piece
 
+    def within_text(self, token: int) -> bytes:
+        """Return what a token adds after a plain word."""
+        return self.at([token], 0, self._anchor[-1])
+
     def last_plain(self, tokens: Sequence[int], end: int, default: int | None = None) -> int | None:
         """Return the last token of ``tokens[:end]`` that is not special."""
         earlier = (tokens[place] for place in range(end - 1, -1, -1))
@@ -111,6 +116,23 @@ class TokenBytes:
         # The clean-up deletes spaces before punctuation, which a stream has already sent.
         text: str = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         return text
+
+
+_TEXTS: weakref.WeakKeyDictionary[Any, tuple[int, dict[int, str]]] = weakref.WeakKeyDictionary()
+
+
+def token_texts(tokenizer: Any) -> Mapping[int, str]:
+    """Return the text of every token. It is decoded once, and kept while the tokenizer lives."""
+    size = len(tokenizer)
+    if tokenizer not in _TEXTS or _TEXTS[tokenizer][0] != size:
+        # Tokenizers trim the start of a text, so a token is decoded behind a plain word.
+        anchor = tokenizer.encode("a", add_special_tokens=False)
+        ids = sorted(tokenizer.get_vocab().values())
+        rows = [anchor, *([*anchor, token] for token in ids)]
+        lead, *texts = tokenizer.batch_decode(rows, clean_up_tokenization_spaces=False)
+        by_id = {token: text[len(lead) :] for token, text in zip(ids, texts, strict=True)}
+        _TEXTS[tokenizer] = size, by_id
+    return _TEXTS[tokenizer][1]
 
 
 def spelt(tokenizer: Any, text: str) -> list[int]:

@@ -12,6 +12,7 @@ import numpy as np
 from pydecode._engine.request import Request
 from pydecode._engine.resolve import resolve
 from pydecode._engine.runner import read_prompts
+from pydecode._engine.thinking import THINK, Thinking
 from pydecode._inputs import json_files
 from pydecode._inputs.call_options import READERS
 from pydecode._inputs.json_files import FilePath
@@ -88,6 +89,29 @@ def config_named(name: str | None, names: Sequence[str], output: FilePath) -> st
         return names[0] if known is None else known
     fault = " (config, or --config-name)" if name is None else f", not {show(name)}"
     raise ValueError(f"{output} has the configs {listed(names)}: name one{fault}.")
+
+
+def reply_of(record: Record, run: Record | None = None) -> str | None:
+    """Return what a record says apart from its thinking, or None if it says nothing else.
+
+    Release 0.1 stored only the text, so that is split here, by what its `run` tells of the prompt.
+    """
+    if "reply" in record or record.get("text") is None:
+        return record.get("reply")
+    is_open = record.get("finish_reason") in CUT_OFF and _opens_thinking(run or {}, record)
+    thinking = Thinking(own=(THINK,), opened=THINK if is_open else None)
+    return thinking.parts(record["text"].encode(errors="replace")).reply
+
+
+def _opens_thinking(run: Record, record: Record) -> bool:
+    """Say whether a run's chat template ended this record's prompt inside ``<think>``."""
+    options = {**(run.get("chat_template_kwargs") or {}), **(record.get("metadata") or {})}
+    is_chat = run.get("chat") or not isinstance(record.get("prompt"), str)
+    if not is_chat or options.get("enable_thinking") is False or options.get("thinking") is False:
+        return False
+    template = str(options.get("chat_template") or run.get("chat_template"))
+    generation_prompt = template.rpartition("add_generation_prompt")[2]
+    return generation_prompt.count(THINK.start) > generation_prompt.count(THINK.end)
 
 
 def stored_stage(function: Function) -> Record:

@@ -155,7 +155,7 @@ def test_a_bad_prompt_fails_alone(run, parts, out, tmp_path):
         ({"do_sample": False, "top_p": 0.5}, "no effect in greedy"),
         ({"length_penalty": 2}, "is for beam search"),
         ({"config": {"temperature": 0.5}}, "dicts of keywords"),
-        ({"order": [print]}, "order leaves it out"),
+        ({"order": [print], "top_k": 5}, "order leaves it out"),
         ({"dtype": "float16"}, "no effect on a loaded model"),
         ({"workers": 2}, "needs ray_address"),
         ({"system": "S"}, "no chat template"),

@@ -111,7 +111,8 @@ def test_thinking_markers_default_to_the_tokenizers_think_tokens(tokenizer):
     ("options", "message"),
     [
         ({}, "no <think> token"),
-        ({"thinking_start": "[", "thinking_budget": None}, "no effect without thinking_budget"),
+        ({"thinking_close": "]", "thinking_budget": None}, "no effect without thinking_budget"),
+        ({"thinking_start": "[", "thinking_budget": None}, "needs thinking_end"),
         ({"thinking_start": "[", "thinking_start_ids": [7]}, "pass only one"),
         ({"thinking_start": [7]}, "Ids go in thinking_start_ids"),
         ({"thinking_start": ""}, "cannot spell"),

@@ -60,7 +60,7 @@ def parts(name, **named):
 
 
 def with_cut(name):
-    """The first release cut to 50 tokens by itself. Its tokens hold where that cut is named."""
+    """Name the cut that the first release made by itself, as its tokens need."""
     return parts(name, top_k=50)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 from pydecode._engine.endings import Endings
+from pydecode._engine.thinking import Parts, Thinking
 from pydecode._inputs.limits import check_text
 from pydecode._inputs.spelling import TokenBytes
 
@@ -78,6 +79,12 @@ class Detokenizer:
         stream = TextStream(self)
         return "".join(map(stream.push, tokens)) + stream.finish(mark_cut)
 
+    def read(self, tokens: Sequence[int], thinking: Thinking) -> tuple[str, Parts]:
+        """Return the `text` of these tokens, and its thinking and reply."""
+        stream = TextStream(self)
+        text = "".join(map(stream.push, tokens)) + stream.finish()
+        return text, thinking.parts(bytes(stream.released), stream.released_shown)
+
     def scored(self, steps: Iterable[tuple[int, float]]) -> Iterator[tuple[str, float]]:
         """Yield the same text as it becomes certain, in parts, given tokens and their logprobs.
 
@@ -105,7 +112,11 @@ class Detokenizer:
 
 
 class TextStream:
-    """One row's text, released as soon as no later token can take it back."""
+    """One row's text, released as soon as no later token can take it back.
+
+    `released` holds all of it with its special tokens, and `released_shown` says for each byte
+    whether it was given out.
+    """
 
     def __init__(self, detokenizer: Detokenizer) -> None:
         self._detokenizer = detokenizer
@@ -113,6 +124,8 @@ class TextStream:
         self._held = b""
         self._shown: list[bool] = []  # for each held byte
         self._stopped = False
+        self.released = bytearray()
+        self.released_shown: list[bool] = []
         self._utf8 = _decoder()
 
     def push(self, token: int) -> str:
@@ -142,5 +155,7 @@ class TextStream:
 
     def _release(self, count: int, final: bool = False) -> str:
         released = bytes(itertools.compress(self._held[:count], self._shown))
+        self.released += self._held[:count]
+        self.released_shown += self._shown[:count]
         self._held, self._shown = self._held[count:], self._shown[count:]
         return self._utf8.decode(released, final)

@@ -10,7 +10,7 @@ from pydecode._inputs import json_files
 from pydecode.hf import _internals
 
 # transformers 4 fills in 50, and so cannot tell that from a 50 that the model names.
-_FILLED_IN_TOP_K = transformers.GenerationConfig().top_k  # type: ignore[no-untyped-call]
+_FILLED_IN_TOP_K: int | None = transformers.GenerationConfig().top_k  # type: ignore[no-untyped-call]
 # A model that has no generation config gets pydecode's own defaults.
 _NO_SETTINGS = {"top_k_ties": "cut"}
 
@@ -38,5 +38,5 @@ def _file_names_top_k(model: Any) -> bool:
         except (OSError, ValueError):
             continue
         if path is not None:
-            return json_files.read(path).get("top_k") == _FILLED_IN_TOP_K
+            return bool(json_files.read(path).get("top_k") == _FILLED_IN_TOP_K)
     return False

@@ -4,39 +4,31 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from pydecode._engine.thinking_tokens import ThinkingTokens
 from pydecode._inputs.limits import check_text
 from pydecode._inputs.scalars import integer, show
-from pydecode._inputs.spelling import check_tokenizer, encode_exactly, is_mistral_common
+from pydecode._inputs.spelling import check_tokenizer, encode_exactly, token_texts
 from pydecode.config import SamplingConfig
 
 Sequences = list[tuple[int, ...]]
 
 
-class _TokenTexts:
-    """The text of each token, and the strings that were looked up in it."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        # Tokenizers trim the start of a text, so a token is decoded behind a plain word.
-        anchor = tokenizer.encode("a", add_special_tokens=False)
-        ids = sorted(tokenizer.get_vocab().values())
-        rows = [anchor, *([*anchor, token] for token in ids)]
-        lead, *texts = tokenizer.batch_decode(rows, clean_up_tokenization_spaces=False)
-        self.size = len(tokenizer)
-        self._texts = {token: text[len(lead) :] for token, text in zip(ids, texts, strict=True)}
-        self._found: dict[str, Sequences] = {}
-
-    def find(self, string: str, tokenizer: Any) -> Sequences:
-        if string not in self._found:
-            found: Sequences = [(token,) for token, text in self._texts.items() if string in text]
-            self._found[string] = found or [
-                # A word's first token is another one after a space.
-                tuple(encode_exactly(tokenizer, "dry_sequence_breakers", text))
-                for text in ([string] if string[0].isspace() else [string, f" {string}"])
-            ]
-        return self._found[string]
+def _holding(string: str, tokenizer: Any) -> Sequences:
+    """Return the tokens whose text holds a string, or else the sequences that spell it."""
+    found: Sequences = [
+        (token,) for token, text in token_texts(tokenizer).items() if string in text
+    ]
+    if found:
+        return found
+    # A word's first token is another one after a space.
+    spellings = [string] if string[0].isspace() else [string, f" {string}"]
+    return [tuple(encode_exactly(tokenizer, "dry_sequence_breakers", text)) for text in spellings]
 
 
-_VOCABULARIES: weakref.WeakKeyDictionary[Any, _TokenTexts] = weakref.WeakKeyDictionary()
+# By the tokenizer's size and the string, since a run resolves its configs again and again.
+_BREAKERS: weakref.WeakKeyDictionary[Any, dict[tuple[int, str], Sequences]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def resolve_breakers(
@@ -74,23 +66,22 @@ def resolve_breakers(
     strings = [breaker for breaker in given if isinstance(breaker, str)]
     if not strings:
         return config
-    vocabulary = _VOCABULARIES.get(tokenizer)
-    if vocabulary is None or vocabulary.size != len(tokenizer):
-        vocabulary = _VOCABULARIES[tokenizer] = _TokenTexts(tokenizer)
+    known, size = _BREAKERS.setdefault(tokenizer, {}), len(tokenizer)
     breakers = [breaker for breaker in given if not isinstance(breaker, str)]
     for string in strings:
-        breakers += [ids for ids in vocabulary.find(string, tokenizer) if max(ids) < limit]
+        if (size, string) not in known:
+            known[size, string] = _holding(string, tokenizer)
+        breakers += [ids for ids in known[size, string] if max(ids) < limit]
     return config.replace(dry_sequence_breakers=list(dict.fromkeys(breakers)))
 
 
 MARKERS = ("thinking_start", "thinking_end", "thinking_close")
-_USUAL = {"thinking_start": "<think>", "thinking_end": "</think>"}
 
 
 def with_markers(
     config: SamplingConfig, tokenizer: Any, options: Mapping[str, Any]
 ) -> SamplingConfig:
-    """Add the markers that a call's `options` give as text, or else the tokenizer's usual ones."""
+    """Add the markers that a call's `options` give as text, or else the tokenizer's own."""
     texts = {name: options[name] for name in MARKERS if options.get(name) is not None}
     for name, text in texts.items():
         if not isinstance(text, str):
@@ -98,24 +89,24 @@ def with_markers(
         if options.get(f"{name}_ids") is not None:
             raise TypeError(f"{name} and {name}_ids are one setting: pass only one.")
     if options.get("thinking_budget", config.thinking_budget) is None:
-        if texts:
-            raise ValueError(f"{next(iter(texts))} has no effect without thinking_budget.")
-        return config
+        if "thinking_close" in texts:
+            raise ValueError("thinking_close has no effect without thinking_budget.")
+        if not texts:
+            return config
 
-    ids = {
-        name: options.get(f"{name}_ids", getattr(config, f"{name}_ids"))
-        for name in ("thinking_start", "thinking_end")
-    }
-    for name, usual in _USUAL.items():
+    ids = {}
+    for name, side in {"thinking_start": "start", "thinking_end": "end"}.items():
+        ids[name] = options.get(f"{name}_ids", getattr(config, f"{name}_ids"))
         if name in texts:
             ids[name] = encode_exactly(tokenizer, name, texts[name])
         elif ids[name] is None:
-            if is_mistral_common(tokenizer) or usual not in tokenizer.get_added_vocab():
+            tokens = ThinkingTokens(tokenizer)
+            if not tokens.own:
                 raise ValueError(
-                    f"thinking_budget needs {name} or {name}_ids too: this tokenizer has no "
-                    f"{usual} token."
+                    f"{next(iter(texts), 'thinking_budget')} needs {name} or {name}_ids too: this "
+                    "tokenizer has no <think> token, nor another family's."
                 )
-            ids[name] = [tokenizer.convert_tokens_to_ids(usual)]
+            ids[name] = tokens.ids(getattr(tokens.own[0], side))
     if (close := texts.get("thinking_close")) is not None:
         # Encoded as a whole, its last words might merge with the end marker.
         end = list(SamplingConfig(thinking_end_ids=ids["thinking_end"]).thinking_end_ids or ())

@@ -1,0 +1,231 @@
+"""Telling a model's thinking from its reply. Marks, turns and grammars all go by this.
+
+Texts are UTF-8 here, with their special tokens written out.
+"""
+
+import codecs
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# The line breaks that a grammar allows between the thinking and the reply.
+MAX_LINE_BREAKS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Markers:
+    """How a family of models sets its thinking apart.
+
+    A family with channels marks its reply too. It writes `start`, the thinking, `end`,
+    `next_message`, `reply_start`, the reply and `reply_end`.
+    """
+
+    start: str
+    end: str
+    next_message: str = ""
+    reply_start: str = ""
+    reply_end: str = ""
+
+    @functools.cached_property
+    def reply_header(self) -> re.Pattern[bytes]:
+        """What opens a reply on a channel. Harmony may name the reply's format in it."""
+        message = re.escape("<|message|>")
+        pattern = re.escape(self.reply_start).replace(
+            message, rf"(?: ?<\|constrain\|>\w*)?{message}"
+        )
+        return re.compile(pattern.encode())
+
+
+THINK = Markers("<think>", "</think>")
+FAMILIES = (
+    THINK,
+    Markers("<thinking>", "</thinking>"),
+    Markers("<thought>", "</thought>"),  # EXAONE
+    Markers("<seed:think>", "</seed:think>"),
+    Markers("[THINK]", "[/THINK]"),  # Mistral
+    Markers("◁think▷", "◁/think▷"),  # Kimi-VL
+    Markers("<|begin_of_thought|>", "<|end_of_thought|>"),  # OpenThinker
+    Markers("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
+    Markers("<|channel>thought", "<channel|>"),  # Gemma 4
+    Markers(  # Apriel
+        "<|begin_assistant|>\nHere are my reasoning steps:",
+        "[BEGIN FINAL RESPONSE]",
+        reply_end="[END FINAL RESPONSE]",
+    ),
+    Markers(  # Harmony, as in gpt-oss
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        next_message="<|start|>assistant",
+        reply_start="<|channel|>final<|message|>",
+        reply_end="<|end|>",
+    ),
+    Markers(  # Muse
+        " to=self<|message|>",
+        "<|eom|>",
+        next_message="<|start|>assistant",
+        reply_start=" to=user<|message|>",
+        reply_end="<|eot|>",
+    ),
+    Markers(  # Solar
+        "<|think|>",
+        "<|end|>",
+        next_message="<|begin|>assistant",
+        reply_start="<|content|>",
+        reply_end="<|end|>",
+    ),
+    Markers(  # Inkling
+        "<|content_thinking|>",
+        "<|end_message|>",
+        next_message="<|message_model|>",
+        reply_start="<|content_text|>",
+        reply_end="<|end_message|>",
+    ),
+    Markers(  # Kimi K3
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|>",
+        reply_start="<|open|>response<|sep|>",
+        reply_end="<|close|>response<|sep|>",
+    ),
+    Markers(  # Command A
+        "<|START_THINKING|>",
+        "<|END_THINKING|>",
+        reply_start="<|START_RESPONSE|>",
+        reply_end="<|END_RESPONSE|>",
+    ),
+    Markers(  # Cohere's later models
+        "<|START_THINKING|>",
+        "<|END_THINKING|>",
+        reply_start="<|START_TEXT|>",
+        reply_end="<|END_TEXT|>",
+    ),
+)
+
+
+class Parts(NamedTuple):
+    """A text's thinking and its reply. Each is None if the text has none."""
+
+    thinking: str | None
+    reply: str | None
+
+
+class _Sections(NamedTuple):
+    """Where a text has its thinking and its reply. A list is empty if it has none."""
+
+    thinking: list[slice]
+    reply: list[slice]
+
+
+@dataclasses.dataclass(frozen=True)
+class Thinking:
+    """What is known of a text's thinking before the text is written.
+
+    Attributes
+    ----------
+    own : tuple of Markers
+        The model's markers, which count anywhere. Those of other `FAMILIES` count only at the
+        start of a line, as a reply may speak of them.
+    opened : Markers or None
+        Those of the section that the prompt leaves open.
+    has_grammar : bool
+        A grammar binds the reply, so nothing within that is a marker.
+    """
+
+    own: tuple[Markers, ...] = ()
+    opened: Markers | None = None
+    has_grammar: bool = False
+
+    def parts(self, text: bytes, shown: Sequence[bool] | None = None) -> Parts:
+        """Return a text's thinking and its reply, made of the bytes that are `shown`."""
+
+        def read(span: slice) -> str:
+            kept = text[span]
+            if shown is not None:
+                kept = bytes(itertools.compress(kept, shown[span]))
+            # This leaves out a last character that the length limit cut short.
+            return codecs.getincrementaldecoder("utf-8")("replace").decode(kept)
+
+        sections = self._sections(text)
+        reply = "".join(map(read, sections.reply))
+        if not sections.thinking:
+            return Parts(None, reply)
+        thinking = "\n\n".join(read(span).strip() for span in sections.thinking)
+        if not self.has_grammar:
+            reply = reply.lstrip()
+        return Parts(thinking, reply or None)
+
+    def _sections(self, text: bytes) -> _Sections:
+        """Find the thinking and the reply in a generated text."""
+        if self.opened is not None:
+            return self._split(text, self.opened, is_inside=True)
+        found = [
+            (place, markers, marker == markers.end)
+            for markers in (*self.own, *FAMILIES)
+            for marker in _telling(markers)
+            if (place := self._first(text, markers, marker)) is not None
+        ]
+        if not found:  # a prompt may have opened the reply's channel
+            ends = [_before(text, markers.reply_end, 0, len(text)) for markers in self.own]
+            return _Sections([], [slice(0, min(ends, default=len(text)))])
+        # Of two families that start alike, it is the one whose reply is there.
+        _, markers, is_inside = min(
+            found, key=lambda entry: (entry[0], not entry[1].reply_header.search(text))
+        )
+        return self._split(text, markers, is_inside)
+
+    def _first(self, text: bytes, markers: Markers, marker: str) -> int | None:
+        """Return the first place at which a marker counts."""
+        wanted = marker.encode()
+        if wanted not in text:
+            return None
+        if self.has_grammar:
+            opens = markers in self.own and marker != markers.end and text.startswith(wanted)
+            return 0 if opens else None
+        if markers in self.own:
+            return text.find(wanted)
+        match = re.search(b"(?m)^[ \t]*" + re.escape(wanted), text)
+        return None if match is None else match.start()
+
+    def _split(self, text: bytes, markers: Markers, is_inside: bool) -> _Sections:
+        thoughts: list[slice] = []
+        others: list[slice] = []
+        place = 0
+        while place <= len(text):
+            marker = markers.end if is_inside else markers.start
+            stop = _before(text, marker, place, len(text))
+            if self.has_grammar and not is_inside and (thoughts or stop > 0):
+                stop = len(text)
+            (thoughts if is_inside else others).append(slice(place, stop))
+            place = stop + len(marker.encode())
+            is_inside = not is_inside
+        replies = [self._reply_within(text, span, markers) for span in others]
+        return _Sections(thoughts, [span for span in replies if span is not None])
+
+    def _reply_within(self, text: bytes, span: slice, markers: Markers) -> slice | None:
+        """Return the reply in a stretch that is no thinking. Another channel holds none."""
+        header = markers.reply_header.search(text, span.start, span.stop)
+        if header is None:
+            return None
+        start = header.end()
+        if self.has_grammar:
+            for _ in range(0 if markers.reply_start else MAX_LINE_BREAKS):
+                if text.startswith(b"\n", start, span.stop):
+                    start += 1
+            return slice(start, span.stop)
+        return slice(start, _before(text, markers.reply_end, start, span.stop))
+
+
+def _telling(markers: Markers) -> tuple[str, str]:
+    """Return the markers that show a text to be of this family.
+
+    An end with no start closes a section that the prompt opened. With channels it ends any message.
+    """
+    return markers.start, markers.reply_start or markers.end
+
+
+def _before(text: bytes, marker: str, start: int, stop: int) -> int:
+    """Return where a marker first stands between two places, or else the second."""
+    place = text.find(marker.encode(), start, stop) if marker else -1
+    return stop if place < 0 else place

@@ -32,6 +32,7 @@ class Survey:
     keys: set[str] | None = None  # of the first object
     has_other_keys: bool = False
     has_gap: bool = False
+    has_null: bool = False  # and not just NaN, which is how pandas itself marks a gap
     has_only_whole_floats: bool = True
     inside: dict[str | None, "Survey"] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(Survey)
@@ -41,6 +42,7 @@ class Survey:
         """Take in one more value at this place."""
         if is_gap(value):
             self.has_gap = True
+            self.has_null = self.has_null or value is None
         elif not (isinstance(value, float) and is_whole(value)):
             self.has_only_whole_floats = False
         if isinstance(value, dict):
@@ -57,20 +59,20 @@ class Survey:
         """Say whether two objects at one place differ in their keys, as none from Arrow do."""
         return self.has_other_keys or any(inner.is_as_written() for inner in self.inside.values())
 
-    def restored(self, value: Any, *, below_gap: bool = False) -> Any:
+    def restored(self, value: Any, *, below_null: bool = False) -> Any:
         """Undo what filling in gaps does: the keys that were added, and integers made floats."""
-        has_gap = below_gap or self.has_gap
         if is_gap(value):
             return None
         if isinstance(value, dict):
             return {
-                key: self.inside[key].restored(item, below_gap=has_gap)
+                key: self.inside[key].restored(item, below_null=below_null or self.has_null)
                 for key, item in value.items()
                 if not is_gap(item)
             }
         if isinstance(value, list):
             return [self.inside[None].restored(item) for item in value]
-        return int(value) if has_gap and self.has_only_whole_floats else value
+        was_integer = self.has_only_whole_floats and (self.has_gap or below_null)
+        return int(value) if was_integer else value
 
 
 def rows(frame: "pd.DataFrame") -> Iterator[Sparse | ValueError]:

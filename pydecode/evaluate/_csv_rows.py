@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import io
 import itertools
 import re
 import threading
@@ -183,50 +184,65 @@ def _split(lines: Lines, header: Header) -> Iterator[tuple[int, list[str]]]:
             yield number, cells
 
 
-def _every_row(lines: Lines, header: Header) -> Iterator[tuple[int, list[str]]]:
-    taken: list[tuple[int, str]] = []  # the lines of the row that is being read
-    length = 0
+class _RowLines:
+    """Gives a CSV reader its lines, and keeps those of the row that is being read."""
 
-    def texts() -> Iterator[str]:
-        nonlocal length
-        for number, line in lines:
-            taken.append((number, line))
-            length += len(line)
-            if length > MAX_CHARACTERS + 1:
+    def __init__(self, lines: Lines) -> None:
+        self._lines = lines
+        self.start_row()
+
+    def start_row(self) -> None:
+        """Forget the last row."""
+        self._text = io.StringIO()
+        self.first_number = self.count = 0
+
+    def __iter__(self) -> Iterator[str]:
+        for number, line in self._lines:
+            self.first_number = self.first_number or number
+            self.count += 1
+            self._text.write(line)
+            if self._text.tell() > MAX_CHARACTERS + 1:
                 raise ValueError(
-                    f"line {taken[0][0]}: the row has more than {MAX_CHARACTERS} characters. Is a "
-                    "quote not closed?"
+                    f"line {self.first_number}: the row has more than {MAX_CHARACTERS} "
+                    "characters. Is a quote not closed?"
                 )
             yield line
 
-    reader = header.reader(texts(), strict=True)
+    def kept(self) -> Lines:
+        """Yield the row's lines once more."""
+        self._text.seek(0)
+        return enumerate(self._text, self.first_number)
+
+
+def _every_row(lines: Lines, header: Header) -> Iterator[tuple[int, list[str]]]:
+    row_lines = _RowLines(lines)
+    reader = header.reader(iter(row_lines), strict=True)
     while True:
-        taken.clear()
-        length = 0
+        row_lines.start_row()
         try:
-            cells = _next_row(reader)
+            cells, is_valid = _next_row(reader), True
         except csv.Error:
-            if not _are_bare_rows(taken, header):
-                raise ValueError(
-                    f"line {taken[0][0]}: a quoted cell is not closed, or text follows its "
-                    'closing quote. Inside a cell, write " as "".'
-                ) from None
+            cells, is_valid = [], False
+        if cells is None:
+            return
+        if (not is_valid or row_lines.count > 1) and _are_bare_rows(row_lines, header):
+            for number, line in row_lines.kept():
+                yield number, line.removesuffix("\n").split("\t")
+        elif is_valid:
+            yield row_lines.first_number, cells
         else:
-            if cells is None:
-                return
-            if len(taken) == 1 or not _are_bare_rows(taken, header):
-                yield taken[0][0], cells
-                continue
-        for number, line in taken:
-            yield number, line.removesuffix("\n").split("\t")
+            raise ValueError(
+                f"line {row_lines.first_number}: a quoted cell is not closed, or text follows its "
+                'closing quote. Inside a cell, write " as "".'
+            )
 
 
-def _are_bare_rows(lines: list[tuple[int, str]], header: Header) -> bool:
+def _are_bare_rows(lines: _RowLines, header: Header) -> bool:
     """Say whether each line is a row of a TSV file that quotes nothing, whose quotes are text."""
     tabs = len(header.names) - 1
-    if header.delimiter != "\t" or (tabs == 0 and len(lines) > 1):
+    if header.delimiter != "\t" or (tabs == 0 and lines.count > 1):
         return False
-    return all(line.count("\t") == tabs for _, line in lines if line.strip())
+    return all(line.count("\t") == tabs for _, line in lines.kept() if line.strip())
 
 
 def _next_row(reader: Iterator[list[str]]) -> list[str] | None:

@@ -36,7 +36,8 @@ class _Window:
 
     def _grow(self) -> bool:
         parts = [self._text[self._place :]]
-        wanted = max(_READ_AHEAD, len(parts[0]))
+        # Doubling keeps the repeated parsing linear. Past the limit, a little more settles it.
+        wanted = max(_READ_AHEAD, min(len(parts[0]), MAX_CHARACTERS + 1 - len(parts[0])))
         while wanted > 0 and (piece := next(self._pieces, None)) is not None:
             parts.append(piece)
             wanted -= len(piece)

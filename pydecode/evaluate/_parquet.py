@@ -78,9 +78,10 @@ def _unpacked_bytes(parquet: pq.ParquetFile, number: int, first_row: int) -> int
         unpacked += chunk.total_uncompressed_size
         if leaf.max_repetition_level > 0:  # only lists have more values than there are rows
             unpacked += (chunk.num_values - group.num_rows) * max(leaf.length, _BYTES_A_VALUE)
-    place = f"rows {first_row} to {first_row + group.num_rows - 1}"
     if unpacked <= _SMALL_GROUP:
         return unpacked
+    last_row = first_row + group.num_rows - 1
+    place = f"rows {first_row} to {last_row}" if last_row > first_row else f"row {first_row}"
     if unpacked > group.num_rows * MAX_CHARACTERS * _arrow.BYTES_A_CHARACTER:
         raise ValueError(
             f"{place}: a row has more than {MAX_CHARACTERS} characters. Shorten or remove it."

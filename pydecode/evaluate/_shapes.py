@@ -1,15 +1,13 @@
 """Rows in the shapes that prompt sets are published in, rewritten as plain ones."""
 
 import unicodedata
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pydecode._inputs import json_files
 from pydecode._inputs.scalars import plain, show, suggest
-from pydecode.dialects._requests import KEYS
-from pydecode.dialects._translate import entries
 from pydecode.evaluate._fields import Cells, field_name, field_of, listed, names_in, outer_names
+from pydecode.evaluate._openai_batch import fields_of_body, message_of_calls
 from pydecode.evaluate._prompt_files import is_sharegpt
 from pydecode.evaluate._template import Template
 
@@ -19,8 +17,10 @@ _SHAPES = ("conversations", "turns", "body")
 _SPEAKERS = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
-    "observation": "tool",
+    **dict.fromkeys(("observation", "function_response"), "tool"),
 }
+# Beside `from` and `value`, these are for the chat template.
+_MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
 _ENDPOINTS = ("completions", "responses")
 
 Fields = Mapping[Any, Any]
@@ -85,7 +85,10 @@ class Shape:
         rest[own] = messages = list(map(as_message, value))
         last = messages[-1]
         if len(messages) > 1 and isinstance(last, Mapping) and last.get("role") == "assistant":
-            _add_data(rest, {"reference": messages.pop().get("content")})
+            messages.pop()
+            said = value[-1]
+            reference = said["value"] if is_sharegpt(said) else said.get("content")
+            _add_data(rest, {"reference": reference})
         return PlainRow(rest)
 
 
@@ -106,8 +109,11 @@ def as_message(message: Any) -> Any:
     if not is_sharegpt(message):
         return message
     speaker = message["from"]
+    if isinstance(speaker, str) and role_name(speaker) == "function_call":
+        return message_of_calls(message["value"])
     role = _SPEAKERS.get(role_name(speaker), speaker) if isinstance(speaker, str) else speaker
-    return {"role": role, "content": message["value"]}
+    kept = {key: message[key] for key in _MESSAGE_KEYS if message.get(key) is not None}
+    return {"role": role, "content": message["value"], **kept}
 
 
 def _turn(turn: Any) -> str:
@@ -167,20 +173,9 @@ def _as_data(row: Fields, names: list[str]) -> dict[Any, Any]:
 
 def _request(row: Fields, keys: Mapping[str, Any], body: Any) -> Fields:
     """Read a line of OpenAI's batch format, for chat, for completions or for responses."""
-    if not isinstance(body, Mapping):
-        raise TypeError(f"body must be an object, got {show(body)}.")
     if "url" in keys and not str(url := row[keys["url"]]).rstrip("/ ").endswith(_ENDPOINTS):
         raise ValueError(f"this is a request to {show(url)}, which generates no text. Remove it.")
-    flat = dict(entries(body))
-    if flat.get("top_logprobs"):
-        message = "a request's top_logprobs is only metadata. For the run, pass top_logprobs=N."
-        warnings.warn(message, stacklevel=1)
-    if "input" in flat:
-        flat |= {"prompt": flat.pop("input"), "system": flat.pop("instructions", None)}
-    flat["settings"] = {key: flat.pop(key) for key in KEYS.keys() & flat.keys() - {"text"}}
-    if isinstance(text := flat.get("text"), Mapping):
-        flat["settings"].setdefault("response_format", text.get("format"))
-        del flat["text"]
+    flat = fields_of_body(body)
     used = (keys[name] for name in ("custom_id", "method", "url", "body") if name in keys)
     rest = _without(row, *used)
     if "id" in keys:  # the line's own, beside that of the request
@@ -189,7 +184,9 @@ def _request(row: Fields, keys: Mapping[str, Any], body: Any) -> Fields:
         if key == "metadata":
             _add_data(flat, rest[key] if isinstance(rest[key], Mapping) else {key: rest[key]})
         elif key == "settings" and isinstance(rest[key], Mapping):
-            flat[key] |= rest[key]
+            for name, value in rest[key].items():
+                if value is not None and flat[key].setdefault(name, value) != value:
+                    raise ValueError(f"{name!r} is given twice, with different values. Keep one.")
         elif rest[key] != flat[key]:
             raise ValueError(f"{key!r} is given twice, with different values. Keep one.")
     return {**rest, **flat, "id": row[keys["custom_id"]]}

@@ -72,7 +72,8 @@ def test_a_title_above_the_header_is_passed_over(saved, title):
 
 
 @pytest.mark.parametrize(
-    "text", ["Why?,1\nWhat is this?,text\nHow?,3\n", "first,1\nprompt,answer\nlast,2\n", "a\ntext\nb\n"]
+    "text",
+    ["Why?,1\nWhat is this?,text\nHow?,3\n", "first,1\nprompt,answer\nlast,2\n", "a\ntext\nb\n"],
 )
 def test_rows_above_what_looks_like_a_header_are_never_dropped(saved, text):
     with pytest.raises(ValueError, match=r"line 1 may be a row, .* on line 2.* --columns"):
@@ -115,7 +116,7 @@ def test_a_trailing_space_is_kept_and_pointed_out(saved):
         ("p.jsonl", '{"prompt": "a", "top_p": 90}', "line 1: top_p .* pass 0.9"),
         ("p.jsonl", '{"prompt": "a", "temprature": 1}', "Did you mean 'temperature'"),
         ("p.jsonl", '{"prompt": "a", "settings": {"beams": 2}}', "no setting 'beams'"),
-        ("p.jsonl", '{"prompt": "a", "num_beams": 2}', "num_beams"),
+        ("p.jsonl", '{"prompt": "a", "num_beams": 0}', "num_beams"),
         ("p.jsonl", '{"prompt": "\\ud83d"}', "surrogate"),
         ("p.jsonl", '{"prompt": "a", "id": true}', "id must be"),
         ("p.jsonl", '{"prompt": "a", "messages": []}', "both"),

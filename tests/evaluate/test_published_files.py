@@ -163,11 +163,6 @@ def test_sharegpts_messages_may_have_another_key(key, field):
     )
 
 
-def test_a_requests_top_logprobs_is_not_passed_over_in_silence():
-    with pytest.warns(UserWarning, match="top_logprobs is only metadata"):
-        load([request("r", "chat/completions", messages=[user("A")], top_logprobs=3)])
-
-
 def test_parquet_gives_what_json_would_hold(tmp_path, saved):
     pytest.importorskip("pyarrow")
     row = {"prompt": "a", "day": datetime.date(2020, 1, 2), "choices": ["x", "y"], "gap": None}

@@ -27,14 +27,13 @@ from pydecode._rows.settings import (
     without_stages,
 )
 from pydecode.config import SamplingConfig
+from pydecode.dialects._call import PLACEHOLDER_MAX_LENGTH
 from pydecode.dialects._dialect import is_greedy
 from pydecode.dialects._libraries import refuse_lacking
 from pydecode.errors import unknown_setting
 from pydecode.results import StopFn, Token
 
 DEFAULT_MAX_NEW_TOKENS = 256
-# transformers 4 fills this in for every model, so it says nothing about one.
-_PLACEHOLDER_MAX_LENGTH = 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,7 +79,7 @@ class Defaults:
         if "max_new_tokens" in stored:
             return int(stored["max_new_tokens"])
         total = int(stored.get("max_length", 0))
-        if total != _PLACEHOLDER_MAX_LENGTH and total > history_length:
+        if total != PLACEHOLDER_MAX_LENGTH and total > history_length:
             return total - history_length
         return DEFAULT_MAX_NEW_TOKENS
 
@@ -194,12 +193,12 @@ def cannot_stream(what: str, fix: str, beams: BeamOptions) -> ValueError:
 
 
 def _take_methods(settings: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Move those of `methods.NAMES` over the model's `own` guidance."""
+    """Move those of `methods.NAMES` over the model's `own` guidance and healing."""
     known = [*FIELDS, *BEAM_ONLY, *methods.NAMES, "replacement", "kept_tokens"]
     for name in (name for name in settings if name not in known):
         raise unknown_setting(name, known)
     taken = {name: settings.pop(name) for name in methods.NAMES if name in settings}
-    taken = {"guidance_scale": own.get("guidance_scale"), **taken}
+    taken = {name: own.get(name) for name in ("guidance_scale", "token_healing")} | taken
     return {name: value for name, value in taken.items() if value is not None}
 
 

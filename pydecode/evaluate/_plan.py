@@ -40,6 +40,8 @@ def of_config(
             return "swept" if name in swept else "given"
         if config is not None and name in FIELDS:
             return "the config's"
+        if name == "max_new_tokens" and "max_length" in options:
+            return "what max_length leaves"
         if name == "max_new_tokens" and stored[name] is None:
             return f"what {_OF_THE_MODEL} max_length leaves"
         is_read = config is None or name in ("max_new_tokens", "stop")
@@ -84,7 +86,8 @@ def _searches(stored: Mapping[str, Any]) -> Iterator[str]:
     if stored["num_beams"] > 1:
         yield "num_beams"
         yield from (name for name, off in BEAM_ONLY.items() if stored.get(name) not in (None, off))
-    yield from (name for name in (*READERS, "encoder_no_repeat_ngram_size") if name in stored)
+    others = (*READERS, "encoder_no_repeat_ngram_size", "system", "chat_template_kwargs")
+    yield from (name for name in others if name in stored)
 
 
 def lines(

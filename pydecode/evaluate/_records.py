@@ -22,7 +22,7 @@ from pydecode._rows.settings import FIELDS
 from pydecode._rows.user_stages import Function, name_of
 from pydecode.config import SamplingConfig
 from pydecode.evaluate import _fingerprints, _sweeps
-from pydecode.evaluate._prompt_files import listed
+from pydecode.evaluate._fields import listed
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]

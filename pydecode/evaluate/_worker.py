@@ -120,8 +120,11 @@ class Worker:
             "num_beams": beams.num_beams if beams else 1,
             **{name: options[name] for name in BEAM_ONLY if name in options},
         }
+        of_model = self._text.defaults.own(options.get("config"))
+        heals = options.get("token_healing", of_model.get("token_healing"))
         # These are left out while they are off, as in the runs that were made without them.
         later = {
+            "token_healing": heals or None,
             "stop_after": options.get("stop_after") or None,
             "skip_special_tokens": None if options.get("skip_special_tokens", True) else False,
             "decoder_start_token_id": int(prompt.history[0]) if prompt.own_start else None,
@@ -214,7 +217,7 @@ class Worker:
             return [record]
         held[key := (first_turn(item.id, item.turn), task.config, sample)].append(record)
         if item.later and record["error"] is None:
-            waiting.append(Task(item.answered(record["text"]), task.config, [sample]))
+            waiting.append(Task(item.answered(record["reply"] or ""), task.config, [sample]))
             return []
         while item.later:
             item = item.answered("")
@@ -332,6 +335,8 @@ class Worker:
                 "config": task.config,
                 "sample": sample,
                 "text": result and result.text,
+                "thinking": result and result.thinking,
+                "reply": result and result.reply,
                 "finish_reason": result.finish_reason if result else "error",
                 "error": None if result else error,
                 "logprob": result and result.logprob,

@@ -46,6 +46,18 @@ def unknown_setting(name: object, known: Iterable[str]) -> UnknownSettingError:
     return UnknownSettingError(f"there is no setting {show(name)}.{hint}")
 
 
+class KernelError(RuntimeError):
+    """pydecode's own code failed to run a model. A run would blame a ValueError on its prompt."""
+
+
+def own_fault(error: ValueError) -> KernelError:
+    """Return the error for a kernel that has refused its arrays."""
+    return KernelError(
+        f"pydecode failed to run the model: {str(error).rstrip('.')}. No prompt is the cause. If "
+        "the model works with runner='plain', use that, and please report this error."
+    )
+
+
 def explain_rows(
     error: _core.RowError,
     configs: Sequence[Any] = (),

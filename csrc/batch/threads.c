@@ -20,6 +20,7 @@ typedef void team_runner(void (*function)(void *), void *argument, unsigned thre
 
 static _Atomic(team_runner *) shared_runtime;
 static atomic_int thread_count = 1;
+static _Thread_local int team_size;
 static atomic_bool forked;
 static _Atomic(const pd_kernels *) current_kernels;
 
@@ -54,21 +55,46 @@ static void return_scratch(pd_scratch *scratch)
     pd_scratch_free(scratch);
 }
 
+typedef struct {
+    void (*function)(void *);
+    void *argument;
+    atomic_int vacancies;
+} team_job;
+
+static void work_if_needed(void *argument)
+{
+    team_job *job = argument;
+    if (atomic_fetch_sub(&job->vacancies, 1) > 0) {
+        job->function(job->argument);
+    }
+}
+
 /* Always the whole team: OpenMP ends the threads that a smaller one leaves out, and the next
  * caller, which may be the model, would have to start them again. */
 static void run_team(void (*function)(void *), void *argument, int threads)
 {
-    team_runner *const runtime = shared_runtime;
     if (threads == 1 || forked) {
         function(argument);
-    } else if (runtime) {
-        runtime(function, argument, (unsigned)threads, 0);
+        return;
+    }
+    team_runner *const runtime = shared_runtime;
+    team_job job = {function, argument, threads};
+    const int size = team_size > 1 ? team_size : threads;
+    if (runtime) {
+        runtime(work_if_needed, &job, (unsigned)size, 0);
     } else {
 #ifdef _OPENMP
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(size)
 #endif
-        function(argument);
+        work_if_needed(&job);
     }
+}
+
+int pd_set_team(int size)
+{
+    const int before = team_size;
+    team_size = size;
+    return before;
 }
 
 bool pd_share_threads(void)

@@ -29,6 +29,9 @@ void pd_set_threads(int count);
 /* 1 without OpenMP, and in a forked child. */
 int pd_get_threads(void);
 bool pd_has_openmp(void);
+/* Makes each team that the calling thread starts this large, if that is 2 or more. No more of its
+ * threads work than were asked for. Returns the size that was set before, at first 0. */
+int pd_set_team(int size);
 
 void pd_set_kernels(const pd_kernels *kernels);
 const pd_kernels *pd_get_kernels(void);

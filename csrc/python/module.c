@@ -54,6 +54,15 @@ static PyObject *get_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
     return PyLong_FromLong(pd_get_threads());
 }
 
+static PyObject *set_team(PyObject *Py_UNUSED(module), PyObject *argument)
+{
+    const long size = PyLong_AsLong(argument);
+    if (size < 0 || size > PD_MAX_THREADS) {
+        return PyErr_Format(PyExc_ValueError, "a team has at most %d threads", PD_MAX_THREADS);
+    }
+    return PyLong_FromLong(pd_set_team((int)size));
+}
+
 static PyObject *open_blas(PyObject *Py_UNUSED(module), PyObject *path)
 {
     const char *bytes = PyBytes_AsString(path);
@@ -85,6 +94,7 @@ static PyMethodDef functions[] = {
     {"current_isa", current_isa, METH_NOARGS, NULL},
     {"set_threads", set_threads, METH_O, NULL},
     {"get_threads", get_threads, METH_NOARGS, NULL},
+    {"set_team", set_team, METH_O, NULL},
     {"open_blas", open_blas, METH_O, NULL},
     {"head_logprobs", py_head_logprobs, METH_VARARGS, NULL},
     {"sketch", py_sketch, METH_VARARGS, NULL},

@@ -24,9 +24,10 @@ static void *data_of(PyObject *array)
     return PyArray_DATA((PyArrayObject *)array);
 }
 
+/* No input of a user's can cause this, so it must not pass for a ValueError of the draw. */
 static bool unfit(void)
 {
-    return py_fail(PyExc_ValueError, "the arrays do not fit each other, or the sketch");
+    return py_fail(PyExc_RuntimeError, "the arrays do not fit each other, or the sketch");
 }
 
 /* `parts` is (weight, bias, mean, scales), and keeps them alive. */

@@ -30,6 +30,8 @@ _PRIOR_WEIGHT, _REMEMBERED = 2, 0.97
 class Drafter(Protocol):
     """What guesses."""
 
+    runs_user_code: bool
+
     def propose(self, samples: Sequence[Sample], most: list[int]) -> list[list[int]]:
         """Return up to so many next tokens for each sample."""
 
@@ -115,6 +117,8 @@ def _longest_repeat(sequence: Array) -> tuple[int, int]:
 class Lookup:
     """Guesses that a sequence goes on as it did after its last tokens came before."""
 
+    runs_user_code = False
+
     def __init__(self) -> None:
         self._odds = _Odds(_CHANCES_BY_MATCH)
 
@@ -142,9 +146,10 @@ class DraftModel:
         self._context = getattr(model, "context_length", None) or np.inf
         self._runner, self._odds = opened(as_runner(model)), _Odds([_MODEL_CHANCE])
         self._start = self._runner.start
+        self.runs_user_code = not isinstance(self._runner, PackedRunner)
         if isinstance(self._runner, PackedRunner):
             self._start = self._runner.move_to
-            self._runner.defer(on=True)
+            self._runner.defer(on=True)  # an outdated sketch could only spoil a guess
         self._without_functions = functools.lru_cache(maxsize=64)(_without_functions)
         self._has_warned = False
 

@@ -27,6 +27,9 @@ class PackedRunner:
     Beyond its rows, it keeps only the last prompt, whose beginning the next one may share. So
     prompts that come in sorted order are read once. `budget` is the number of slots that `has_room`
     allows, and `warning` is given when it first holds more. After a failure, it has no rows.
+
+    Once the model has changed, live rows keep their keys and values, as in transformers' cache.
+    Nothing else that was computed before is used again.
     """
 
     reads_whole_rows = False  # if its model does, each drafted token is a row of the batch
@@ -38,6 +41,7 @@ class PackedRunner:
     def _reset(self) -> None:
         self._tree = PrefixTree()
         self._rows: dict[int, Slots] = {}
+        self._joining: set[int] = set()  # the rows that were added since the last step
         self._last, self._last_tokens, self._last_logits = NO_SLOTS, NO_SLOTS, None
         self._drafts: list[Slots] = []
         self._drafted: dict[int, int] = {}  # for each of their slots, its row of `_draft_logits`
@@ -49,9 +53,29 @@ class PackedRunner:
         if isinstance(self._last_logits, Pending):
             self._last_logits = None
 
+    def after_user_code(self) -> None:
+        """Forget the sketch and the last prompt's logits, as an edit may have left no trace."""
+        self._model.drop_sketch()
+        self._last_logits = None
+
+    def _refresh(self) -> bool:
+        """Catch up with the model, and say whether it has changed."""
+        if not self._model.refresh():
+            return False
+        self._drop_drafts()
+        self._cut_last(NO_SLOTS)
+        self._tree.stop_sharing()
+        prompts = {row: self._tree.tokens(self._rows[row]) for row in sorted(self._joining)}
+        for row in prompts:
+            self._tree.release(self._rows[row])
+        for row, tokens in prompts.items():
+            self._rows[row] = self._tree.hold(NO_SLOTS, tokens)
+        return True
+
     def start(self, prompts: Sequence[Any], /) -> Any:
         """Drop all rows, and return the logits of each prompt's next token."""
         self.keep(NO_SLOTS)
+        self._last_logits = None
         return self.move_to(prompts)
 
     def move_to(self, prompts: Sequence[Any], /) -> Any:
@@ -65,11 +89,15 @@ class PackedRunner:
 
     def keep(self, rows: Array) -> None:
         """Free the other rows and all drafts now, and not only at the next step."""
+        self._drop_drafts()
+        for row in self._rows.keys() - set(rows.tolist()):
+            self._tree.release(self._rows.pop(row))
+            self._joining.discard(row)
+
+    def _drop_drafts(self) -> None:
         while self._drafts:
             self._tree.release(self._drafts.pop())
         self._drafted, self._draft_logits = {}, None
-        for row in self._rows.keys() - set(rows.tolist()):
-            self._tree.release(self._rows.pop(row))
 
     def has_room(self, slots: int, prompt: Array = NO_SLOTS) -> bool:
         """Say whether so many more slots fit, and this prompt, which is the next to come."""
@@ -86,6 +114,7 @@ class PackedRunner:
         self._make_last(prompt)
         row = next(reversed(self._rows), -1) + 1
         self._rows[row] = self._tree.hold(self._last[:-1])
+        self._joining.add(row)
         return row
 
     def add_of(self, request: Request, sequence: Array) -> int:
@@ -116,6 +145,7 @@ class PackedRunner:
         """Do `advance`, but let equal rows share their logits. Also read each new row's draft."""
         with self._reading():
             self.keep(parents)
+            self._refresh()
             pairs = zip(parents.tolist(), tokens.tolist(), strict=True)
             rows = [self._tree.hold(self._rows[parent], [token]) for parent, token in pairs]
             self.keep(NO_SLOTS)
@@ -138,13 +168,18 @@ class PackedRunner:
         pairs = enumerate(zip(rows.tolist(), tokens.tolist(), strict=True) if self._drafted else ())
         return [at for at, (r, t) in pairs if self._tree.after(self._rows[r], t) in self._drafted]
 
-    def follow(self, tokens: Array, rows: Array) -> Picked:
+    def follow(self, tokens: Array, rows: Array) -> Any:
         """Add such tokens to their rows, and return the logits that were read. Others stay."""
-        for row, token in zip(rows.tolist(), tokens.tolist(), strict=True):
-            before = self._rows[row]
-            self._rows[row] = self._tree.hold(before, [token])
-            self._tree.release(before)
-        places = [self._drafted[last_slot(self._rows[row])] for row in rows.tolist()]
+        with self._reading():
+            has_changed = self._refresh()
+            for row, token in zip(rows.tolist(), tokens.tolist(), strict=True):
+                before = self._rows[row]
+                self._rows[row] = self._tree.hold(before, [token])
+                self._tree.release(before)
+            longer = [self._rows[row] for row in rows.tolist()]
+            if has_changed:
+                return self._next_logits(longer)
+        places = [self._drafted[last_slot(slots)] for slots in longer]
         return picked(self._draft_logits, np.array(places))
 
     @contextlib.contextmanager
@@ -184,6 +219,7 @@ class PackedRunner:
         held: list[tuple[Slots, int]] = []
         first, most = 0, _PIECES_HELD * self._model.most_tokens
         with self._reading():
+            self._refresh()
             for prompt in prompts:
                 tokens = np.array(prompt.read[0])
                 if held and (self._tree.unread >= most or not self.has_room(0, tokens)):

@@ -87,6 +87,13 @@ class _PooledFunction:
     def defer(self, *, on: bool) -> None:
         """Do nothing: a function computes all its logits."""
 
+    def drop_sketch(self) -> None:
+        """Do nothing: a function has no sketch."""
+
+    def refresh(self) -> bool:
+        """Say that nothing has changed: a function's logits depend on its rows alone."""
+        return False
+
 
 def is_stepped(model: Any) -> bool:
     """Say whether a model has `start` and `advance`."""

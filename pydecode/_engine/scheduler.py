@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 from pydecode._engine.continuous import Continuous, in_order
 from pydecode._engine.drafted import Drafted
-from pydecode._engine.drafters import drafter_for, is_from_draft, read_draft
+from pydecode._engine.drafters import Drafter, drafter_for, is_from_draft, read_draft
 from pydecode._engine.guided import Guided
 from pydecode._engine.packed_runner import PackedRunner
 from pydecode._engine.request import Prompt, Request, needs_only_tokens
 from pydecode._engine.resolve import resolve
 from pydecode._engine.runner import check_logits, for_drafts, opened
 from pydecode._engine.searches import Beams, Given, Outcome, Samples, Search
+from pydecode._engine.team import torchs_team
 from pydecode._inputs.runner_options import read_batch_size
 from pydecode._rows.settings import Reports
 from pydecode._rows.user_stages import message_of
@@ -40,7 +41,8 @@ class Progress(NamedTuple):
 
 def drive(runner: Any, search: Search) -> Iterator[None]:
     """Run the model and a search in turns, and pause after each step."""
-    tokens, parents = search.answer(search.begin(runner))
+    with torchs_team():
+        tokens, parents = search.answer(search.begin(runner))
     advance = search.advance if isinstance(search, Continuous) else None
     starts = getattr(runner, "_times_started", None)  # which a transformers model counts
     yield
@@ -50,8 +52,9 @@ def drive(runner: Any, search: Search) -> Iterator[None]:
                 "the model was started again while this generation was open, and has lost its "
                 "rows. Give each generation in progress a Model of its own."
             )
-        logits = (advance or runner.advance)(tokens, parents)
-        tokens, parents = search.answer(check_logits(logits, len(tokens)))
+        with torchs_team():
+            logits = (advance or runner.advance)(tokens, parents)
+            tokens, parents = search.answer(check_logits(logits, len(tokens)))
         del logits
         yield
 
@@ -63,13 +66,14 @@ def schedule(
     draft: Any = None,
     *,
     alone: bool = False,
+    read_by_user: bool = False,
 ) -> Iterator[Progress]:
     """Decode requests, as far as the steps are read.
 
     Without `batch_size`, they are those of one call, and run together in their order if that does
     not waste much padding. With `alone`, a search that fails or runs out of memory is tried again
     in halves, until the request at fault fails alone. Its outcome says why. `draft` is from
-    `read_draft`.
+    `read_draft`. With `read_by_user`, the user's code runs wherever this yields.
     """
     if idle := [_without_tokens(request) for request in requests if not request.limit]:
         yield Progress((), idle)
@@ -96,7 +100,12 @@ def schedule(
         # Those that have yet to run.
         queue = collections.deque(batch if isinstance(own, PackedRunner) else ())
         try:
-            search = _search(own, batch, queue, batch_size, draft if way == "drafted" else None)
+            drafter = drafter_for(draft) if way == "drafted" else None
+            search = _search(own, batch, queue, batch_size, drafter)
+            has_user_code = read_by_user or calls_user_code(batch, drafter)
+            if isinstance(own, PackedRunner):
+                own.after_user_code()  # a run keeps its runner while it reads more prompts
+                own.defer(on=needs_only_tokens(batch) and not has_user_code)
             for _ in drive(Guided(own, batch) if first.guidance else own, search):
                 if first.on_token is not None:
                     for event in search.events:
@@ -105,6 +114,8 @@ def schedule(
                 for outcome in ended:
                     del unfinished[outcome.request]
                 yield Progress(search.events, ended)
+                if has_user_code and isinstance(own, PackedRunner):
+                    own.after_user_code()
         except Exception as error:
             is_theirs = isinstance(error, ValueError) or _is_out_of_memory(error)
             if not (alone and is_theirs) or is_from_draft(error):
@@ -124,13 +135,23 @@ def schedule(
                 yield Progress((), [Outcome(first, error=cause)])
 
 
+def calls_user_code(requests: Iterable[Request], drafter: Drafter | None = None) -> bool:
+    """Say whether decoding calls a function of the user's, which could edit the model."""
+    if drafter is not None and drafter.runs_user_code:
+        return True
+    for request in requests:
+        callbacks = request.on_token, request.stop_fn, request.mask_fn
+        if any(map(callable, (*callbacks, *(request.config.order or ())))):
+            return True
+    return False
+
+
 def _search(
-    runner: Any, batch: list[Request], queue: Any, size: int | None, draft: Any
+    runner: Any, batch: list[Request], queue: Any, size: int | None, drafter: Drafter | None
 ) -> Continuous | Given | Beams | Samples:
     if not isinstance(runner, PackedRunner):
         return (Given if batch[0].prompt.given else Beams if batch[0].beams else Samples)(batch)
-    runner.defer(on=needs_only_tokens(batch))
-    return Continuous(queue, size) if draft is None else Drafted(queue, size, drafter_for(draft))
+    return Continuous(queue, size) if drafter is None else Drafted(queue, size, drafter)
 
 
 def _may_draft(request: Request) -> bool:
@@ -177,10 +198,16 @@ def results(
 
 
 def events(
-    runner: Any, requests: Sequence[Request], batch_size: Any = None, draft: Any = None
+    runner: Any,
+    requests: Sequence[Request],
+    batch_size: Any = None,
+    draft: Any = None,
+    *,
+    read_by_user: bool = True,
 ) -> Iterator[Token]:
     """Decode the requests of one call, and yield each token as it is drawn."""
-    steps = schedule(runner, requests, read_batch_size(batch_size), read_draft(draft))
+    size, draft = read_batch_size(batch_size), read_draft(draft)
+    steps = schedule(runner, requests, size, draft, read_by_user=read_by_user)
     return (event for step in steps for event in step.events)
 
 

@@ -46,6 +46,15 @@ class PooledModel(Protocol):
     def defer(self, *, on: bool) -> None:
         """Say whether results may be pending, as only tokens will be drawn from them."""
 
+    def drop_sketch(self) -> None:
+        """Forget what was made from the weights, as they may have been edited."""
+
+    def refresh(self) -> bool:
+        """Catch up with the model, and say whether it has changed.
+
+        This must come before `read`, if any code of the user's has run since the last time.
+        """
+
 
 def last_slot(slots: Slots) -> int:
     """Return the slot that stands for a whole sequence."""
@@ -63,7 +72,11 @@ class PrefixTree:
         self._unread: set[int] = set()
 
     def __len__(self) -> int:
-        return len(self._slot_of)
+        return len(self._keys) - len(self._free)
+
+    def stop_sharing(self) -> None:
+        """Leave the present slots to the sequences that hold them. No other will find them."""
+        self._slot_of.clear()
 
     @property
     def unread(self) -> int:
@@ -126,7 +139,8 @@ class PrefixTree:
             self._holds[slot] -= 1
             if self._holds[slot]:
                 break
-            del self._slot_of[self._keys[slot]]
+            if self._slot_of.get(self._keys[slot]) == slot:
+                del self._slot_of[self._keys[slot]]
             heapq.heappush(self._free, slot)
             slot = self._keys[slot][0]
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from pydecode import _core
 from pydecode._inputs.arrays import Array, Pending, as_float32, read_logits, read_mask
+from pydecode.errors import own_fault
 
 # So many tokens give the mean row and the columns' scales. Any values give true bounds.
 _SAMPLED_TOKENS = 512
@@ -45,7 +46,10 @@ class SketchedLayer:
         """Return all logits of contiguous states, in their dtype."""
         out = np.empty((*hidden.shape[:-1], len(self.weight)), hidden.dtype)
         if out.size:
-            _core.product(hidden, self.weight, self.bias, False, out, self._threads())
+            try:
+                _core.product(hidden, self.weight, self.bias, False, out, self._threads())
+            except ValueError as error:
+                raise own_fault(error) from error
         self.logits_computed += out.size
         return out
 

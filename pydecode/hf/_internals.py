@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -25,6 +26,11 @@ def commit(model: Any) -> str | None:
 def version(tensor: Any) -> int:
     """Return a count of the changes that were made to a tensor in place."""
     return int(tensor._version)
+
+
+def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """Return the `version` of each tensor."""
+    return list(map(operator.attrgetter("_version"), tensors))
 
 
 def attention(model: Any) -> str | None:
@@ -120,7 +126,7 @@ class Feed:
 
     def read_prompts(self, ids: torch.Tensor) -> Any:
         """Return the model's outputs for the prompts."""
-        model, config = getattr(self._forward, "twin", self.model), self.config
+        model, config = getattr(self._forward, "current", self.model), self.config
         if _HAS_PREFILL:
             return model._prefill(ids, config, self.inputs)
         self.inputs = model._get_initial_cache_position(ids.shape[1], ids.device, self.inputs)

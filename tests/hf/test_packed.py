@@ -11,7 +11,7 @@ import pydecode
 from pydecode import evaluate, hf
 from pydecode._engine import continuous
 from pydecode._engine.continuous import Continuous
-from pydecode.hf._model import packed
+from pydecode.hf._model import packed, route
 from pydecode.hf._model.route import Route
 from tests import fresh_process
 from tests.evaluate import runs
@@ -101,6 +101,11 @@ def test_the_pool_keeps_to_the_budget_and_one_row_past_it_runs_with_a_warning(mo
     with pytest.warns(UserWarning, match="holds 20 tokens.* Raise cache_mib") as caught:
         generate(model, cache_mib=20 * SLOT_MIB)
     assert len(caught) == 1
+
+
+def test_the_default_budget_follows_the_memory_that_the_process_may_use(model, monkeypatch):
+    monkeypatch.setattr(route, "usable_memory", lambda: 2**20)
+    assert hf.Model(model)._route().budget == 0.25 / SLOT_MIB
 
 
 def test_a_row_that_ends_is_replaced_at_once(model):

@@ -5,7 +5,9 @@ import copy
 import functools
 import gc
 import json
+import os
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from pydecode.hf._model.packed import CachePool
 from tests.evaluate import runs
 from tests.hf.dropin.compare import assert_as_stock, assert_same, ours, padded_batch, stock
 from tests.hf.test_model import PROMPTS, assert_rows_are_as_if_alone
+from tests.hf.test_same_bits import threads
 from tests.hf.tiny import tiny_model
 from tests.hf.work import reads
 
@@ -336,3 +339,25 @@ class TestAChangeBetweenTwoSteps:
     def test_by_a_processor_may_add_a_hook(self, model_type):
         call = tiny_model(model_type), self.add_a_hook, "logits_processor"
         assert_same(self.run(ours, *call), self.run(stock, *call))
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="it reads /proc")
+@pytest.mark.parametrize(("ours_", "torchs"), [(2, 3), (4, 2)])
+def test_a_call_starts_no_threads_anew_if_the_two_counts_differ(ours_, torchs):
+    seen = []
+    model = hf.Model(tiny_model("llama", vocab_size=50_000))
+    options = {"max_new_tokens": 6, "seed": 0, "num_return_sequences": 8}
+    before = pydecode.get_num_threads()
+    pydecode.set_num_threads(ours_)
+    try:
+        with threads(torchs):
+            pydecode.generate(
+                model, [[5]], on_token=lambda _: seen.append(newest_thread()), **options
+            )
+    finally:
+        pydecode.set_num_threads(before)
+    assert len(set(seen[8:])) == 1
+
+
+def newest_thread():
+    return max(int(path.name) for path in Path("/proc/self/task").iterdir())

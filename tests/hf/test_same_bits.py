@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from pydecode import evaluate, hf
+from pydecode.hf._model import packed
 from tests.conftest import TEXT
 from tests.evaluate import runs
 
@@ -51,6 +52,10 @@ def assert_same_bits(model, tokenizer, folder, new_tokens):
         ids = [tokenizer.encode(text) for text in texts[:4]]
         scores = evaluate.score(model, tokenizer, ids, [expected[n][0] for n in range(4)])
         assert [one.logprobs for one in scores] == [expected[n][1] for n in range(4)]
+        small = evaluate.score(
+            model, tokenizer, ids, [one.tokens for one in scores], cache_mib=1e-3
+        )
+        assert small == scores
     with threads(1):
         assert found("1", prompts[:8], batch_size=1) == {n: expected[n] for n in range(8)}
 
@@ -72,3 +77,23 @@ def test_tiny_models(model_type, dtype, tmp_path):
 def test_real_models(name, dtype, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     assert_same_bits(model, transformers.AutoTokenizer.from_pretrained(name), tmp_path, 6)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma2"])  # the last caps its logits
+def test_a_text_past_the_budget_is_scored_one_layer_at_a_time(model_type, monkeypatch):
+    model, tokenizer = runs.tiny_parts(model_type)
+    if (choice := hf.which_runner(model, "packed")).kernels == "torch":
+        pytest.skip(choice.reason)
+    pair = [[5, 6, 7]], [list(range(8, 38))]
+    expected = evaluate.score(model, tokenizer, *pair)
+    held, attend = [], packed.CachePool._pools
+
+    def counted(pool, *arguments):
+        pools = attend(pool, *arguments)
+        held.append(len(pool.layers))
+        return pools
+
+    monkeypatch.setattr(packed.CachePool, "_pools", counted)
+    monkeypatch.setattr(packed, "LOGITS_AT_ONCE", 7 * model.config.vocab_size)
+    assert evaluate.score(model, tokenizer, *pair, cache_mib=1e-3) == expected
+    assert set(held) == {1}

@@ -69,8 +69,10 @@ def test_the_stand_in_gives_the_tokens_of_transformers(sketched, model_type, is_
     assert any(sketched) == is_sketched
 
 
-@pytest.mark.parametrize("options", [{"max_new_tokens": 8}, {"mask_fn": lambda *rows: None}])
-def test_a_short_call_or_one_with_a_callback_before_the_draw_makes_no_sketch(sketched, options):
+@pytest.mark.parametrize(
+    "options", [{"max_new_tokens": 8}, {"mask_fn": lambda *rows: None}, {"on_token": id}]
+)
+def test_a_short_call_or_one_with_a_callback_makes_no_sketch(sketched, options):
     tokens(wide(), temperature=0, **options)
     assert not sketched
 
@@ -85,38 +87,16 @@ def test_a_route_that_drew_through_a_sketch_gives_real_logits_to_its_next_call(l
     assert torch.equal(found, model.generate(ids, **call, **later))
 
 
-@pytest.mark.parametrize("edit", ["in place", "through data"])
-def test_weights_that_change_between_two_steps_count(edit):
-    def found(**options):
-        model, seen = wide(), []
-
-        def change(event):
-            seen.append(event)
-            if len(seen) == 20 and edit == "in place":
-                with torch.no_grad():
-                    model.lm_head.weight[77] = 9 * model.lm_head.weight[seen[-1].token]
-            elif len(seen) == 20:
-                model.lm_head.weight.data.neg_()
-
-        return tokens(model, [[5]], on_token=change, temperature=0, **options)
-
-    assert found() == found(logprobs="raw") != tokens(wide(), [[5]], temperature=0)
-
-
-@pytest.mark.parametrize("by", ["data", "a fused optimizer"])
-def test_a_slight_change_that_torch_does_not_count_makes_a_new_sketch(monkeypatch, by):
-    model, layers, draw = wide(), [], SketchedLayer.draw
-    monkeypatch.setattr(SketchedLayer, "draw", lambda *all_: layers.append(all_[0]) or draw(*all_))
-    weight = model.lm_head.weight
-    weight.grad = torch.ones_like(weight)
-    optimizer = torch.optim.AdamW([weight], lr=1e-6, fused=True)
-
-    def change(event):
-        if len(layers) == 20:
-            weight.data.add_(1e-6) if by == "data" else optimizer.step()
-
-    tokens(model, [[5]], on_token=change, temperature=0)
-    assert layers[0] is layers[19] is not layers[20] is layers[-1]
+def test_a_run_makes_a_new_sketch_after_its_prompts_have_run_the_users_code(sketched):
+    model = wide()
+    runner = hf.Model(model)._for_one_call()  # as a run keeps one
+    call = {"max_new_tokens": 20, "temperature": 0}
+    pydecode.generate(runner, [[5]], **call)
+    model.lm_head.weight.data[77] = 40 * torch.randn(model.lm_head.in_features)
+    [[found]] = pydecode.generate(runner, [[6]], **call)
+    assert any(sketched)
+    assert 77 in found.tokens
+    assert [[found.tokens]] == tokens(model, [[6]], logprobs="raw", **call)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -23,7 +23,8 @@ class PackedBatch:
     ids: torch.Tensor
 
     def __init__(self, runner: PackedRunner, prompts: list[Array]) -> None:
-        self._runner, self._prompts, self.defer = runner, prompts, runner.defer
+        self._runner, self._prompts = runner, prompts
+        self.defer, self.after_user_code = runner.defer, runner.after_user_code
 
     def start(self, ids: torch.Tensor) -> Any:
         """Return the next logits of every row."""

@@ -57,6 +57,10 @@ def _kept(ids: Array, attended: Array) -> list[Array]:
     return [row[keep] for row, keep in zip(ids, attended & (ids >= 0), strict=True)]
 
 
+def _is_user_code(callback: object) -> bool:
+    return not type(callback).__module__.startswith(("transformers.", "pydecode."))
+
+
 @dataclasses.dataclass
 class Notes:
     """What is learnt about a call while transformers prepares it."""
@@ -140,8 +144,7 @@ class Job:
         route, prompts, given = self.notes.route, self.prompts, self.notes.unrepeated
         if route is not None and route.choice.name == "packed":
             reason = obstacles.call_obstacle(self.feed, given, self.input_ids)
-            homes = (type(one).__module__ for one in self.notes.user_processors)
-            if not all(home.startswith(("transformers.", "pydecode.")) for home in homes):
+            if any(map(_is_user_code, self.notes.user_processors)):
                 reason = reason or "the call has a logits processor, which may hook the model"
             tokens = sum(len(one.prompt.ids) + prompts.copies * one.limit for one in self.requests)
             if tokens > route.budget and obstacles.cache_windows(route.own.inner) != {NO_WINDOW}:
@@ -169,6 +172,11 @@ class Job:
         # In transformers, a row that has ended goes on with the others if nothing knows of an EOS.
         self.pads = limits is not None or any(hasattr(c, "eos_token_id") for c in criteria)
         return np.array(limit) if limits is None else np.minimum(limits, limit)
+
+    @property
+    def calls_user_code(self) -> bool:
+        """Whether it has a streamer or a stopping criterion that could edit the model."""
+        return self.streamer is not None or any(map(_is_user_code, self.others))
 
     @property
     def eos(self) -> list[int]:

@@ -15,7 +15,7 @@ import transformers
 from packaging.version import Version
 
 from pydecode._engine.request import Request, needs_only_tokens
-from pydecode._engine.scheduler import drive
+from pydecode._engine.scheduler import calls_user_code, drive
 from pydecode._engine.searches import NO_ROWS, Beams, Samples
 from pydecode._inputs.arrays import Array, HostBuffer, like
 from pydecode._rows import core
@@ -57,7 +57,13 @@ class _Slots:
         logits: torch.Tensor = runner.start(self.sequences)
         self._job.vocab = logits.shape[-1]
         self._chain = build_chain(self._job)
-        self._start_search(self._chain.core.requests)
+        requests = self._chain.core.requests
+        self._start_search(requests)
+        if isinstance(runner, PackedBatch):
+            if self._chain.before or self._job.calls_user_code or calls_user_code(requests):
+                runner.after_user_code()  # a later call may have this runner
+            else:
+                runner.defer(on=self._job.log.scores is None and needs_only_tokens(requests))
         return logits
 
     def answer(self, logits: torch.Tensor, /) -> tuple[Array, Array]:
@@ -124,9 +130,7 @@ class _SampleSlots(_Slots):
                 dataclasses.replace(one, config=without_stages(one.config, greedy=True))
                 for one in requests
             ]
-        self._search, runner = Samples(requests, forked=True), self._job.runner
-        if isinstance(runner, PackedBatch) and not self._chain.before:
-            runner.defer(on=self._job.log.scores is None and needs_only_tokens(requests))
+        self._search = Samples(requests, forked=True)
 
     def _scores(self, logits: torch.Tensor) -> Any:
         step, live = self._chain.core, self._live

@@ -45,14 +45,14 @@ class Attention:
         if not self._in_core:
             return self._in_torch(vectors, pools, form)
         adjacent = [as_array(one if one.stride(2) == 1 else one.contiguous()) for one in vectors]
-        return as_tensor(self.on_arrays(adjacent, pools, form))
+        return as_tensor(self.on_arrays(adjacent, list(map(as_array, pools)), form))
 
-    def on_arrays(self, vectors: list[Array], pools: list[Tensor], form: Form) -> Array:
+    def on_arrays(self, vectors: list[Array], pools: list[Array], form: Form) -> Array:
         """Do the same in the core, for arrays whose last items are adjacent."""
         queries, piece = vectors[0], self._piece
         out = np.empty((queries.shape[1], len(queries), vectors[2].shape[2]), queries.dtype)
         sinks = None if form.sinks is None else form.sinks.detach().double().float().numpy()
-        arguments: Any = [*vectors, *map(as_array, pools)]
+        arguments: Any = [*vectors, *pools]
         arguments += piece.slots, piece.starts, piece.positions, form.window, form.scale, form.cap
         arguments += sinks, out.swapaxes(0, 1), torch.get_num_threads()
         _core.attend(*arguments)

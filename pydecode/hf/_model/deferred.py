@@ -6,15 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydecode._inputs.arrays import Array
 from pydecode._rows.sketch import HeadLogits, SketchedLayer
 from pydecode.hf import _internals
 from pydecode.hf._model.kernels import Product, as_array, as_tensor
 
 # A sketch costs about as much as this many steps gain from it, and a row may end at any step.
 _PATIENCE = 3
-# torch counts no change through `.data` or by a fused optimizer, so some values are watched too.
-_WATCHED_VALUES = 256
 
 
 class DeferredHead:
@@ -24,25 +21,31 @@ class DeferredHead:
     and then stand-ins for as long as the model hands each back untouched.
     """
 
-    def __init__(self, product: Product, parameters: list[Tensor]) -> None:
-        self._product, self._parameters = product, parameters
-        # An inference tensor does not count its changes.
-        self._is_possible = not (product.weights[2] or any(map(Tensor.is_inference, parameters)))
+    def __init__(self, product: Product, weight: Tensor) -> None:
+        self._product, self._dtype, self._vocab = product, weight.dtype, len(weight)
+        _, _, is_transposed = product.weights
+        self._is_possible = not is_transposed
         self._is_on = self._is_trusted = False
         self._layer: SketchedLayer | None = None
-        self._marks: list[Any] = []
         self._calls: list[tuple[Tensor, Tensor, int]] = []
+
+    def drop_sketch(self) -> None:
+        """Forget what was made from the weights, as they may have been edited."""
+        self._layer = None
 
     def begin(self, *, on: bool) -> None:
         """Get ready for a call of the model."""
         self._is_on, self._calls = on and self._is_possible, []
 
     def __call__(self, input: Tensor) -> Any:
-        weight = self._parameters[0]
-        if not (self._is_on and input.dtype is weight.dtype and input.numel()):
+        if not (self._is_on and input.dtype is self._dtype and input.numel()):
             return self._product(input)
-        with torch.inference_mode(False):
-            out = torch.empty((*input.shape[:-1], len(weight)), dtype=input.dtype)
+        shape = (*input.shape[:-1], self._vocab)
+        with torch.inference_mode(False):  # so that torch counts its changes
+            if self._is_trusted:
+                out = torch.empty(1, dtype=input.dtype).expand(shape)
+            else:
+                out = torch.empty(shape, dtype=input.dtype)
         if not self._is_trusted:
             out.copy_(self._product(input))
         self._calls.append((input, out, _internals.version(out)))
@@ -58,28 +61,17 @@ class DeferredHead:
         self._is_possible = self._is_trusted = is_untouched
         if was_real or not is_untouched:
             return logits[0] if was_real else None
-        return HeadLogits(self._current(), as_array(hidden[0].contiguous()), as_tensor)
-
-    def _current(self) -> SketchedLayer:
-        """Return the layer, with no sketch of weights that have changed since."""
-        weight, bias, _ = self._product.weights
-        marks: list[Any] = list(map(_internals.version, self._parameters))
-        marks += (_some_bytes(part) for part in (weight, bias) if part is not None)
-        if self._layer is None or marks != self._marks:
+        if self._layer is None:
+            weight, bias, _ = self._product.weights
             self._layer = SketchedLayer(weight, bias, torch.get_num_threads, _PATIENCE)
-            self._marks = marks
-        return self._layer
-
-
-def _some_bytes(values: Array) -> bytes:
-    return values.reshape(-1)[:: values.size // _WATCHED_VALUES | 1].tobytes()
+        return HeadLogits(self._layer, as_array(hidden[0].contiguous()), as_tensor)
 
 
 def deferred_head(module: Any) -> DeferredHead | None:
     """Give a twin's output layer such a `forward`, if it can have one."""
     if not isinstance(product := vars(module).get("forward"), Product):
         return None
-    vars(module)["forward"] = head = DeferredHead(product, list(module.parameters(recurse=False)))
+    vars(module)["forward"] = head = DeferredHead(product, module.weight)
     return head
 
 

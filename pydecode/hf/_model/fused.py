@@ -45,7 +45,7 @@ class _Fused:
 
     def _attend(self, vectors: list[Array], mask: Any) -> Array:
         """Take queries, keys and values of ``[tokens, heads, size]``, and give a row a token."""
-        pool = self._attention._pydecode[0]
+        pool = self._attention._pydecode
         mixed = pool.attend_arrays(self._attention, [one.swapaxes(0, 1) for one in vectors], mask)
         return mixed.reshape(len(mixed), -1)  # type: ignore[no-any-return]
 

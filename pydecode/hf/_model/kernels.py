@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from pydecode import _core
 from pydecode._inputs.arrays import Array
+from pydecode.errors import own_fault
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The CPU features with which torch multiplies a dtype in matrix units.
@@ -31,16 +33,23 @@ def obstacle(model: Any) -> str | None:
     """Say why torch should do a model's arithmetic, if it should."""
     if model.device.type != "cpu" or model.dtype not in _DTYPES:
         return f"it is in {model.dtype} on {model.device}"
-    if torch.is_autocast_enabled("cpu"):
-        return "autocast is on"
-    is_replaced = not isinstance(torch.nn.functional.linear, types.BuiltinFunctionType)
-    if is_replaced or torch.overrides.has_torch_function((torch.empty(0),)):
-        return "other code intercepts torch's functions"
+    if reason := interception():
+        return reason
     if _core.current_isa() == "portable" or not (_HAS_THREADS or torch.get_num_threads() == 1):
         return "pydecode has no vector kernels or no threads here"
     features: Any = getattr(torch.cpu, "get_capabilities", dict)()
     if any(features.get(name) for name in _MATRIX_UNITS.get(model.dtype, ())):
         return f"this CPU has matrix units for {model.dtype}"
+    return None
+
+
+def interception() -> str | None:
+    """Say what would act on torch's operations just now, and not on the kernels."""
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    is_replaced = not isinstance(torch.nn.functional.linear, types.BuiltinFunctionType)
+    if is_replaced or torch.overrides.has_torch_function((torch.empty(0),)):
+        return "other code intercepts torch's functions"
     return None
 
 
@@ -56,34 +65,73 @@ def as_tensor(array: Array) -> Tensor:
 
 
 def _borrowed(weight: Tensor) -> Array:
+    """Return a weight's memory, which is valid for as long as a `Snapshot` does not differ."""
     # Tensor.numpy would forbid for good that the storage is resized, as sharded training does.
     weight = weight.detach()
     return np.from_dlpack(weight.view(torch.uint16) if weight.dtype is torch.bfloat16 else weight)
 
 
-def _is_plain(weight: Any) -> bool:
+def is_dense(tensor: Any) -> bool:
+    """Say whether this is an ordinary tensor, whose values are those in its storage."""
     return (
-        type(weight) in (Tensor, torch.nn.Parameter)
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+    )
+
+
+def _can_borrow(layer: Any, name: str) -> bool:
+    """Say whether the kernels can read one of a layer's weights where it lies."""
+    if hasattr(type(layer), name):  # a parametrization, which computes it anew at each access
+        return False
+    weight = getattr(layer, name)
+    return bool(
+        is_dense(weight)
         and weight.is_cpu
         and weight.dtype in _DTYPES
-        and weight.layout == torch.strided
         and weight.is_contiguous()
         and weight.numel() > 0
+        and _is_allocated(weight)
     )
+
+
+def _is_allocated(weight: Tensor) -> bool:
+    """Sharded training frees a storage, and leaves its tensor's shape as it was."""
+    end = weight.storage_offset() * weight.element_size() + weight.nbytes
+    return bool(end <= weight.untyped_storage().nbytes())
 
 
 def forward_for(layer: Any) -> "Product | Activation | Norm | None":
     """Return what does a layer's work in the core, if anything does."""
     kind: Any = type(layer)
     if kind in (torch.nn.Linear, Conv1D):
-        weight, bias = layer.weight, layer.bias
-        if _is_plain(weight) and (bias is None or (_is_plain(bias) and bias.dtype == weight.dtype)):
-            return Product(layer)
-    elif kind.__name__ in _GATES and not getattr(layer, "inplace", False):
+        fits = _can_borrow(layer, "weight") and layer.weight.ndim == 2 and _has_plain_bias(layer)
+        return Product(layer) if fits else None
+    if kind.__name__ in _GATES and not getattr(layer, "inplace", False):
         return Activation(layer)
-    elif kind.__name__.endswith("RMSNorm") and _is_llamas_norm(kind) and _is_plain(layer.weight):
-        return Norm(layer)
+    if kind.__name__.endswith("RMSNorm") and _is_llamas_norm(kind):
+        fits = _can_borrow(layer, "weight") and layer.weight.ndim == 1
+        return Norm(layer) if fits else None
     return None
+
+
+def _has_plain_bias(layer: Any) -> bool:
+    """Say whether a linear layer has no bias, or one that needs no cast and no broadcast."""
+    if layer.bias is None:
+        return True
+    outputs = layer.weight.shape[1 if type(layer) is Conv1D else 0]
+    return bool(
+        _can_borrow(layer, "bias")
+        and layer.bias.dtype == layer.weight.dtype
+        and layer.bias.shape == (outputs,)
+    )
+
+
+def _on_tensor(kernel: Callable[[Array, int], Array], x: Tensor) -> Tensor:
+    try:
+        return as_tensor(kernel(as_array(x.contiguous()), torch.get_num_threads()))
+    except ValueError as error:
+        raise own_fault(error) from error
 
 
 @functools.cache
@@ -108,7 +156,7 @@ class Product:
     def __call__(self, input: Tensor) -> Any:
         if input.dtype is not self._dtype or not input.numel():
             return self._layer.forward(input)
-        return as_tensor(self.on_array(as_array(input.contiguous()), torch.get_num_threads()))
+        return _on_tensor(self.on_array, input)
 
     def on_array(self, x: Array, threads: int) -> Array:
         """Do the work on a contiguous array of the layer's dtype."""
@@ -126,7 +174,7 @@ class Activation:
     def __call__(self, input: Tensor) -> Any:
         if input.dtype not in _DTYPES or not (input.numel() and input.is_cpu):
             return self._layer.forward(input)
-        return as_tensor(self.on_array(as_array(input.contiguous()), torch.get_num_threads()))
+        return _on_tensor(self.on_array, input)
 
     def on_array(self, x: Array, threads: int) -> Array:
         """Do the work on a contiguous array."""
@@ -145,8 +193,7 @@ class Norm:
         fits = hidden_states.shape[-1:] == self._weights[0].shape
         if hidden_states.dtype is not self._dtype or not (fits and hidden_states.numel()):
             return self._layer.forward(hidden_states)
-        x = as_array(hidden_states.contiguous())
-        return as_tensor(self.on_array(x, torch.get_num_threads()))
+        return _on_tensor(self.on_array, hidden_states)
 
     def on_array(self, x: Array, threads: int) -> Array:
         """Do the work on a contiguous array of the layer's dtype and width."""

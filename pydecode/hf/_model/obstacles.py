@@ -25,6 +25,8 @@ _BY_LONGEST_ROW = ("dynamic", "longrope")
 _NOISE = re.compile(r"drop|jitter|noise")
 # transformers decorates some layers with `kernels`.
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.tuners.lora.")
+# This layer of PEFT's turns its base layer into a parametrized one for the length of each call.
+_TARGET_PARAMETERS = "ParamWrapper"
 _library: Any = transformers
 
 
@@ -58,6 +60,8 @@ def twin_obstacle(outer: Any, model: Any) -> str | None:
                 is_released(inspect.getattr_static(kind, m)) for m in ("forward", "__call__")
             ):
                 return f"{name or 'it'} is a {kind.__name__}, whose forward is not transformers'"
+            if kind.__name__ == _TARGET_PARAMETERS:
+                return "its adapter has target_parameters, which it replaces in each step"
         if module.training and _is_noisy(module):
             return "it is in training mode, with dropout"
     return None

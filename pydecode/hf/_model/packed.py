@@ -1,7 +1,7 @@
 """A model that reads one row of tokens from many sequences, through attention that is ours."""
 
 import collections
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,20 +10,39 @@ from torch import Tensor
 
 from pydecode._engine.tree import Piece
 from pydecode._inputs.arrays import Array
+from pydecode.errors import own_fault
 from pydecode.hf import _internals
 from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture
 from pydecode.hf._model.attention import NO_WINDOW, Attention, Form
 from pydecode.hf._model.deferred import deferred_head, joined
 from pydecode.hf._model.fused import fused_layer
-from pydecode.hf._model.kernels import as_tensor
-from pydecode.hf._model.obstacles import twin_obstacle
-from pydecode.hf._model.twin import Snapshot, twin_of
+from pydecode.hf._model.kernels import as_array, as_tensor
+from pydecode.hf._model.snapshot import Snapshot
+from pydecode.hf._model.twin import twin_of
 
 _NAME = "pydecode"
 # Enough for the products to run at full speed. More would only take memory.
 _MOST_TOKENS = {"cpu": 512}
 _MOST_TOKENS_ELSEWHERE = 2048
 _LEAST_GROWTH = 256
+
+# A call of attention: its module's place in transformers' cache, and a count of that place's calls.
+LayerKey = tuple[int | None, int]
+
+
+class Arithmetic(NamedTuple):
+    """How much of a twin's work the core does."""
+
+    in_core: bool  # attention, products, activations and norms
+    fuses: bool = False  # whole layers, where it can
+
+
+def cannot_follow(reason: str) -> RuntimeError:
+    """Return the error for a change in mid-call, after which the model cannot be packed."""
+    return RuntimeError(
+        f"the model was changed between two steps of the packed runner: now {reason}. "
+        "Make that change first, or pass runner='plain'."
+    )
 
 
 class Reach(NamedTuple):
@@ -38,7 +57,7 @@ def _reach(*, mask_function: Any, local_size: int | None = None, **_: Any) -> Re
 
 
 def _attend(module: Any, *arguments: Any, **options: Any) -> tuple[Tensor, None]:
-    return module._pydecode[0].attend(module, *arguments, **options), None
+    return module._pydecode.attend(module, *arguments, **options), None
 
 
 _library: Any = transformers
@@ -52,25 +71,34 @@ class CachePool:
     It grows as it fills, though not past `budget` slots until it has to.
     """
 
-    def __init__(self, budget: int, *, in_core: bool, caps: bool) -> None:
-        self._budget, self._in_core, self._caps = budget, in_core, caps
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
         self.clear()
 
     def clear(self) -> None:
         """Give back its memory."""
-        self.layers: dict[tuple[str, int], list[Tensor]] = {}
+        self.layers: dict[LayerKey, list[Tensor]] = {}
+        self._arrays: dict[LayerKey, list[Array]] = {}  # the same memory, for fused layers
         self._capacity = 0
+        self._is_inherited = False
+
+    def serve(self, *, in_core: bool, caps: bool) -> None:
+        """Get ready for a new twin, which goes on from the keys and values of any earlier one."""
+        self._in_core, self._caps = in_core, caps
+        self._is_inherited = bool(self.layers)
+        self._arrays.clear()
 
     def begin(self, piece: Piece) -> None:
         """Get ready for the model to read a piece."""
         self._attention = Attention(piece, in_core=self._in_core)
-        self._calls = collections.Counter[str]()
+        self._calls = collections.Counter[int | None]()
         self.wanted = torch.from_numpy(piece.wanted)
         if (needed := int(piece.slots.max()) + 1) > self._capacity:
             # On a CPU, what is not written takes no memory.
             is_free = self._in_core and needed <= self._budget
             roomy = needed + max(3 * needed if is_free else needed // 4, _LEAST_GROWTH)
             self._capacity = roomy if needed > self._budget else min(roomy, self._budget)
+            self._arrays.clear()
             for pools in self.layers.values():
                 for index, old in enumerate(pools):
                     pools[index] = self._empty(old)
@@ -92,21 +120,40 @@ class CachePool:
         """Do what a function of transformers' ``AttentionInterface`` does."""
         vectors = [one[0].to(value.dtype) for one in (query, key, value)]
         form = self.form(query, attention_mask, scaling, options)
-        return self._attention(vectors, self._pools(module, vectors[1:]), form)[None]
+        pools = self._pools(self._next_key(module), vectors[1:])
+        return self._attention(vectors, pools, form)[None]
 
     def attend_arrays(self, module: Any, vectors: list[Array], mask: Any) -> Array:
         """Do `attend` for a fused layer, on arrays of ``[heads, tokens, size]``."""
         form = self.form(vectors[0], mask, module.scaling, {})
-        pools = self._pools(module, map(as_tensor, vectors[1:]))
-        return self._attention.on_arrays(vectors, pools, form)
+        key = self._next_key(module)
+        if key not in self._arrays:
+            pools = self._pools(key, list(map(as_tensor, vectors[1:])))
+            self._arrays[key] = list(map(as_array, pools))
+        return self._attention.on_arrays(vectors, self._arrays[key], form)
 
-    def _pools(self, module: Any, like: Iterable[Tensor]) -> list[Tensor]:
-        """Return the keys and values of a module's next call."""
-        layer = module._pydecode[1]
+    def _next_key(self, module: Any) -> LayerKey:
+        layer = getattr(module, "layer_idx", None)
         self._calls[layer] += 1
-        if (name := (layer, self._calls[layer])) not in self.layers:
-            self.layers[name] = list(map(self._empty, like))
-        return self.layers[name]
+        return layer, self._calls[layer]
+
+    def _pools(self, key: LayerKey, new: list[Tensor]) -> list[Tensor]:
+        """Return the pools that take a layer's new keys and values."""
+        if self._is_inherited:
+            self.layers[key] = self._converted(self.layers.get(key), new)
+        elif key not in self.layers:
+            self.layers[key] = list(map(self._empty, new))
+        return self.layers[key]
+
+    @staticmethod
+    def _converted(pools: list[Tensor] | None, new: list[Tensor]) -> list[Tensor]:
+        """Return an earlier twin's pools in the dtype and on the device of the new vectors."""
+        if pools is None:
+            raise cannot_follow("it has a layer that has not read the earlier tokens")
+        pairs = list(zip(pools, new, strict=True))
+        if any(pool[:, 0].shape != vectors[:, 0].shape for pool, vectors in pairs):
+            raise cannot_follow("its attention has other heads than those in the KV cache")
+        return [pool.to(vectors) for pool, vectors in pairs]
 
     def form(self, query: Any, mask: Any, scaling: float | None, options: Any) -> Form:
         """Return what the arguments of a call of attention ask for."""
@@ -122,59 +169,75 @@ class CachePool:
         return inputs[0][:, self.wanted.to(inputs[0].device)]
 
 
+class OneLayerPool(CachePool):
+    """Holds only the layer in hand, which is enough for a text that is read in one piece."""
+
+    def _next_key(self, module: Any) -> LayerKey:
+        self.layers.clear()
+        self._arrays.clear()
+        return super()._next_key(module)
+
+
 class PackedModel:
-    """A twin of a model, with its pool. With `fuses`, it takes over whole layers where it can."""
+    """A twin of a model, with its pool.
+
+    Once the model has changed, `reconsider` gives the arithmetic of its next twin, or raises.
+    """
 
     def __init__(
         self,
         architecture: Architecture,
-        budget: int,
-        *,
-        in_core: bool,
-        fuses: bool = False,
-        pool: type[CachePool] = CachePool,
+        pool: CachePool,
+        arithmetic: Arithmetic,
+        reconsider: Callable[[], Arithmetic] | None = None,
     ) -> None:
-        model, self._architecture, self._in_core = architecture.inner, architecture, in_core
-        # The releases whose sdpa accepts a cap leave it out.
-        self.pool = pool(budget, in_core=in_core, caps=_internals.attention(model) != "sdpa")
-        self._fuses, self._defers = fuses, False
-        self._make_twin()
-        self._device = model.device
-        self.most_tokens = _MOST_TOKENS.get(self._device.type, _MOST_TOKENS_ELSEWHERE)
-        self.most_wanted = max(LOGITS_AT_ONCE // (architecture.vocab_size or 1), 1)
+        self._architecture, self.pool, self._reconsider = architecture, pool, reconsider
+        self._defers = False
+        self._make_twin(arithmetic)
 
-    def _make_twin(self) -> None:
+    def _make_twin(self, arithmetic: Arithmetic) -> None:
         model = self._architecture.inner
-        self._snapshot = Snapshot(model)
-        self.twin = twin_of(model, with_kernels=self._in_core, attention=_NAME)
+        self._snapshot = Snapshot(self._architecture.model)
+        # The releases whose sdpa accepts a cap leave it out.
+        self.pool.serve(in_core=arithmetic.in_core, caps=_internals.attention(model) != "sdpa")
+        self.twin = twin_of(model, with_kernels=arithmetic.in_core, attention=_NAME)
         head = self.twin.get_output_embeddings()
         self.is_fused = False
-        for name, module in self.twin.named_modules():
-            vars(module)["_pydecode"] = self.pool, name
-            if self._fuses and (forward := fused_layer(module)):
+        for module in self.twin.modules():
+            vars(module)["_pydecode"] = self.pool
+            if arithmetic.fuses and (forward := fused_layer(module)):
                 vars(module)["forward"], self.is_fused = forward, True
             if "forward" in vars(module) and module is not head:
                 vars(module)["_compiled_call_impl"] = module.forward  # skips the search for hooks
         head.register_forward_pre_hook(self.pool.keep_wanted)
         self._head = deferred_head(head)
+        self._device = model.device
+        self.most_tokens = _MOST_TOKENS.get(self._device.type, _MOST_TOKENS_ELSEWHERE)
+        self.most_wanted = max(LOGITS_AT_ONCE // (self._architecture.vocab_size or 1), 1)
 
     def defer(self, *, on: bool) -> None:
         """Say whether results may be pending, as only tokens will be drawn from them."""
         self._defers = on
 
-    def _follow_changes(self) -> None:
-        if reason := twin_obstacle(self._architecture.model, self._architecture.inner):
-            raise RuntimeError(
-                f"the model was changed between two steps of the packed runner: now {reason}. "
-                "Make that change first, or pass runner='plain'."
-            )
-        self._make_twin()
+    def drop_sketch(self) -> None:
+        """Forget what was made from the weights, as they may have been edited."""
+        if self._head:
+            self._head.drop_sketch()
+
+    def refresh(self) -> bool:
+        """Catch up with the model, and say whether it has changed."""
+        if self._snapshot.differs():
+            assert self._reconsider is not None
+            self._make_twin(self._reconsider())
+            return True
+        if self._snapshot.take_edits():
+            self.drop_sketch()
+            return True
+        return False
 
     @torch.inference_mode()
     def read(self, piece: Piece, /) -> Any:
         """Write the tokens' slots, and return the wanted logits."""
-        if self._snapshot.differs():
-            self._follow_changes()
         self.pool.begin(piece)
         both = torch.stack([torch.from_numpy(piece.tokens), torch.from_numpy(piece.positions)])
         ids, positions = torch.split(both.to(self._device), 1)
@@ -183,7 +246,10 @@ class PackedModel:
             inputs["cache_position"] = positions[0]
         if self._head:
             self._head.begin(on=self._defers)
-        output = self.twin(input_ids=ids, **inputs, use_cache=False, return_dict=True)
+        try:
+            output = self.twin(input_ids=ids, **inputs, use_cache=False, return_dict=True)
+        except ValueError as error:  # the ids and lengths were checked before they came here
+            raise own_fault(error) from error
         logits = self._head.end(output.logits) if self._head else output.logits[0]
         return self.read(piece) if logits is None else logits
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from pydecode._engine.tree import Piece
 from pydecode._inputs.arrays import Array
+from pydecode.errors import KernelError
 from pydecode.hf import _internals
 from pydecode.hf._model import obstacles
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.attention import NO_WINDOW, Attention, Form
-from pydecode.hf._model.packed import CachePool, PackedModel, Reach
+from pydecode.hf._model.packed import Arithmetic, CachePool, PackedModel, Reach
 
 _LENGTH = 5
 # The arguments of attention that the pool follows, or that transformers' own functions pass over.
@@ -107,7 +108,9 @@ def probe(architecture: Architecture, *, in_core: bool) -> str | Fit:
     """Return why a model cannot be packed, or else how it can."""
     model = architecture.inner
     modules = [(type(module).forward, module.training) for module in model.modules()]
-    structure = modules, repr(vars(model.config)), _coarsest_dtype(model), model.device, in_core
+    tensor_classes = set(map(type, model.parameters()))
+    config = repr(vars(model.config))
+    structure = modules, tensor_classes, config, _coarsest_dtype(model), model.device, in_core
     known = _PROBED.get(model)
     if known is None or known[0] != structure:
         gpus = [model.device] * (model.device.type == "cuda")
@@ -127,7 +130,7 @@ def _coarsest_dtype(model: Any) -> Any:
 
 def _tried(architecture: Architecture, in_core: bool) -> str | Fit:
     try:
-        model = PackedModel(architecture, 0, in_core=in_core, pool=_WatchfulPool)
+        model = PackedModel(architecture, _WatchfulPool(0), Arithmetic(in_core))
         _compare(architecture, model)
     except _UnfitError as error:
         return str(error)
@@ -136,16 +139,16 @@ def _tried(architecture: Architecture, in_core: bool) -> str | Fit:
 
 
 def _may_fuse(architecture: Architecture) -> bool:
-    fused = PackedModel(architecture, 0, in_core=True, fuses=True)
+    fused = PackedModel(architecture, CachePool(0), Arithmetic(in_core=True, fuses=True))
     if not fused.is_fused:
         return False
     ids = _some_ids(architecture)
     places = np.arange(len(ids), dtype=np.int32)
     piece = Piece(ids, places, 0 * places, places, places[-1:])
-    expected = PackedModel(architecture, 0, in_core=True).read(piece)
+    expected = PackedModel(architecture, CachePool(0), Arithmetic(in_core=True)).read(piece)
     try:
         return torch.equal(fused.read(piece), expected)
-    except (AttributeError, IndexError, TypeError, ValueError):  # another release's layer
+    except (AttributeError, IndexError, TypeError, KernelError):  # another release's layer
         return False
 
 

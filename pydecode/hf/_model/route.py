@@ -3,20 +3,20 @@
 import copy
 import dataclasses
 import functools
-import os
 
 import torch
 
 from pydecode import _core
 from pydecode._engine.packed_runner import PackedRunner
+from pydecode._inputs.resources import usable_memory
 from pydecode._inputs.runner_options import MIB, read_cache_mib, read_runner
 from pydecode.hf._model import kernels, obstacles, support
 from pydecode.hf._model.architecture import Architecture
-from pydecode.hf._model.packed import PackedModel
+from pydecode.hf._model.packed import Arithmetic, CachePool, PackedModel, cannot_follow
 from pydecode.hf._model.probe import Fit, probe
 from pydecode.hf._model.twin import Faster
 
-# The shares of memory that a cache may take by default: of a GPU's that is free, or of the host's.
+# The shares that a cache may take by default: of a GPU's free memory, or of the process's.
 _GPU_SHARE, _HOST_SHARE = 0.7, 0.25
 
 
@@ -92,8 +92,14 @@ class Route:
             f"cache_mib={self._cache_mib:g} holds {budget} tokens, and the rows that must run "
             "together need more, which they take. Raise cache_mib, or use shorter prompts."
         )
-        model = PackedModel(self.own, budget, in_core=self._in_core, fuses=self._fit.fuses)
+        reconsider = functools.partial(_reconsidered, self.own, self._asked)
+        model = PackedModel(self.own, CachePool(budget), self.arithmetic, reconsider)
         return PackedRunner(model, budget, warning or None)
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        """How much of a packed model's work the core does."""
+        return Arithmetic(self._in_core, self._fit.fuses)
 
     @functools.cached_property
     def budget(self) -> int:
@@ -107,7 +113,7 @@ class Route:
         if device.type == "cuda":
             idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             return _GPU_SHARE * (torch.cuda.mem_get_info(device)[0] + idle)
-        return _HOST_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return _HOST_SHARE * usable_memory()
 
     @functools.cached_property
     def architecture(self) -> Architecture:
@@ -115,5 +121,13 @@ class Route:
         if not (self._in_core and self._keeps_no_state):
             return self.own
         architecture = copy.copy(self.own)
-        architecture.model = Faster(self.own.inner)
+        architecture.model = Faster(self.own.inner, self.own.model)
         return architecture
+
+
+def _reconsidered(architecture: Architecture, asked: str) -> Arithmetic:
+    """Choose again for a packed model that has changed in mid-call, and has to stay packed."""
+    route = Route(architecture, "torch" if asked == "torch" else "auto")
+    if route.choice.name != "packed":
+        raise cannot_follow(route.choice.reason)
+    return route.arithmetic

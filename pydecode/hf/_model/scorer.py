@@ -11,8 +11,12 @@ import torch
 from torch import Tensor
 
 from pydecode._engine.request import Prompt
+from pydecode._engine.tree import Piece
+from pydecode._inputs.arrays import Array, Pending
 from pydecode.head import head_logprobs
 from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture
+from pydecode.hf._model.kernels import is_dense
+from pydecode.hf._model.packed import OneLayerPool, PackedModel
 from pydecode.hf._model.route import Route
 from pydecode.hf._model.support import can_pad, has_hooks
 from pydecode.logprobs import token_logprobs
@@ -65,10 +69,28 @@ class TreeScorer:
         """Return the logprobs of each prompt's given tokens, and whether they are the best ones."""
         fitting = [prompt for prompt in prompts if len(prompt.read[0]) <= self._route.budget]
         found = dict(zip(fitting, self._in_tree(fitting) if fitting else (), strict=True))
-        return [found.get(prompt) or self._without_cache.score([prompt])[0] for prompt in prompts]
+        return [found.get(prompt) or self._past_budget(prompt) for prompt in prompts]
+
+    def _past_budget(self, prompt: Prompt) -> tuple[list[float], bool]:
+        """Score a text in one piece, so that no layer's keys and values have to be kept."""
+        if not self._route.arithmetic.in_core:  # torch's attention on a pool would need more memory
+            return self._row_scorer.score([prompt])[0]
+        tokens, targets = np.array(prompt.read[0]), torch.tensor(prompt.given)
+        pool = OneLayerPool(len(tokens))
+        model = PackedModel(self._route.own, pool, self._route.arithmetic)
+        # From its second piece on, a model that allows it leaves logits to be computed in parts.
+        model.defer(on=True)
+        model.read(_whole_text(tokens[:1], wanted=1))
+        logits = model.read(_whole_text(tokens, wanted=len(targets)))
+        parts = (
+            _computed(logits[first : first + model.most_wanted])
+            for first in range(0, len(targets), model.most_wanted)
+        )
+        logprobs, best = _joined(parts, torch.split(targets, model.most_wanted), self._temperature)
+        return logprobs.tolist(), bool(best.all())
 
     @functools.cached_property
-    def _without_cache(self) -> "RowScorer":
+    def _row_scorer(self) -> "RowScorer":
         return RowScorer(self._route.own, self._temperature)
 
     def _in_tree(self, prompts: list[Prompt]) -> list[tuple[list[float], bool]]:
@@ -83,6 +105,16 @@ class TreeScorer:
                 logprobs[places], best[places] = found
             del logits
         return _listed(_by_text(logprobs, best, lengths), lengths)
+
+
+def _whole_text(tokens: Array, wanted: int) -> Piece:
+    """Return the piece of one sequence, so many of whose last tokens need logits."""
+    places = np.arange(len(tokens), dtype=np.int32)
+    return Piece(tokens, places, np.zeros_like(places), places, places[-wanted:])
+
+
+def _computed(logits: Any) -> Any:
+    return logits.computed() if isinstance(logits, Pending) else logits
 
 
 class OutputLayer(NamedTuple):
@@ -128,7 +160,8 @@ class OutputLayer(NamedTuple):
         # A half-precision model rounds its logits, and the float32 tiles would not.
         exact = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         enough = len(tokens) >= max(_FEWEST_TILED, _TOKENS_WORTH_TILING * len(lengths))
-        if not (weight.is_cpu and exact and enough):
+        is_readable = weight.is_cpu and all(map(is_dense, self.head.parameters()))
+        if not (is_readable and exact and enough):
             return _by_text(*self._through_logits(hidden, tokens), lengths)
         bias, temperature = self.head.bias, self.temperature
         logprobs = head_logprobs(hidden, weight, tokens, bias=bias, temperature=temperature)

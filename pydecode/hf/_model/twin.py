@@ -2,18 +2,17 @@
 
 import copy
 import dataclasses
-import itertools
+import functools
 from typing import Any
 
 from transformers import PretrainedConfig
 
-from pydecode import _core
 from pydecode.hf import _internals
 from pydecode.hf._model import kernels
+from pydecode.hf._model.snapshot import Snapshot
 
 # A twin has its own of these, so that what is hooked to it never reaches the model.
 _HOOKS = [f"_forward{when}_hooks{how}" for when in ("", "_pre") for how in ("", "_with_kwargs")]
-_WATCHED = ("_modules", "_parameters", "_buffers", *_HOOKS[::2])
 
 
 def twin_of(model: Any, *, with_kernels: bool, attention: str | None = None) -> Any:
@@ -30,6 +29,8 @@ class _Copier:
     def copied(self, module: Any) -> Any:
         if module is None or id(module) in self.memo:
             return self.memo.get(id(module))
+        if vars(module).get("merged_adapters") and getattr(module, "disable_adapters", False):
+            module.unmerge()  # PEFT would do it in mid-step, when the kernels hold the weights
         twin = self.memo[id(module)] = object.__new__(type(module))
         own = vars(twin)
         own.update(vars(module))
@@ -51,32 +52,30 @@ class _Copier:
         return twin
 
 
-class Snapshot:
-    """Tells whether a twin is out of date. A callback can switch an adapter, or add a hook."""
-
-    def __init__(self, model: Any) -> None:
-        attributes: list[Any] = list(map(vars, model.modules()))
-        self._tables = (*attributes, *(own[name] for own in attributes for name in _WATCHED))
-        self._values = tuple(itertools.chain.from_iterable(map(dict.values, self._tables)))
-
-    def differs(self) -> bool:
-        """Say whether a module has gained, lost or replaced anything."""
-        return not _core.holds(self._tables, self._values)
-
-
 class Faster:
-    """Calls a twin that has the kernels, or the model itself once that has changed."""
+    """Calls a twin that has the kernels, or the model itself once that has changed.
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._snapshot = model, Snapshot(model)
-        self.twin = twin_of(model, with_kernels=True)
+    `wrapper` holds the model, and hands every argument on to it.
+    """
+
+    def __init__(self, model: Any, wrapper: Any = None) -> None:
+        self._model, self._outer = model, model if wrapper is None else wrapper
+        self._snapshot = Snapshot(self._outer)
+        self._twin = twin_of(model, with_kernels=True)
 
     def __call__(self, **inputs: Any) -> Any:
-        return (self._model if self._snapshot.differs() else self.twin)(**inputs)
+        return (self._outer if self._snapshot.differs() else self._twin)(**inputs)
+
+    @property
+    def current(self) -> Any:
+        """The twin or the model, for a call that follows at once."""
+        return self._model if self._snapshot.differs() else self._twin
 
     def get_encoder(self, *args: Any, **kwargs: Any) -> Any:
-        """Return the twin's encoder, which runs before anything can change."""
-        return self.twin.get_encoder(*args, **kwargs)
+        """Return the encoder, for a call that follows at once."""
+        return self.current.get_encoder(*args, **kwargs)
 
     def __reduce__(self) -> Any:
-        return Faster, (self._model,)
+        if self._snapshot.differs():  # it may no longer allow a twin
+            return functools.partial, (self._outer,)
+        return Faster, (self._model, self._outer)

@@ -1,5 +1,6 @@
 """Other libraries' settings mean here what they mean there, and none is dropped."""
 
+import collections
 import json
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose
 import pydecode
 from pydecode import SamplingConfig
 from pydecode.dialects import call_arguments
+from pydecode.dialects._keys import ACTING, IDLE, KNOWN, LACKING, LACKING_IN_CALL
 
 DIALECTS = ["pydecode", "transformers", "openai", "vllm", "llama.cpp"]
 VLLM = {"order": ["temperature", "min_p", "top_k", "top_p"]}
@@ -374,3 +376,117 @@ def test_a_request_with_two_grammars_is_refused():
 def test_an_empty_request_for_structure_is_none(key, empty):
     assert SamplingConfig.from_dict({key: empty}, "vllm") == SamplingConfig.from_dict({}, "vllm")
     assert pydecode.dialects.call_arguments({key: empty}, "vllm") == {}
+
+
+TOOL = {"name": "add", "parameters": {"type": "object"}}
+TOOLS = [{"type": "function", "function": TOOL}]
+
+
+def for_template(**variables):
+    return {"chat_template_kwargs": variables}
+
+
+@pytest.mark.parametrize(
+    ("given", "arguments"),
+    [
+        ({"num_beams": "4", "length_penalty": 2}, {"num_beams": 4, "length_penalty": 2}),
+        ({"num_beams": 2, "do_sample": True}, {"num_beams": 2, "do_sample": True}),
+        ({"num_beams": 1, "do_sample": True, "early_stopping": "False"}, {}),
+        ({"max_length": 9, "max_new_tokens": 4}, {"max_new_tokens": 4}),
+        ({"token_healing": True, "replacement": 0}, {"token_healing": True, "replacement": False}),
+        ({"regex": "", "negative_prompt": "", "guidance_scale": ""}, {}),
+        ({"logprobs": True, "top_logprobs": 3}, {"logprobs": "raw", "top_logprobs": 3}),
+        ({"logprobs": 1}, {"logprobs": "raw", "top_logprobs": 1}),
+        ({"logprobs": 0}, {"logprobs": "raw"}),
+        ({"logprobs": False, "top_logprobs": 0}, {}),
+        ({"n_probs": 2, "post_sampling_probs": True}, {"logprobs": "processed", "top_logprobs": 2}),
+        ({"reasoning_budget_end_tag": "]"}, {"thinking_end": "]"}),
+        ({"tools": TOOLS, "tool_choice": "auto"}, for_template(tools=TOOLS)),
+        ({"tools": [{"type": "function", **TOOL}]}, for_template(tools=TOOLS)),
+        ({"functions": [TOOL], "function_call": "auto"}, for_template(tools=TOOLS)),
+        ({"tools": TOOLS, "tool_choice": "none", "parallel_tool_calls": False}, {}),
+        (
+            {"reasoning": {"effort": "low", "summary": "auto"}, "extra_body": for_template(a=1)},
+            for_template(reasoning_effort="low", a=1),
+        ),
+    ],
+)
+def test_the_options_of_a_call_are_read_under_each_of_their_names(given, arguments):
+    assert call_arguments(given, "transformers") == arguments
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"echo": True},
+        {"suffix": "}"},
+        {"prompt_logprobs": 0},
+        {"function_call": {"name": "add"}},
+        {"parallel_tool_calls": False, "tools": TOOLS},
+        {"verbosity": "low"},
+        {"text": {"verbosity": "high"}},
+        {"text": {"colour": "red"}},
+        {"reasoning": {"max_tokens": 9}},
+        {"web_search_options": {}},
+        {"previous_response_id": "r"},
+        {"modalities": ["text", "audio"]},
+        {"add_special_tokens": True, "messages": []},
+        {"add_special_tokens": False, "prompt": "a"},
+        {"lora": [{"id": 0, "scale": 1}]},
+        {"max_time": 3},
+        {"cache_implementation": "quantized"},
+        {"max_length": 9},
+        {"instructions": "Be brief."},
+        {"logprobs": 2, "top_logprobs": 3},
+        {"enable_thinking": True, **for_template(enable_thinking=False)},
+    ],
+    ids=str,
+)
+def test_a_key_that_no_call_can_honour_is_refused_by_name(given):
+    with pytest.raises(ValueError, match="verbosity|" + next(iter(given))):
+        call_arguments(given, "openai")
+
+
+@pytest.mark.parametrize("dialect", ["pydecode", "openai", "vllm", "llama.cpp"])
+def test_a_key_that_no_library_has_is_refused_unless_it_is_metadata(dialect):
+    with pytest.raises(ValueError, match=r"'num_beam'. Did you mean 'num_beams'"):
+        SamplingConfig.from_dict({"extra_body": {"num_beam": 4}}, dialect)
+    noted = SamplingConfig.from_dict({"metadata": {"num_beam": 4}}, dialect)
+    assert noted == SamplingConfig.from_dict({}, dialect)
+
+
+def test_only_a_file_that_transformers_wrote_may_have_entries_of_its_own(tmp_path):
+    path, settings = tmp_path / "generation_config.json", {"do_sample": True, "window": 6}
+    path.write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match="no setting 'window'"):
+        SamplingConfig.load(path)
+    path.write_text(json.dumps(settings | {"transformers_version": "4.31.0"}))
+    assert SamplingConfig.load(path).temperature == 1
+
+
+@pytest.mark.parametrize("name", ["settings.json", "generation_config.json"])
+def test_a_file_gets_a_top_k_only_if_it_names_one_or_the_dialect_is_asked_for(tmp_path, name):
+    (path := tmp_path / name).write_text('{"do_sample": true, "top_k": null}')
+    assert SamplingConfig.load(path).top_k == 0
+    assert SamplingConfig.load(path, dialect="transformers").top_k == 50
+    path.write_text('{"do_sample": true, "top_k": 50}')
+    assert SamplingConfig.load(path).top_k == 50
+
+
+def test_every_key_of_transformers_is_decided_and_passes_at_its_default():
+    stock = pytest.importorskip("transformers").GenerationConfig().to_dict()
+    assert call_arguments(stock, "transformers").keys() <= {"num_return_sequences"}
+    assert stock.keys() <= {*KNOWN, *SamplingConfig().to_dict(), "sequence_bias"}
+
+
+def test_no_key_is_in_two_tables_but_those_that_only_a_call_can_take():
+    tables = [ACTING, LACKING, LACKING_IN_CALL, IDLE, SamplingConfig().to_dict()]
+    counts = collections.Counter(key for table in tables for key in table)
+    twice = {key for key, count in counts.items() if count > 1}
+    assert twice == {"guidance_scale", "encoder_no_repeat_ngram_size"}
+
+
+def test_a_default_passes_in_any_dialect_and_adds_nothing_to_the_call():
+    defaults = {"min_tokens": 0, "stop_token_ids": [], "repeat_penalty": 1, "n": 3, "best_of": 3}
+    assert SamplingConfig.from_dict(defaults, "openai") == SamplingConfig(**VLLM)
+    assert call_arguments(VLLM_PARAMS, "vllm") == {"num_return_sequences": 1, "max_new_tokens": 16}

@@ -10,6 +10,7 @@ from pydecode._inputs.fields import FLOAT32_MAX, unquote
 from pydecode._inputs.limits import check_text
 from pydecode._inputs.scalars import boolean, choice, integer, plain, real, show, suggest
 
+KINDS = ("raw", "processed", "both")  # of logprobs
 GRAMMARS = ("json_schema", "regex", "choices")
 _SIZES = ("max_pattern_size", "min_pattern_size", "min_count")
 _WRAPPER = {"name", "description", "schema", "strict"}  # of OpenAI's, around a schema
@@ -123,13 +124,13 @@ TEXT_READERS: dict[str, Callable[[Any], Any]] = {
     "chat": lambda value: boolean("chat", value),
     "system": _system,
     "chat_template_kwargs": _template_kwargs,
-    "logprobs": lambda value: choice("logprobs", value, ("raw", "processed", "both")),
+    "logprobs": lambda value: choice("logprobs", value, KINDS),
     "top_logprobs": lambda value: integer("top_logprobs", value, 0, _core.MAX_VOCAB),
     "kept_tokens": lambda value: boolean("kept_tokens", value),
 }
 
-# The values, besides None, at which options do nothing.
-BEAMS_OFF = {
+# What `generate` passes on only to a beam search, with the value at which each does nothing.
+BEAM_ONLY: dict[str, Any] = {
     "length_penalty": 1.0,
     "length_norm": "power",
     "early_stopping": False,
@@ -138,8 +139,9 @@ BEAMS_OFF = {
     "diversity_penalty": 0.0,
     "force_words_ids": None,
 }
+# The values, besides None, at which options do nothing.
 OFF = {
-    **BEAMS_OFF,
+    **BEAM_ONLY,
     "num_beams": 1,
     "guidance_scale": 1,
     "replacement": True,
@@ -178,7 +180,7 @@ def laid_over(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]
     if "max_new_tokens" in own or "max_length" in own:
         replaced += ["max_new_tokens", "max_length"]
     if own.get("num_beams") == 1 and base.get("num_beams", 1) > 1:
-        replaced += [*BEAMS_OFF, "force_words"]
+        replaced += [*BEAM_ONLY, "force_words"]
     options = {name: value for name, value in base.items() if name not in replaced} | dict(own)
     if (name := "chat_template_kwargs") in base and name in own:
         options[name] = base[name] | own[name]

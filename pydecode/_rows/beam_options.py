@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pydecode import _core
+from pydecode._inputs.call_options import BEAM_ONLY as BEAM_ONLY
 from pydecode._inputs.fields import as_ids, token_sequence, token_sequences
 from pydecode._inputs.per_row import is_scalar
 from pydecode._inputs.scalars import boolean, choice, integer, plain, real, show
@@ -22,15 +23,15 @@ class BeamOptions:
 
     num_beams: int
     num_return_sequences: int = 1
-    length_penalty: float = 1.0
-    length_norm: str = "power"
-    early_stopping: bool | str = False
-    renormalize_logits: bool = False
+    length_penalty: float = BEAM_ONLY["length_penalty"]
+    length_norm: str = BEAM_ONLY["length_norm"]
+    early_stopping: bool | str = BEAM_ONLY["early_stopping"]
+    renormalize_logits: bool = BEAM_ONLY["renormalize_logits"]
     do_sample: bool = False
     stop: Any = None
-    num_beam_groups: int = 1
-    diversity_penalty: float = 0.0
-    force_words_ids: Any = None
+    num_beam_groups: int = BEAM_ONLY["num_beam_groups"]
+    diversity_penalty: float = BEAM_ONLY["diversity_penalty"]
+    force_words_ids: Any = BEAM_ONLY["force_words_ids"]
     replacement: bool = True
     # The logits are log-probabilities already.
     normalized: bool = False
@@ -149,16 +150,6 @@ class BeamOptions:
             "phrases": [phrase for word in words for phrase in word],
             "word_of": [index for index, word in enumerate(words) for _ in word],
         }
-
-
-# What `generate` passes on only to a beam search, with the value at which each does nothing.
-BEAM_ONLY = {
-    name: getattr(BeamOptions, name)
-    for name in (
-        *("length_penalty", "length_norm", "early_stopping", "renormalize_logits"),
-        *("num_beam_groups", "diversity_penalty", "force_words_ids"),
-    )
-}
 
 
 def candidates_per_beam(eos: int | Iterable[int] | None) -> int:

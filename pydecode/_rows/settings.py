@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from pydecode import _core
+from pydecode._inputs.call_options import KINDS as KINDS
 from pydecode._inputs.fields import as_ids, specs
 from pydecode._inputs.per_row import check_counts, flatten, is_scalar
 from pydecode._inputs.scalars import boolean, choice, integer, show
@@ -16,7 +17,6 @@ from pydecode.results import Generation
 
 Configs = SamplingConfig | Sequence[SamplingConfig] | None
 
-KINDS = ("raw", "processed", "both")  # of logprobs
 PLAIN = SamplingConfig()
 FIELDS = specs(SamplingConfig)
 STAGE_FIELDS = frozenset(name for name, spec in FIELDS.items() if spec.stage)

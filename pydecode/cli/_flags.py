@@ -71,8 +71,8 @@ class Parser(argparse.ArgumentParser):
 
 
 THINKING_MARKERS = {
-    "thinking_start": "what opens a section for --thinking-budget (default: <think>)",
-    "thinking_end": "what closes one (default: </think>)",
+    "thinking_start": "what opens the model's thinking (default: the tokenizer's, like <think>)",
+    "thinking_end": "what closes it (default: the tokenizer's, like </think>)",
     "thinking_close": "forced when the budget is spent; it ends with --thinking-end",
 }
 EARLY_STOPPING = {"true": True, "false": False, "never": "never"}

@@ -81,6 +81,8 @@ def options_of_config(mapping: Mapping[str, Any], dialect: str) -> Options:
     # The config's temperature says whether to sample, but a beam search has to be told.
     if options.pop("do_sample", False) and "num_beams" in options:
         options["do_sample"] = True
+    if options.get("regex") == "":
+        del options["regex"]
     if options.get("negative_prompt") == "" and "guidance_scale" not in options:
         del options["negative_prompt"]
     if read_word(dict(entries(mapping)).get("logprobs", False)) is not False:

@@ -45,9 +45,9 @@ def text(name: str) -> Reader:
 
 def method(key: str, value: Any) -> Options:
     """Read one of the options that choose a method, under its own name."""
-    is_text = key in ("regex", "negative_prompt", "json_schema")
-    needs_parsing = isinstance(value, str) and not is_text
-    return {key: READERS[key](read_word(value) if needs_parsing else value)}
+    if key in ("regex", "negative_prompt", "json_schema") or not isinstance(value, str):
+        return {key: READERS[key](value)}
+    return {key: READERS[key](read_word(value))} if value else {}
 
 
 def forced_words(key: str, value: Any) -> Options:
@@ -127,7 +127,7 @@ def documents(key: str, value: Any) -> Options:
 
 def tools(key: str, value: Any) -> Options:
     """Read tools, and the older `functions`, into the form that chat templates take."""
-    items = []
+    items: list[Mapping[str, Any]] = []
     for tool in _objects(key, value):
         # The Responses API has a function's fields beside its type.
         is_flat = tool.get("type") == "function" and "name" in tool and "function" not in tool

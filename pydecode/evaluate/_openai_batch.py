@@ -41,6 +41,8 @@ def fields_of_body(body: Any) -> dict[str, Any]:
         read = VLLM.readers[name](value) if key == "thinking_token_budget" else value
         if place.setdefault(name, read) != read:
             raise ValueError(f"{name!r} is given twice, with different values. Keep one.")
+    if read_word(fields.get("best_of")) == options.get("num_return_sequences", 1) > 1:
+        del fields["best_of"]  # it keeps all the samples
     if "stop_after" in options:  # as vLLM's min_tokens implies
         fields["stop_after"] = options["stop_after"]
     if "input" in fields:
@@ -85,9 +87,9 @@ def _messages(items: Any) -> list[Any]:
             identifier, name, arguments = _required(item, "call_id", "name", "arguments")
             names[str(identifier)] = name
             call = {"id": identifier, **_tool_call(name, arguments)}
-            last = messages[-1] if messages else None
+            last = messages[-1] if messages else {}
             if isinstance(last, Mapping) and last.get("role") == "assistant":
-                messages[-1] = {**last, "tool_calls": [*last.get("tool_calls", ()), call]}
+                messages[-1] = {**last, "tool_calls": [*(last.get("tool_calls") or ()), call]}
             else:
                 messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
         elif kind == "function_call_output":

@@ -11,6 +11,7 @@ _EARLIEST = ("decoder_start_token_id", "skip_special_tokens", "stop_after")
 _FOR_THE_PROMPT = ("functions", "reasoning", "tool_choice", "function_call")
 _REPORTS = {
     "top_logprobs": ("top_logprobs", "logprobs", "n_probs"),
+    "logprobs": ("logprobs",),
     "kept_tokens": ("kept_tokens",),
 }
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydecode._engine.grammar import check_grammar
-from pydecode._inputs.call_options import switched_on
+from pydecode._inputs.call_options import KINDS, switched_on
 from pydecode._inputs.fields import Tokens
 from pydecode._inputs.scalars import show
 from pydecode._rows.settings import FIELDS
@@ -40,15 +40,14 @@ def acts_by_its_form(name: str, given: Any) -> bool:
     if name not in ACTING and name not in LACKING and name not in LACKING_IN_CALL:
         return False
     value = read_word(given) if isinstance(given, str) else given
-    if name in ("tools", "functions", "documents"):
-        if name == "tools" and isinstance(value, str):
-            return "".join(value[:20].split()).startswith("[{")  # JSON that is broken
-        if name == "tools" and isinstance(value, Mapping):
-            return value.get("type") == "function" or {"name", "parameters"} <= value.keys()
-        are_objects = isinstance(value, list) and all(isinstance(v, Mapping) for v in value)
-        if name == "functions":
-            return are_objects and all({"name", "parameters"} <= one.keys() for one in value)
-        return are_objects
+    if name == "tools":
+        return _are_objects(value) or _is_meant_as_tools(value)
+    if name == "functions":
+        return _are_objects(value) and all(map(_is_function, value))
+    if name == "documents":
+        return _are_objects(value)
+    if name == "logprobs" and isinstance(value, str):
+        return value in KINDS
     if name in ("logprobs", "top_logprobs", "n_probs", "prompt_logprobs"):
         return type(value) in (int, float) and value >= 0 and value % 1 == 0
     if name in ("echo", "kept_tokens", "parallel_tool_calls"):
@@ -60,6 +59,25 @@ def acts_by_its_form(name: str, given: Any) -> bool:
     if name == "chat_template":
         return isinstance(given, str) and "{" in given
     return name == "reasoning_effort" and isinstance(value, str)
+
+
+def _are_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, Mapping) for item in value)
+
+
+def _is_function(value: Mapping[str, Any]) -> bool:
+    return "name" in value and ("parameters" in value or value.keys() <= {"name", "description"})
+
+
+def _is_meant_as_tools(value: Any) -> bool:
+    """Notice broken JSON, a tool outside a list, and tools as texts. Reading refuses them."""
+    if isinstance(value, str):
+        return "".join(value[:20].split()).startswith("[{")
+    if isinstance(value, list):
+        return any(_is_meant_as_tools(read_word(item)) for item in value[:1])
+    if isinstance(value, Mapping):
+        return value.get("type") == "function" or {"name", "parameters"} <= value.keys()
+    return False
 
 
 def options_in_metadata(metadata: Mapping[str, Any]) -> Options:

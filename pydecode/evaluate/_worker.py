@@ -103,7 +103,8 @@ class Worker:
 
     def _requests(self, prompts: list[EncodedPrompt], options: Mapping[str, Any]) -> list[Request]:
         """Resolve some prompts. With `max_length`, their limits are still to be cut to size."""
-        keywords = {"logprobs": "raw"} | {k: v for k, v in options.items() if k not in CHAT}
+        keywords = {name: value for name, value in options.items() if name not in CHAT}
+        keywords.setdefault("logprobs", "raw")
         if "max_length" in keywords:
             keywords["max_new_tokens"] = keywords.pop("max_length")
         return self._text.requests(prompts, **keywords)
@@ -325,7 +326,7 @@ class Worker:
         """Yield the task with a record of each sample. Those with no result get the error."""
         item, usual = task.prompt, self._configs[task.config]
         options = laid_over(self._options[task.config], item.options)
-        beams = bool(request.beams) if request else options.get("num_beams", usual["num_beams"]) > 1
+        beams = bool(request.beams) if request else (usual | options)["num_beams"] > 1
         content = item.content
         if request is None and len(text := str(content)) > _CHARACTERS_KEPT:
             content = f"{text[: _CHARACTERS_KEPT // 64]}..."

@@ -9,7 +9,7 @@ from pydecode._inputs.call_options import READERS
 from pydecode._inputs.limits import MAX_SAMPLES
 from pydecode.dialects import _readers as read
 from pydecode.dialects._dialect import USE_A_MASK, Lacking
-from pydecode.dialects._requests import KEYS, structure_of
+from pydecode.dialects._structure import STRUCTURE, structure_of
 
 _LENGTH = read.count("max_new_tokens", 1, 2**63 - 1)
 _SAMPLES = read.count("num_return_sequences", 1, MAX_SAMPLES)
@@ -37,7 +37,7 @@ ACTING: dict[str, read.Reader] = {
     **BASIC,
     "max_length": read.count("max_length", 1, 2**31),
     "encoder_no_repeat_ngram_size": read.count("encoder_no_repeat_ngram_size", 0, 2**20),
-    **dict.fromkeys(KEYS, structure_of),
+    **dict.fromkeys(STRUCTURE, structure_of),
     **dict.fromkeys(READERS, read.method),
     **{name: read.text(name) for name in ("thinking_start", "thinking_end", "thinking_close")},
     "reasoning_budget_start_tag": read.text("thinking_start"),

@@ -14,7 +14,7 @@ from pydecode.dialects._dialect import Dialect, Settings, Specs, is_greedy, read
 from pydecode.dialects._keys import ACTING, KNOWN, LACKING, OTHER_NAMES
 from pydecode.dialects._libraries import OPENAI, TRANSFORMERS, VLLM
 from pydecode.dialects._llama_cpp import LLAMA_CPP
-from pydecode.dialects._requests import KEYS, structure_of
+from pydecode.dialects._structure import STRUCTURE, structure_of
 from pydecode.errors import UnknownSettingError, unknown_setting
 
 DIALECTS = {
@@ -129,7 +129,7 @@ def _check_harmless(key: str, value: Any, name: str, specs: Specs, greedy: bool)
                 f"{key} belongs to {other_name}, not to {name}. {fix}. For a whole config of "
                 f"that library, pass dialect={other_name!r}."
             )
-    if key in KEYS:
+    if key in STRUCTURE:
         structure_of(key, value)  # it is the call's, unless it asks for a grammar
     if key in KNOWN:
         return

@@ -11,12 +11,12 @@ from pydecode.dialects._call import read_call
 from pydecode.dialects._dialect import read_word
 from pydecode.dialects._keys import ACTING
 from pydecode.dialects._libraries import VLLM
-from pydecode.dialects._requests import KEYS
+from pydecode.dialects._structure import STRUCTURE
 from pydecode.dialects._translate import entries, refuse_unknown
 from pydecode.evaluate._row_options import SETTINGS, acts_by_its_form
 
 Message = dict[str, Any]
-_NEVER_METADATA = (*KEYS, "json_schema", "repetition_detection")
+_NEVER_METADATA = (*STRUCTURE, "json_schema", "repetition_detection")
 _RENAMED = {
     "instructions": "system",
     **{name: VLLM.renamed[name] for name in ("min_tokens", "thinking_token_budget")},
@@ -39,7 +39,7 @@ def fields_of_body(body: Any) -> dict[str, Any]:
         place = settings if _belongs_in_settings(key, value) else fields
         name = _RENAMED.get(key, key)
         read = VLLM.readers[name](value) if key == "thinking_token_budget" else value
-        if place.setdefault(name, read) != read:
+        if place.setdefault(name, read) is not read and place[name] != read:
             raise ValueError(f"{name!r} is given twice, with different values. Keep one.")
     if read_word(fields.get("best_of")) == options.get("num_return_sequences", 1) > 1:
         del fields["best_of"]  # it keeps all the samples
@@ -108,7 +108,7 @@ def _messages(items: Any) -> list[Any]:
 
 def _required(item: Mapping[str, Any], *keys: str) -> list[Any]:
     for key in keys:
-        if item.get(key) is None:
+        if item.get(key) is None or (key, item[key]) == ("name", ""):
             raise ValueError(f"an input item of the type {item['type']!r} needs {key!r}. Add it.")
     return [item[key] for key in keys]
 

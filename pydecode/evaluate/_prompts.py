@@ -18,6 +18,7 @@ from pydecode.evaluate._shapes import Shape, as_message, role_name
 
 __all__ = ["SETTINGS", "Item", "first_turn", "read_prompt"]
 
+_BEAM_PENALTIES = ("length_penalty", "diversity_penalty")
 _STOPS = ("stop", "stop_strings")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
@@ -166,7 +167,8 @@ def _cell_value(name: str, cell: str) -> Any:
         return cell
     cell = cell.strip()
     spec = FIELDS.get(name)
-    if spec is not None and spec.metavar == "X":  # a real number
+    is_real = name in _BEAM_PENALTIES or (spec is not None and spec.metavar == "X")
+    if is_real:
         return cell.replace(",", ".") if re.fullmatch(r"[-+]?\d*,\d+", cell) else cell
     if _THOUSANDS.fullmatch(cell):
         raise ValueError(f"{name} is {cell!r}. Write it with no separator and no decimals.")

@@ -116,7 +116,9 @@ def options_of_row(beside: Mapping[str, Any], nested: Any, extra_body: Any) -> O
             LACKING[name].refuse_if_on(name, value)
         elif name not in _IN_SETTINGS and name not in LACKING_IN_CALL and name not in IDLE:
             raise unknown_setting(name, _IN_SETTINGS)
-        if value is not None and given.setdefault(name, value) != value:
+        if value is None:
+            continue
+        if given.setdefault(name, value) is not value and given[name] != value:
             raise ValueError(f"{name!r} is given twice, with different values. Keep one.")
     if not given:
         return {}

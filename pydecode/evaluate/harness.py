@@ -12,6 +12,7 @@ from pydecode._engine.request import Prompt
 from pydecode._engine.resolve import Defaults
 from pydecode._engine.scheduler import scores
 from pydecode._imports import needs_extra
+from pydecode._inputs.call_options import GRAMMARS
 from pydecode._inputs.fields import as_ids
 from pydecode._inputs.runner_options import read_runner
 from pydecode._inputs.spelling import TokenBytes
@@ -81,6 +82,14 @@ class PydecodeLM(huggingface.HFLM):  # type: ignore[misc]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         """Return each request's generated text. The same requests and seed give the same texts."""
+        for options in (request.args[1] for request in requests):
+            if "stop" in options:
+                raise ValueError("the harness calls its stop strings until. Rename stop.")
+            if options.get("num_return_sequences") not in (None, 1):
+                raise ValueError(
+                    "the harness takes one text for each request. Leave out num_return_sequences, "
+                    "and set the task's repeats."
+                )
         self._times_sampled.clear()
         self._own_lengths = {request.args[1].get("max_length") for request in requests}
         try:
@@ -126,7 +135,7 @@ class PydecodeLM(huggingface.HFLM):  # type: ignore[misc]
         options |= {"input_ids": context, "max_length": None, "max_new_tokens": limit}
         options["stopping_criteria"] = [own] if criteria is own else criteria
         options = {"pad_token_id": self.tokenizer.pad_token_id, "use_cache": True, **options}
-        if options.keys() & {"dry_sequence_breakers", "stop_strings"}:
+        if options.keys() & {"dry_sequence_breakers", "stop_strings", *GRAMMARS}:
             options["tokenizer"] = self.tokenizer
         with self._autocast():
             ids = generate_with(self.model, (), options, implied)

@@ -361,3 +361,13 @@ def test_an_activated_lora_is_on_and_offloaded_layers_are_fetched(tmp_path):
     ours, theirs = tiny_pair()
     accelerate.cpu_offload(ours.model.lm_head, execution_device="cpu")
     assert_agreement()
+
+
+def test_a_tasks_key_acts_or_is_refused_with_a_fix_that_a_task_can_make():
+    pytest.importorskip("llguidance")
+    ours, _ = tiny_pair()
+    assert set(generate(ours, choices=["yes", "no"])) <= {"yes", "no"}
+    with pytest.raises(ValueError, match="until"):
+        generate(ours, stop=["."])
+    with pytest.raises(ValueError, match="repeats"):
+        generate(ours, num_return_sequences=2, temperature=1.0)

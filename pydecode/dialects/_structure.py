@@ -55,7 +55,7 @@ def _named(name: str) -> Callable[[str, Any], Options]:
     return lambda key, value: {name: value}
 
 
-KEYS: dict[str, Callable[[str, Any], Options]] = {
+STRUCTURE: dict[str, Callable[[str, Any], Options]] = {
     "response_format": _response_format,
     "text": _text,
     **dict.fromkeys(("structured_outputs", "guided_decoding"), _structured_outputs),
@@ -67,5 +67,5 @@ def structure_of(key: str, value: Any) -> Options:
     """Return the schema, the regex or the choices that one of these keys asks for, if any."""
     if isinstance(value, str) and key not in ("guided_regex", "text"):
         value = unquote(value)
-    given = {} if is_empty(value) else KEYS[key](key, value)
+    given = {} if is_empty(value) else STRUCTURE[key](key, value)
     return {name: READERS[name](item) for name, item in given.items()}

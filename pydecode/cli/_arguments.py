@@ -19,6 +19,7 @@ from pydecode.cli._flags import EARLY_STOPPING, THINKING_MARKERS, UsageError, fl
 from pydecode.cli._terminal import harmless
 from pydecode.config import SamplingConfig
 from pydecode.evaluate._spec import CONTRASTIVE, LOADING, check_chat
+from pydecode.evaluate._upgrade import OLD_DEFAULT_TOP_K
 
 if TYPE_CHECKING:
     from pydecode.hf._text.calls import TextModel
@@ -79,7 +80,10 @@ def call(arguments: argparse.Namespace, path: str | None, preset: str | None) ->
         )
     if keywords.get("num_beams", 1) != 1:
         _check_beams({name: keywords[name] for name in _SEARCH if name in keywords})
-    if not Defaults().samples(None, keywords) and (idle := stage_keyword(given)):
+    stages = dict(given)
+    if "output" in arguments and stages.get("top_k") == OLD_DEFAULT_TOP_K:
+        del stages["top_k"]  # the run tells whether it acts, since it may be a default there
+    if not Defaults().samples(None, keywords) and (idle := stage_keyword(stages)):
         source = "--num-beams" if "num_beams" in flags else "the num_beams of --config"
         cause = f"{source}. Drop it, or add --do-sample"
         if keywords.keys() & {"num_beam_groups", "force_words", "force_words_ids"}:

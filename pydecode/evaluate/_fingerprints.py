@@ -1,35 +1,63 @@
-"""Hashes of a user's own code and weights, by which a resumed run sees that they changed."""
+"""Hashes of a user's own code and of all that it reads, by which a resumed run sees a change.
+
+A hash has two parts. `source` is part of the stored format, so what goes into it never changes.
+Whatever its walk passes over goes into `rest`, unless it surely has no effect.
+"""
 
 import argparse
-import ast
+import collections
 import contextlib
-import dis
+import contextvars
 import functools
 import hashlib
 import inspect
-import linecache
+import io
 import numbers
+import pickle
 import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from pydecode._imports import PACKAGE_FOLDER
 from pydecode._inputs.arrays import is_tensor
+from pydecode._rows.user_stages import Function, name_of
+from pydecode.evaluate import _syntax
+
+if TYPE_CHECKING:
+    from pydecode.hf._model.identity import AddedCode
 
 _VALUES_PER_TENSOR = 256
 _INSTALLED = (PACKAGE_FOLDER, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _NAMESPACES = argparse.Namespace | types.SimpleNamespace
-_CHANGERS = ("append", "add", "extend", "update", "setdefault", "pop", "insert", "clear", "remove")
+_SCALARS = str | bytes | int | float | range | None
+_PLAIN_DATA = (_SCALARS, list, dict, set, collections.deque, np.ndarray)
+# What their objects hold differs from one process to the next, and is no setting.
+_NOISE_AND_LOGGERS = ("random", "numpy.random", "logging")
+
+
+class Fingerprint(NamedTuple):
+    """The two parts of a hash."""
+
+    source: str
+    rest: str
+
+
+# For the hash of something as a run left it, the hash that it had before.
+_BEFORE_A_RUN: dict[Fingerprint, Fingerprint] = {}
+_IN_USE = contextvars.ContextVar[list[tuple[Callable[[], Fingerprint], Fingerprint]]]("in_use")
 
 
 def of_weights(model: Any) -> str:
-    """Hash values from all over each tensor. A folder has no revision to say that it changed."""
+    """Hash a sample of values from all over each tensor."""
     digest = hashlib.sha256()
     for parameter in model.parameters():
         if not parameter.is_meta:
@@ -39,13 +67,58 @@ def of_weights(model: Any) -> str:
     return digest.hexdigest()[:16]
 
 
-def of_code(value: Any) -> str:
+def of_code(value: Any, models: list[Any] | None = None) -> Fingerprint:
     """Hash a function or an object: its source, and the data and the user's code that it names.
 
-    What that code itself writes to is its state, or a log, and does not count.
+    With a list of `models`, the transformers models in it go there, to be described by themselves.
     """
-    found = repr(_Walk(_home_of(value)).of(value))
-    return hashlib.sha256(found.encode(errors="backslashreplace")).hexdigest()[:16]
+
+    def compute() -> Fingerprint:
+        walk = _Walk(_home_of(value), models)
+        return Fingerprint(_digest(walk.of(value)), _digest(walk.rest()))
+
+    return _as_before_any_run(compute)
+
+
+def of_stage(function: Function) -> dict[str, str]:
+    """Return what stands for a user's function in a stored `order`."""
+    source, rest = of_code(function)
+    return {"function": name_of(function), "source": source, "rest": rest}
+
+
+def of_added_code(parts: Sequence["AddedCode"], names: Mapping[int, str]) -> str:
+    """Hash hooks or patches of a model, whose own modules and tensors have these `names`."""
+
+    def compute() -> Fingerprint:
+        walk = _Walk(None, None, names)
+        return Fingerprint(_digest(walk.of_added(parts)), _digest(walk.rest()))
+
+    return _digest(tuple(_as_before_any_run(compute)))
+
+
+@contextlib.contextmanager
+def during_a_run() -> Iterator[None]:
+    """Let all that is hashed in here keep its hash, whatever state its own code leaves in it."""
+    in_use: list[tuple[Callable[[], Fingerprint], Fingerprint]] = []
+    token = _IN_USE.set(in_use)
+    try:
+        yield
+    finally:
+        _IN_USE.reset(token)
+        for compute, before in in_use:
+            if (after := compute()) != before:
+                _BEFORE_A_RUN[after] = before
+
+
+def _as_before_any_run(compute: Callable[[], Fingerprint]) -> Fingerprint:
+    now = compute()
+    before = _BEFORE_A_RUN.get(now, now)
+    _IN_USE.get([]).append((compute, before))
+    return before
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:16]
 
 
 def _home_of(value: Any) -> str | None:
@@ -60,26 +133,67 @@ def _home_of(value: Any) -> str | None:
 class _Walk:
     """Turns a value into nested lists, whose text is the same in every process."""
 
-    def __init__(self, home: str | None) -> None:
-        self._home = home  # it counts as the user's even if it is installed
-        self._seen: dict[int, Any] = {}
+    def __init__(
+        self, home: str | None, models: list[Any] | None, names: Mapping[int, str] | None = None
+    ) -> None:
+        self._homes = {home}  # these files count as the user's even if they are installed
+        self._models = models
+        self._names = dict(names or {})  # of the objects that are described elsewhere, by id
+        self._seen: dict[int, tuple[int, Any]] = {}
         self._called = {"__call__", "forward", "start", "advance"}  # names that a run may call
+        self._read: set[str] = set()  # the variables and attributes that any of the code reads
+        self._passed: collections.deque[tuple[Callable[[Any], Any], Any]] = collections.deque()
+        self._passed_before: dict[tuple[str, int], Any] = {}
+        self._if_read: list[tuple[str, Any]] = []  # these count if any of the code reads the name
 
     def _is_users(self, path: str | None) -> bool:
-        if path is None or path == self._home:
+        if path is None or path in self._homes:
             return path is not None
         return not path.startswith(_INSTALLED) and "-packages/" not in path
+
+    def _pass_over(self, value: Any, describe: Callable[[Any], Any] | None = None) -> None:
+        """Leave a value to `rest`, which will `describe` it once."""
+        describe = describe or self.of
+        if isinstance(value, _SCALARS) or (describe.__name__, id(value)) not in self._passed_before:
+            self._passed_before[describe.__name__, id(value)] = value
+            self._passed.append((describe, value))
+
+    def _pass_over_written(self, name: str, value: Any) -> None:
+        """Leave to `rest` what the code may write to, unless that is a log which nothing reads."""
+        if isinstance(value, _PLAIN_DATA) or is_tensor(value):
+            self._if_read.append((name, value))
+        else:
+            self._pass_over(value)
+
+    def rest(self) -> list[Any]:
+        """Describe all that the walk has passed over, and all that this leads to."""
+        described: list[Any] = []
+        while True:
+            waiting, self._if_read = self._if_read, []
+            for name, value in waiting:
+                if name in self._read:
+                    self._pass_over(value)
+                else:
+                    self._if_read.append((name, value))
+            if not self._passed:
+                return described
+            while self._passed:
+                describe, value = self._passed.popleft()
+                described.append(describe(value))
 
     def of(self, value: Any) -> Any:
         if isinstance(value, np.generic):
             value = value.item()
-        if isinstance(value, str | bytes | int | float | range | None):
+        if isinstance(value, _SCALARS):
             return value
         if isinstance(value, numbers.Number | PurePath | re.Pattern):
             return repr(value)
+        if id(value) in self._names:
+            return self._names[id(value)]
         if id(value) in self._seen:
+            self._pass_over(self._seen[id(value)][0])  # which one it is
             return "..."
-        self._seen[id(value)] = value
+        self._seen[id(value)] = len(self._seen), value
         try:
             return self._inside(value)
         finally:
@@ -88,31 +202,42 @@ class _Walk:
 
     def _inside(self, value: Any) -> Any:
         if is_tensor(value):
-            value = value.detach().cpu().double().numpy()
+            value = value.detach().cpu().to_dense()
+            value = (value.cdouble() if value.is_complex() else value.double()).numpy()
         if isinstance(value, np.ndarray):
             data = (
                 repr(self.of(value.tolist())).encode() if value.dtype.hasobject else value.tobytes()
             )
             return [value.shape, hashlib.sha256(data).hexdigest()]
+        if isinstance(value, Mapping | list | tuple) and any(self._own_bases(type(value))):
+            self._pass_over(value, self._object)
         if isinstance(value, Mapping):
+            if isinstance(value, collections.defaultdict):
+                self._pass_over(value.default_factory)
             return self.of(list(value.items()))
         if isinstance(value, list | tuple):
             return list(map(self.of, value))
         if isinstance(value, set | frozenset):
-            return sorted(repr(self.of(item)) for item in value)
+            return sorted(repr(self.of(item)) for item in sorted(value, key=_sort_key))
         if isinstance(value, functools.partial):
             given = [self.of(value.args), self.of(value.keywords)]
             return [self.of(value.func), *given] if any(given) else self.of(value.func)
         if isinstance(value, types.MethodType):
             self._called.add(value.__name__)
+            if self._is_users(_file_of(value)):  # it may be bound to an object of another class
+                self._pass_over(value.__func__)
             return [value.__name__, self.of(value.__self__)]
         if isinstance(value, types.FunctionType) and self._is_users(value.__code__.co_filename):
             return self._function(value)
         if isinstance(value, type):
             return self._class(value)
         if (inner := _wrapped(value)) is not None:
+            if any(self._own_bases(type(value))):
+                self._pass_over(value, self._object)
             return self.of(inner)
         if inspect.isroutine(value) or isinstance(value, np.ufunc | types.ModuleType):
+            is_module = isinstance(value, types.ModuleType)
+            self._pass_over(value, self._members if is_module else self._held_by_function)
             return getattr(value, "__name__", "")
         return self._object(value)
 
@@ -129,65 +254,204 @@ class _Walk:
         return [one for one in functions if self._is_users(one.__code__.co_filename)]
 
     def _state_of(self, methods: list[types.FunctionType]) -> set[str]:
-        """Return the attributes that are changed by the methods that a run can reach."""
+        """Return the attributes that may be changed by the methods that a run can reach."""
         reached = set(self._called)
         for _ in methods:
             called = [one for one in methods if one.__name__ in reached]
-            reached.update(name for one in called for name in _names_in(one))
-        return {name for one in methods if one.__name__ in reached for name in _written_by(one)}
+            reached.update(name for one in called for name in _syntax.names_in(one))
+        called = [one for one in methods if one.__name__ in reached]
+        return {name for one in called for name in _syntax.may_write(one)}
 
     def _class(self, kind: type) -> Any:
         methods = self._methods(kind)
-        state = self._state_of(methods)
-        data = [
-            (name, value)
-            for base in self._own_bases(kind)
-            for name, value in vars(base).items()
-            if not (name.startswith("__") or name in state or inspect.isroutine(value))
-        ]
+        state, data = self._state_of(methods), []
+        for base in self._own_bases(kind):
+            for name, value in vars(base).items():
+                if name.startswith("__"):
+                    if _wrapped(value) is not None:  # a method with a decorator
+                        self._pass_over(value)
+                elif name in state or inspect.isroutine(value):
+                    self._pass_over_written(name, value)
+                else:
+                    data.append((name, value))
         return [kind.__name__, self.of(methods), self.of(data)]
 
     def _object(self, value: Any) -> Any:
-        kind, own = type(value), _attributes(value)
-        methods, found = self._methods(kind), [self.of(kind)]
-        if "_architecture" in own:  # a pydecode.hf.Model
-            found.append(of_weights(own["_architecture"].model))
-        elif hasattr(kind, "named_parameters"):
-            found.append(of_weights(value))
-        names = set(own)
-        if len(found) > 1 or kind.__module__.startswith("pydecode"):  # a library's own are private
-            is_library = not (methods or kind.__module__.startswith("pydecode"))
-            names = {name for name in names if not (is_library or name.startswith("_"))}
-            names |= own.keys() & {name for method in methods for name in _written_by(method)}
+        kind, attributes = type(value), _attributes(value)
+        methods, described = self._methods(kind), [self.of(kind)]
+        is_ours = kind.__module__.startswith("pydecode")
+        network = value if hasattr(kind, "named_parameters") else None
+        if "_architecture" in attributes:  # a pydecode.hf.Model
+            network = attributes["_architecture"].model
+        if network is not None:
+            described.append(of_weights(network))
+            self._pass_over(network, self._network)
+        elif is_ours and not hasattr(kind, "advance"):
+            self._pass_over(value, self._held_by_object)
+
+        names = set(attributes)
+        if network is not None or is_ours:  # a library's own are private
+            names = {name for name in names if (methods or is_ours) and not name.startswith("_")}
+            names |= attributes.keys() & {n for one in methods for n in _syntax.may_write(one)}
         elif not (methods or any(self._own_bases(kind)) or isinstance(value, _NAMESPACES)):
-            return found
-        return found + [[n, self.of(own[n])] for n in sorted(names - self._state_of(methods))]
+            self._pass_over(value, self._held_by_object)
+            return described
+        state = names & self._state_of(methods)
+        for name in sorted(state - _rows_of(methods)):
+            self._pass_over_written(name, attributes[name])
+        return described + [[name, self.of(attributes[name])] for name in sorted(names - state)]
 
     def _function(self, function: types.FunctionType) -> Any:
-        code, (text, _) = function.__code__, _source(function)
-        codes, names = list(_codes(code)), _names_in(function)
+        names, written = _syntax.names_in(function), _syntax.may_write(function)
         if "." not in function.__qualname__.rpartition("<locals>.")[2]:  # it is no method
             self._called.update(names)
-        steps = [step for one in codes for step in dis.get_instructions(one)]
-        read = {s.argval: None for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-        outside = {
-            name: function.__globals__[name] for name in read if name in function.__globals__
-        }
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            try:
-                outside[name] = cell.cell_contents
-            except ValueError:  # it has no value yet
-                continue
-        if not text:  # as at Python's prompt
-            constants = ([c for c in one.co_consts if not inspect.iscode(c)] for one in codes)
-            text = repr([[one.co_code for one in codes], list(names), self.of(list(constants))])
-        found = [text, self.of(function.__defaults__), self.of(function.__kwdefaults__)]
-        for name in sorted(outside.keys() - _written_by(function)):
-            value = outside[name]
-            if isinstance(value, types.ModuleType) and self._is_users(vars(value).get("__file__")):
-                value = [vars(value)[member] for member in sorted(names.keys() & vars(value))]
-            found.append([name, self.of(value)])
-        return found
+        self._pass_over_what_is_not_named(function)
+        text = _syntax.source_of(function) or self._bytecode(function)  # as at Python's prompt
+        described = [text, self.of(function.__defaults__), self.of(function.__kwdefaults__)]
+        for name, value in sorted(_outer_variables(function).items()):
+            if name in written:
+                self._pass_over_written(name, value)
+            elif isinstance(value, types.ModuleType) and self._is_users(_file_of(value)):
+                self._pass_over(value, self._members)
+                members = [vars(value)[member] for member in sorted(names.keys() & vars(value))]
+                described.append([name, self.of(members)])
+            else:
+                described.append([name, self.of(value)])
+        return described
+
+    def _bytecode(self, function: types.FunctionType) -> str:
+        codes = list(_syntax.codes_in(function.__code__))
+        constants = [[c for c in code.co_consts if not inspect.iscode(c)] for code in codes]
+        names = list(_syntax.names_in(function))
+        return repr([[code.co_code for code in codes], names, self.of(constants)])
+
+    def _pass_over_what_is_not_named(self, function: types.FunctionType) -> None:
+        """Leave to `rest` what a function reaches in other ways than through its variables."""
+        read = _syntax.may_read(function)
+        self._read |= read
+        self._if_read += sorted(vars(function).items())
+        if not _syntax.is_as_in_its_file(function):
+            self._pass_over(function, self._bytecode)
+        if not read.isdisjoint(("globals", "eval")):
+            self._pass_over(list(filter(inspect.isfunction, function.__globals__.values())))
+        for module, names, level in _syntax.imports_in(function):
+            with contextlib.suppress(ImportError, ValueError):  # the function may expect that
+                spec = None if level else find_spec(module.partition(".")[0])
+                if level or (spec and self._is_users_spec(spec)):
+                    self._pass_over(__import__(module, function.__globals__, {}, names, level))
+
+    def _is_users_spec(self, spec: ModuleSpec) -> bool:
+        places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
+        return any(map(self._is_users, places))
+
+    def _members(self, module: types.ModuleType) -> None:
+        """Count the members of a user's module that are read by name, or all after a getattr."""
+        spec = vars(module).get("__spec__")
+        if self._is_users(_file_of(module)) or (spec and self._is_users_spec(spec)):
+            for name, value in sorted(vars(module).items()):
+                if not name.startswith("__"):
+                    self._if_read.append((name, value))
+                    if not isinstance(value, types.ModuleType):
+                        self._if_read += [("getattr", value), ("vars", value)]
+
+    def _held_by_function(self, function: Any) -> Any:
+        """Describe what a library's function was made from, or the object that it is bound to."""
+        if isinstance(function, types.FunctionType):
+            return self.of(_closure(function))
+        return self.of([getattr(function, "__self__", None), getattr(function, "func", None)])
+
+    def _held_by_object(self, value: Any) -> Any:
+        """Describe what a library's object holds. One that cannot be pickled is a handle."""
+        kind = type(value)
+        if kind.__module__.startswith(_NOISE_AND_LOGGERS) or kind.__name__ == "Generator":
+            return None
+        if hasattr(kind, "get_vocab"):
+            return _digest(sorted(value.get_vocab().items()))
+        if hasattr(kind, "to_diff_dict"):
+            return _identity().flat(value.to_diff_dict())
+        pickler = _Pickler(value)
+        try:
+            pickler.dump(value)
+        except Exception:  # as for a file or a progress bar, each with an error of its own
+            return self.of(
+                [held for held in _attributes(value).values() if _is_code_or_array(held)]
+            )
+        return [pickler.digest(), self.of(pickler.parts)]
+
+    def _network(self, network: Any) -> Any:
+        """Describe all of a torch module."""
+        identity = _identity()
+        if self._models is not None and hasattr(network, "can_generate"):
+            if all(network is not model for model in self._models):
+                self._models.append(network)
+            return None
+        self._names |= identity.names_by_id(network)
+        code = {name: self.of_added(parts) for name, parts in identity.added_code(network).items()}
+        return [identity.hash_weights(network), identity.settings_of(network), code]
+
+    def of_added(self, parts: Sequence["AddedCode"]) -> Any:
+        """Describe the code that was added to torch modules, with the attributes that it reads."""
+        described = []
+        for functions, module in parts:
+            self._homes.update(_file_of(function) for function in functions)
+            described.append(self.of(functions))
+            if module is not None:
+                attributes = _identity().own_attributes(module)
+                rows = _rows_of(self._methods(type(module)))
+                self._if_read += [
+                    (name, attributes[name]) for name in sorted(attributes.keys() - rows)
+                ]
+        return described
+
+
+class _Pickler(pickle.Pickler):
+    """Pickles one object, and sets aside the `parts` that pickle would not spell in one way."""
+
+    def __init__(self, value: Any) -> None:
+        self._file, self._value = io.BytesIO(), value
+        super().__init__(self._file, protocol=4)
+        self.fast = True  # or the bytes would tell which equal values are one object
+        self.parts: list[Any] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        is_set_aside = _is_code_or_array(value) or isinstance(value, set | frozenset)
+        if value is self._value or not is_set_aside:
+            return None
+        self.parts.append(value)
+        return len(self.parts)
+
+    def digest(self) -> str:
+        return hashlib.sha256(self._file.getvalue()).hexdigest()
+
+
+def _identity() -> types.ModuleType:
+    return import_module("pydecode.hf._model.identity")  # which needs torch
+
+
+def _is_code_or_array(value: Any) -> bool:
+    return callable(value) or is_tensor(value) or isinstance(value, np.ndarray)
+
+
+def _sort_key(value: Any) -> str:
+    """Order a set's items alike in every process."""
+    return str(getattr(value, "__qualname__", None) or repr(value))
+
+
+def _rows_of(methods: list[types.FunctionType]) -> set[str]:
+    """Return the attributes in which a model keeps its rows: those that `start` replaces."""
+    starts = (method for method in methods if method.__name__ == "start")
+    return {name for start in starts for name in _syntax.set_anew_by(start)}
+
+
+def _file_of(value: Any) -> str | None:
+    """Return the file of a module, a function, a class, or an object's class."""
+    while isinstance(value, functools.partial | types.MethodType):
+        value = value.func if isinstance(value, functools.partial) else value.__func__
+    if isinstance(value, types.FunctionType):
+        return value.__code__.co_filename
+    if not isinstance(value, types.ModuleType):
+        value = sys.modules.get(getattr(value, "__module__", ""))
+    return getattr(value, "__dict__", {}).get("__file__")
 
 
 def _wrapped(value: Any) -> Any:
@@ -208,48 +472,16 @@ def _attributes(value: Any) -> dict[str, Any]:
     return {**(found.pop("__dict__", None) or {}), **found}
 
 
-def _names_in(function: types.FunctionType) -> dict[str, None]:
-    return {name: None for code in _codes(function.__code__) for name in code.co_names}
+def _closure(function: types.FunctionType) -> dict[str, Any]:
+    variables = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it has no value yet
+            variables[name] = cell.cell_contents
+    return variables
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _codes(inner)
-
-
-@functools.lru_cache(maxsize=8)
-def _functions_in(text: str) -> list[ast.FunctionDef | ast.Lambda]:
-    try:
-        nodes = ast.walk(ast.parse(text))
-    except SyntaxError:
-        return []
-    return [node for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)]
-
-
-def _source(function: types.FunctionType) -> tuple[str, list[ast.AST]]:
-    """Return a function's own text, which for a lambda is less than its line, and its syntax."""
-    code = function.__code__
-    linecache.checkcache(code.co_filename)
-    whole = "".join(linecache.getlines(code.co_filename))
-    nodes: list[ast.AST] = [
-        node
-        for node in _functions_in(whole)
-        if getattr(node, "name", "<lambda>") == code.co_name
-        and [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
-    ]
-    # Of several lambdas on a line, only the bytecode tells which is which.
-    return ast.get_source_segment(whole, nodes[0]) or "" if len(nodes) == 1 else "", nodes
-
-
-def _written_by(function: types.FunctionType) -> set[str]:
-    """Return the names of the outer variables and the attributes that a function changes."""
-    steps = (step for code in _codes(function.__code__) for step in dis.get_instructions(code))
-    stores = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
-    names = {step.argval for step in steps if step.opname in stores}
-    for node in (node for tree in _source(function)[1] for node in ast.walk(tree)):
-        if isinstance(node, ast.Subscript | ast.Attribute) and (
-            isinstance(node.ctx, ast.Store) or getattr(node, "attr", None) in _CHANGERS
-        ):
-            names.add(getattr(node.value, "id", getattr(node.value, "attr", "")))
-    return names
+def _outer_variables(function: types.FunctionType) -> dict[str, Any]:
+    steps = _syntax.instructions(function.__code__)
+    loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    variables = {name: function.__globals__[name] for name in loaded & function.__globals__.keys()}
+    return variables | _closure(function)

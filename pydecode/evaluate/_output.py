@@ -6,16 +6,15 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from pydecode._inputs import json_files
 from pydecode._inputs.scalars import show
-from pydecode.config import SamplingConfig
-from pydecode.evaluate import _sweeps
+from pydecode.evaluate import _changes, _passed_over, _sweeps, _upgrade
+from pydecode.evaluate._fields import field_name, listed
+from pydecode.evaluate._json_values import PANDAS_INDEX, without_null_keys
 from pydecode.evaluate._ledger import Ledger
-from pydecode.evaluate._prompt_files import field_name
 from pydecode.evaluate._prompts import SETTINGS
 from pydecode.evaluate._records import (
     CUT_OFF,
@@ -28,11 +27,27 @@ from pydecode.evaluate._records import (
     run_path,
 )
 
-_DIFFERENCES_SHOWN = 20
-_DEFAULTS = SamplingConfig().to_dict()
-# The settings of a row that the first runs carried along as metadata.
-_LATER = {"decoder_start_token_id", "skip_special_tokens", "stop_after"}
 _WAYS_ON = "Put the prompt back, delete its records, or name another output."
+_PROMPTS_CHANGED = (
+    "Either the tokenizer has changed, or pydecode 0.1, which made the record, read this prompt in "
+    "another way. It did so with a special token in a user's or a tool's text, with a tool call's "
+    "arguments as text, and with tools or roles that the template drops"
+)
+_OUTDATED = {
+    "grammar": (
+        "in which pydecode 0.1 held the model's thinking to the grammar. Now the model thinks "
+        "freely, and the grammar binds its reply"
+    ),
+    "tokens": (
+        "in one of whose turns the model read other tokens than it would now. pydecode 0.1 gave a "
+        "turn the thinking of earlier ones, and took special tokens in a user's text for tokens"
+    ),
+}
+_TABLES_CHANGED = (
+    " The cause may be that pydecode 0.1 read tables otherwise: it kept the nulls that a table "
+    "fills in, took JSON columns for text and dropped a frame's index. To go on with the rows as "
+    "the model read them then, pass them as a list, like list(dataset)."
+)
 
 
 class Output:
@@ -57,7 +72,9 @@ class Output:
         self._path, self._where, self._ledger = path, path.absolute(), ledger
         self._file = path.open("ab", buffering=0)
         self.clock = datetime.datetime.now()
-        self._end = self.records = self.failed = self.cut_off = self.tokens = 0
+        self._size = 0  # of the file, when it was last read or written
+        self._end = 0  # of the last whole record in it, when it was read
+        self.records = self.failed = self.cut_off = self.tokens = 0
         self._synced = time.monotonic()
         self.first_error: str | None = None
         self.earlier: Record | None = None
@@ -77,10 +94,12 @@ class Output:
                 f"another run is writing {self._path}. Wait for it, or name another output."
             ) from None
         except OSError as error:
+            # Some network file systems have no locks. `_check_in_place` stops a second run there.
             message = f"cannot lock {self._path} ({error.strerror}): start no second run on it."
             warnings.warn(message, stacklevel=2)
+        self._size = self._path.stat().st_size
         beside = run_path(self._path)
-        if not self._path.stat().st_size:
+        if not self._size:
             try:
                 _ = beside.exists() and read_run(self._path)
             except (TypeError, ValueError):
@@ -108,18 +127,34 @@ class Output:
                 self._ledger.note_earlier(record)
                 self._end = end
 
+    def stored_records(self) -> Iterator[Record]:
+        """Yield the records that the file holds."""
+        with self._path.open("rb") as file:
+            yield from (record for record, _ in read_records(file))
+
     def _check_prompt(self, record: Record) -> None:
+        assert self.earlier is not None
         item = self._ledger.prompt(record["id"])
         if item is None or item.digest != record["digest"]:
-            self._refuse_new_meaning(record["id"], record.get("metadata", {}).keys() & _LATER)
+            self._refuse_new_meaning(record["id"], _passed_over.in_options(record, item))
             fate = "is no longer among the prompts" if item is None else "has changed since"
             raise self._stale(record["id"], f"{show(record.get('prompt'))}, which {fate}", _WAYS_ON)
+        self._refuse_new_meaning(record["id"], _passed_over.in_reports(record, item, self.earlier))
         old, new = record.get("metadata", {}), json.loads(encode(item.metadata))
+        if self._is_table_of_0_1():
+            old = {
+                k: v for k, v in without_null_keys(old).items() if not k.startswith(PANDAS_INDEX)
+            }
+            new = without_null_keys(new)
         for key in old | new:
             # A later release may read as a setting what an earlier one carried along.
             if old.get(key) != new.get(key) and (key in new or field_name(key) not in SETTINGS):
                 change = f"whose {key!r} was {show(old.get(key))} and is now {show(new.get(key))}"
                 raise self._stale(record["id"], change, _WAYS_ON)
+
+    def _is_table_of_0_1(self) -> bool:
+        is_from_0_1 = self.earlier is not None and _upgrade.is_from_0_1(self.earlier)
+        return is_from_0_1 and self._ledger.is_from_table
 
     def _refuse_new_meaning(self, identifier: str | int, fields: Iterable[str]) -> None:
         for field in fields:
@@ -129,41 +164,44 @@ class Output:
                 "Move that into 'metadata' to go on as before, or name another output.",
             )
 
-    def refuse_other_tokens(self, identifier: str | int) -> None:
-        """Refuse a prompt that the model would now read differently, unless by a lost date."""
-        if (item := self._ledger.prompt(identifier)) is not None:
-            first_release = self.earlier and "runner" not in self.earlier["environments"][0]
-            self._refuse_new_meaning(identifier, item.template if first_release else ())
-        if self.earlier and _tells_the_date(self.earlier) and "began" not in self.earlier:
-            message = "the chat template tells the date, and the earlier records have another."
-            warnings.warn(message, stacklevel=4)
-            return
-        raise self._stale(
-            identifier,
-            "for which the model read other tokens than it would now",
-            "Use the tokenizer of then, delete the records, or name another output.",
-        )
+    def refuse_other_tokens(self, identifiers: Sequence[str | int]) -> None:
+        """Refuse the prompts that the model would now read differently, and say why it would."""
+        assert self.earlier is not None
+        first = identifiers[0]
+        is_unchecked = "tokenizer" not in self.earlier  # no release since 0.1 has resumed it
+        if is_unchecked and (item := self._ledger.prompt(first)) is not None:
+            is_oldest = "runner" not in self.earlier["environments"][0]
+            self._refuse_new_meaning(first, item.template if is_oldest else ())
+            self._refuse_new_meaning(first, _passed_over.in_prompt(item))
+        why = "for which the model read other tokens than it would now"
+        fix = "Use the tokenizer of then"
+        if _tells_the_date(self.earlier) and "began" not in self.earlier:
+            why += f". The chat template tells the date, which is taken to be {self.clock:%Y-%m-%d}"
+            fix = (
+                f'If the run began on another day, add "began": "YYYY-MM-DD" to '
+                f"{run_path(self._path).name}. Or use the tokenizer of then"
+            )
+        elif is_unchecked:
+            why += f". {_PROMPTS_CHANGED}"
+            fix = "Go on with pydecode 0.1 and the tokenizer of then"
+        redo = f"delete the records of {listed(list(map(str, identifiers)))} to make them again"
+        raise self._stale(first, why, f"{fix}, {redo}, or name another output.")
+
+    def refuse_outdated(self, causes: Mapping[str | int, str]) -> None:
+        """Refuse the prompts whose records 0.1 made in another way, each for one of `_OUTDATED`."""
+        first, cause = next(iter(causes.items()))
+        redo = f"delete the records of {listed(list(map(str, causes)))} and of any later turns"
+        fix = f"Go on with pydecode 0.1, {redo} to make them again, or name another output."
+        raise self._stale(first, _OUTDATED[cause], fix)
 
     def _stale(self, identifier: str | int, why: str, fix: str) -> ValueError:
         """Return the error for a record that this run would not have made."""
-        return ValueError(f"{self._path} holds a record of {identifier!r}, {why}. {fix}")
+        hint = _TABLES_CHANGED if self._is_table_of_0_1() else ""
+        return ValueError(f"{self._path} holds a record of {identifier!r}, {why}. {fix}{hint}")
 
-    def check(self, run: Record) -> None:
-        """Refuse a run whose settings are not those of the file's records, or those and more."""
-        if self.earlier is None:
-            return
-        stored = {
-            key: value
-            for key, value in self.earlier.items()
-            if key not in ("environments", "began", "indices", "totals")
-        }
-        if "adapters" in run["model"]:  # which the first runs do not name
-            stored["model"] = {"adapters": run["model"]["adapters"], **stored["model"]}
-        stored["configs"] = {
-            name: _grown(stored["configs"].get(name, new), new)
-            for name, new in json.loads(json.dumps(run["configs"])).items()
-        }
-        if changes := differences(stored, json.loads(json.dumps(run))):
+    def refuse(self, changes: str) -> None:
+        """Refuse a run that differs in these ways from that of the file's records, if in any."""
+        if changes:
             raise ValueError(
                 f"{self._path} was made with other settings: {changes}. Use those, or name "
                 "another output."
@@ -171,30 +209,32 @@ class Output:
 
     def begin(self, run: Record, environment: Record) -> None:
         """Store the run's record, and drop a last line that was cut short."""
-        earlier = self.earlier or {"environments": [], "configs": {}}
+        self._check_in_place()
+        earlier = self.earlier or {"environments": [], "configs": {}, "model": {}}
         environments, old, new = earlier["environments"], earlier["configs"], run["configs"]
-        if is_elsewhere := environment not in environments:
-            if environments:
-                changes = differences(environments[-1], environment)
-                warnings.warn(f"the model may round differently now: {changes}.", stacklevel=3)
+        if environment not in environments:
+            if environments and (changes := _changes.in_environment(environments[-1], environment)):
+                warnings.warn(f"the model may round differently now: {changes}.", stacklevel=4)
             environments = [*environments, environment]
         for warning in _sweeps.hidden_differences(old, new):
             warnings.warn(warning, stacklevel=4)
-        indices = as_ranges(self._ledger.indices())
-        has_moved = earlier["indices"] != indices if "indices" in earlier else "," in indices
-        has_grown = any(_samples(old.get(name, {})) != _samples(new[name]) for name in new)
-        if is_elsewhere or has_moved or has_grown:
-            run = {"format_version": FORMAT_VERSION, **run, "indices": indices}
-            run["configs"] = new if old.keys() <= new.keys() else old | new
-            run["totals"] = {
-                name: self._ledger.total(_samples(config) or 1)
-                for name, config in run["configs"].items()
-            }
-            if _tells_the_date(run) and (self.earlier is None or "began" in self.earlier):
-                run["began"] = self.clock.isoformat()
-            json_files.write(run_path(self._path), run | {"environments": environments})
-        if self._path.stat().st_size > self._end:
+        configs = new if old.keys() <= new.keys() else old | new
+        run = run | {
+            "model": _with_known_revisions(run["model"], earlier["model"]),
+            "configs": configs,
+            "indices": as_ranges(self._ledger.indices()),
+            "totals": {
+                name: self._ledger.total(config.get("num_return_sequences") or 1)
+                for name, config in configs.items()
+            },
+            **({"began": self.clock.isoformat()} if _tells_the_date(run) else {}),
+            "environments": environments,
+        }
+        if run != earlier:
+            json_files.write(run_path(self._path), {"format_version": FORMAT_VERSION, **run})
+        if self._size > self._end:
             self._file.truncate(self._end)
+            self._size = self._end
 
     def write(self, records: Iterable[Record]) -> int:
         """Add the records that the file lacks, and return their number."""
@@ -203,7 +243,7 @@ class Output:
         self.tokens += sum(len(record["tokens"]) for record in new)
         data = memoryview(b"".join(lines))
         self._check_in_place()
-        self._end += len(data)
+        self._size += len(data)
         with json_files.writing(self._path):
             while data:
                 data = data[self._file.write(data) :]
@@ -217,7 +257,7 @@ class Output:
         """Notice an editor, which saves by putting a new file in the place of the open one."""
         own = os.fstat(self._file.fileno())
         is_same = self._where.exists() and os.path.samestat(own, self._where.stat())
-        if not is_same or own.st_size != self._end:
+        if not is_same or own.st_size != self._size:
             raise OSError(
                 f"{self._path} was {'edited' if is_same else 'replaced, moved or deleted'} during "
                 "the run, which has stopped. The same command makes the records that it lacks."
@@ -234,46 +274,16 @@ class Output:
         return True
 
 
-def _samples(config: Record) -> Any:
-    return config.get("num_return_sequences")
-
-
-def _grown(old: Any, new: Record) -> Any:
-    """Return a stored config with as many samples as it has now, unless those are fewer."""
-    if isinstance(old, dict) and isinstance(_samples(old), int) and _samples(old) < _samples(new):
-        return old | {"num_return_sequences": _samples(new)}
-    return old
+def _with_known_revisions(model: Record, earlier: Record) -> Record:
+    """Keep the commit of a model that came loaded this time, and so may not know it."""
+    if model["revision"] is None and model["name"] == earlier.get("name"):
+        model = model | {"revision": earlier.get("revision")}
+    if "amateur" in model:
+        amateur = _with_known_revisions(model["amateur"], earlier.get("amateur", {}))
+        model = model | {"amateur": amateur}
+    return model
 
 
 def _tells_the_date(run: Record) -> bool:
-    return "strftime_now" in str([run.get("chat_template"), run.get("chat_template_kwargs")])
-
-
-def differences(old: Record, new: Record) -> str:
-    """Say what differs between two records of a run. It is empty if nothing does."""
-    found = list(_differences(old, new))
-    more = len(found) - _DIFFERENCES_SHOWN
-    return "; ".join(found[:_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
-
-
-def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
-    if path.endswith(".json_schema"):  # the order of its keys is that of the text
-        old, new = json.dumps(old), json.dumps(new)
-    if path.endswith(".order") and (edited := _edited_stages(old, new)):
-        yield f"the source of the stage {', '.join(edited)} has changed"
-    elif isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            # A later release may have more settings, which are off unless they are given.
-            if key in old or new[key] != _DEFAULTS.get(key):
-                yield from _differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
-    elif old != new:
-        yield f"{path.removeprefix('configs.')} was {old!r:.200} and is now {new!r:.200}"
-
-
-def _edited_stages(old: Any, new: Any) -> list[str]:
-    """Name the functions in which two orders differ, if they differ in nothing else."""
-    if not (isinstance(old, list) and isinstance(new, list) and len(old) == len(new)):
-        return []
-    pairs = [(one, other) for one, other in zip(old, new, strict=True) if one != other]
-    names = [[isinstance(one, dict) and one.get("function") for one in pair] for pair in pairs]
-    return [repr(one) for one, _ in names] if all(a and a == b for a, b in names) else []
+    places = ("chat_template", "chat_template_kwargs", "configs")
+    return "strftime_now" in str([run.get(place) for place in places])

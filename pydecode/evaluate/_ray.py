@@ -13,8 +13,8 @@ from unittest import mock
 
 from pydecode._imports import needs_extra
 from pydecode._inputs.resources import set_memory_share, usable_cpus
+from pydecode.evaluate._changes import differences
 from pydecode.evaluate._ledger import Task
-from pydecode.evaluate._output import differences
 from pydecode.evaluate._records import Record
 from pydecode.evaluate._spec import RunSpec
 
@@ -143,9 +143,17 @@ class Pool:
         return settings, environment | {"ray": ray.__version__}, plans
 
     def first_changed(self, prompts: list[Any]) -> Any:
+        """Do `Worker.first_changed`."""
+        return self._ask("first_changed", prompts)
+
+    def outdated(self, samples: list[Any]) -> Any:
+        """Do `Worker.outdated`."""
+        return self._ask("outdated", samples)
+
+    def _ask(self, method: str, argument: Any) -> Any:
         """Ask a worker that has loaded its model."""
-        self._submit("first_changed", prompts)
-        while (answer := self._next())[0] != "first_changed":
+        self._submit(method, argument)
+        while (answer := self._next())[0] != method:
             pass
         return answer[1]
 

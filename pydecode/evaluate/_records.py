@@ -114,18 +114,14 @@ def _opens_thinking(run: Record, record: Record) -> bool:
     return generation_prompt.count(THINK.start) > generation_prompt.count(THINK.end)
 
 
-def stored_stage(function: Function) -> Record:
-    """Return what stands for a user's function in a stored `order`."""
-    return {"function": name_of(function), "source": _fingerprints.of_code(function)}
-
-
 def _given_stage(stored: Any, functions: Sequence[Function]) -> Any:
-    """Undo `stored_stage` from the functions that the caller has. A record loads no code."""
+    """Find a stored stage among the functions that the caller has. A record loads no code."""
     if not isinstance(stored, dict):
         return stored
     name = stored.get("function")
     for function in functions:
-        if stored_stage(function)["source"] == stored.get("source"):
+        source, rest = _fingerprints.of_code(function)
+        if source == stored.get("source") and rest == stored.get("rest", rest):
             return function
     if any(name_of(function) == name for function in functions):
         raise ValueError(f"the stage {show(name)} was edited since the run. Give it as it was.")

@@ -8,7 +8,6 @@ from typing import Any
 
 from pydecode import _core
 from pydecode._engine.grammar import check_grammar
-from pydecode._engine.runner import is_stepped
 from pydecode._inputs.call_options import READERS, TEXT_READERS, laid_over
 from pydecode._inputs.limits import MAX_CONFIGS, MAX_SAMPLES, check_text
 from pydecode._inputs.runner_options import read_cache_mib, read_runner
@@ -21,7 +20,6 @@ from pydecode.contrastive import Contrastive
 from pydecode.dialects._libraries import TRANSFORMERS
 from pydecode.errors import unknown_setting
 from pydecode.evaluate import _fingerprints, _sweeps
-from pydecode.evaluate._records import stored_stage
 
 DEFAULT_CONFIG = "default"
 LOADING = ("revision", "device", "dtype", "trust_remote_code")
@@ -62,6 +60,7 @@ class RunSpec:
     swept: tuple[str, ...] = ()
     template: str | None = None
     clock: datetime.datetime | None = None
+    default_top_k: int | None = None  # for a model that names none, in a run that 0.1 began
     # The configs of the records that the output has, as the run's record holds them.
     earlier_configs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -91,10 +90,11 @@ class RunSpec:
         elif any(getattr(part, "training", False) for part in _parts(self.model)):
             raise ValueError("model is in training mode, whose dropout is random. Call .eval().")
         # Here, since a worker may not have the source files.
-        may_be_own = is_stepped(self.model) or not hasattr(self.model, "generation_config")
-        self.fingerprint = _fingerprints.of_code(self.model) if may_be_own else None
         orders = (_order_of(options) for options in self.configs.values())
-        self.stages = {f: stored_stage(f) for order in orders for f in order if callable(f)}
+        self.stages = {
+            stage: _fingerprints.of_stage(stage)
+            for stage in dict.fromkeys(s for order in orders for s in order if callable(s))
+        }
 
     def own_options(self) -> dict[str, Any]:
         """Return those of `TEXT_READERS` that the run was given. They override each config's."""

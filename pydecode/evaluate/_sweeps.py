@@ -3,12 +3,31 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from pydecode._inputs.limits import MAX_CONFIGS
 from pydecode._inputs.scalars import plain, show
+from pydecode._rows.beam_options import BEAM_ONLY
+from pydecode._rows.settings import STAGE_FIELDS
 from pydecode._rows.user_stages import name_of
+from pydecode.dialects._dialect import is_greedy
+from pydecode.evaluate import _changes
+
+_DEFAULT_CONFIG = "default"
+_LABEL = re.compile(r"(?:^|,)(\w+)=")
+_JSON_TEXT = re.compile(r'"(?:[^"\\]|\\.)*+"')
+_SEARCH = ("do_sample", "num_beams", "replacement", "seed")
+_THINKING_IDS = ("thinking_start_ids", "thinking_end_ids", "thinking_close_ids")
+# The stored settings that follow from a keyword of another name.
+_FOLLOWING = {
+    **dict.fromkeys(_SEARCH, ("do_sample", *STAGE_FIELDS, *BEAM_ONLY)),
+    **dict.fromkeys(("thinking_budget", "thinking_start", "thinking_end"), _THINKING_IDS),
+    "thinking_close": _THINKING_IDS,
+    "force_words": ("force_words_ids",),
+    "guidance_scale": ("negative_prompt",),
+}
 
 
 def points(sweep: Any, fixed: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -45,29 +64,67 @@ def _spelt(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=name_of)
 
 
+def _parts(name: str) -> tuple[str, dict[str, str]]:
+    """Split a config's name into its own part, and the spelling of each swept value."""
+    without_texts = _JSON_TEXT.sub(lambda text: "_" * len(text[0]), name)
+    labels = list(_LABEL.finditer(without_texts))
+    starts = [*(label.start() for label in labels), len(name)]
+    values = {
+        label[1]: name[label.end() : end] for label, end in zip(labels, starts[1:], strict=True)
+    }
+    return name[: starts[0]] or _DEFAULT_CONFIG, values
+
+
+def _point(name: str) -> tuple[str, frozenset[tuple[str, str]]]:
+    base, values = _parts(name)
+    return base, frozenset(values.items())
+
+
+def family(name: str) -> tuple[str, frozenset[str]]:
+    """Return what the names of one config's sweep have in common."""
+    base, values = _parts(name)
+    return base, frozenset(values)
+
+
 def known_as(names: Iterable[str], earlier: Collection[str]) -> dict[str, str]:
     """Return the name that each config has in a run that was swept in another order."""
-    by_values = {_values_of(name): name for name in earlier}
-    return {
-        name: name if name in earlier else by_values.get(_values_of(name), name) for name in names
-    }
+    names = list(names)
+    by_point = {_point(name): name for name in earlier if name not in names}
+    return {name: name if name in earlier else by_point.pop(_point(name), name) for name in names}
 
 
-def _values_of(name: str) -> tuple[str, ...]:
-    return (name,) if "[" in name or "{" in name else tuple(sorted(name.split(",")))
+def respelt(new: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, str]:
+    """Return the earlier name of each config whose swept values are only written in another way.
+
+    Both hold stored configs. A larger number of samples makes no other config, unless it is swept.
+    """
+
+    def key(name: str, config: Mapping[str, Any]) -> tuple[Any, ...]:
+        is_swept = "num_return_sequences" in _parts(name)[1]
+        settings = config if is_swept else {**config, "num_return_sequences": None}
+        return family(name), json.dumps(sorted(settings.items()))
+
+    left_out = {key(name, config): name for name, config in old.items() if name not in new}
+    earlier_names = {}
+    for name in (name for name in new if name not in old):
+        if (earlier := left_out.pop(key(name, new[name]), None)) is not None:
+            earlier_names[name] = earlier
+    return earlier_names
 
 
 def hidden_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
     """Warn of a config that joins a sweep, and differs from the others in more than its name."""
-
-    def shape(name: str) -> set[str]:
-        return {part.partition("=")[0] for part in name.split(",")}
-
-    left_out = {frozenset(shape(name)): name for name in old if name not in new and "=" in name}
+    left_out = {family(name): name for name in old if name not in new}
     for name in (name for name in new if name not in old):
-        if (other := left_out.pop(frozenset(shape(name)), None)) is None:
+        if (other := left_out.pop(family(name), None)) is None:
             continue
-        keys = (old[other].keys() & new[name].keys()) - shape(name)
-        ours, theirs = (json.loads(json.dumps(one)) for one in (new[name], old[other]))
-        if unlike := sorted(key for key in keys if ours[key] != theirs[key]):
+        values, other_values = _parts(name)[1], _parts(other)[1]
+        named = set(values)
+        for keyword in (key for key in values if values[key] != other_values[key]):
+            if keyword != "seed" or "null" in (values[keyword], other_values[keyword]):
+                named.update(_FOLLOWING.get(keyword, ()))
+        if is_greedy(old[other]) and is_greedy(new[name]):
+            named.update(STAGE_FIELDS)
+        keys = (old[other].keys() | new[name].keys()) - named
+        if unlike := sorted(key for key in keys if _changes.in_setting(key, old[other], new[name])):
             yield f"{name} differs from the earlier {other} in {', '.join(unlike)} too."

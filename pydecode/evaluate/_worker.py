@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydecode import _core
+from pydecode._engine.reply_grammar import ReplyGrammar
 from pydecode._engine.request import Request
 from pydecode._engine.runner import check_prompt, opened
 from pydecode._engine.scheduler import schedule
@@ -51,6 +52,8 @@ class Worker:
             tokenizer = own if tokenizer is None else tokenizer
         draft = loading.load_draft(spec.draft, tokenizer, spec.loading)
         self._text = TextModel(model, tokenizer, spec.runner, spec.cache_mib, draft, seed=seed)
+        if spec.default_top_k is not None:
+            self._text.give_default("top_k", spec.default_top_k)
         self._runner = opened(self._text.runner)
         self._encoder = self._new_encoder(spec.own_options(), is_raw=False)
         self._encoders: dict[tuple[str, bool], Encoder] = {}
@@ -156,11 +159,9 @@ class Worker:
     def describe(self) -> tuple[Record, Record, dict[str, _plan.Plan]]:
         """Return the settings of the run's record, its environment, and each config's plan."""
         spec, runner, tokenizer = self._spec, self._text.runner, self._text.tokenizer
-        name = spec.model if isinstance(spec.model, str) else None
-        if _provenance.is_own(runner):
-            model = _provenance.describe_own(spec.model, spec.fingerprint)
-        else:
-            model = _provenance.describe_runner(runner, name, spec.loading)
+        model = None  # the caller describes one that came loaded
+        if isinstance(spec.model, str):
+            model = _provenance.describe_runner(runner, spec.model, spec.loading)
         configs = {
             key: {k: v for k, v in stored.items() if (k, v) != ("seed", self._seed)}
             for key, stored in self._configs.items()
@@ -170,6 +171,7 @@ class Worker:
             "stream_version": _core.STREAM_VERSION,
             "model": model,
             "vocabulary": _provenance.describe_vocabulary(tokenizer),
+            "tokenizer": _provenance.describe_tokenizer(tokenizer),
             "chat": self._encoder.chat,
             "system": spec.system,
             "chat_template": getattr(tokenizer, "chat_template", None),
@@ -237,6 +239,25 @@ class Worker:
             hashes = (hash_of(now.ids) for now in readings if not isinstance(now, str))
             if before not in hashes:
                 return item.id
+        return None
+
+    def outdated(self, samples: list[tuple[Item, list[Record]]]) -> list[tuple[str | int, str]]:
+        """Return each prompt that 0.1 treated otherwise, and how, given its records of a sample."""
+        causes = ((item, self._how_outdated(item, turns)) for item, turns in samples)
+        return [(item.id, cause) for item, cause in causes if cause and item.id is not None]
+
+    def _how_outdated(self, item: Item, turns: list[Record]) -> str | None:
+        for record in turns:
+            task = Task(item, record["config"], [record["sample"]])
+            request = next((request for _, request, _ in self._resolved([task], [])), None)
+            if request is None or request.prompt.whole.tolist() != record["prompt_tokens"]:
+                return "tokens"
+            if isinstance(request.constraint, ReplyGrammar):
+                return "grammar"
+            if item.later and request.prompt.reader is not None:
+                tokens = record["tokens"][: -1 if record["finish_reason"] == "eos" else None]
+                _, (_, reply) = request.prompt.reader.read(tokens, request.thinking)
+                item = item.answered(reply or "")
         return None
 
     @functools.cached_property

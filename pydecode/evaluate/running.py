@@ -13,10 +13,12 @@ from pydecode._display.wording import printable
 from pydecode._inputs.scalars import boolean, integer
 from pydecode._rows.streams import short_seed
 from pydecode.config import SamplingConfig
-from pydecode.evaluate import _plan, _sweeps
+from pydecode.evaluate import _fingerprints, _sweeps, _upgrade
 from pydecode.evaluate._ledger import Ledger
 from pydecode.evaluate._output import Output
+from pydecode.evaluate._records import Record
 from pydecode.evaluate._shapes import Shape
+from pydecode.evaluate._sitting import Sitting
 from pydecode.evaluate._spec import CONTRASTIVE, LOADING, RunSpec, named_configs
 
 # The prompts of this many batches are in memory at a time.
@@ -76,6 +78,8 @@ def run(
     prompt_format: str | None = None,
     prompt_field: str | None = None,
     template: str | None = None,
+    columns: Sequence[str] | str | None = None,
+    prompt_array: str | None = None,
     sweep: Mapping[str, Iterable[Any]] | None = None,
     ray_address: str | None = None,
     workers: int | None = None,
@@ -90,8 +94,9 @@ def run(
 
     Parameters
     ----------
-    prompts : path, or an iterable
-        A JSON, CSV, text or Parquet file; or texts, conversations, or dicts like a file's rows.
+    prompts : path, an iterable or a table
+        A JSON, CSV, text or Parquet file; texts, conversations, or dicts like a file's rows; or a
+        ``datasets.Dataset``, a data frame or an Arrow table.
     model : str, path or a model
         A Hub name, a folder, or any model that `pydecode.hf.complete` takes, with `tokenizer`.
     output : path
@@ -120,9 +125,14 @@ def run(
     prompt_format : {"jsonl", "csv", "text", "parquet"}, optional
         By default the file's name says which.
     prompt_field : str, optional
-        The key or column of the prompts, if it is not ``prompt``, ``messages`` or ``text``.
+        The key or column of the prompts, if it is not ``prompt``, ``messages`` or ``text``. A
+        dot leads into an object, as in ``question.text``.
     template : str, optional
         Builds each prompt from its row's fields, like ``"Q: {question} A:"``.
+    columns : list of str, optional
+        The names of the columns of a CSV or TSV file that has no header.
+    prompt_array : str, optional
+        The key of the rows, in a JSON file that is one object with several arrays.
     sweep : dict of lists, optional
         Values for some of `options`. Each config runs at every combination, named by its values.
     ray_address : str, optional
@@ -166,9 +176,6 @@ def run(
     shape = Shape(prompt_field, template)
     verbose = progress is not False if verbose is None else boolean("verbose", verbose)
     say = _say if verbose else lambda line: None
-    rest: Any = logprobs, top_logprobs, kept_tokens, batch_size, runner, cache_mib, draft
-    spec = RunSpec(model, tokenizer, loading, configs, chat, system, for_chat, *rest)
-    spec.swept, spec.template = tuple(sweep or ()), template
     if workers is not None:
         workers = integer("workers", workers, 1, 2**16)
         if ray_address is None:
@@ -176,19 +183,25 @@ def run(
     if os.fspath(output) == "-":
         raise ValueError("the output must be a file, to resume from, and not '-'. Name one.")
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_fingerprints.during_a_run())
+        rest: Any = logprobs, top_logprobs, kept_tokens, batch_size, runner, cache_mib, draft
+        spec = RunSpec(model, tokenizer, loading, configs, chat, system, for_chat, *rest)
+        spec.swept, spec.template = tuple(sweep or ()), template
         ledger = stack.enter_context(contextlib.closing(Ledger()))
-        ledger.load(prompts, prompt_format, shape)
+        ledger.load(prompts, prompt_format, shape, columns=columns, prompt_array=prompt_array)
         file = stack.enter_context(contextlib.closing(Output(Path(output), ledger)))
         file.read()
-        seed, before, spec.clock = _seed(spec, file), file.records, file.clock
-        if sweep and file.earlier is not None:
-            names = _sweeps.known_as(spec.configs, file.earlier["configs"])
-            spec.configs = {names[name]: one for name, one in spec.configs.items()}
+        seed, before, spec.clock = _seed(spec, file, options.get("seed")), file.records, file.clock
+        if file.earlier is not None:
+            _join(spec, file.earlier, config, options, sweep)
         if isinstance(spec.model, str):
             say(f"loading {spec.model} ...")
 
+        from pydecode.evaluate._provenance import describe_loaded
         from pydecode.hf._model.loading import silence_progress_bars
 
+        # Before a worker tries the model, which may change what its hooks hold.
+        loaded = None if isinstance(spec.model, str) else describe_loaded(spec.model)
         if progress is False and isinstance(spec.model, str):
             silence_progress_bars()
         if ray_address is None:
@@ -199,9 +212,11 @@ def run(
             from pydecode.evaluate._ray import cluster
 
             worker = stack.enter_context(cluster(spec, seed, ray_address, workers))
-        samples = _begin(worker, ledger, file, spec.batch_size * _WINDOW_BATCHES, say)
+        sitting = Sitting(worker, spec, ledger, file, spec.batch_size * _WINDOW_BATCHES)
+        for line in sitting.begin(loaded):
+            say(line)
         began = time.perf_counter()
-        _write(worker, ledger, file, samples, spec.batch_size * _WINDOW_BATCHES, progress)
+        _write(sitting, file, progress)
         speed = file.tokens / (time.perf_counter() - began) if file.tokens else None
     counts = file.records, file.records - before, file.failed
     summary = RunSummary(Path(output), seed, *counts, file.first_error, file.cut_off, speed)
@@ -222,37 +237,35 @@ def _closing(summary: RunSummary) -> str:
     return f"{summary.output}: {'; '.join(parts)}"
 
 
-def _seed(spec: RunSpec, file: Output) -> int:
-    """Return the seed of the configs that have none of their own."""
+def _join(
+    spec: RunSpec, earlier: Record, config: Any, options: Mapping[str, Any], sweep: Any
+) -> None:
+    """Have a call's configs go by the names, and by the default top-k, of a stored run."""
+    spec.earlier_configs = earlier["configs"]
+    names = _sweeps.known_as(spec.configs, earlier["configs"])
+    spec.configs = {names[name]: keywords for name, keywords in spec.configs.items()}
+    if _upgrade.asks_for_the_old_default(spec, earlier):
+        without_top_k = {name: value for name, value in options.items() if name != "top_k"}
+        bare = named_configs(config, without_top_k, sweep)
+        _upgrade.restore_the_old_default(spec, earlier, {names[name]: bare[name] for name in bare})
+
+
+def _seed(spec: RunSpec, file: Output, given: Any) -> int:
+    """Return the seed of the configs that have none of their own. The call may have `given` one."""
+    if given is None and file.earlier is not None:
+        return int(file.earlier["seed"])
     first, *others = (options.get("seed") for options in spec.configs.values())
     if first is not None and all(seed == first for seed in others):
         return int(first)
-    return short_seed() if file.earlier is None else int(file.earlier["seed"])
+    return short_seed()
 
 
-def _begin(worker: Any, ledger: Ledger, file: Output, window: int, say: Any) -> dict[str, int]:
-    """Have the output accept the run, and return each config's number of samples."""
-    settings, environment, plans = worker.describe()
-    file.check(settings)
-    for prompts in ledger.read_earlier(window):
-        if (identifier := worker.first_changed(prompts)) is not None:
-            file.refuse_other_tokens(identifier)
-            break
-    file.begin(settings, environment)
-    kept = [name for name in (file.earlier or {}).get("configs", ()) if name not in plans]
-    for line in _plan.lines(plans, ledger.own_settings, kept):
-        say(line)
-    return {name: stored["num_return_sequences"] for name, stored in settings["configs"].items()}
-
-
-def _write(
-    worker: Any, ledger: Ledger, file: Output, samples: Any, window: int, progress: bool | None
-) -> None:
+def _write(sitting: Sitting, file: Output, progress: bool | None) -> None:
     from tqdm.auto import tqdm  # type: ignore[import-untyped, unused-ignore]
 
     hidden = None if progress is None else not progress
-    done, total = ledger.progress(samples)
+    done, total = sitting.progress()
     with tqdm(total=total, initial=done, unit="record", disable=hidden) as bar:
-        for records in worker.run(ledger.pending(samples, window)):
+        for records in sitting.missing_records():
             bar.update(file.write(records))
     file.write([])  # which looks at the file once more

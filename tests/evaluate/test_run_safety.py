@@ -210,7 +210,7 @@ def little_room():
     ("size", "notes", "message"),
     [
         (100, 0, r"cannot write .*out\.jsonl\.run\.json: File too large"),
-        (4000, 0, r"cannot write .*out\.jsonl: File too large"),
+        (16000, 1000, r"cannot write .*out\.jsonl: File too large"),
         (4000, 10**6, "in the temporary folder .* set TMPDIR"),
     ],
     ids=["the run's record", "the records", "the temporary folder"],
@@ -231,19 +231,25 @@ def test_a_lack_of_room_names_the_place_and_the_run_then_resumes(
 def as_of_the_first_release(out):
     stored = json.loads((path := out.with_name("out.jsonl.run.json")).read_text())
     stored.pop("began", None)
+    del stored["tokenizer"]
     del stored["environments"][0]["runner"]
     path.write_text(json.dumps(stored))
 
 
 @pytest.mark.filterwarnings("ignore:the model may round")
-def test_a_run_whose_date_is_lost_resumes_with_a_warning(run, out):
+def test_a_run_whose_date_is_lost_is_refused_with_a_fix_that_works(run, out):
     tokenizer = vocabularies.byte_level()
     tokenizer.chat_template = "{{ strftime_now('%Y') }} {{ messages[0].content }}"
     run(["a"], tokenizer=tokenizer)
+    began = json.loads((path := out.with_name("out.jsonl.run.json")).read_text())["began"]
     as_of_the_first_release(out)
-    os.utime(out.with_name("out.jsonl.run.json"), (10**9, 10**9))
-    with pytest.warns(UserWarning, match="tells the date"):
-        assert run(["a", "b"], tokenizer=tokenizer).written == 1
+    os.utime(path, (10**9, 10**9))
+    with pytest.raises(ValueError, match=r'taken to be 2001-09-0.*add "began": "YYYY-MM-DD"'):
+        run(["a", "b"], tokenizer=tokenizer)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"began": began[:10]}))
+    assert run(["a", "b"], tokenizer=tokenizer).written == 1
+    first, second = (record["prompt_tokens"] for record in runs.read(out))
+    assert first[:-1] == second[:-1]
 
 
 @pytest.mark.filterwarnings("ignore:the model may round")

@@ -31,5 +31,7 @@ def test_a_stored_run_resumes_to_its_own_tokens(tmp_path):
     output = tmp_path / STORED.name
     shutil.copy(_records.run_path(STORED), tmp_path)
     output.write_bytes(b"".join(STORED.read_bytes().splitlines(keepends=True)[::3]))
-    assert evaluate.run(PROMPTS, MODEL, output, **OPTIONS).written == 2
+    with pytest.raises(ValueError, match=r"Pass --top-k 50 \(in Python, top_k=50\)"):
+        evaluate.run(PROMPTS, MODEL, output, **OPTIONS)
+    assert evaluate.run(PROMPTS, MODEL, output, top_k=50, **OPTIONS).written == 2
     assert runs.tokens(output) == runs.tokens(STORED)

@@ -129,24 +129,26 @@ def test_a_run_says_what_acts_in_each_config_and_where_that_came_from(out, capsy
     rows = ["a", {"prompt": "b", "top_k": 2}]
     sweep = {"max_new_tokens": [2]}
     evaluate.run(rows, model, out, configs, tokenizer=tokenizer, sweep=sweep)
-    *plan, hint, own, _ = capsys.readouterr().err.splitlines()
+    *plan, own, _ = capsys.readouterr().err.splitlines()
     penalty, limit = "repetition_penalty=1.1 (the model's)", "max_new_tokens=2 (swept)"
     assert [line.replace(",max_new_tokens=2", "") for line in plan] == [
-        f"own: {penalty}, top_k=50 (transformers' default), top_p=0.9 (the model's), {limit}",
+        f"own: {penalty}, top_p=0.9 (the model's), {limit}",
         f"bare: min_p=0.1 (the config's), {limit}",
         f"plain: the plain softmax, {limit}",
         f"greedy: greedy (given), {penalty}, {limit}",
     ]
-    assert "top_k=0 lifts that" in hint
     assert own.endswith("top_k in 1.")
 
 
-def test_a_greedy_config_says_what_a_prompt_that_samples_gets(run, capsys):
-    run(prompts=[{"prompt": "a", "temperature": 0.5}], seed=None)
-    plan, hint, *_ = capsys.readouterr().err.splitlines()
+def test_a_greedy_config_says_what_a_prompt_that_samples_gets(out, capsys):
+    pytest.importorskip("transformers")
+    model, tokenizer = runs.tiny_parts()
+    model.generation_config.top_k = 7
+    rows = [{"prompt": "a", "temperature": 0.5}]
+    evaluate.run(rows, model, out, tokenizer=tokenizer, max_new_tokens=2)
+    plan, *_ = capsys.readouterr().err.splitlines()
     assert plan.startswith("default: greedy (the model's)")
-    assert plan.endswith("for a prompt that samples, also top_k=50 (transformers' default)")
-    assert "top_k=0 lifts that" in hint
+    assert plan.endswith("for a prompt that samples, also top_k=7 (the model's)")
 
 
 def test_a_run_names_a_contrast_forced_words_and_what_a_seed_does(command, folder, tmp_path):

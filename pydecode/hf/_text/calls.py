@@ -101,6 +101,10 @@ class TextModel:
         """Drop the ids that a model cannot give, which transformers passes over too."""
         return tuple(token for token in ids if 0 <= token < (self._vocab or _core.MAX_VOCAB))
 
+    def give_default(self, name: str, value: Any) -> None:
+        """Go on as if the model's generation config had this setting, unless it has its own."""
+        self._stored.setdefault(name, value)
+
     def encoder(self, chat: bool, options: Any) -> Encoder:
         """Return what tokenises the prompts of a call."""
         return Encoder(self.tokenizer, chat, options, context=self.context)

@@ -75,16 +75,20 @@ def _refuse_lacking(key: str, value: Any, given: Mapping[str, Any]) -> None:
     LACKING_IN_CALL[key].refuse_if_on(key, value)
 
 
+def left_blank(options: Options) -> list[str]:
+    """Name the texts that a client has sent empty, as it does with those that are not set."""
+    names = ["regex"] if options.get("guidance_scale", 1) != 1 else ["regex", "negative_prompt"]
+    return [name for name in names if options.get(name) == ""]
+
+
 def options_of_config(mapping: Mapping[str, Any], dialect: str) -> Options:
     """Return the options that a mapping adds to the SamplingConfig that is made of it."""
     options = switched_on(read_call(mapping, dialect))
     # The config's temperature says whether to sample, but a beam search has to be told.
     if options.pop("do_sample", False) and "num_beams" in options:
         options["do_sample"] = True
-    if options.get("regex") == "":
-        del options["regex"]
-    if options.get("negative_prompt") == "" and "guidance_scale" not in options:
-        del options["negative_prompt"]
+    for name in left_blank(options):
+        del options[name]
     if read_word(dict(entries(mapping)).get("logprobs", False)) is not False:
         options.setdefault("logprobs", "raw")
     if "top_logprobs" in options:

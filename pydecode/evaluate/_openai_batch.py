@@ -7,7 +7,7 @@ from typing import Any
 from pydecode._inputs.call_options import switched_on
 from pydecode._inputs.scalars import show
 from pydecode._rows.settings import FIELDS
-from pydecode.dialects._call import read_call
+from pydecode.dialects._call import left_blank, read_call
 from pydecode.dialects._dialect import read_word
 from pydecode.dialects._keys import ACTING
 from pydecode.dialects._libraries import VLLM
@@ -36,7 +36,8 @@ def fields_of_body(body: Any) -> dict[str, Any]:
     for key, value in entries(body):
         if key == "text" and not isinstance(value, Mapping):
             raise TypeError(f"text must be an object with a format, got {show(value)}.")
-        place = settings if _belongs_in_settings(key, value) else fields
+        is_setting = _belongs_in_settings(key, value) and key not in left_blank(options)
+        place = settings if is_setting else fields
         name = _RENAMED.get(key, key)
         read = VLLM.readers[name](value) if key == "thinking_token_budget" else value
         if place.setdefault(name, read) is not read and place[name] != read:

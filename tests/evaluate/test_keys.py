@@ -247,6 +247,8 @@ def test_a_request_that_restates_every_default_gives_the_bare_ones_record(record
         "add_special_tokens": False,
         "thinking_token_budget": -1,
         "suffix": None,
+        "regex": "",
+        "negative_prompt": "",
         "user": "u",
         "tool_choice": "none",
         "modalities": ["text"],

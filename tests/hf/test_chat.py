@@ -1,7 +1,6 @@
 """All that a conversation or a row says reaches the model, or the user is told."""
 
 import json
-import warnings
 
 import pytest
 
@@ -68,29 +67,19 @@ def test_what_the_model_would_not_see_is_refused(template, read):
 
 def test_a_rows_tools_and_switches_reach_the_template(read, tmp_path):
     template = (
-        "{{ tools[0].function.name if tools }},{{ enable_thinking }},{{ add_generation_prompt }}"
+        "{{ tools[0].function.name if tools }},{{ enable_thinking }},{{ add_generation_prompt }},"
+        "{{ messages[0].content }}"
     )
     row = {"prompt": "a", "tools": TOOLS, "enable_thinking": False, "add_generation_prompt": False}
-    assert read(template, [row]) == "add,False,False"
+    assert read(template, [row]) == "add,False,False,a"
     cell = json.dumps(TOOLS).replace('"', '""')
     (tmp_path / "p.csv").write_text(f'prompt,Tools,enable_thinking\na,"{cell}",FALSE')
-    assert read(template, tmp_path / "p.csv") == "add,False,True"
+    assert read(template, tmp_path / "p.csv") == "add,False,True,a"
     for data in ({"tools": ["hammer"]}, {"metadata": {"tools": TOOLS}}):
-        assert read(template, [{"prompt": "a", **data}]) == ",,True"
-    with pytest.warns(UserWarning, match="no place for tools"):
-        read(vocabularies.TEMPLATE, [row])
+        assert read(template, [{"prompt": "a", **data}]) == ",,True,a"
+    assert "no place for tools" in read(vocabularies.TEMPLATE, [row])
     with pytest.raises(ValueError, match="chat_template cannot differ by prompt"):
         read(template, [{"prompt": "a", "chat_template": OF_PARTS}])
-
-
-def test_a_special_token_in_a_users_message_gives_one_warning(parts):
-    parts[1].chat_template = vocabularies.TEMPLATE
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        hf.complete(*parts, ["a <turn> b"], max_new_tokens=1)
-        assert not caught
-        hf.complete(*parts, ["a", "a <turn> b", "</s>"], chat=True, max_new_tokens=1)
-    assert [str(one.message).split(",")[0] for one in caught] == ["a user's message holds '<turn>'"]
 
 
 def test_half_of_a_surrogate_pair_is_named_with_its_place(parts):
@@ -130,4 +119,5 @@ def test_a_long_conversation_that_the_template_is_asked_to_cut_runs(parts):
 
 def test_a_runs_clock_gives_what_the_templates_own_does(read, parts):
     template = """{% if strftime_now is defined %}{{ "In " + strftime_now("%Y") }}{% endif %}"""
+    template += "{{ messages[0].content }}"
     assert read(template, ["a"]) == parts[1].apply_chat_template(said("a")[0], tokenize=False)

@@ -10,6 +10,7 @@ import numpy as np
 from pydecode._engine.request import Prompt
 from pydecode._inputs.spelling import is_mistral_common, spelt
 from pydecode.hf._model.architecture import Architecture
+from pydecode.hf._text.chat_template import Chat
 from pydecode.hf._text.prompts import Encoder
 
 
@@ -33,24 +34,28 @@ def joined(encoder: Encoder, pairs: Pairs) -> Iterator[Prompt]:
         ids = encoder.bare(text)
         return ids if ids[: len(lead)] == lead else lead + ids
 
-    def read(prompt: Any) -> tuple[list[int], str]:
+    def read(prompt: Any) -> tuple[list[int], str | Chat]:
         if isinstance(prompt, Ids):
             return prompt.tokens, ""
         if not (encoder.is_chat(prompt) or encoder.options):
             encoder.check("a prompt", prompt)
             return opened(prompt), prompt
-        return encoder.encode(prompt, "a prompt").ids, encoder.rendered(prompt)
+        ids = encoder.encode(prompt, "a prompt").ids
+        return ids, encoder.conversation(prompt, "a prompt", {})
 
     for prompt, (alone, text), continuation in _once(encoder, read, pairs):
         if isinstance(continuation, Ids):
             whole, cut = alone + continuation.tokens, len(alone)
         elif isinstance(prompt, Ids):
             whole, cut = alone + spelt(tokenizer, continuation), len(alone)
-        elif encoder.is_chat(prompt) and is_mistral_common(tokenizer):
-            # It cannot read the special tokens in a template's text again.
+        elif isinstance(text, str):
+            whole = opened(text + continuation)
+            cut = prompt_length(tokenizer, alone, whole)
+        elif is_mistral_common(tokenizer) or text.options.get("truncation"):
+            # These ids are not those of the chat's text.
             whole, cut = alone + encoder.bare(continuation), len(alone)
         else:
-            whole = (encoder.bare if encoder.is_chat(prompt) else opened)(text + continuation)
+            whole = encoder.template.ids(text._replace(text=text.text.followed_by(continuation)))
             cut = prompt_length(tokenizer, alone, whole)
         yield Prompt(np.array(whole[:cut] or [_first_token(tokenizer)]), given=whole[cut:])
 

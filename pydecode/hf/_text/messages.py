@@ -7,13 +7,16 @@ from typing import Any
 from pydecode._inputs.scalars import show
 
 Messages = list[Mapping[str, Any]]
+# The options of a template that hold what the model is to read.
+DATA_OPTIONS = ("tools", "documents")
+_SAYING = {"content", "tool_calls", "function_call"}
 _MEDIA = re.compile("image|audio|video|file|document")
 # Both kinds of quote, so that neither a repr nor JSON holds it as it is.
 _MARK = "<\"{}'>"
 
 
 def checked(prompt: Any) -> Messages:
-    """Return a conversation as a new list."""
+    """Return a conversation as a new list. A key whose value is None is absent."""
     if not isinstance(prompt, Sequence) or not all(isinstance(item, Mapping) for item in prompt):
         raise TypeError(
             f"a prompt must be text or a list of chat messages, got {show(prompt)}. "
@@ -21,11 +24,15 @@ def checked(prompt: Any) -> Messages:
         )
     if not prompt:
         raise ValueError("a conversation needs at least one message.")
-    for message in prompt:
-        has_calls = message.keys() & {"tool_calls", "function_call"}
-        if "role" not in message or not (has_calls or message.get("content") is not None):
-            raise ValueError(f"a chat message needs 'role' and 'content', got {show(message)}.")
-    return list(prompt)
+    messages: Messages = []
+    for given in prompt:
+        message = {key: value for key, value in given.items() if value is not None}
+        if "role" not in message or not message.keys() & _SAYING:
+            raise ValueError(f"a chat message needs 'role' and 'content', got {show(given)}.")
+        if not isinstance(message["role"], str):
+            raise TypeError(f"a message's role must be text, got {show(message['role'])}.")
+        messages.append(message)
+    return messages
 
 
 def readable(messages: Messages, render: Callable[[Messages], str]) -> Messages:

@@ -1,0 +1,161 @@
+"""A tokenizer's chat template, which gets all that it is given or refuses it."""
+
+import contextlib
+import datetime
+import functools
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from transformers.utils import get_json_schema
+
+from pydecode._inputs.limits import leaves
+from pydecode._inputs.spelling import is_mistral_common
+from pydecode.hf._text.control_tokens import ChatText, ControlTokens
+from pydecode.hf._text.delivery import delivered
+from pydecode.hf._text.messages import DATA_OPTIONS, Messages, readable
+
+Options = Mapping[str, Any]
+
+# These decide the form of the template's result, which has to be a flat list of ids.
+_RESERVED_OPTIONS = ("tokenize", "return_dict", "return_tensors", "padding")
+# transformers reads these itself.
+_OF_TRANSFORMERS = (
+    *("add_generation_prompt", "continue_final_message", "chat_template", "truncation"),
+    *("max_length", "tokenizer_kwargs", "sanitize_control_tokens"),
+)
+_NOW = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+_THINKS = re.compile(r"think|thought|<\|channel\|>", re.IGNORECASE)
+
+
+class Chat(NamedTuple):
+    """A conversation as its template takes it, with the template's options.
+
+    Mistral's own tokenizer renders no `text`, so for it that is only what the messages say.
+    """
+
+    messages: Messages
+    options: Options
+    text: ChatText
+
+    @property
+    def continues(self) -> bool:
+        """Whether the model carries on the last message."""
+        return bool(self.options["continue_final_message"])
+
+
+class ChatTemplate:
+    """`source` is the template of the call's `options`, or else the tokenizer's."""
+
+    def __init__(self, tokenizer: Any, options: Options) -> None:
+        self._tokenizer, self._options = tokenizer, options
+        self._is_code = is_mistral_common(tokenizer)  # which checks a chat, and keeps text as text
+        self.source = options.get("chat_template") or getattr(tokenizer, "chat_template", None)
+        self.exists = bool(self.source) or self._is_code
+
+    @functools.cached_property
+    def _text(self) -> str:
+        """The template's code. A tokenizer may have several by name, of which an option picks."""
+        own = getattr(self._tokenizer, "chat_template", None)
+        if isinstance(own, Mapping) and (self.source is own or self.source in own):
+            return "\n".join(own.values())
+        return str(self.source)
+
+    @functools.cached_property
+    def _control_tokens(self) -> ControlTokens:
+        options = {**self._options, "add_generation_prompt": True, "continue_final_message": False}
+        options.pop("sanitize_control_tokens", None)
+        return ControlTokens(self._tokenizer, self._text, lambda chat: self._render(chat, options))
+
+    def applied(self, messages: Messages, own: Options, clock: datetime.datetime | None) -> Chat:
+        """Render a conversation that has its `own` options, at the time of `clock` if given."""
+        options = self._checked({**self._options, **own})
+        keeps_text = options.pop("sanitize_control_tokens", True) is not False
+        prefilled = messages[-1]["role"] == "assistant" and not options.get("add_generation_prompt")
+        continues = options.get("continue_final_message", prefilled)
+        options = {"add_generation_prompt": not continues, **options}
+        if clock is not None and self._reads("strftime_now"):
+            name, tools = options.get("chat_template"), options.get("tools")
+            options["chat_template"] = _at_time(
+                self._tokenizer.get_chat_template(name, tools), clock
+            )
+
+        trial = options | {"continue_final_message": False}
+        render = functools.partial(self._render, options=trial)
+        messages = readable(messages, render)
+        options["continue_final_message"] = continues
+        if self._is_code:
+            said = (leaf for leaf in leaves("a prompt", messages) if isinstance(leaf, str))
+            return Chat(messages, options, ChatText(list(said)))
+        messages = delivered(messages, render)
+        self._check_data(messages, trial)
+        if keeps_text:
+            text = self._control_tokens.rendered(messages, options, self._render)
+        else:
+            text = ChatText([self._render(messages, options)])
+        return Chat(messages, options, text)
+
+    def ids(self, chat: Chat) -> list[int]:
+        """Tokenise a chat. The template writes every special token itself, and none is added."""
+        tokenizer, options = self._tokenizer, chat.options
+        if self._is_code:
+            encoded = tokenizer.apply_chat_template(chat.messages, **options, return_dict=True)
+            return list(encoded["input_ids"])
+        ids = chat.text.ids(tokenizer, options.get("tokenizer_kwargs") or {})
+        if options.get("truncation"):
+            most = options.get("max_length") or tokenizer.model_max_length
+            return ids[-most:] if tokenizer.truncation_side == "left" else ids[:most]
+        return ids
+
+    def _render(self, messages: Messages, options: Options) -> str:
+        return str(self._tokenizer.apply_chat_template(messages, **options, tokenize=False))
+
+    def _reads(self, option: str) -> bool:
+        if self._is_code:
+            return option in ("tools", "reasoning_effort")
+        return re.search(rf"\b{re.escape(option)}\b", self._text) is not None
+
+    def _checked(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Return the options that can act, and refuse one that asks for something and cannot."""
+        acting = {}
+        for name, value in options.items():
+            if name in _RESERVED_OPTIONS:
+                raise ValueError(f"chat_template_kwargs cannot set {name!r}: leave it out.")
+            if name in _OF_TRANSFORMERS or self._reads(name):
+                acting[name] = value
+            elif not asks_nothing(name, value, thinks=bool(_THINKS.search(self._text))):
+                raise ValueError(_no_place_for(name))
+        if acting.get("tools") and not self._is_code:
+            acting["tools"] = [get_json_schema(t) if callable(t) else t for t in acting["tools"]]
+        return acting
+
+    def _check_data(self, messages: Messages, options: Options) -> None:
+        """Refuse tools or documents that a template names, but leaves out of this chat."""
+        for name in DATA_OPTIONS:
+            if not options.get(name):
+                continue
+            text = self._render(messages, options)
+            without = None
+            with contextlib.suppress(Exception):  # then the template needs them
+                without = self._render(messages, {**options, name: None})
+            if text == without:
+                raise ValueError(_no_place_for(name))
+
+
+def asks_nothing(name: str, value: Any, *, thinks: bool) -> bool:
+    """Say whether an option is met by a template, or a plain text, that does not read it."""
+    switches_off = name in ("enable_thinking", "thinking") and value is False
+    return value in (None, []) or (switches_off and not thinks)
+
+
+def _no_place_for(name: str) -> str:
+    return (
+        f"this chat template has no place for {name}, so the model would not see that. Leave it "
+        "out, use a template that reads it, or if it is a row's data, put it in 'metadata'."
+    )
+
+
+def _at_time(template: str, clock: datetime.datetime) -> str:
+    """Write a time into a template, which takes only data and so no other clock."""
+    return _NOW.sub(lambda call: json.dumps(clock.strftime(call[2]), ensure_ascii=False), template)

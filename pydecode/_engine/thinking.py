@@ -38,6 +38,17 @@ class Markers:
         )
         return re.compile(pattern.encode())
 
+    @functools.cached_property
+    def telling(self) -> re.Pattern[bytes]:
+        """The markers that show a text to be of this family.
+
+        An `end` with no start closes a section that the prompt opened. With channels it ends any
+        message, and so tells nothing.
+        """
+        start, end = re.escape(self.start.encode()), re.escape(self.end.encode())
+        other = self.reply_header.pattern if self.reply_start else b"(?P<end>" + end + b")"
+        return re.compile(start + b"|" + other)
+
 
 THINK = Markers("<think>", "</think>")
 FAMILIES = (
@@ -160,33 +171,31 @@ class Thinking:
         """Find the thinking and the reply in a generated text."""
         if self.opened is not None:
             return self._split(text, self.opened, is_inside=True)
-        found = [
-            (place, markers, marker == markers.end)
-            for markers in (*self.own, *FAMILIES)
-            for marker in _telling(markers)
-            if (place := self._first(text, markers, marker)) is not None
-        ]
+        found = []
+        for markers in (*self.own, *FAMILIES):
+            if match := self._first_marker(text, markers):
+                found.append((match, markers))
         if not found:  # a prompt may have opened the reply's channel
             ends = [_before(text, markers.reply_end, 0, len(text)) for markers in self.own]
             return _Sections([], [slice(0, min(ends, default=len(text)))])
         # Of two families that start alike, it is the one whose reply is there.
-        _, markers, is_inside = min(
-            found, key=lambda entry: (entry[0], not entry[1].reply_header.search(text))
+        match, markers = min(
+            found, key=lambda pair: (pair[0].start(), not pair[1].reply_header.search(text))
         )
-        return self._split(text, markers, is_inside)
+        return self._split(text, markers, is_inside=match.lastgroup == "end")
 
-    def _first(self, text: bytes, markers: Markers, marker: str) -> int | None:
-        """Return the first place at which a marker counts."""
-        wanted = marker.encode()
-        if wanted not in text:
-            return None
+    def _first_marker(self, text: bytes, markers: Markers) -> re.Match[bytes] | None:
+        """Find the first of a family's markers that counts."""
         if self.has_grammar:
-            opens = markers in self.own and marker != markers.end and text.startswith(wanted)
-            return 0 if opens else None
+            match = markers.telling.match(text) if markers in self.own else None
+            return None if match and match.lastgroup == "end" else match
         if markers in self.own:
-            return text.find(wanted)
-        match = re.search(b"(?m)^[ \t]*" + re.escape(wanted), text)
-        return None if match is None else match.start()
+            return markers.telling.search(text)
+        for match in markers.telling.finditer(text):
+            line_start = text.rfind(b"\n", 0, match.start()) + 1
+            if not text[line_start : match.start()].strip():
+                return match
+        return None
 
     def _split(self, text: bytes, markers: Markers, is_inside: bool) -> _Sections:
         thoughts: list[slice] = []
@@ -215,14 +224,6 @@ class Thinking:
                     start += 1
             return slice(start, span.stop)
         return slice(start, _before(text, markers.reply_end, start, span.stop))
-
-
-def _telling(markers: Markers) -> tuple[str, str]:
-    """Return the markers that show a text to be of this family.
-
-    An end with no start closes a section that the prompt opened. With channels it ends any message.
-    """
-    return markers.start, markers.reply_start or markers.end
 
 
 def _before(text: bytes, marker: str, start: int, stop: int) -> int:

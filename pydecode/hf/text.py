@@ -66,7 +66,7 @@ def complete(
         Without `config`, ``num_beams`` and the other beam options start from the model's own.
         ``force_words`` is ``force_words_ids`` as text: words, or lists of alternative words.
         ``thinking_start``, ``thinking_end`` and ``thinking_close`` are those ids as text; the first
-        two default to the tokenizer's ``<think>`` and ``</think>``.
+        two default to the tokenizer's own, such as ``<think>`` and ``</think>``.
         ``negative_prompt`` is a text or a conversation, or one per prompt, and is read as its
         prompt is. After ``token_healing``, `text` still holds only what follows the prompt.
         ``stop_after=n`` passes over the stop strings that the first n tokens complete.
@@ -75,8 +75,8 @@ def complete(
     Returns
     -------
     list of list of Generation
-        For each prompt its generations, whose `text` is the new text alone. A single prompt is
-        a batch of one.
+        For each prompt its generations, whose `text` is the new text alone, with its `thinking`
+        and its `reply` beside it. A single prompt is a batch of one.
 
     Examples
     --------

@@ -26,7 +26,7 @@ def controls(tokenizer, ids):
 
 
 def check(tokenizer, build, text):
-    """A chat with this text reads as it is rendered, and has a harmless one's control tokens."""
+    """Check that a chat reads as it is rendered, and has a harmless one's control tokens."""
     messages, options = build(text)
     ids = chats.prompt_ids(tokenizer, messages, **options)
     assert tokenizer.decode(ids) == tokenizer.apply_chat_template(

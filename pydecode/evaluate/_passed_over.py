@@ -39,8 +39,13 @@ def in_reports(record: Record, item: Item, run: Record) -> list[str]:
     fields = []
     for option, names in _REPORTS.items():
         if item.options.get(option) and item.options[option] != used.get(option):
-            fields += [key for key in record.get("metadata", {}) if field_name(key) in names]
-    return sorted(fields, key=lambda key: field_name(key) not in _REPORTS)
+            # A chat request's `logprobs: true` asks for nothing that records ever lacked.
+            fields += [
+                key
+                for key, value in record.get("metadata", {}).items()
+                if field_name(key) in names and (option == "kept_tokens" or value is not True)
+            ]
+    return fields
 
 
 def in_prompt(item: Item) -> list[str]:

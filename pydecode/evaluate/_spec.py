@@ -137,7 +137,7 @@ def named_configs(
             f"a run can have at most {MAX_CONFIGS} configs, and this one has "
             f"{len(config) * len(grid)}. Give fewer configs or swept values, or split the run."
         )
-    for name in TEXT_READERS.keys() & (sweep or {}).keys():
+    for name in {*TEXT_READERS, "max_length"}.intersection(sweep or ()):
         raise ValueError(f"{name} cannot be swept. Give several configs, each with its own.")
     points = {label: shared | _checked(point) for label, point in grid}
     named = {}

@@ -292,3 +292,29 @@ def test_a_request_has_no_data_so_the_keys_that_a_row_carries_along_act_in_it():
 def test_a_rows_key_that_cannot_act_is_named_before_the_model_loads(row, cause):
     with pytest.raises(ValueError, match=cause):
         load([row])
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"logprobs": True, "top_logprobs": 2},
+        {"token_healing": True},
+        {"functions": [FUNCTION]},
+        {"instructions": "S"},
+    ],
+    ids=str,
+)
+def test_records_that_only_carried_a_key_along_name_it_when_it_acts(records, out, keys):
+    carried = records([request(messages=HI, metadata=keys)], output=out)
+    beside = out.with_name(f"{out.name}.run.json")
+    run = json.loads(beside.read_text())
+    del run["tokenizer"]  # as in the runs of that time
+    beside.write_text(json.dumps(run))
+    with pytest.raises(ValueError, match=f"passed over its '{list(keys)[-1]}'"):
+        records([request(messages=HI, **keys)], output=out)
+    assert runs.read(out) == carried
+
+
+def test_records_that_have_the_top_logprobs_which_their_request_asks_for_resume(records, out):
+    made = records([request(messages=HI, metadata={"top_logprobs": 2})], output=out, top_logprobs=2)
+    assert records([request(messages=HI, top_logprobs=2)], output=out, top_logprobs=2) == made

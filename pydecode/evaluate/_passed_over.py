@@ -5,10 +5,12 @@ from pydecode.evaluate._fields import field_name
 from pydecode.evaluate._prompts import Item
 from pydecode.evaluate._records import Record
 from pydecode.evaluate._row_options import acts_by_its_form, options_of_row
+from pydecode.evaluate._shapes import role_name
 
 # The very first runs carried these along.
 _EARLIEST = ("decoder_start_token_id", "skip_special_tokens", "stop_after")
 _FOR_THE_PROMPT = ("functions", "reasoning", "tool_choice", "function_call")
+_CALL_SPEAKERS = ("function_call", "function_response")
 _REPORTS = {
     "top_logprobs": ("top_logprobs", "logprobs", "n_probs"),
     "logprobs": ("logprobs",),
@@ -46,6 +48,20 @@ def in_reports(record: Record, item: Item, run: Record) -> list[str]:
                 if field_name(key) in names and (option == "kept_tokens" or value is not True)
             ]
     return fields
+
+
+def in_messages(record: Record, item: Item | None) -> bool:
+    """Say whether a record's conversation lacks ShareGPT's calls, or other keys of its messages."""
+    old = record.get("prompt")
+    if not isinstance(old, list):
+        return False
+    if any(role_name(message["role"]) in _CALL_SPEAKERS for message in old):
+        return True
+    if item is None or isinstance(item.content, str) or item.content == old:
+        return False
+    return old == [
+        {key: message.get(key) for key in ("role", "content")} for message in item.content
+    ]
 
 
 def in_prompt(item: Item) -> list[str]:

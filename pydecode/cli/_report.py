@@ -16,6 +16,7 @@ from pydecode.cli import _flags, _outputs, _stages
 from pydecode.cli._flags import UsageError, usage
 from pydecode.cli._terminal import allow_any_character
 from pydecode.evaluate import reporting
+from pydecode.evaluate._answers import Marker
 from pydecode.evaluate._measures import IN_TOKENS, OF_TEXTS
 
 HELP = "Turn a run's records into a table: accuracy, pass@k, diversity and length of each config."
@@ -33,8 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = "a Python function that is given a record, and says whether it is right"
     add("--judge", type=_stages.load, metavar="FILE:NAME", help=what)
     add = answers.add_argument
-    what = "a text's answer: exact (the default), number (its last), a regex, or FILE.py:NAME"
+    what = "a reply's answer: exact (the default), number, math, a regex, or FILE.py:NAME"
     add("--extract", type=_extract, metavar="HOW", help=what)
+    what = "the field that lists the choices, or one for each; the right answer is an index"
+    add("--choices", type=_fields, metavar="FIELD,FIELD", help=what)
+    what = "the right answer is an index, and this is the first choice's (default: 0)"
+    add("--first-index", type=int, choices=(0, 1), help=what)
     add("--pass-at", type=_sizes, action="extend", metavar="K,K", help="estimate pass@k for these")
 
     shown = parser.add_argument_group("what to show")
@@ -45,13 +50,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print one JSON object a line, for each config")
     add = shown.add_argument
     add("--plot", type=_outputs.path, metavar="FILE", help="save a PNG, SVG or PDF chart")
-    what = "save the texts in the prompts' order, one a line"
+    what = "save the replies in the prompts' order, one a line"
     add("--texts", type=_outputs.path, metavar="FILE", help=what)
     add("--config-name", metavar="NAME", help="whose texts, if the run has several configs")
 
 
 def _extract(text: str) -> Any:
     return _stages.load(text) if re.fullmatch(r".+\.py(:\w*)?", text) else text
+
+
+def _fields(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",")]
 
 
 def _sizes(text: str) -> list[int]:
@@ -64,10 +73,15 @@ def run(arguments: argparse.Namespace) -> None:
         raise UsageError("--config-name says whose texts to save, so it needs --texts too.")
     _outputs.check(arguments, ("plot", "texts"), [arguments.output])
     with usage():
-        marking = reporting._marking(
-            arguments.answer, arguments.extract, arguments.judge, arguments.pass_at
+        marker = Marker(
+            arguments.answer,
+            arguments.extract,
+            arguments.judge,
+            arguments.choices,
+            arguments.first_index,
         )
-    figures = reporting._figures(arguments.output, *marking)
+        sizes = reporting._sizes(arguments.pass_at, marker)
+    figures = reporting._figures(arguments.output, marker, sizes)
     table = figures.table()
     texts = None if arguments.texts is None else figures.run.texts(arguments.config_name)
     frame = table if arguments.compare is None else figures.difference(*arguments.compare)
@@ -96,7 +110,8 @@ def _of_configs(rows: Sequence[Row]) -> Iterator[Table | str]:
     from pydecode.evaluate._statistics import COUNTS, measures_in
 
     of_answers = [name for name in measures_in(rows[0]) if name not in OF_TEXTS]
-    for names in [[*COUNTS, *of_answers], OF_TEXTS] if of_answers else [[*COUNTS, *OF_TEXTS]]:
+    counts = [name for name in COUNTS if name in rows[0]]
+    for names in [[*counts, *of_answers], OF_TEXTS] if of_answers else [[*counts, *OF_TEXTS]]:
         cells = [[Cell(row["config"]), *(_cell(row, name) for name in names)] for row in rows]
         yield Table(["config", *names], "<" + ">" * len(names), cells)
     yield "Means over prompts \N{PLUS-MINUS SIGN} one standard error, in percent; length in tokens."

@@ -1,38 +1,50 @@
-"""What a text's answer is, and whether it is the right one."""
+"""What a reply's answer is, whether it is the right one, and which answers vote together."""
 
 import json
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydecode._inputs.scalars import plain, show, suggest
 from pydecode._rows.user_stages import name_of
-from pydecode.evaluate._prompt_files import field_of, listed
+from pydecode.evaluate._choices import AnswerKey, IndexWatch, is_text_of, place_named
+from pydecode.evaluate._fields import field_of, listed
+from pydecode.evaluate._formulas import Formulas
+from pydecode.evaluate._latex import expected_formula, final_formula
+from pydecode.evaluate._numbers import Quantity, expected_number, final_number, whole_number
+from pydecode.evaluate._patterns import expected_reading, last_answer
 from pydecode.evaluate._records import Record
+from pydecode.evaluate._statements import boxed
 
 Extract = str | re.Pattern[str] | Callable[[str], Any]
+Judge = Callable[[Record], bool]
+Answer = Quantity | str
 NEEDS_ANSWERS = "has no effect without the right answers. Name their field (answer, or --answer)."
-_NAMED = ("exact", "number")
-# A dash after a word or a number is no sign, and a comma groups digits only in threes.
-_NUMBER = re.compile(
-    r"""(?P<sign> (?<![\w)\]]) [-\u2212] \$? )?
-    (?P<size> (?: (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? | (?<![\w.]) \.\d+ )
-        (?: [eE] [-+]? \d{1,3} (?!\d) )? )
-    (?: / (?P<divisor> [1-9]\d* ) (?![.,]?\d) )?""",
-    re.VERBOSE,
-)
-_LATEX_COMMA = re.compile(r"\{,\}|,\\!")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-_IN_A_FORMULA = ("\\sqrt{", "\\sqrt", "^", "^{", "}{", "/")
-_MOST_DIGITS = 4000  # the cost of a fraction grows with their square
+_NAMED = ("exact", "number", "math")
+_GSM8K_ANSWER = re.compile(r"^#### (.+)\s*\Z", re.MULTILINE)
+
+
+class Mark(NamedTuple):
+    """A sample's answer, if it has one. All that match one right answer have that as theirs."""
+
+    answer: Answer | None = None
+    is_right: bool = False
+    is_timed_out: bool = False
 
 
 class Marker:
-    """Marks records against a field of their prompts, or by the user's `judge`."""
+    """Marks one run's records against a field of their prompts, or by the user's `judge`."""
 
-    def __init__(self, field: str | None, extract: Extract | None, judge: Any) -> None:
+    def __init__(
+        self,
+        field: str | None = None,
+        extract: Extract | None = None,
+        judge: Judge | None = None,
+        choices: str | Sequence[str] | None = None,
+        first_index: int | None = None,
+    ) -> None:
         if not isinstance(field, str | None):
             raise TypeError(f"answer must be the name of a field, got {show(field)}.")
         if not (judge is None or callable(judge)):
@@ -42,71 +54,199 @@ class Marker:
         self.is_on = field is not None or judge is not None
         if extract is not None and not self.is_on:
             raise ValueError(f"extract {NEEDS_ANSWERS}")
+        has_indices = choices is not None or first_index is not None
+        if has_indices and field is None:
+            raise ValueError(f"{'first_index' if choices is None else 'choices'} {NEEDS_ANSWERS}")
+        # A judge says what is right, but not what a text's answer is.
+        self.has_votes = field is not None or extract is not None
         self._field, self._judge = field, judge
         self._extract = _checked("exact" if extract is None else extract)
+        self._key = AnswerKey(choices, first_index) if has_indices else None
+        self._watch = IndexWatch(field or "", needs_choices=self._extract in ("number", "math"))
+        self._formulas = Formulas() if self._extract == "math" else None
+        self.has_time_limit = self._formulas is not None
+        self._expected_cache: dict[str, Answer | None] = {}
+        self._boxed_formulas: list[str] = []
+        self._unreadable: set[Answer] = set()
 
-    def mark(self, record: Record) -> tuple[Hashable, bool]:
-        """Return a record's answer, or None if it has none, and whether it is right."""
-        expected = [] if self._field is None else self._expected(record, self._field)
-        if record["error"] is not None:
-            return None, False
-        found = self._found(record)
-        if self._judge is None:
-            same = [one for one in expected if _are_equal(found, one)]
-            return (same[0], True) if same else (found, False)
-        verdict = plain(_called(self._judge, record, record))
+    def mark(self, record: Record, reply: str | None) -> Mark:
+        """Mark a record by its reply. One that failed, or that only thought, has none."""
+        if self._judge is not None:
+            return Mark() if reply is None else self._judged(self._judge, record, reply)
+        assert self._field is not None
+        values = _right_answers(record, self._field)
+        if self._key is not None:
+            return self._mark_choice(self._key, record, reply, values)
+        expected = self._expected(record, values)
+        if reply is None:
+            return Mark()
+        found = self._found(record, reply, any(isinstance(one, Quantity) for one in expected))
+        self._watch.add(record, values[0], reply if found is None else found)
+        if found is None:
+            return Mark()
+        verdicts = [self._are_equal(one, found) for one in expected]
+        if True in verdicts:
+            return Mark(expected[verdicts.index(True)], is_right=True)
+        self._check_wrong_mark(record, values, expected, found)
+        return Mark(found, is_timed_out=None in verdicts)
+
+    def pooled(self, marks: Sequence[Mark]) -> list[Mark]:
+        """Return the marks of one prompt's samples, with one spelling for equal answers."""
+        is_open = [not (one.is_timed_out or (one.is_right and self._field)) for one in marks]
+        answers = {one.answer for one, check in zip(marks, is_open, strict=True) if check}
+        numbers = sorted(one for one in answers if isinstance(one, Quantity))
+        # Plain numbers that differ are not equal, and nor are texts that are no formulas.
+        leaders: list[Answer] = [one for one in numbers if not one.is_percent]
+        others: list[Answer] = [one for one in numbers if one.is_percent]
+        if self._formulas is not None:
+            others += sorted(one for one in answers if isinstance(one, str))
+        changes: dict[Answer | None, Record] = {}
+        for answer in others:
+            for leader in leaders:
+                verdict = self._are_equal(leader, answer)
+                if verdict is not False:
+                    changes[answer] = {"answer": leader} if verdict else {"is_timed_out": True}
+                    break
+            else:
+                if self._formulas and len(answers) > 1 and self._formulas.is_too_slow(answer):
+                    changes[answer] = {"is_timed_out": True}
+                else:
+                    leaders.append(answer)
+        return [
+            one._replace(**changes.get(one.answer, {})) if check else one
+            for one, check in zip(marks, is_open, strict=True)
+        ]
+
+    def check(self) -> list[str]:
+        """Refuse marks that the whole run shows to be meaningless. Return what else is of note."""
+        self._watch.check()
+        notes = []
+        if boxes := self._boxed_formulas:
+            notes.append(
+                f"{len(boxes)} samples have a box that holds no plain number, like "
+                f"{show(boxes[0])}, and count as wrong. To work out formulas, use --extract math."
+            )
+        if self._unreadable:
+            notes.append(
+                f"math-verify cannot read {len(self._unreadable)} right answers, like "
+                f"{show(min(map(str, self._unreadable)))}. Only the same text matches those."
+            )
+        return notes
+
+    def _judged(self, judge: Judge, record: Record, reply: str) -> Mark:
+        verdict = plain(_called(judge, record | {"reply": reply}, record))
         if verdict not in (True, False):
             raise TypeError(
                 f"the judge must return True or False, and gave {show(verdict)} for "
                 f"{record['id']!r}."
             )
-        return found, bool(verdict)
+        return Mark(self._found(record, reply) if self.has_votes else None, bool(verdict))
 
-    def _found(self, record: Record) -> Hashable:
-        how, text = self._extract, record["text"]
+    def _mark_choice(
+        self, key: AnswerKey, record: Record, reply: str | None, values: list[Any]
+    ) -> Mark:
+        choices = key.choices(record, _looked_up)
+        right = [key.place(value, choices, record) for value in values]
+        found = None if reply is None else self._found(record, reply)
+        if found is None:
+            return Mark()
+        place = place_named(found, choices)
+        if place is not None:
+            return Mark(f"choice {place}", place in right)
+        verdicts: list[bool | None] = [is_text_of(found, choice) for choice in choices]
+        if self._formulas is not None and True not in verdicts:
+            formulas = [expected_formula(choice.text) for choice in choices]
+            verdicts = [one is not None and self._are_equal(one, found) for one in formulas]
+        # Two choices may have the same text.
+        place = next((at for at in [*right, *range(len(choices))] if verdicts[at]), None)
+        if place is None:
+            return Mark(found, is_timed_out=None in verdicts)
+        return Mark(f"choice {place}", place in right)
+
+    def _found(self, record: Record, reply: str, is_numeric: bool = False) -> Answer | None:
+        """Return a reply's answer. `is_numeric` says that a right one is a number."""
+        how = self._extract
+        if how == "math":
+            return final_formula(reply)
         if how == "number":
-            return _last_number(text)
+            number = final_number(reply)
+            if number is None and (boxes := boxed(reply)):
+                if self._field is not None and self._key is None:
+                    self._boxed_formulas.append(boxes[-1])
+                return ", ".join(boxes)
+            return number
         if isinstance(how, re.Pattern):
-            return self._read(_last_match(how, text)[0])
-        return self._read(_called(how, text, record) if callable(how) else text)
+            answer = _comparable(last_answer(how, reply))
+        else:
+            answer = _comparable(_called(how, reply, record) if callable(how) else reply)
+        if isinstance(answer, str) and (is_numeric or how != "exact"):
+            return _number_or_text(answer, units=is_numeric and how != "exact")
+        return answer
 
-    def _read(self, value: Any) -> Hashable:
-        """Return an answer in the form that is compared. Only `exact` minds a number's spelling."""
-        value = _comparable(value)
-        is_text = isinstance(value, str) and self._extract != "exact"
-        return number if is_text and (number := _whole(str(value))) is not None else value
-
-    def _expected(self, record: Record, field: str) -> list[Hashable]:
+    def _expected(self, record: Record, values: list[Any]) -> list[Answer]:
         """Return the answers that count as right."""
-        value = _looked_up(record, field)
-        if isinstance(value, list) and (turn := record.get("turn")):
-            value = value[turn - 1] if turn <= len(value) else None
-        given = value if isinstance(value, list) else [value]
-        answers = [self._as_expected(one) for one in given if not isinstance(one, dict | list)]
-        if not (answers := [one for one in answers if one is not None]):
-            kind = "plain number" if self._extract == "number" else "answer"
-            fix = "Name another field"
-            if isinstance(value, dict):
-                fix = f"Name a part of it, like '{field}.{next(iter(value), 'text')}'"
-            raise ValueError(
-                f"the {field!r} of the prompt {record['id']!r} holds no {kind}: {show(value)}. "
-                f"{fix}, or give a judge."
-            )
+        answers = []
+        for value in values:
+            answer = _comparable(value)
+            if isinstance(answer, str):
+                if answer not in self._expected_cache:
+                    self._expected_cache[answer] = self._read_expected(answer)
+                answer = self._expected_cache[answer]
+            if answer is None:
+                kind, fix = "answer", "Name another field"
+                if self._extract == "number":
+                    kind, fix = "plain number", "For formulas, use --extract math"
+                raise ValueError(
+                    f"the {self._field!r} of the prompt {record['id']!r} holds no {kind}: "
+                    f"{show(value)}. {fix}, or give a judge."
+                )
+            answers.append(answer)
+            if isinstance(value, bool):
+                answers.append(str(value).lower())
         return answers
 
-    def _as_expected(self, value: Any) -> Hashable:
-        if self._extract == "number" and isinstance(value, str):
-            return _last_number(value, alone=True)
-        if isinstance(self._extract, re.Pattern) and isinstance(value, str):
-            inner, whole = _last_match(self._extract, value)
-            value = value if inner == whole else inner  # it has the marker that the texts have
-        return self._read(value)
+    def _read_expected(self, text: str) -> Answer | None:
+        how = self._extract
+        if how == "exact":
+            return text
+        if how == "number":
+            return expected_number(text)
+        if how == "math":
+            return expected_formula(text)
+        answer = expected_reading(how, text).answer if isinstance(how, re.Pattern) else text
+        if answer == text and (result := _GSM8K_ANSWER.search(text)):
+            answer = result[1]
+        return _number_or_text(answer.strip())
+
+    def _are_equal(self, expected: Answer, found: Answer) -> bool | None:
+        if self._formulas is not None:
+            return self._formulas.are_equal(expected, found)
+        if isinstance(expected, Quantity) and isinstance(found, Quantity):
+            return expected.matches(found)
+        return expected == found
+
+    def _check_wrong_mark(
+        self, record: Record, values: list[Any], expected: list[Answer], found: Answer
+    ) -> None:
+        """Look for a fault in how the right answers were read."""
+        if self._formulas is not None:
+            self._unreadable.update(filter(self._formulas.is_unreadable, expected))
+        if not isinstance(self._extract, re.Pattern):
+            return
+        for value in (value for value in values if isinstance(value, str)):
+            part = expected_reading(self._extract, value.strip()).doubtful
+            if part is not None and self._are_equal(_number_or_text(part.strip()), found):
+                raise ValueError(
+                    f"the pattern of extract also matches within {show(value)}, the right answer "
+                    f"of the prompt {record['id']!r}, and a text answers {show(part)}. Put more of "
+                    "the texts' marker in the pattern, to tell whether that part is the answer."
+                )
 
 
 def _checked(extract: Any) -> Extract:
     if callable(extract) or isinstance(extract, re.Pattern) or extract in _NAMED:
         return extract  # type: ignore[no-any-return]
-    ways = "'exact', 'number', a regular expression or a function"
+    ways = "'exact', 'number', 'math', a regular expression or a function"
     if not isinstance(extract, str):
         raise TypeError(f"extract must be {ways}, got {show(extract)}.")
     if re.fullmatch(r"[\w -]*", extract):  # which could find nothing but itself
@@ -117,6 +257,24 @@ def _checked(extract: Any) -> Extract:
         raise ValueError(f"extract is no valid regular expression: {error}.") from None
 
 
+def _right_answers(record: Record, field: str) -> list[Any]:
+    """Return the values that count as right, as the prompt's row has them."""
+    value = _looked_up(record, field)
+    if isinstance(value, list) and (turn := record.get("turn")):
+        value = value[turn - 1] if turn <= len(value) else None
+    given: Iterable[Any] = value if isinstance(value, list) else [value]
+    values = [one for one in given if not isinstance(one, dict | list)]
+    if values := [one for one in values if _comparable(one) is not None]:
+        return values
+    fix = "Name another field"
+    if isinstance(value, dict):
+        fix = f"Name a part of it, like '{field}.{next(iter(value), 'text')}'"
+    raise ValueError(
+        f"the {field!r} of the prompt {record['id']!r} holds no answer: {show(value)}. {fix}, or "
+        "give a judge."
+    )
+
+
 def _looked_up(record: Record, field: str) -> Any:
     def missing(name: str, names: list[str]) -> ValueError:
         return ValueError(
@@ -124,7 +282,7 @@ def _looked_up(record: Record, field: str) -> Any:
             f"{suggest(name, names) or ' Name a field that every prompt has.'}"
         )
 
-    return field_of(record.get("metadata", {}), field, missing)
+    return field_of(record["metadata"], field, missing)
 
 
 def _called(function: Callable[[Any], Any], argument: Any, record: Record) -> Any:
@@ -137,46 +295,17 @@ def _called(function: Callable[[Any], Any], argument: Any, record: Record) -> An
         ) from error
 
 
-def _comparable(value: Any) -> Hashable:
-    """Return a number as a fraction and all else as text, or None if it is empty."""
+def _comparable(value: Any) -> Answer | None:
+    """Return a number as one and all else as text, or None if it is empty or not finite."""
     value = plain(value)
-    if isinstance(value, int | float | Decimal | Fraction) and not isinstance(value, bool):
-        return _whole(str(value))
+    if isinstance(value, int | Fraction) and not isinstance(value, bool):
+        return Quantity(Fraction(value))
+    if isinstance(value, float | Decimal):
+        return whole_number(str(value))
     if isinstance(value, dict | list):
         return json.dumps(value, sort_keys=True, default=str)
     return None if value is None else str(value).strip() or None
 
 
-def _are_equal(one: Hashable, other: Hashable) -> bool:
-    """Read a text as a number only beside a number, so that "007" is not "7"."""
-    if isinstance(one, Fraction) == isinstance(other, Fraction):
-        return one == other
-    return len({_whole(x) if isinstance(x, str) else x for x in (one, other)}) == 1
-
-
-def _last_match(pattern: re.Pattern[str], text: str) -> tuple[str | None, str | None]:
-    """Return the first group of the last match, or all of it if it has none; and all of it."""
-    *_, last = None, *pattern.finditer(text)
-    if last is None:
-        return None, None
-    return next((part for part in last.groups() if part is not None), last[0]), last[0]
-
-
-def _last_number(text: str, *, alone: bool = False) -> Fraction | None:
-    """Return the last number. With `alone`, one that is only a part of a formula is none."""
-    text = _LATEX_FRACTION.sub(r"\1/\2", _LATEX_COMMA.sub(",", text))
-    *_, last = None, *_NUMBER.finditer(text)
-    if alone and last and text[: last.start()].endswith(_IN_A_FORMULA):
-        return None
-    return _value(last)
-
-
-def _whole(text: str) -> Fraction | None:
-    return _value(_NUMBER.fullmatch(text))
-
-
-def _value(found: re.Match[str] | None) -> Fraction | None:
-    if found is None or len(found[0]) > _MOST_DIGITS:
-        return None
-    size = Fraction(Decimal(found["size"].replace(",", ""))) / int(found["divisor"] or 1)
-    return -size if found["sign"] else size
+def _number_or_text(text: str, *, units: bool = False) -> Answer:
+    return whole_number(text, units=units) or text

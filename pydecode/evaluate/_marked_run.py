@@ -1,16 +1,13 @@
 """A run's records, read once and marked, by config and prompt."""
 
-import contextlib
 import dataclasses
 import warnings
 from bisect import bisect_left
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
 
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.scalars import show
-from pydecode.evaluate._answers import Marker
+from pydecode.evaluate._answers import Mark, Marker
 from pydecode.evaluate._measures import Marked
 from pydecode.evaluate._prompts import first_turn
 from pydecode.evaluate._records import (
@@ -18,10 +15,11 @@ from pydecode.evaluate._records import (
     Record,
     config_named,
     read_ranges,
-    read_records,
     read_run,
+    reply_of,
     run_path,
 )
+from pydecode.evaluate._saved_records import records_in
 
 
 @dataclasses.dataclass
@@ -42,39 +40,41 @@ class MarkedRun:
         if path.is_dir() or not path.exists():
             raise FileNotFoundError(f"there is no file {path}. Name the output of a run.")
         # The records are often passed on without the file beside them.
-        has_run = run_path(path).exists()
-        run = read_run(path) if has_run else {}
+        run = read_run(path) if run_path(path).exists() else {}
+        self.marker = marker
         self.stored: dict[str, Record] = run.get("configs", {})
         self._order = read_ranges(run.get("indices", ""))
         found: dict[str, dict[str, Asked]] = {name: {} for name in self.stored}
-        with path.open("rb") as file:
-            for record, _ in read_records(file, unended=True) if has_run else _if_any(file):
-                self._add(found.setdefault(record["config"], {}), record, marker)
+        for record in records_in(path):
+            self._add(found.setdefault(record["config"], {}), record, run)
+        notes = marker.check()
+        if marker.has_votes:
+            for asked in (one for prompts in found.values() for one in prompts.values()):
+                self._pool_votes(asked.samples)
         self.configs = {name: prompts for name, prompts in found.items() if prompts}
         if not self.configs:
             raise ValueError(f"{path} holds no records. Name the output of a run, as it wrote it.")
         self._warn_if_unfinished(found, run.get("totals", {}))
+        for note in notes:
+            warnings.warn(note, stacklevel=4)
 
-    def _add(self, prompts: dict[str, Asked], record: Record, marker: Marker) -> None:
+    def _add(self, prompts: dict[str, Asked], record: Record, run: Record) -> None:
         key, sample, turn = str(record["id"]), record["sample"], record.get("turn")
-        text = record.get("text") if record["error"] is None else None
-        parts: Any = record.get("tokens"), record.get("index"), record.get("settings", {})
-        is_whole = all(map(isinstance, parts, (list, int, dict)))
-        if not (is_whole and (record["error"] is not None or isinstance(text, str))):
-            raise ValueError(
-                f"{self.path}: sample {sample} of {key!r} lacks its text, tokens or index. Delete "
-                "its line, and the run will make it again."
-            )
-        tokens, index, own = parts
-        settings = self.stored.get(record["config"], {}) | own
-        new = Asked(
-            first_turn(key, turn), (index, turn or 1), settings.get("num_return_sequences", 1)
-        )
+        text = record["text"] if record["error"] is None else None
+        reply = None if text is None else reply_of(record, run)
+        settings = self.stored.get(record["config"], {}) | record["settings"]
+        wanted = settings.get("num_return_sequences") or 1
+        new = Asked(first_turn(key, turn), (record["index"], turn or 1), wanted)
         if sample in (samples := prompts.setdefault(key, new).samples):
             raise ValueError(f"{self.path} holds sample {sample} of {key!r} twice. Delete one.")
         is_cut_off = record.get("finish_reason") in CUT_OFF
-        mark = marker.mark(record) if marker.is_on else (None, False)
-        samples[sample] = Marked(text, len(tokens), is_cut_off, *mark)
+        mark = self.marker.mark(record, reply) if self.marker.is_on else Mark()
+        samples[sample] = Marked(text, reply, len(record["tokens"]), is_cut_off, mark)
+
+    def _pool_votes(self, samples: dict[int, Marked]) -> None:
+        marks = self.marker.pooled([one.mark for one in samples.values()])
+        for (number, one), mark in zip(list(samples.items()), marks, strict=True):
+            samples[number] = one._replace(mark=mark)
 
     def _warn_if_unfinished(self, configs: dict[str, dict[str, Asked]], totals: Record) -> None:
         every = {key: one for prompts in configs.values() for key, one in prompts.items()}
@@ -106,7 +106,7 @@ class MarkedRun:
         return config_named(name, list(self.configs), self.path)
 
     def texts(self, name: str | None) -> list[str | None]:
-        """Return a config's texts in the order of prompts, turns and samples."""
+        """Return a config's replies in the order of prompts, turns and samples."""
         prompts = sorted(self.configs[self.config(name)].values(), key=lambda one: one.place)
         indices = [one.place[0] for one in prompts]
         moved = (
@@ -115,12 +115,5 @@ class MarkedRun:
             for place in range(bisect_left(indices, part.start), bisect_left(indices, part.stop))
         )
         in_order = (prompts[place] for place in dict.fromkeys([*moved, *range(len(prompts))]))
-        return [one.samples[number].text for one in in_order for number in sorted(one.samples)]
-
-
-def _if_any(file: BinaryIO) -> Iterator[tuple[Record, int]]:
-    """Yield the records of a file that may be anything: none, unless it starts with one."""
-    records = read_records(file, unended=True)
-    with contextlib.suppress(ValueError, StopIteration):
-        yield next(records)
-    yield from records
+        samples = (one.samples[number] for one in in_order for number in sorted(one.samples))
+        return [None if one.text is None else one.reply or "" for one in samples]

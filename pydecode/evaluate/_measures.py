@@ -2,9 +2,11 @@
 
 import collections
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
+
+from pydecode.evaluate._answers import Mark
 
 OF_TEXTS = ("distinct_1", "distinct_2", "repetition", "length", "cut_off")
 IN_TOKENS = "length"  # every other figure is a share
@@ -12,28 +14,33 @@ _REPEATED = 4  # words in a row
 
 
 class Marked(NamedTuple):
-    """A record, as far as a report reads it. One that failed has no text."""
+    """A record, as far as a report reads it. One that failed has no text and no reply."""
 
     text: str | None
+    reply: str | None
     length: int
     is_cut_off: bool
-    answer: Hashable
-    is_right: bool
+    mark: Mark
 
 
-def of_answers(samples: Sequence[Marked], pass_at: Sequence[int]) -> dict[str, float]:
-    """Return how often the samples are right: one, any of k, and the answer that most give."""
+def of_answers(samples: Sequence[Mark], pass_at: Sequence[int]) -> dict[str, float]:
+    """Return how often the samples are right: one, and any of k."""
     count, wrong = len(samples), sum(not one.is_right for one in samples)
     figures = {"accuracy": (count - wrong) / count}
     for k in pass_at:
         # The chance that k of them, drawn without replacement, are all wrong (Chen et al. 2021).
         missed = math.comb(wrong, k) / math.comb(count, k) if k <= count else math.nan
         figures[f"pass@{k}"] = 1 - missed
+    return figures
+
+
+def majority(samples: Sequence[Mark]) -> float:
+    """Return whether the answer that most samples give is right."""
     votes = collections.Counter(one.answer for one in samples if one.answer is not None)
     most = max(votes.values(), default=None)
     # A tie counts as the chance of a right pick from it.
     winners = [one.is_right for one in samples if votes[one.answer] == most]
-    return figures | {"majority": fmean(winners or [0])}
+    return fmean(winners or [0])
 
 
 def of_texts(samples: Sequence[Marked]) -> dict[str, float]:

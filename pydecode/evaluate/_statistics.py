@@ -9,13 +9,14 @@ from typing import Any
 from pydecode._imports import needs_extra
 from pydecode._inputs.scalars import show
 from pydecode.evaluate import _measures
+from pydecode.evaluate._formulas import MOST_SECONDS
 from pydecode.evaluate._marked_run import Asked, MarkedRun
 
 with needs_extra("report", "a report", "pandas", "scipy"):
     pandas, _ = import_module("pandas"), import_module("scipy")
     student = import_module("scipy.stats").t
 
-COUNTS = ("prompts", "samples", "failed")
+COUNTS = ("prompts", "samples", "failed", "timed_out")
 
 
 def measures_in(columns: Collection[str]) -> list[str]:
@@ -64,8 +65,14 @@ class Figures:
                 f"the samples of {show(tied)} come from one search, and are not independent. Their "
                 "pass@k is that of k picked from these at random."
             )
-        if not any(sample.is_right for sample in run.samples()):
-            found = next((str(one.answer) for one in run.samples() if one.answer is not None), None)
+        marks = [sample.mark for sample in run.samples()]
+        if slow := sum(mark.is_timed_out for mark in marks):
+            notes.append(
+                f"{slow} of {len(marks)} answers timed out: they were too slow to compare, at over "
+                f"{MOST_SECONDS:g} seconds. They count as unequal."
+            )
+        if not any(mark.is_right for mark in marks):
+            found = next((str(mark.answer) for mark in marks if mark.answer is not None), None)
             seen = "none has an answer" if found is None else f"one answers {show(found)}"
             notes.append(f"no sample is right, and {seen}. Does extract suit the right answers?")
         for note in notes:
@@ -76,8 +83,11 @@ class Figures:
         rows = []
         for one in prompts.values():
             samples = list(one.samples.values())
-            marks = {} if self._pass_at is None else _measures.of_answers(samples, self._pass_at)
-            rows.append(marks | _measures.of_texts(samples))
+            marks = [sample.mark for sample in samples]
+            row = {} if self._pass_at is None else _measures.of_answers(marks, self._pass_at)
+            if self.run.marker.has_votes:
+                row["majority"] = _measures.majority(marks)
+            rows.append(row | _measures.of_texts(samples))
         frame = pandas.DataFrame(rows, index=[one.row for one in prompts.values()])
         # The prompts that have enough samples would be another test set.
         partial = [name for name in frame if name.startswith("pass@") and frame[name].isna().any()]
@@ -88,9 +98,11 @@ class Figures:
         """Return a frame with a row for each config."""
         rows = []
         for name, frame in self._frames.items():
-            texts = [sample.text for sample in self.run.samples(name)]
-            counts = len(frame), len(texts), texts.count(None)
-            row: dict[str, Any] = {"config": name, **dict(zip(COUNTS, counts, strict=True))}
+            samples = self.run.samples(name)
+            row: dict[str, Any] = {"config": name, "prompts": len(frame), "samples": len(samples)}
+            row["failed"] = sum(sample.text is None for sample in samples)
+            if self.run.marker.has_time_limit:
+                row["timed_out"] = sum(sample.mark.is_timed_out for sample in samples)
             for measure, values in frame.items():
                 row |= {measure: values.mean(), f"{measure}_se": values.sem()}
             rows.append(row)

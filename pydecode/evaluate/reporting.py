@@ -1,18 +1,16 @@
 """From a run's records to a table. docs/reports.md defines each figure."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.limits import MAX_SAMPLES
 from pydecode._inputs.scalars import integer
-from pydecode.evaluate._answers import NEEDS_ANSWERS, Extract, Marker
+from pydecode.evaluate._answers import NEEDS_ANSWERS, Extract, Judge, Marker
 from pydecode.evaluate._marked_run import MarkedRun
 
 if TYPE_CHECKING:
     from pydecode.evaluate._statistics import Figures
-
-Judge = Callable[[dict[str, Any]], bool]
 
 
 def report(
@@ -22,6 +20,8 @@ def report(
     extract: Extract | None = None,
     judge: Judge | None = None,
     pass_at: int | Iterable[int] | None = None,
+    choices: str | Sequence[str] | None = None,
+    first_index: int | None = None,
 ) -> Any:
     """Return each config's figures, with their standard errors over prompts.
 
@@ -34,20 +34,28 @@ def report(
     answer : str, optional
         The field of the prompts that holds the right answer. Without it or `judge`, there are only
         the figures of the texts.
-    extract : "exact", "number", a regular expression or a function, optional
-        What a text's answer is: all of it (the default), its last number, the last match, or what
-        the function returns for it.
+    extract : "exact", "number", "math", a regular expression or a function, optional
+        What a reply's answer is: all of it (the default), its final number, its final formula, the
+        last match, or what the function returns for it. The model's thinking is not read.
     judge : function, optional
         Given a record, says whether it is right. It stands in place of `answer`.
     pass_at : int or list of int, optional
         Each k for which to estimate pass@k.
+    choices : str or list of str, optional
+        The field that lists a prompt's choices, or the field of each. The right answer is then an
+        index into them, and a reply may answer with a choice's letter, label or text.
+    first_index : 0 or 1, optional
+        The index of the first choice, by default 0. Without `choices`, it says that the right
+        answer is the index of a letter.
 
     Returns
     -------
     pandas.DataFrame
         A row for each config: `config`, `prompts`, `samples`, `failed`; `accuracy`, ``pass@k``,
         `majority`; `distinct_1`, `distinct_2`, `repetition`, `length`, `cut_off`. Each figure's
-        standard error has its name and ``_se``. A failed sample counts as wrong.
+        standard error has its name and ``_se``. A failed sample counts as wrong. With "math",
+        `timed_out` counts the answers that were too slow to compare. With `judge`, `majority` needs
+        `extract`.
 
     Examples
     --------
@@ -64,7 +72,8 @@ def report(
         config  accuracy  accuracy_se
     0  default       0.5          0.5
     """
-    return _figures(output, *_marking(answer, extract, judge, pass_at)).table()
+    marker = Marker(answer, extract, judge, choices, first_index)
+    return _figures(output, marker, _sizes(pass_at, marker)).table()
 
 
 def compare(
@@ -76,6 +85,8 @@ def compare(
     extract: Extract | None = None,
     judge: Judge | None = None,
     pass_at: int | Iterable[int] | None = None,
+    choices: str | Sequence[str] | None = None,
+    first_index: int | None = None,
 ) -> Any:
     """Return the paired difference of the configs named `a` and `b`, in each figure of `report`.
 
@@ -99,13 +110,15 @@ def compare(
     >>> float(gaps.set_index("measure").difference["length"])
     2.0
     """
-    return _figures(output, *_marking(answer, extract, judge, pass_at)).difference(a, b)
+    marker = Marker(answer, extract, judge, choices, first_index)
+    return _figures(output, marker, _sizes(pass_at, marker)).difference(a, b)
 
 
 def texts(output: FilePath, config: str | None = None) -> list[str | None]:
-    """Return a run's texts in the order of its prompts, and within each, of turns and samples.
+    """Return a run's replies in the order of its prompts, and within each, of turns and samples.
 
-    A sample that failed is None. A run of several configs needs the name of one.
+    They are without the model's thinking, so a text that never ended its thinking is empty. A
+    sample that failed is None. A run of several configs needs the name of one.
 
     Examples
     --------
@@ -120,7 +133,7 @@ def texts(output: FilePath, config: str | None = None) -> list[str | None]:
     ...     evaluate.texts(made.output)
     [' 6', ' 5']
     """
-    return MarkedRun(output, Marker(None, None, None)).texts(config)
+    return MarkedRun(output, Marker()).texts(config)
 
 
 def plot_report(table: Any) -> Any:
@@ -143,13 +156,14 @@ def plot_report(table: Any) -> Any:
     return draw(table)
 
 
-def _marking(answer: Any, extract: Any, judge: Any, pass_at: Any) -> tuple[Marker, list[int]]:
-    marker = Marker(answer, extract, judge)
-    given = pass_at if isinstance(pass_at, Iterable) else [pass_at] * (pass_at is not None)
+def _sizes(pass_at: int | Iterable[int] | None, marker: Marker) -> list[int]:
+    if pass_at is None:
+        return []
+    given = pass_at if isinstance(pass_at, Iterable) else [pass_at]
     sizes = sorted({integer("pass_at", k, 1, MAX_SAMPLES) for k in given})
     if sizes and not marker.is_on:
         raise ValueError(f"pass_at {NEEDS_ANSWERS}")
-    return marker, sizes
+    return sizes
 
 
 def _figures(output: FilePath, marker: Marker, sizes: list[int]) -> "Figures":

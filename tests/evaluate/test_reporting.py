@@ -105,17 +105,16 @@ def test_a_difference_is_paired_by_prompt(out, printed):
 
 def test_the_95_percent_intervals_cover_the_truth_as_often_as_they_say(out):
     """Prompts differ in how hard they are, so a prompt's samples are far from independent."""
-    from pydecode.evaluate import _statistics, reporting
+    from pydecode.evaluate import _answers, _statistics, reporting
 
     rng, trials, covered = np.random.default_rng(0), 1000, np.zeros(4)
     # A chance p from Beta(1, 1) under one config, and p squared under the other.
     accuracy, pass_2, gap, gap_2 = 1 / 2, 2 / 3, 1 / 2 - 1 / 3, 2 / 3 - (2 / 3 - 1 / 5)
-    marking = reporting._marking("answer", None, None, 2)
     for _ in range(trials):
         chances = rng.random((30, 1))
         right = {"a": rng.random((30, 3)) < chances, "b": rng.random((30, 3)) < chances**2}
         write(out, {k: v.astype(str).tolist() for k, v in right.items()}, ["True"] * 30)
-        figures = reporting._figures(out, *marking)
+        figures = reporting._figures(out, _answers.Marker("answer"), [2])
         row, gaps = figures.table().iloc[0], figures.difference("a", "b").to_dict("records")
         covered += [
             abs(row.accuracy - accuracy) <= _statistics.half_width(row.accuracy_se, row.prompts),
@@ -147,8 +146,9 @@ def test_records_of_version_1_are_read():
         ("number", "3 and then $1,234.50.", 1234.5, True),
         ("number", "so 1,000", "#### 1000", True),
         ("number", "1,2,3", 3, True),
-        ("number", "1,2345", 2345, True),
-        ("number", "from 3-5", 5, True),
+        ("number", "1,2345", 2345, False),
+        ("number", "from 3-5", -5, False),
+        ("number", "it is 3,5", 3.5, True),
         ("number", "x = -5", 5, False),
         ("number", "x = \N{MINUS SIGN}5", "-5", True),
         ("number", "a loss: -$5", -5, True),
@@ -182,9 +182,9 @@ def test_an_answer_is_found_and_compared(out, extract, text, answer, is_right):
     assert table.accuracy[0] == table.majority[0] == is_right
 
 
-@pytest.mark.parametrize("answer", [r"2\sqrt{3}", "x^2", r"\frac{\pi}{2}", "none", None, []])
-def test_a_right_answer_that_is_no_number_is_refused(out, answer):
-    with pytest.raises(ValueError, match="'p0' holds no plain number"):
+@pytest.mark.parametrize("answer", [None, [], " ", math.nan])
+def test_a_prompt_with_no_right_answer_is_refused(out, answer):
+    with pytest.raises(ValueError, match="'p0' holds no answer"):
         evaluate.report(write(out, {"a": [["3"]]}, [answer]), **MARKING)
 
 
@@ -240,6 +240,37 @@ def test_records_as_an_editor_saves_them_give_the_same_table(out, printed):
     out.write_bytes(out.read_text().strip().replace("\n", "\r\n\r\n").encode("utf-8-sig"))
     assert printed("report", out, *FLAGS).out == expected
     assert re.search(r"\na +3 +12 +1 +25\.0 ± 14\.4 +44\.4 ± 29\.4\n", expected)
+
+
+def test_records_that_another_tool_saved_again_give_the_same_table(out, tmp_path):
+    pandas = pytest.importorskip("pandas")
+    records = [json.loads(line) for line in write(out, TEXTS).read_text().splitlines()]
+    records[0] |= {"turn": 1, "settings": {"seed": 3}}  # a table fills these in for the others
+    run_path(out).unlink()
+    expected = evaluate.report(runs.write_jsonl(out, records), **MARKING)
+    frame, copy = pandas.read_json(out, lines=True), tmp_path / "copy.json"
+    for data in (
+        json.dumps(records).encode(),
+        json.dumps(records, indent=2, sort_keys=True).encode("utf-16"),
+        "".join(json.dumps(one, indent=2) for one in records).encode("utf-8-sig"),
+        frame.to_json(orient="records").encode(),
+        frame.to_json(orient="records", lines=True).encode(),
+        "\n".join(map(json.dumps, frame.to_dict("records"))).encode(),
+    ):
+        copy.write_bytes(data)
+        pandas.testing.assert_frame_equal(evaluate.report(copy, **MARKING), expected)
+    digits = pandas.read_json(write(out, {"b": TEXTS["b"]}), lines=True)
+    for text, cause in (
+        (frame.to_json(), 'orient="records"'),
+        (frame.to_json(orient="split"), 'orient="records"'),
+        (frame.to_csv(), "it is not JSON"),
+        (frame.drop(columns="tokens").to_json(orient="records"), "lacks its tokens"),
+        (digits.to_json(orient="records"), "the number 0 for its text.*dtype=False"),
+        (json.dumps(records)[:-1], "line 1: not valid JSON: the file ends too soon"),
+    ):
+        copy.write_text(text)
+        with pytest.raises(ValueError, match=cause):
+            evaluate.report(copy)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Generation from text or chat messages, to text."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -116,8 +115,8 @@ def stream_text(
 
     The arguments are those of `complete`, for one prompt and one sample, and the pieces join up
     to its `text`. A piece holds whole characters. Text that may be the start of a stop string
-    waits until that is settled. Beam search cannot stream: a model whose config asks for it is
-    decoded without beams, with a warning.
+    waits until that is settled. Beam search cannot stream: for a model whose config asks for it,
+    pass ``num_beams=1``.
 
     Examples
     --------
@@ -137,13 +136,6 @@ def stream_text(
         )
     text = TextModel(model, tokenizer, runner, cache_mib, draft)
     encoded = text.encoder(chat, chat_template_kwargs).encode(prompts[0])
-    if options.get("num_beams") is None and (beams := text.defaults.num_beams(config, None)) > 1:
-        options["num_beams"] = 1
-        warnings.warn(
-            f"the model's generation config asks for {beams} beams, which cannot stream. Use "
-            "complete for beam search, or pass num_beams=1.",
-            stacklevel=2,
-        )
     options |= {"max_new_tokens": max_new_tokens, "skip_special_tokens": skip_special_tokens}
     [request] = text.requests([encoded], config, stop=stop, **options)
     if request.beams:

@@ -74,9 +74,10 @@ def test_forced_words_must_be_text(saved, error, words):
         complete(saved, force_words=words)
 
 
-def test_a_stream_warns_that_it_leaves_out_the_models_beams(saved):
-    with pytest.warns(UserWarning, match="asks for 3 beams"):
-        text = "".join(pydecode.hf.stream_text(*saved[1:], "Hello"))
+def test_a_stream_leaves_out_the_models_beams_only_when_told_to(saved):
+    with pytest.raises(ValueError, match="pass num_beams=1"):
+        pydecode.hf.stream_text(*saved[1:], "Hello")
+    text = "".join(pydecode.hf.stream_text(*saved[1:], "Hello", num_beams=1))
     assert text == complete(saved, num_beams=1)[0].text
     with pytest.raises(ValueError, match="num_beams"):
         pydecode.hf.stream_text(*saved[1:], "Hello", num_beams=2)

@@ -73,6 +73,13 @@ def test_a_translation_is_scored_as_its_labels_are(family):
         assert found.logprobs == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("family", [FAMILIES["mBART-50"], FAMILIES["NLLB"]], indirect=True)
+def test_a_translation_into_no_named_language_is_not_scored(family):
+    model, tokenizer, _, _ = family
+    with pytest.raises(ValueError, match="language is not known"):
+        evaluate.score(model, tokenizer, "abc", "de fg")
+
+
 def test_a_record_is_explained_from_its_own_start(tmp_path, capsys):
     folder = runs.save_tiny_model(tmp_path / "model", model_type="bart")
     out = str(tmp_path / "out")

@@ -186,11 +186,14 @@ class TextModel:
             else requests
         )
 
-    def pieces(self, request: Request) -> Iterator[str]:
+    def pieces(self, request: Request, *, read_by_user: bool = True) -> Iterator[str]:
         """Decode a request of one sample, and yield its text as it becomes certain."""
         assert isinstance(request.prompt.reader, Detokenizer)
         text = TextStream(request.prompt.reader)
-        for event in scheduler.events(self.runner, [request], draft=self.draft):
+        events = scheduler.events(
+            self.runner, [request], draft=self.draft, read_by_user=read_by_user
+        )
+        for event in events:
             if event.finish_reason != "eos" and (piece := text.push(event.token)):
                 yield piece
         if piece := text.finish():

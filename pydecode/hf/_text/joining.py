@@ -1,7 +1,6 @@
 """A prompt and its continuation to token ids, cut where the continuation begins."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -95,10 +94,9 @@ def decoder_opening(
     if forced is None and lead and not knows_language:
         forced = model.generation_config.forced_bos_token_id
         if forced is None:
-            warnings.warn(
-                "the continuations are taken to be in the prompts' language. For another, set "
-                "tokenizer.tgt_lang, or pass its token as forced_bos_token_id.",
-                stacklevel=3,
+            raise ValueError(
+                "the continuations' language is not known. Set tokenizer.tgt_lang, or pass its "
+                "token as forced_bos_token_id."
             )
     return [start, *(lead if forced is None else [forced])]
 

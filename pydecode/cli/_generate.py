@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     text, make = _arguments.request(arguments, keywords)
     request = make(logprobs="raw") if arguments.color else make()
     shown = harmless if sys.stdout.isatty() else str
-    pieces: Iterable[str] = map(shown, text.pieces(request))
+    pieces: Iterable[str] = map(shown, text.pieces(request, read_by_user=False))
     if request.beams or len(request.samples) > 1:
         texts = (
             "".join(_coloured(request, _steps_of(one)))
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
         pieces = [_listed(list(texts), len(request.samples))]
     elif arguments.color:
-        events = scheduler.events(text.runner, [request], draft=text.draft)
+        events = scheduler.events(text.runner, [request], draft=text.draft, read_by_user=False)
         steps = ((one.token, one.logprob) for one in events if one.finish_reason != "eos")
         pieces = _coloured(request, steps)
     unseeded = "none (beam search)" if request.beams else "none (greedy decoding)"

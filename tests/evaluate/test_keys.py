@@ -16,7 +16,8 @@ pytestmark = mostly_torch
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
-    "{% for call in m.tool_calls %}{{ call.function.name }}(){% endfor %};{% endfor %}"
+    "{% for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments }}"
+    "{% endfor %};{% endfor %}"
     "{{ reasoning_effort }}{{ 'fast' if enable_thinking is false }}>"
 )
 FUNCTION = {"name": "add", "parameters": {"type": "object"}}
@@ -212,11 +213,11 @@ SHAREGPT = [{"from": speaker, "value": text} for speaker, text in SPOKEN]
             request(
                 "responses", input=[*HI, CALL, OUTPUT], tools=[{"type": "function", **FUNCTION}]
             ),
-            "add;u:Hi;a:add();t:3;>",
+            "add;u:Hi;a:add{};t:3;>",
         ),
         (
             {"conversations": SHAREGPT, "system": "S", "tools": json.dumps(TOOLS)},
-            "add;s:S;u:Hi;a:add();t:3;>",
+            "add;s:S;u:Hi;a:add{};t:3;>",
         ),
         ({"prompt": "Hi", "reasoning": "As 1 < 2", "functions": ["f"], "suffix": "}"}, "u:Hi;>"),
     ],

@@ -1,10 +1,11 @@
 """BeamSearch: the likeliest sequences of many prompts at once."""
 
+import array
 import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, MutableSequence, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -29,6 +30,7 @@ _NODE = np.dtype(
 )
 _ENTRY = np.dtype([("value", "<f8"), ("node", "<i4"), ("ending", "<i4")])
 _ENDINGS: dict[int, FinishReason] = {1: "eos", 2: "stop", 3: "length"}
+_Tokens: TypeAlias = "array.array[int]"
 
 
 class BeamSearch:
@@ -149,7 +151,8 @@ class BeamSearch:
         self._origins, self._prompts, self._options = origins, origins.each_prompt(), options
         self._reporting, self._stop_fn, self._lock = reporting, stop_fn, lock_for(self)
         self._tops: list[list[dict[int, float]]] = []  # for each step, of each row
-        self._known: tuple[int, list[Array]] = -1, []  # a step, and its rows' generated tokens
+        self._asks_candidates = stop_fn is not None
+        self._known: tuple[int, list[_Tokens]] = -1, []  # a step, and its rows' generated tokens
         self._memories: list[Any] = [None] * len(origins)  # of the live rows' stages
 
     @property
@@ -178,7 +181,8 @@ class BeamSearch:
     ) -> tuple[Array, Array]:
         """Advance. `stops`, given each candidate's row and token, says which of them end."""
         tops = [self._best_of(unguided(logits) or logits)] if self._reporting.top else []
-        stops = stops if self._stop_fn is None else self._stops
+        if self._asks_candidates:
+            stops = self._with_own_stops(stops)
         memories = list(self._memories)
         how = stops, memories
         rows: tuple[Array, Array] = core.run(self._tree.step, logits, mask, *how, names=names)
@@ -186,31 +190,35 @@ class BeamSearch:
         self._memories = [user_stages.latest(memories[parent]) for parent in rows[1].tolist()]
         step, before = self._known
         if before and step + 1 == self._tree.standings()[0]:  # the caller will ask again
-            pairs = zip(*rows, strict=True)
-            self._known = step + 1, [np.append(before[parent], token) for token, parent in pairs]
+            self._known = step + 1, _extended(before, *rows)
         return rows
 
-    def _generated(self) -> list[Array]:
+    def _generated(self) -> list[_Tokens]:
         """Return each live row's tokens. Each step extends these, and does not walk the tree."""
         if (step := self._tree.standings()[0]) != self._known[0]:
-            paths = (self._path(node)["token"].astype(np.int64) for _, node in self._live())
-            self._known = step, list(paths)
+            paths = (self._path(node)["token"] for _, node in self._live())
+            self._known = step, [array.array("q", path.tolist()) for path in paths]
         return self._known[1]
 
     def _best_of(self, logits: Any) -> list[dict[int, float]]:
-        top, array = self._reporting.top, read_logits(copied(logits))
-        best = (part.reshape(-1, top).tolist() for part in best_logprobs(array, top))
+        top, rows = self._reporting.top, read_logits(copied(logits))
+        best = (part.reshape(-1, top).tolist() for part in best_logprobs(rows, top))
         return [dict(zip(*row, strict=True)) for row in zip(*best, strict=True)]
 
-    def _stops(self, rows: Array, tokens: Array) -> list[bool]:
-        live, before = self._live(), self._generated()
-        return [
-            bool(self._stop_fn(live[row][0], self._for_stop_fn(np.append(before[row], token))))
-            for row, token in zip(rows.tolist(), tokens.tolist(), strict=True)
-        ]
+    def _with_own_stops(self, others: Any) -> Callable[[Array, Array], Any]:
+        """Return what says which of this step's candidates end, by `_ends` or by `others`."""
+        prompts, generated = [prompt for prompt, _ in self._live()], self._generated()
 
-    def _for_stop_fn(self, tokens: Array) -> Any:
-        return tokens.tolist()
+        def stops(rows: Array, tokens: Array) -> Any:
+            candidates = zip(rows.tolist(), tokens.tolist(), strict=True)
+            ends = [self._ends(prompts[row], row, generated[row], new) for row, new in candidates]
+            return ends if others is None else np.logical_or(ends, others(rows, tokens))
+
+        return stops
+
+    def _ends(self, prompt: int, row: int, generated: MutableSequence[int], token: int) -> bool:
+        """Say whether a live row ends with this next token."""
+        return bool(self._stop_fn(prompt, [*generated, token]))
 
     def _live(self) -> list[tuple[int, int]]:
         """Return the prompt and the last node of each row that the next step takes."""
@@ -322,3 +330,14 @@ class BeamSearch:
             self._tops = [[dict(row) for row in step] for step in state["tops"]]
             if len(self._tops) != (state["steps"] if self._reporting.top else 0):
                 raise ValueError("its top logprobs do not fit its steps")
+
+
+def _extended(rows: list[_Tokens], tokens: Array, parents: Array) -> list[_Tokens]:
+    """Return the rows of the next step. A row's first child takes it over, and others copy it."""
+    children, taken = [], set()
+    for parent in parents.tolist():
+        children.append(rows[parent][:] if parent in taken else rows[parent])
+        taken.add(parent)
+    for child, token in zip(children, tokens.tolist(), strict=True):
+        child.append(token)
+    return children

@@ -71,6 +71,60 @@ def test_the_number_of_stop_sequences_does_not_count_in_a_step():
     assert per_step(2000) < 1.2 * per_step(1) + 2000
 
 
+class Writes:
+    """A model that writes one text, whose other tokens are far behind."""
+
+    def __init__(self, text):
+        self.rows = iter(np.eye(50, dtype=np.float32)[text] * 99)
+
+    def start(self, prompts):
+        return np.tile(next(self.rows), (len(prompts), 1))
+
+    def advance(self, tokens, parents):
+        return self.start(tokens)
+
+
+def fibonacci_word(length):
+    """No pattern comes four times in a row in it, but patterns of many sizes nearly do."""
+    shorter, word = [0], [0, 1]
+    while len(word) < length:
+        shorter, word = word, word + shorter
+    return word[:length]
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize(
+    ("text", "count", "waits"),
+    [
+        (np.random.default_rng(0).integers(50, size=2000), 2, False),
+        (fibonacci_word(2000), 4, False),
+        ([7] * 2000, 2, True),
+    ],
+    ids=["random", "nearly loops", "loops before min_new_tokens"],
+)
+def test_loop_detection_grows_with_the_text(text, count, waits, beams):
+    def lines(length):
+        sizes = {"min_pattern_size": 8, "max_pattern_size": length, "min_count": count}
+        options = {"repetition_detection": sizes, "max_new_tokens": length, "num_beams": beams}
+        options |= {"min_new_tokens": length, "eos_token_id": 49} if waits else {}
+        results = []
+        work = lines_run(lambda: results.extend(pydecode.generate(Writes(text), [[0]], **options)))
+        assert results[0][0].tokens == list(text[:length])
+        return work
+
+    # The pattern sizes double 4 times in the short text, and 7 times in the long one.
+    assert lines(2000) < 8 * 7 / 4 * lines(250)
+
+
+def test_a_stop_fn_costs_each_group_of_beams_only_its_own_candidates():
+    def lines(groups):
+        options = {"num_beams": groups, "num_beam_groups": groups, "diversity_penalty": 1.0}
+        options |= {"max_new_tokens": 3, "stop_fn": lambda prompt, tokens: False}
+        return lines_run(lambda: pydecode.generate(Fixed(), [[0]], **options))
+
+    assert lines(256) < 9 * lines(32)
+
+
 def test_beams_are_extended_and_not_traced_back_at_each_step(monkeypatch):
     def mask(owners, rows):
         seen.append(rows)

@@ -65,6 +65,40 @@ def test_a_row_ends_at_its_first_loop(beams):
     assert len(reasons) == 2
 
 
+def test_long_patterns_are_found_at_their_first_loop_after_many_near_misses():
+    rng, reasons = np.random.default_rng(0), set()
+    for _ in range(60):
+        pattern = rng.integers(1, 3, size=rng.integers(1, 20))
+        text = np.where(rng.random(120) < 0.04, 3, np.resize(pattern, 120)).tolist()
+        least, most, count = rng.integers([1, 12, 2], [12, 50, 5]).tolist()
+        sizes = {"min_pattern_size": least, "max_pattern_size": most, "min_count": count}
+        options = {"max_new_tokens": 120, "repetition_detection": sizes}
+        [[result]] = pydecode.generate(saying(text), [[1, 1, 1]], **options)
+        assert result.tokens == text[: first_loop(text, least, most, count)]
+        reasons.add(result.finish_reason)
+    assert len(reasons) == 2
+
+
+@pytest.mark.parametrize("search", [{"do_sample": True}, {"num_beam_groups": 3}], ids=str)
+def test_each_beam_is_watched_for_its_own_loops(search):
+    def loops(prompt, tokens):
+        return len(tokens) < 40 and first_loop([*tokens, 0], 4, 15, 2) == len(tokens)
+
+    table = np.random.default_rng(0).normal(size=(40, 3))
+    options = {"num_beams": 6, "num_return_sequences": 6, "max_new_tokens": 40, "length_penalty": 3}
+    options |= search | ({"seed": 0} if "do_sample" in search else {"diversity_penalty": 0.5})
+    sizes = {"min_pattern_size": 4, "max_pattern_size": 15, "min_count": 2}
+
+    def tokens(**ending):
+        def model(rows):
+            return table[[len(row) - 1 for row in rows]]
+
+        found = pydecode.generate(model, [[0], [1]], **options, **ending)
+        return [result.tokens for results in found for result in results]
+
+    assert tokens(repetition_detection=sizes) == tokens(stop_fn=loops) != tokens()
+
+
 def test_a_loop_gives_way_to_a_stop_and_waits_for_min_new_tokens():
     options = {"max_new_tokens": 9, "repetition_detection": {"max_pattern_size": 1, "min_count": 2}}
     for more, length, reason in [

@@ -24,29 +24,37 @@ int32_t pd_constraints_outside(const pd_constraints *constraints, size_t vocab)
     return -1;
 }
 
-static bool was_generated(pd_tokens phrase, const pd_history *history)
+static bool ends_at(pd_tokens phrase, const int32_t *generated, size_t end)
 {
-    for (size_t at = history->prompt_length; at + phrase.count <= history->length; at++) {
-        if (history->tokens[at] == phrase.ids[0] &&
-            memcmp(history->tokens + at, phrase.ids, phrase.count * sizeof *phrase.ids) == 0) {
-            return true;
-        }
-    }
-    return false;
+    return phrase.count <= end && generated[end - phrase.count] == phrase.ids[0] &&
+           memcmp(generated + end - phrase.count, phrase.ids, phrase.count * sizeof *phrase.ids) ==
+               0;
 }
 
-bool pd_constraints_met(const pd_constraints *constraints, const pd_history *history, bool *met)
+bool pd_constraints_met(const pd_constraints *constraints, const pd_history *history,
+                        pd_words_met *words, bool *met)
 {
-    size_t count = 0;
-    memset(met, 0, constraints->count * sizeof *met);
-    for (size_t i = 0; i < constraints->phrases.count; i++) {
-        bool *word = &met[constraints->word_of.ids[i]];
-        if (!*word && was_generated(constraints->phrases.items[i], history)) {
-            *word = true;
-            count++;
+    for (size_t word = 0; word < constraints->count; word++) {
+        if (words->ends[word] > words->searched) {
+            words->ends[word] = 0;
         }
     }
-    return count == constraints->count;
+    while (words->searched < pd_history_generated(history)) {
+        words->searched++;
+        for (size_t i = 0; i < constraints->phrases.count; i++) {
+            size_t *end = &words->ends[constraints->word_of.ids[i]];
+            if (*end == 0 && ends_at(constraints->phrases.items[i],
+                                     history->tokens + history->prompt_length, words->searched)) {
+                *end = words->searched;
+            }
+        }
+    }
+    bool all_met = true;
+    for (size_t word = 0; word < constraints->count; word++) {
+        met[word] = words->ends[word] > 0;
+        all_met &= met[word];
+    }
+    return all_met;
 }
 
 size_t pd_phrase_progress(pd_tokens phrase, const pd_history *history)

@@ -47,6 +47,7 @@ static pd_status move_slot(const pd_search *search, const pd_group *group, pd_sl
         slot->node = shared > held ? slot->node : search->nodes[slot->node].parent;
     }
     pd_history_cut(history, history->prompt_length + shared);
+    slot->words.searched = pd_min_size(slot->words.searched, shared);
     /* The tree gives the missing tokens last first, so they are put in place before the pushes. */
     int32_t *generated = history->tokens + history->prompt_length;
     slot->node = target;
@@ -149,13 +150,20 @@ static void lock(pd_group *group)
     }
 }
 
+/* The priority that a candidate needs, given what other beams have offered. It only rises. */
+static double bar_of(pd_group *group)
+{
+    lock(group);
+    const double bar =
+        group->candidate_count == group->wanted ? group->candidates[0].priority : -INFINITY;
+    atomic_flag_clear(&group->merging);
+    return bar;
+}
+
 static void offer_best(proposal *beam)
 {
     pd_group *group = beam->group;
-    lock(group);
-    const double bar =
-        group->candidate_count == group->wanted ? group->candidates[0].sum : -INFINITY;
-    atomic_flag_clear(&group->merging);
+    const double bar = bar_of(group);
 
     /* Tokens that cannot reach what other beams already offered need not be looked at. */
     pd_band contenders = beam->band;
@@ -175,14 +183,45 @@ static void offer_best(proposal *beam)
     atomic_flag_clear(&group->merging);
 }
 
+static double own_key(const proposal *beam)
+{
+    const int32_t parent = beam->blank.node.parent;
+    return parent == PD_ROOT ? 0 : beam->search->keys[parent];
+}
+
 /* Think of e^-key as the time at which the first sequence through a node arrives. A beam's winner
  * arrives when the beam does, and each other token later by as much as it lost the race by. */
 static double key_of(const proposal *beam, double priority, double behind)
 {
-    const int32_t parent = beam->blank.node.parent;
-    const double own = parent == PD_ROOT ? 0 : beam->search->keys[parent];
+    const double own = own_key(beam);
     const double lag = priority - log(-expm1(-behind));
     return behind > 0 ? fmin(own, lag) - log1p(exp(-fabs(own - lag))) : own;
+}
+
+/* The inverse of key_of, for a key under the beam's own. `best` is the winner's priority. */
+static double priority_for_key(const proposal *beam, double key, double best)
+{
+    const double lag = key - log(-expm1(key - own_key(beam)));
+    return fmin(best, lag) - log1p(exp(-fabs(best - lag)));
+}
+
+/* A score in the race under which no token of this beam reaches the bar. Without it, each beam
+ * would draw as many candidates as the whole group wants. The margins are far above rounding. */
+static double score_needed(const proposal *beam, double bar, double best_score)
+{
+    const pd_search_options *options = &beam->search->options;
+    const double offset =
+        options->renormalize ? beam->offset : (double)beam->band.top / beam->band.temperature;
+    const double start = beam->blank.sum + offset; /* a token's priority, less its score */
+    const double margin = 1e-6 * (1 + fabs(bar) + fabs(beam->blank.sum) + fabs(offset));
+    double priority = bar - margin;
+    if (options->distinct) {
+        if (priority >= own_key(beam)) {
+            return INFINITY;
+        }
+        priority = priority_for_key(beam, priority, start + best_score);
+    }
+    return priority - start - margin;
 }
 
 static pd_status offer_drawn(proposal *beam, const pd_noise *noise)
@@ -193,18 +232,22 @@ static pd_status offer_drawn(proposal *beam, const pd_noise *noise)
     if (!runners) {
         return PD_NO_MEMORY;
     }
-    const pd_race race = pd_race_start(&beam->band, noise);
-    const size_t count = pd_race_run(&race, runners, places);
-    double best = -INFINITY;
-    for (size_t i = 0; i < count; i++) {
-        best = fmax(best, runners[i].score);
+    pd_race race = pd_race_start(&beam->band, noise);
+    pd_runner winner = {0};
+    if (beam->search->options.distinct) {
+        pd_race_run(&race, &winner, 1);
     }
+    const double bar = bar_of(group);
+    if (isfinite(bar)) {
+        pd_race_require(&race, score_needed(beam, bar, winner.score));
+    }
+    const size_t count = pd_race_run(&race, runners, places);
     lock(group);
     for (size_t i = 0; i < count; i++) {
         pd_candidate candidate = candidate_of(beam, runners[i].token, runners[i].value);
         candidate.priority -= runners[i].log_noise;
         if (beam->search->options.distinct) {
-            candidate.priority = key_of(beam, candidate.priority, best - runners[i].score);
+            candidate.priority = key_of(beam, candidate.priority, winner.score - runners[i].score);
         }
         offer(beam, candidate);
     }
@@ -239,7 +282,7 @@ static void add_extras(const proposal *beam)
 }
 
 /* EOS has to wait for the forced words. */
-static pd_outcome apply_constraints(proposal *beam)
+static pd_outcome apply_constraints(proposal *beam, pd_words_met *words)
 {
     const pd_constraints *constraints = &beam->search->options.constraints;
     const int32_t outside = pd_constraints_outside(constraints, beam->view.vocab);
@@ -249,7 +292,7 @@ static pd_outcome apply_constraints(proposal *beam)
     }
     beam->met = met;
     const pd_tokens eos = beam->row->settings->eos_token_id;
-    const bool all_met = pd_constraints_met(constraints, &beam->row->history, met);
+    const bool all_met = pd_constraints_met(constraints, &beam->row->history, words, met);
     for (size_t i = 0; !all_met && i < eos.count; i++) {
         pd_view_ban(&beam->view, eos.ids[i]);
     }
@@ -309,7 +352,7 @@ pd_outcome pd_search_propose(const pd_search *search, size_t row, pd_scratch *sc
         outcome.status = pd_apply_edits(&beam.view, beam.row);
     }
     if (outcome.status == PD_OK && search->options.constraints.count) {
-        outcome = apply_constraints(&beam);
+        outcome = apply_constraints(&beam, &slot->words);
     }
     return outcome.status == PD_OK ? offer_candidates(&beam) : outcome;
 }

@@ -14,18 +14,20 @@ static bool start_group(pd_group *group, const pd_row *origin, const pd_search_o
     group->room = options->constraints.count ? options->constraints.phrases.count + 1 : 0;
     group->candidates = calloc(group->wanted + group->room * width, sizeof *group->candidates);
     group->slots = calloc(width, sizeof *group->slots);
+    group->word_ends = calloc(width * options->constraints.count + 1, sizeof *group->word_ends);
     group->slot_of = calloc(width, sizeof *group->slot_of);
     group->beam_of = calloc(width, sizeof *group->beam_of);
     group->now.live = calloc(2 * width, sizeof(pd_entry));
     group->next.live = calloc(2 * width, sizeof(pd_entry));
     group->rivals.penalty = (float)options->diversity_penalty;
     atomic_flag_clear(&group->merging);
-    if (!group->candidates || !group->slots || !group->slot_of || !group->beam_of ||
-        !group->now.live || !group->next.live) {
+    if (!group->candidates || !group->slots || !group->word_ends || !group->slot_of ||
+        !group->beam_of || !group->now.live || !group->next.live) {
         return false;
     }
     for (size_t i = 0; i < width; i++) {
         group->slot_of[i] = (int32_t)i;
+        group->slots[i].words.ends = group->word_ends + i * options->constraints.count;
     }
     group->now.finished = group->now.live + width;
     group->next.finished = group->next.live + width;
@@ -55,6 +57,7 @@ void pd_search_free(pd_search *search)
             pd_row_free(&group->slots[slot].row);
         }
         free(group->slots);
+        free(group->word_ends);
         free(group->candidates);
         free(group->slot_of);
         free(group->beam_of);
@@ -152,15 +155,24 @@ static void note_rivals(pd_search *search, size_t prompt, size_t index)
     const size_t width = search->options.width;
     const pd_group *previous = pd_search_group(search, prompt, index - 1);
     const int64_t pad = previous->origin->settings->pad_token_id;
-    pd_tokens tokens = {search->chosen + prompt * search->options.groups * width,
-                        previous->rivals.tokens.count};
+    int32_t added[PD_MAX_BEAMS];
+    size_t count = 0;
     for (size_t i = 0; i < previous->chosen_count; i++) {
-        tokens.ids[tokens.count++] = search->nodes[previous->next.live[i].node].token;
+        added[count++] = search->nodes[previous->next.live[i].node].token;
     }
-    for (size_t i = 0; previous->now.live_count == 0 && pad >= 0 && i < width; i++) {
-        tokens.ids[tokens.count++] = (int32_t)pad;
+    while (previous->now.live_count == 0 && pad >= 0 && count < width) {
+        added[count++] = (int32_t)pad;
     }
-    qsort(tokens.ids, tokens.count, sizeof *tokens.ids, pd_compare_tokens);
+    qsort(added, count, sizeof *added, pd_compare_tokens);
+
+    /* The earlier groups' tokens are sorted already, so the new ones are merged in from the end. */
+    size_t earlier = previous->rivals.tokens.count;
+    const pd_tokens tokens = {search->chosen + prompt * search->options.groups * width,
+                              earlier + count};
+    for (size_t place = tokens.count; count > 0; place--) {
+        const bool is_earlier = earlier > 0 && tokens.ids[earlier - 1] > added[count - 1];
+        tokens.ids[place - 1] = is_earlier ? tokens.ids[--earlier] : added[--count];
+    }
     pd_search_group(search, prompt, index)->rivals.tokens = tokens;
 }
 

@@ -57,6 +57,7 @@ typedef struct {
     pd_row row;
     int32_t node;
     bool has_prompt;
+    pd_words_met words;
 } pd_slot;
 
 typedef struct {
@@ -73,6 +74,7 @@ typedef struct {
     const pd_row *origin;
     pd_standing now, next;
     pd_slot *slots;
+    size_t *word_ends;   /* the memory of the slots' words */
     int32_t *slot_of;    /* for each live beam */
     int32_t *beam_of;    /* for each next beam, the live one that it continues */
     size_t chosen_count; /* of next.live, counting beams that then ended with the group */

@@ -6,6 +6,8 @@
 #include "decode/heap.h"
 
 #define LOG2_BLOCK 6
+/* No weight is above 1, and no noise is near e^-1000. */
+#define UNREACHABLE_SCORE 1000
 
 typedef struct {
     pd_runner *heap; /* the worst finisher on top */
@@ -18,6 +20,12 @@ static bool beats(const pd_runner *a, const pd_runner *b)
     return a->score > b->score || (a->score == b->score && a->token < b->token);
 }
 
+static float bar_of(double score)
+{
+    const double bar = score * LOG2_E;
+    return (float)fmax(bar - PD_BOUND_ERROR - 1e-6 * fabs(bar), -FLT_MAX);
+}
+
 static void offer(podium *best, pd_runner runner)
 {
     pd_runner *heap = best->heap;
@@ -26,8 +34,8 @@ static void offer(podium *best, pd_runner runner)
     }
     PD_HEAP_OFFER(heap, best->count, best->places, runner, beats);
     if (best->count == best->places) {
-        double bar = heap[0].score * LOG2_E;
-        best->bar = (float)fmax(bar - PD_BOUND_ERROR - 1e-6 * fabs(bar), -FLT_MAX);
+        const float bar = bar_of(heap[0].score);
+        best->bar = bar > best->bar ? bar : best->bar;
     }
 }
 
@@ -115,7 +123,7 @@ static void run_many(const pd_race *race, const open_block *open, podium *best)
 static bool run_one(const pd_race *race, const open_block *open, podium *best)
 {
     const pd_band *band = race->band;
-    if (band->bell.total > 0 || best->count < best->places) {
+    if (band->bell.total > 0 || best->bar == -FLT_MAX) {
         return false;
     }
     const double needed = (best->bar + log2_below(open->least)) / LOG2_E * band->temperature;
@@ -161,7 +169,12 @@ pd_race pd_race_start(const pd_band *band, const pd_noise *noise)
 {
     const pd_view *view = band->view;
     view->kernels->words(noise, PD_LANE_BLOCK, 0, view->padded_blocks, view->scratch->words);
-    return (pd_race){band, noise, pd_key(band->floor, INT32_MAX), UINT64_MAX};
+    return (pd_race){band, noise, pd_key(band->floor, INT32_MAX), UINT64_MAX, -FLT_MAX};
+}
+
+void pd_race_require(pd_race *race, double score)
+{
+    race->bar = bar_of(score > UNREACHABLE_SCORE ? UNREACHABLE_SCORE : score);
 }
 
 size_t pd_race_run(const pd_race *race, pd_runner *best, size_t places)
@@ -173,7 +186,7 @@ size_t pd_race_run(const pd_race *race, pd_runner *best, size_t places)
     bound_scores(race, view->maxima, view->scratch->words, view->padded_blocks, 0, bounds);
 
     /* Blocks open in a few rounds, the most promising first, so that the bar rises early. */
-    podium leaders = {.heap = best, .places = places, .bar = -FLT_MAX};
+    podium leaders = {.heap = best, .places = places, .bar = race->bar};
     float high = kernels->max(bounds, view->padded_blocks);
     for (int round = 0; high >= leaders.bar - LOG2_BLOCK; round++) {
         float low =

@@ -20,9 +20,13 @@ typedef struct {
     const pd_noise *noise;
     /* Only survivors with a key in this range take part. Narrow it to race again. */
     uint64_t lowest, highest;
+    float bar; /* from pd_race_require */
 } pd_race;
 
 pd_race pd_race_start(const pd_band *band, const pd_noise *noise);
+
+/* Lets the race leave out the tokens that score lower than this. It may still give some of them. */
+void pd_race_require(pd_race *race, double score);
 
 /* Writes the first `places` finishers, in no order, and returns how many there were. */
 size_t pd_race_run(const pd_race *race, pd_runner *best, size_t places);

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from pydecode._engine.endings import Endings, Loops
+from pydecode._engine.endings import Endings, Loops, LoopWatch
 from pydecode._engine.masks import Constraint, Cursor
 from pydecode._engine.thinking import Parts, Thinking
 from pydecode._inputs.arrays import Array
@@ -158,8 +158,12 @@ class Request:
         """Whether its tokens depend on the seed."""
         return (self.beams is None or self.beams.do_sample) and not is_greedy(self.config._changed)
 
-    def reason_to_end(self, tokens: Sequence[int]) -> FinishReason | None:
-        """Say why these generated tokens end, if not by their length."""
+    def loop_watch(self) -> LoopWatch | None:
+        """Return what looks for loops in a new row, if they end it."""
+        return None if self.loops is None else self.loops.watch(self.config.min_new_tokens or 0)
+
+    def reason_to_end(self, tokens: Sequence[int], watch: LoopWatch | None) -> FinishReason | None:
+        """Say why these generated tokens end, if not by their length. `watch` has read them."""
         last, reader = tokens[-1], self.prompt.reader
         if last in self.eos:
             return "eos"
@@ -170,8 +174,7 @@ class Request:
             or (reader is not None and reader.stops and reader.ends_at_stop(tokens))
         ):
             return "stop"
-        may_loop = self.loops and (self.config.min_new_tokens or 0) <= len(tokens) < self.limit
-        return "repetition" if may_loop and self.loops and self.loops.end(tokens) else None
+        return "repetition" if watch and watch.in_loop and len(tokens) < self.limit else None
 
     @property
     def full(self) -> FinishReason:
@@ -183,8 +186,9 @@ class Request:
         reader, reason = self.prompt.reader, found.finish_reason
         tokens = found.tokens[:-1] if reason == "eos" else found.tokens
         reason = self.full if reason == "length" else reason
-        if reason == "stop" and self.beams and self.loops and self.loops.end(tokens):
-            reason = self.reason_to_end(tokens) or reason  # the core knows one kind of stop
+        watch = self.loop_watch() if reason == "stop" and self.beams else None
+        if watch and (watch := watch.after(tokens)).in_loop:
+            reason = self.reason_to_end(tokens, watch) or reason  # the core knows one kind of stop
         if reader is None:
             return dataclasses.replace(found, finish_reason=reason)
         text, (thinking, reply) = reader.read(tokens, self.thinking)

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from pydecode import _core
+from pydecode._engine.endings import LoopWatch
 from pydecode._engine.masks import Cursor, children, mask_of
 from pydecode._engine.request import Request
 from pydecode._engine.runner import check_logits
@@ -110,6 +111,7 @@ class Sample:
 
     def __post_init__(self) -> None:
         self.cursor = self.request.cursor()
+        self._watch = self.request.loop_watch()
 
     def sequences(self) -> list[Array]:
         """Return its one row, prompt included."""
@@ -118,7 +120,9 @@ class Sample:
     def add(self, token: int) -> Token:
         request, tokens = self.request, self.tokens
         tokens.append(token)
-        self.reason = request.reason_to_end(tokens)
+        if self._watch is not None:
+            self._watch = self._watch.after(tokens)
+        self.reason = request.reason_to_end(tokens, self._watch)
         if self.reason is None and len(tokens) >= request.limit:
             self.reason = request.full
         if self.cursor is not None:
@@ -261,15 +265,16 @@ class Beams(BeamSearch, Choosing):
     events = ()
 
     def __init__(self, requests: Sequence[Request]) -> None:
-        def stops(place: int, tokens: Sequence[int]) -> bool:
-            return requests[place].reason_to_end(tokens) is not None
-
         self.requests, first = requests, requests[0]
         assert first.beams is not None
         rows = rows_of([(request, 0) for request in requests])
         readers = (request.prompt.reader for request in requests)
-        asks = any(r.stop_fn or r.loops for r in requests) or any(r and r.stops for r in readers)
-        self._start(rows, first.beams, first.reporting, stops if asks else None)
+        self._start(rows, first.beams, first.reporting, stop_fn=None)
+        self._asks_candidates = any(r.stop_fn or r.loops for r in requests) or any(
+            reader and reader.stops for reader in readers
+        )
+        self._watches = [request.loop_watch() for request in requests]  # of the live rows
+        self._next_watches: dict[tuple[int, int], LoopWatch | None] = {}  # by row and token
         self._cursors: list[Cursor | None] = [request.cursor() for request in requests]
         # Under guidance, for each step the model's own logprobs by row and token.
         self._own: list[dict[tuple[int, int], float]] = []
@@ -283,6 +288,10 @@ class Beams(BeamSearch, Choosing):
         if (mask := self.mask(logits, mask)) is not None and self._within:
             logits = self._within(np.arange(len(self)), mask)
         rows = self._step(logits, mask, stops, names)
+        if self._asks_candidates:
+            tokens, parents = (part.tolist() for part in rows)
+            self._watches = [self._next_watches[pair] for pair in zip(parents, tokens, strict=True)]
+            self._next_watches.clear()
         self._cursors = children(self._cursors, *rows) if any(self._cursors) else []
         if own is not None:
             new = self._nodes()[known:]
@@ -306,8 +315,16 @@ class Beams(BeamSearch, Choosing):
         """The most rows that it can have."""
         return len(self.requests) * self._options.num_beams
 
-    def _for_stop_fn(self, tokens: Array) -> Any:
-        return tokens.data  # stop strings read only the last few
+    def _ends(self, prompt: int, row: int, generated: MutableSequence[int], token: int) -> bool:
+        generated.append(token)  # for a moment, as a copy would cost the row's length
+        try:
+            watch = self._watches[row]
+            if watch is not None:
+                watch = watch.after(generated)
+            self._next_watches[row, token] = watch
+            return self.requests[prompt].reason_to_end(generated, watch) is not None
+        finally:
+            generated.pop()
 
     def _name(self, prompt: int) -> int:
         return self.requests[prompt].index

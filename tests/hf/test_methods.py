@@ -306,6 +306,16 @@ def test_healing_keeps_a_forced_eos(model, tokenizer):
     assert [result.finish_reason for [result] in found] == ["length", "eos"]
 
 
+def test_the_stand_ins_beams_heed_stopping_criteria_beside_loop_detection(model, tokenizer):
+    def at_three_tokens(ids, scores, **others):
+        return torch.full((len(ids),), ids.shape[1] >= 3)
+
+    options = {"num_beams": 2, "max_new_tokens": 9}
+    options["stopping_criteria"] = transformers.StoppingCriteriaList([at_three_tokens])
+    options["repetition_detection"] = {"max_pattern_size": 1, "min_count": 20}
+    assert hf.generate(model, torch.tensor([[5]]), **options).shape == (1, 3)
+
+
 def test_complete_takes_an_object_that_can_be_called(tokenizer):
     class Flat:
         def __call__(self, rows):

@@ -14,7 +14,7 @@ from pydecode.cli import _arguments, _flags
 from pydecode.cli._flags import UsageError, usage
 from pydecode.dialects._dialect import read_word
 from pydecode.evaluate._fields import field_name
-from pydecode.evaluate._prompt_files import FORMATS
+from pydecode.evaluate._prompt_files import FORMATS, Layout
 from pydecode.evaluate._shapes import Shape
 from pydecode.evaluate._spec import CONTRASTIVE, DEFAULT_CONFIG, LOADING, named_configs
 from pydecode.evaluate.running import run as run_prompts
@@ -25,7 +25,8 @@ pydecode run test.jsonl.gz --model NAME --template 'Q: {question} A:' --output o
     --sweep temperature=0.7,1.5 --sweep min_p=0,0.1 --num-return-sequences 8"""
 _PASSED_ON = (
     *("batch_size", "chat", "system", "chat_template_kwargs", "logprobs", "top_logprobs"),
-    *("prompt_format", "prompt_field", "template", "ray_address", "workers", "progress", *LOADING),
+    *("prompt_format", "columns", "prompt_array", "prompt_field", "template"),
+    *("ray_address", "workers", "progress", *LOADING),
     *("runner", "cache_mib", "draft", "kept_tokens", *CONTRASTIVE),
 )
 _TEXTS = ("stop", "regex", "negative_prompt", *_flags.THINKING_MARKERS)
@@ -38,6 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = prompts.add_argument
     add("prompts", metavar="PROMPTS", help="a JSON, CSV or text file, gzipped or not; or Parquet")
     add("--prompt-format", choices=FORMATS, help="default: as the file's name says")
+    add("--columns", metavar="A,B", help="the columns of a CSV or TSV file that has no header")
+    what = "the key of the rows, in a JSON object with several arrays"
+    add("--prompt-array", metavar="NAME", help=what)
     add = prompts.add_mutually_exclusive_group().add_argument
     add("--prompt-field", metavar="NAME", help="the key or column of prompts; a dot leads into it")
     what = "build each prompt from its row's fields, like 'Q: {question} A:'"
@@ -78,6 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
     with usage():
         named_configs(configs, {}, options["sweep"])
         Shape(arguments.prompt_field, arguments.template)
+        Layout.checked(arguments.prompt_format, arguments.columns, arguments.prompt_array)
     if arguments.template is not None:
         options["template"] = _template(arguments.template)
     if arguments.progress is None:

@@ -75,7 +75,13 @@ def under_columns(lines: Lines, names: list[str], *, is_tsv: bool) -> CsvRows:
     first, lines = _first_lines(lines)
     header = _header_of_rows(first, names, is_tsv=is_tsv)
     from_first_row = itertools.dropwhile(lambda item: not _is_filled(item[1]), lines)
-    for number, cells in _split(from_first_row, header):
+    spelt = set(map(field_name, names))
+    for place, (number, cells) in enumerate(_split(from_first_row, header)):
+        if place == 0 and not spelt.isdisjoint(map(field_name, cells)):
+            raise ValueError(
+                f"line {number} looks like a header, with other names than columns (--columns). "
+                "Leave that option out, or remove the line. If it is a row, add a header above it."
+            )
         if len(cells) < len(names):
             fault = f"it has cells for {len(cells)} of the columns {listed(names)}"
             yield number, ValueError(f"{fault}. Give it one for each, or remove the line.")

@@ -197,40 +197,50 @@ def _json_rows(
     pieces: Lines, array_name: str | None, sought: Sought, *, is_named_jsonl: bool
 ) -> Iterator[Row]:
     """Yield the rows of JSONL, or of one JSON value that may span lines."""
-    filled = (item for item in pieces if item[1].lstrip("\ufeff").strip() or item[1][-1] != "\n")
-    number, first = next(filled, (1, ""))
+    number, first = _next_filled(pieces) or (1, "")
     start = first.removeprefix("\ufeff").lstrip()
-    is_object, has_more_rows = start.startswith("{"), False
-    if is_object and first.endswith("\n"):
-        has_more_rows, pieces = _next_is_row(pieces)
+    is_object, second = start.startswith("{"), None
+    if is_object and first.endswith("\n") and (second := _next_filled(pieces)):
+        blank_lines = ((blank, "\n") for blank in range(number + 1, second[0]))
+        pieces = itertools.chain(blank_lines, [second], pieces)
     text = itertools.chain([start], (piece for _, piece in pieces))
     lines = _whole(itertools.chain([(number, first)], pieces))
-    is_left_open = start.rstrip().endswith(("{", "[")) or (
-        not is_named_jsonl and not start.rstrip().endswith(("}", "},"))
-    )
+    if is_named_jsonl:  # where a line that ends too soon is likelier a bad row
+        is_one_value = start.rstrip().endswith(("{", "["))
+    else:
+        is_one_value = second is None or _is_left_open(start)
     if array_name is not None:
         if not is_object:
             raise ValueError(_NO_OBJECT)
         yield from _json_array.named_items(text, number, array_name)
     elif start.startswith("[") and not _is_chat(start):
         yield from _json_array.items(text, number)
-    elif is_object and (is_left_open or not (has_more_rows or is_named_jsonl)):
+    elif is_object and is_one_value:
         yield from _json_array.rows_or_items(text, number, sought.columns, sought.settings)
-    elif is_object and not has_more_rows:
-        for number, row in _json_lines(lines):
-            _json_array.refuse_rows_inside(row, sought.columns)
-            yield number, row
     else:
-        yield from _json_lines(lines)
+        for number, row in _json_lines(lines):
+            if is_object and second is None:
+                _json_array.refuse_rows_inside(row, sought.columns)
+            yield number, row
 
 
-def _next_is_row(pieces: Lines) -> tuple[bool, Lines]:
-    """Say whether the next line that holds anything starts a row, and return the lines anew."""
+def _next_filled(pieces: Lines) -> tuple[int, str] | None:
+    """Move past blank lines, and return the next piece. One of an overlong line is never blank."""
     for number, piece in pieces:
-        if piece.strip():
-            goes_on = piece.lstrip().startswith((",", "]", "}"))
-            return not goes_on, itertools.chain([(number, piece)], pieces)
-    return False, pieces
+        if piece.removeprefix("\ufeff").strip() or len(piece) > MAX_CHARACTERS:
+            return number, piece
+    return None
+
+
+def _is_left_open(line: str) -> bool:
+    """Say whether a line is the start of a JSON value that goes on below it."""
+    try:
+        json_files.DECODER.decode(line)
+    except json.JSONDecodeError as error:
+        return not line[error.pos :].strip()
+    except (ValueError, RecursionError):
+        return False
+    return False
 
 
 def _is_chat(line: str) -> bool:
@@ -257,14 +267,18 @@ def is_message(value: Any) -> bool:
 
 
 def _json_lines(lines: Lines) -> Iterator[Row]:
+    fault_above = ""
     for number, line in lines:
         if line.strip() in ("[", "{"):
             raise ValueError(
-                f"line {number}: this JSON spans several lines. Put one whole object on each "
-                "line, or one array of prompts with no text above it."
+                f"{fault_above}line {number}: this JSON spans several lines. Put one whole object "
+                "on each line, or one array of prompts with no text above it."
             )
         if line.strip():
-            yield number, _json_value(line)
+            value = _json_value(line)
+            if isinstance(value, ValueError) and not fault_above:
+                fault_above = f"line {number}: {value}\n"
+            yield number, value
 
 
 def _json_value(line: str) -> Any:

@@ -92,7 +92,7 @@ def _cells(stored: dict[str, Any], converters: dict[str, Convert]) -> dict[str, 
 
 def _counting_indices(schema: pa.Schema) -> dict[str, Iterator[int]]:
     """Return a data frame's index that has a name and only counts, for which no column is kept."""
-    counters = {}
+    counters: dict[str, Iterator[int]] = {}
     for index in (schema.pandas_metadata or {}).get("index_columns", ()):
         if isinstance(index, dict) and index.get("name") not in (None, *schema.names):
             counters[str(index["name"])] = itertools.count(index["start"], index["step"])
@@ -197,7 +197,8 @@ def pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch | None]:
 
 def characters(array: pa.Array) -> int:
     """Return how many characters an array's values take as JSON at the least, building none."""
-    kind, count = array.type, len(array) - array.null_count
+    kind = array.type
+    count: int = len(array) - array.null_count
     if not count:
         return 0
     if isinstance(kind, pa.BaseExtensionType):
@@ -220,7 +221,8 @@ def characters(array: pa.Array) -> int:
         return characters(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
     if isinstance(kind, _LISTS):
         items = array.flatten()
-        return len(items) + items.null_count * len("null") + characters(items)  # with its commas
+        nulls: int = items.null_count
+        return len(items) + nulls * len("null") + characters(items)  # with its commas
     lengths = _text_lengths(array)
     return count if lengths is None else _total(lengths)
 

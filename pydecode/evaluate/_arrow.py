@@ -18,7 +18,7 @@ from pydecode._inputs import json_files
 from pydecode._inputs.limits import MAX_CHARACTERS, MAX_DEPTH
 from pydecode._inputs.scalars import show
 from pydecode.evaluate._fields import Sparse, check_columns
-from pydecode.evaluate._json_values import PANDAS_INDEX, as_json, is_whole
+from pydecode.evaluate._json_values import PANDAS_INDEX, as_json, is_gap, is_whole
 
 ROWS_AT_ONCE = 256
 TOO_LONG = f"it has more than {MAX_CHARACTERS} characters. Shorten or remove it."
@@ -68,7 +68,7 @@ def rows(
             if piece is None:
                 yield ValueError(TOO_LONG)
                 return
-            for stored in piece.to_pylist():
+            for stored in _python_rows(piece):
                 counted = {name: next(counter) for name, counter in counters.items()}
                 try:
                     cells = counted | _cells(stored, converters)
@@ -78,6 +78,19 @@ def rows(
                     yield Sparse(cells, [*counters, *converters], stored)
 
 
+def _python_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    columns = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        try:
+            columns[name] = column.to_pylist()
+        except (OverflowError, ValueError) as error:  # a date past the year 9999, or no UTF-8
+            raise ValueError(
+                f"the column {show(name)} has a value that cannot be read ({error}). Correct "
+                "that, or drop the column."
+            ) from None
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
 def _cells(stored: dict[str, Any], converters: dict[str, Convert]) -> dict[str, Any]:
     cells = {}
     for name, convert in converters.items():
@@ -85,7 +98,7 @@ def _cells(stored: dict[str, Any], converters: dict[str, Convert]) -> dict[str, 
             value = None if stored[name] is None else convert(stored[name])
         except ValueError as error:
             raise ValueError(f"the cell of {name}: {error}") from None
-        if value is not None:
+        if not is_gap(value):
             cells[name] = value
     return cells
 

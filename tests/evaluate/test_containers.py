@@ -254,11 +254,20 @@ def test_arrows_other_types_read_as_they_were_written(tmp_path):
         "map": pa.array([[(2, "b"), (1, None)]], pa.map_(pa.int8(), pa.large_string())),
         "when": pa.array([[datetime.datetime(2020, 1, 2, 3)]], pa.large_list(pa.timestamp("ns"))),
         "price": pa.array([decimal.Decimal("1.50")]),
+        "temperature": pa.array([float("nan")]),
     }
     data = {"narrow": [0.7], "map": {"2": "b", "1": None}, "when": ["2020-01-02T03:00:00"]}
     expected = spelt(load([{"prompt": "a", **data, "price": "1.50"}]))
     assert spelt(load(pa.table(columns))) == expected
     assert spelt(load(parquet_of(pa.table(columns), tmp_path))) == expected
+
+
+@pytest.mark.parametrize(
+    "column", [pa.array([2**31 - 1], pa.date32()), pa.array([b"\xff"]).view(pa.string())]
+)
+def test_a_value_that_python_cannot_hold_is_refused_by_its_column(column, tmp_path):
+    with pytest.raises(ValueError, match="the column 'odd' has a value that cannot be read"):
+        load(parquet_of(pa.table({"prompt": ["a"], "odd": column}), tmp_path))
 
 
 def test_a_date_that_a_dataset_made_a_time_of_stays_a_date(tmp_path):

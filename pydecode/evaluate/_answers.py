@@ -13,8 +13,9 @@ from pydecode.evaluate._choices import AnswerKey, IndexWatch, is_text_of, place_
 from pydecode.evaluate._fields import field_of, listed
 from pydecode.evaluate._formulas import Formulas
 from pydecode.evaluate._latex import expected_formula, final_formula
-from pydecode.evaluate._numbers import Quantity, expected_number, final_number, whole_number
+from pydecode.evaluate._numbers import expected_number, final_number, whole_number
 from pydecode.evaluate._patterns import expected_reading, last_answer
+from pydecode.evaluate._quantities import Quantity
 from pydecode.evaluate._records import Record
 from pydecode.evaluate._statements import boxed
 

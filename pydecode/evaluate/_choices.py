@@ -9,7 +9,8 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from pydecode._inputs.scalars import integer, show
-from pydecode.evaluate._numbers import Quantity, whole_number
+from pydecode.evaluate._numbers import whole_number
+from pydecode.evaluate._quantities import Quantity
 from pydecode.evaluate._records import Record
 
 _MARKUP = re.compile(r"\\(?:boxed|text[a-z]*|math[a-z]+)|[{}*$]")

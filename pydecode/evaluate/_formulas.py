@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from pydecode._imports import needs_extra
-from pydecode.evaluate._numbers import Quantity, measured, sole_number
+from pydecode.evaluate._numbers import measured, sole_number
+from pydecode.evaluate._quantities import Quantity
 
 MOST_SECONDS = 5.0  # of CPU time, to parse one formula or to compare two
 _PROGRAM = Path(__file__).with_name("_formula_process.py")

@@ -3,7 +3,8 @@
 import re
 
 from pydecode.evaluate._notation import UNITS, ascii_notation
-from pydecode.evaluate._numbers import Quantity, final_number, whole_number
+from pydecode.evaluate._numbers import final_number, whole_number
+from pydecode.evaluate._quantities import Quantity
 from pydecode.evaluate._statements import FUNCTIONS, boxed, stated, without_tags, words_in
 
 # A dollar sign that has a space inside it or a digit outside is a price's.

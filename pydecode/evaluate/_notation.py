@@ -162,8 +162,11 @@ def _in_digits(numeral: re.Match[str]) -> str:
             group *= 100
         elif word in SCALES:
             total, group = total + group * SCALES[word], 0
-        else:
-            group += _VALUES.get(word, 0)
+        elif word in _VALUES:
+            follows_tens = group % 100 >= 20 and group % 10 == 0 and _VALUES[word] < 10
+            if group % 100 and not follows_tens:  # "one two three" is no numeral
+                return numeral[0]
+            group += _VALUES[word]
     digits = str(total + group)
     if numeral["decimals"]:
         return f"{digits}." + "".join(str(_VALUES[w]) for w in numeral["decimals"].lower().split())

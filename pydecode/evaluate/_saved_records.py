@@ -1,5 +1,7 @@
 """The records that a report reads: as the run wrote them, or as another tool saved them again."""
 
+import contextlib
+import itertools
 import json
 import math
 import re
@@ -22,14 +24,11 @@ def records_in(path: Path) -> Iterator[Record]:
     """Yield each record, with all the keys that a report reads."""
     with path.open("rb") as file:
         records = (record for record, _ in read_records(file, unended=True))
-        try:
+        first = None
+        with contextlib.suppress(ValueError):
             first = next(records, None)
-        except ValueError:
-            records = _saved_again(path)
-            first = next(records, None)
-        if first is not None:
-            yield _restored(first, path)
-        yield from (_restored(record, path) for record in records)
+        for record in _saved_again(path) if first is None else itertools.chain([first], records):
+            yield _restored(record, path)
 
 
 def _saved_again(path: Path) -> Iterator[Record]:
@@ -37,19 +36,19 @@ def _saved_again(path: Path) -> Iterator[Record]:
     with path.open("rb") as file:
         head = file.peek(64)[:64]
         encoding = json.detect_encoding(head)
-        if not head.decode(encoding, "ignore").lstrip().startswith(("[", "{")):
-            raise ValueError(f"{path} holds no records, as it is not JSON. {_NAME_THE_OUTPUT}")
+        if head.decode(encoding, "ignore").lstrip()[:1] not in ("", "[", "{"):
+            raise ValueError(
+                f"{path} holds no records, as it does not start as JSON does. {_NAME_THE_OUTPUT}"
+            )
         with json_files.blame(path):
             text = file.read().decode(encoding)
     for number, item in enumerate(_items(text, path), 1):
-        if not (isinstance(item, dict) and all(_names_one(item.get(k)) for k in ("id", "sample"))):
+        # Saved by columns, a table has these keys too.
+        is_record = isinstance(item, dict) and {"id", "sample"} <= item.keys()
+        if not is_record or isinstance(item["id"], dict | list):
             fault = "holds no records" if number == 1 else f"has an item {number} that is no record"
             raise ValueError(f"{path} {fault}, but {show(item)}. {_NAME_THE_OUTPUT}")
         yield item
-
-
-def _names_one(value: object) -> bool:
-    return isinstance(value, str | int | float)
 
 
 def _items(text: str, path: Path) -> Iterator[Any]:
@@ -73,22 +72,24 @@ def _restored(saved: Record, path: Path) -> Record:
             record[key] = int(value)
     for key in ("metadata", "settings"):
         record[key] = {} if record.get(key) is None else record[key]
-    which = f"{path}: sample {record['sample']} of {str(record['id'])!r}"
+    which = f"{path}: sample {show(record['sample'])} of {str(record['id'])!r}"
     for key in ("text", "reply"):
         if isinstance(record.get(key), int | float):
             raise ValueError(
                 f"{which} has the number {record[key]} for its {key}. Name the run's own output, "
                 "or copy it with its texts as they are (in pandas, read_json with dtype=False)."
             )
-    kinds: dict[str, Any] = {"config": str | int | float, "sample": int, "index": int}
+    kinds: dict[str, Any] = {"id": str | int | float, "config": str | int | float}
+    kinds |= {"sample": int, "index": int}
     kinds |= {"tokens": list, "metadata": dict, "settings": dict, "turn": int | None}
     if record.setdefault("error", None) is None:
         kinds |= {"text": str, "reply": str | None}
     for key, kind in kinds.items():
         if not isinstance(record.get(key), kind):
+            fault = "lacks" if record.get(key) is None else f"has {show(record[key])} for"
             raise ValueError(
-                f"{which} lacks its {key}. In a copy, keep that key. In the run's own output, "
-                "delete the line, and the run will make it again."
+                f"{which} {fault} its {key}. In a copy, keep that key as the run wrote it. In the "
+                "run's own output, delete the line, and the run will make it again."
             )
     return record | {"config": str(record["config"])}
 

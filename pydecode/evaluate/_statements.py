@@ -11,8 +11,9 @@ _TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL | re
 _LAYOUT = re.compile(r"\\text|\\q?quad|\\[ ,;()\[\]]|\b[a-z](?:_\d)?\s?=|[\s${}]")
 _JOINING = re.compile(r"[,;]|,?(?:and|or)")
 _MARKER = re.compile(
-    r"""(?: (?P<explicit> \banswer \s is \b [*:]* | \bfinal \s answer [*"]* (?: : | (?=\n) )
-            | 答案[是为] :? )
+    r"""(?: (?P<explicit>
+            (?<!if\ the\ ) (?<!whether\ the\ ) (?<!suppose\ the\ ) \banswer \s is \b [*:]*
+            | \bfinal \s answer [*"]* (?: : | (?=\n) ) | 答案[是为] :? )
         | \banswer [*"]* : | \#\#\#\# (?! \s* \d+[.)] \s* [^\W\d] ) )
     [*"\s]*""",
     re.VERBOSE | re.IGNORECASE,

@@ -102,7 +102,8 @@ NO_PLAIN_NUMBERS = [
     *(r"3 \pm 2", r"\pm 2", "x > 2", r"x \le 3", "x ≥ 2", r"2\sqrt{x}", r"\frac{x+3}{2}", "|-2|"),
     *("2-3", f"2{DASH}3", "2 to 3", "between 2 and 3", "2 or 3", "3:2", "3:02", "2/3/2002"),
     *("2002-03-02", "2.3.2002", "March 2", "March 3, 2002", "3 feet 2 inches", "3 h 2 min"),
-    *("2 squared", "3 times 2", r"\frac{2}{0}", r"\frac{\sqrt{3}}{2}", r"\frac{3}{2}x"),
+    *("2 squared", "3 times 2", "x plus 2", "2 times x", "3 million 2 thousand", "2 xy"),
+    *(r"\frac{2}{0}", r"\frac{\sqrt{3}}{2}", r"\frac{3}{2}x"),
 ]
 
 
@@ -114,17 +115,9 @@ def test_a_piece_of_a_formula_a_range_a_time_or_a_date_is_no_answer(out, frame):
 
 
 def test_a_right_answer_that_is_no_plain_number_is_refused_with_the_way_to_mark_it(out):
-    for answer in [
-        *NO_PLAIN_NUMBERS,
-        "none",
-        "2, 3",
-        "3,2",
-        "2!",
-        "2 m",
-        "3 - xy = 2",
-        "2x + y = 3",
-        "y = 2x",
-    ]:
+    equations = ["3 - xy = 2", "2x + y = 3", "y = 2x"]
+    others = ["none", "2, 3", "3,2", "2!", "2 m", "2 R", "one two"]
+    for answer in NO_PLAIN_NUMBERS + equations + others:
         with pytest.raises(ValueError, match=r"'p0' holds no plain number: .* --extract math"):
             table_of(out, [(answer, "3")], extract="number")
 
@@ -162,6 +155,10 @@ FINAL_ANSWERS = [
     "In 7 days, 18 kg of CO2.",
     "In 7 days it grows 18m.",
     "In 7 days it takes 18Mb on her mp3 player.",
+    "In 7 days it is 18.0 (to 1 decimal place).",
+    "The answer is 7 pies + 11 pies = 18 pies.",
+    "The answer is 18 because 18 - 11 = 7.",
+    "If the answer is 7, some are left. So it is 18.",
     "She has 18 eggs (11 + 7).",
     "The answer is about 18, for 7 days.",
     r"\boxed{\textbf{(C)}\ 18} in 7 days",

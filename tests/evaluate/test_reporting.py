@@ -253,6 +253,7 @@ def test_records_that_another_tool_saved_again_give_the_same_table(out, tmp_path
         json.dumps(records).encode(),
         json.dumps(records, indent=2, sort_keys=True).encode("utf-16"),
         "".join(json.dumps(one, indent=2) for one in records).encode("utf-8-sig"),
+        "\r".join(map(json.dumps, records)).encode(),
         frame.to_json(orient="records").encode(),
         frame.to_json(orient="records", lines=True).encode(),
         "\n".join(map(json.dumps, frame.to_dict("records"))).encode(),
@@ -263,7 +264,7 @@ def test_records_that_another_tool_saved_again_give_the_same_table(out, tmp_path
     for text, cause in (
         (frame.to_json(), 'orient="records"'),
         (frame.to_json(orient="split"), 'orient="records"'),
-        (frame.to_csv(), "it is not JSON"),
+        (frame.to_csv(), "does not start as JSON"),
         (frame.drop(columns="tokens").to_json(orient="records"), "lacks its tokens"),
         (digits.to_json(orient="records"), "the number 0 for its text.*dtype=False"),
         (json.dumps(records)[:-1], "line 1: not valid JSON: the file ends too soon"),

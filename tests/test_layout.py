@@ -17,7 +17,7 @@ TREES = {
 }
 # Private names of torch, argparse, NamedTuple and the harness; and a key in models' files.
 OTHER_LIBRARIES = {
-    *("_modules", "_orig_mod", "_forward_hooks", "_forward_pre_hooks"),
+    *("_modules", "_parameters", "_orig_mod", "_forward_hooks", "_forward_pre_hooks"),
     *("_global_forward_hooks", "_global_forward_pre_hooks", "_compiled_call_impl"),
     *("_ArgumentGroup", "_option_string_actions", "_replace", "_detect_batch_size"),
 }

@@ -337,6 +337,13 @@ class TestAChangeInMidCall:
 
         assert_counts(changes.TO_TENSORS[change], with_a_draft)
 
+    def test_through_data_reaches_those_logits_once_torch_is_told(self):
+        def change(model):
+            changes.TO_TENSORS["one row of the head"](model)
+            torch.autograd.graph.increment_version(model.lm_head.weight)
+
+        assert_counts(change, lambda model, tick: in_a_stream(model, tick, draft=hf.Model(wide())))
+
     def test_by_a_draft_function_counts(self):
         def output(**options):
             model, calls = wide(), itertools.count()

@@ -87,7 +87,7 @@ def test_a_route_that_drew_through_a_sketch_gives_real_logits_to_its_next_call(l
     assert torch.equal(found, model.generate(ids, **call, **later))
 
 
-def test_a_run_makes_a_new_sketch_after_its_prompts_have_run_the_users_code(sketched):
+def test_a_runner_that_is_kept_makes_a_new_sketch_for_its_next_requests(sketched):
     model = wide()
     runner = hf.Model(model)._for_one_call()  # as a run keeps one
     call = {"max_new_tokens": 20, "temperature": 0}

@@ -32,12 +32,12 @@ class _Fused:
     FUNCTIONS: ClassVar[tuple[str, ...]] = ()  # those in the model's file whose work it does
     PARTS: ClassVar[dict[str, type]]
 
-    def __init__(self, layer: Any, parts: list[Any]) -> None:
+    def __init__(self, layer: Any, parts: list[Any], dtype: torch.dtype) -> None:
         # A copy, as a cycle would keep the cache until the next collection.
         self._layer = object.__new__(type(layer))
         vars(self._layer).update(vars(layer))
         self._attention = getattr(layer, self.ATTENTION)
-        self._dtype = next(layer.parameters()).dtype
+        self._dtype = dtype
         self._parts = [part.on_array for part in parts]
 
     def _own(self, *arguments: Any, **options: Any) -> Any:
@@ -66,7 +66,8 @@ class _Llama(_Fused):
             return self._own(hidden_states, *others, **options)
         norm, later_norm, *projections, output, gate, up, down, activation = self._parts[:10]
         threads = torch.get_num_threads()
-        given, cos, sin = (as_array(one.contiguous())[0] for one in (hidden_states, *angles))
+        given = as_array(hidden_states.contiguous())[0]
+        cos, sin = self._attention._pydecode.rope_arrays(angles)
 
         normed, shape = norm(given, threads), (len(given), -1, self._attention.head_dim)
         vectors = [project(normed, threads).reshape(shape) for project in projections]
@@ -128,18 +129,22 @@ def _part(module: Any) -> Any:
 def fused_layer(layer: Any) -> _Fused | None:
     """Return a `forward` for a twin's layer, if it and each of its parts is of a known kind."""
     name = type(layer).__name__
+    if name not in _KINDS:
+        return None
     family = name.removesuffix("DecoderLayer").removesuffix("Block")
     home = f"transformers.models.{family.lower()}.modeling_{family.lower()}"
-    if name not in _KINDS or type(layer).__module__ != home:
+    if type(layer).__module__ != home:
         return None
     kind, code, modules = _KINDS[name], sys.modules[home], dict(layer.named_modules())
     parts = [_part(modules.get(name, layer)) for name in kind.PARTS]
     functions = (getattr(code, name, None) for name in kind.FUNCTIONS)
+    weights = (weight for module in modules.values() for weight in module._parameters.values())
+    dtypes = {weight.dtype for weight in weights if weight is not None}
     fits = (
         type(modules.get(kind.ATTENTION)) is getattr(code, f"{family}Attention", None)
         and type(modules.get("mlp")) is getattr(code, f"{family}MLP", None)
         and list(map(type, parts)) == list(kind.PARTS.values())
         and all(is_released(getattr(type(one), "forward", one)) for one in functions)
-        and len({weight.dtype for weight in layer.parameters()}) == 1
+        and len(dtypes) == 1
     )
-    return kind(layer, parts) if fits else None
+    return kind(layer, parts, dtypes.pop()) if fits else None

@@ -80,15 +80,13 @@ def is_dense(tensor: Any) -> bool:
     )
 
 
-def _can_borrow(layer: Any, name: str) -> bool:
-    """Say whether the kernels can read one of a layer's weights where it lies."""
-    if hasattr(type(layer), name):  # a parametrization, which computes it anew at each access
-        return False
-    weight = getattr(layer, name)
+def _can_borrow(weight: Any, axes: int) -> bool:
+    """Say whether the kernels can read a weight where it lies."""
     return bool(
         is_dense(weight)
         and weight.is_cpu
         and weight.dtype in _DTYPES
+        and weight.ndim == axes
         and weight.is_contiguous()
         and weight.numel() > 0
         and _is_allocated(weight)
@@ -105,26 +103,24 @@ def forward_for(layer: Any) -> "Product | Activation | Norm | None":
     """Return what does a layer's work in the core, if anything does."""
     kind: Any = type(layer)
     if kind in (torch.nn.Linear, Conv1D):
-        fits = _can_borrow(layer, "weight") and layer.weight.ndim == 2 and _has_plain_bias(layer)
-        return Product(layer) if fits else None
+        return Product(layer) if _is_plain_product(layer) else None
     if kind.__name__ in _GATES and not getattr(layer, "inplace", False):
         return Activation(layer)
     if kind.__name__.endswith("RMSNorm") and _is_llamas_norm(kind):
-        fits = _can_borrow(layer, "weight") and layer.weight.ndim == 1
-        return Norm(layer) if fits else None
+        is_parametrized = hasattr(kind, "weight")  # its class then computes it at each access
+        return Norm(layer) if not is_parametrized and _can_borrow(layer.weight, 1) else None
     return None
 
 
-def _has_plain_bias(layer: Any) -> bool:
-    """Say whether a linear layer has no bias, or one that needs no cast and no broadcast."""
-    if layer.bias is None:
+def _is_plain_product(layer: Any) -> bool:
+    """Say whether a layer's weight can be borrowed, and any bias with no cast and no broadcast."""
+    weight, bias = layer.weight, layer.bias
+    if not _can_borrow(weight, 2):
+        return False
+    if bias is None:
         return True
-    outputs = layer.weight.shape[1 if type(layer) is Conv1D else 0]
-    return bool(
-        _can_borrow(layer, "bias")
-        and layer.bias.dtype == layer.weight.dtype
-        and layer.bias.shape == (outputs,)
-    )
+    outputs = weight.shape[1 if type(layer) is Conv1D else 0]
+    return _can_borrow(bias, 1) and bias.dtype == weight.dtype and len(bias) == outputs
 
 
 def _on_tensor(kernel: Callable[[Array, int], Array], x: Tensor) -> Tensor:
@@ -148,10 +144,9 @@ class Product:
     """A linear layer, on its own weights. It runs on as many threads as torch does."""
 
     def __init__(self, layer: Any) -> None:
-        self._layer, self._dtype, transposed = layer, layer.weight.dtype, type(layer) is Conv1D
-        bias = None if layer.bias is None else _borrowed(layer.bias)
-        self.weights = _borrowed(layer.weight), bias, transposed
-        self._outputs = layer.weight.shape[transposed]
+        weight, bias, transposed = layer.weight, layer.bias, type(layer) is Conv1D
+        self._layer, self._dtype, self._outputs = layer, weight.dtype, weight.shape[transposed]
+        self.weights = _borrowed(weight), None if bias is None else _borrowed(bias), transposed
 
     def __call__(self, input: Tensor) -> Any:
         if input.dtype is not self._dtype or not input.numel():

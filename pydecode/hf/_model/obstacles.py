@@ -49,11 +49,12 @@ def twin_obstacle(outer: Any, model: Any) -> str | None:
     everywhere = torch.nn.modules.module
     if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
         return "all modules have a hook"
-    for name, module in outer.named_modules():
+    outer_modules = list(outer.named_modules())
+    for name, module in outer_modules:
         if has_hooks(module) or "forward" in vars(module) or module._compiled_call_impl:
             return f"{name or 'it'} has a hook, or a replaced forward"
     kinds = set()
-    for name, module in model.named_modules():
+    for name, module in outer_modules if model is outer else model.named_modules():
         if (kind := type(module)) not in kinds:
             kinds.add(kind)
             if not all(

@@ -92,6 +92,7 @@ class CachePool:
         """Get ready for the model to read a piece."""
         self._attention = Attention(piece, in_core=self._in_core)
         self._calls = collections.Counter[int | None]()
+        self._rope: tuple[object, list[Array]] = None, []
         self.wanted = torch.from_numpy(piece.wanted)
         if (needed := int(piece.slots.max()) + 1) > self._capacity:
             # On a CPU, what is not written takes no memory.
@@ -131,6 +132,12 @@ class CachePool:
             pools = self._pools(key, list(map(as_tensor, vectors[1:])))
             self._arrays[key] = list(map(as_array, pools))
         return self._attention.on_arrays(vectors, self._arrays[key], form)
+
+    def rope_arrays(self, angles: tuple[Tensor, Tensor]) -> list[Array]:
+        """Return the piece's cosines and sines as arrays, which all fused layers then share."""
+        if self._rope[0] is not angles:
+            self._rope = angles, [as_array(part.contiguous())[0] for part in angles]
+        return self._rope[1]
 
     def _next_key(self, module: Any) -> LayerKey:
         layer = getattr(module, "layer_idx", None)

@@ -107,8 +107,9 @@ def _is_causal(mask: Any, positions: Tensor) -> bool:
 def probe(architecture: Architecture, *, in_core: bool) -> str | Fit:
     """Return why a model cannot be packed, or else how it can."""
     model = architecture.inner
-    modules = [(type(module).forward, module.training) for module in model.modules()]
-    tensor_classes = set(map(type, model.parameters()))
+    layers = list(model.modules())
+    modules = [(type(layer).forward, layer.training) for layer in layers]
+    tensor_classes = {type(weight) for layer in layers for weight in layer._parameters.values()}
     config = repr(vars(model.config))
     structure = modules, tensor_classes, config, _coarsest_dtype(model), model.device, in_core
     known = _PROBED.get(model)

@@ -32,7 +32,9 @@ class Snapshot:
         self._tables = _tables(self._layers)
         self._values = tuple(itertools.chain.from_iterable(map(dict.values, self._tables)))
 
-        tensors = [value for value in self._values if isinstance(value, Tensor)]
+        # This is several times quicker than isinstance on each of the thousands of values.
+        kinds = {kind for kind in set(map(type, self._values)) if issubclass(kind, Tensor)}
+        tensors = [value for value in self._values if type(value) in kinds]
         self._dense = list(filter(kernels.is_dense, tensors))
         self._storages = list(map(Tensor.untyped_storage, self._dense))
         self._formats = list(map(_FORMAT, self._dense))

@@ -144,8 +144,10 @@ static void forget_token(pd_index *index)
 void pd_history_cut(pd_history *history, size_t length)
 {
     history->length = length;
-    if (history->thinking.read > length) {
+    if (history->thinking.marked > length) {
         history->thinking = (pd_thinking){0};
+    } else if (history->thinking.read > length) {
+        history->thinking.read = length;
     }
     while (history->index && history->index->length > length) {
         forget_token(history->index);

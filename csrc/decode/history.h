@@ -32,6 +32,7 @@ typedef struct {
 /* The thinking sections among the first `read` tokens. Another cache: zeroing it is always safe. */
 typedef struct {
     size_t read;
+    size_t marked; /* where the last marker that counted ends */
     size_t spent;  /* generated tokens in the closed ones */
     size_t opened; /* where the generated tokens of the open one start */
     bool inside;

@@ -15,10 +15,12 @@ static void catch_up(pd_row *row)
         read.length = ++state->read;
         if (!state->inside && ends_with(&read, settings->thinking_start_ids)) {
             state->inside = true;
+            state->marked = read.length;
             state->opened = read.length > read.prompt_length ? read.length : read.prompt_length;
         } else if (state->inside && ends_with(&read, settings->thinking_end_ids)) {
             const size_t closed = read.length - settings->thinking_end_ids.count;
             state->inside = false;
+            state->marked = read.length;
             state->spent += closed > state->opened ? closed - state->opened : 0;
         }
     }

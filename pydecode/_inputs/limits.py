@@ -11,6 +11,18 @@ MAX_TURNS = 2**10  # of a row of prompts
 MAX_CONFIGS = 2**12  # that a sweep makes
 MAX_DEPTH = 200  # of lists and objects within each other
 
+# Of grammars. Past these, llguidance overflows its stack or takes minutes.
+MAX_FORCED = 100_000  # characters in a choice or a constant, or that a pattern demands in a row
+MAX_PATTERN = 2**20  # characters
+MAX_QUANTIFIERS = 5_000  # in a pattern
+MAX_SCHEMA_DEPTH = 120  # of lists and objects within each other
+MAX_REFERENCE_DEPTH = 500  # of subschemas within each other, through $ref
+MAX_SUBSCHEMAS = 50_000
+MAX_KEYS = 5_000  # different ones, that a schema names
+MAX_KEY_PATTERNS = 100
+MAX_OPTIONAL_COUNTED = 100  # properties, beside minProperties or maxProperties
+MAX_MULTIPLE = 100_000  # the digits of a multipleOf, without the zeros at their ends
+
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 

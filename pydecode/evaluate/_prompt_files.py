@@ -18,16 +18,7 @@ from pydecode._inputs.limits import MAX_CHARACTERS, SURROGATE
 from pydecode._inputs.scalars import choice, plain, show
 from pydecode.evaluate import _csv_rows, _json_array
 from pydecode.evaluate._csv_rows import Lines
-from pydecode.evaluate._fields import OTHER_WAYS as OTHER_WAYS
-from pydecode.evaluate._fields import Cells as Cells
-from pydecode.evaluate._fields import (
-    check_columns,
-    outer_names,
-)
-from pydecode.evaluate._fields import field_name as field_name
-from pydecode.evaluate._fields import field_of as field_of
-from pydecode.evaluate._fields import listed as listed
-from pydecode.evaluate._fields import names_in as names_in
+from pydecode.evaluate._fields import OTHER_WAYS, check_columns, field_name, listed, outer_names
 
 FORMATS = ("jsonl", "csv", "text", "parquet")
 _SUFFIXES = {

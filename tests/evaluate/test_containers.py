@@ -173,6 +173,32 @@ def test_the_model_reads_no_key_of_another_rows_tool(container, parts, tmp_path,
     ]
 
 
+@pytest.mark.filterwarnings("ignore:the model may round differently")
+def test_a_run_that_0_1_made_of_a_dataset_resumes_unless_the_model_read_its_nulls(parts, tmp_path):
+    model, tokenizer = parts
+    options = {"tokenizer": tokenizer, "max_new_tokens": 1, "top_k": 5, "progress": False}
+    options["chat_template_kwargs"] = {"chat_template": "{{ messages[0].content }}"}
+
+    def stored_by_0_1(dataset, output):
+        evaluate.run(list(dataset), model, output, **options)  # it read a Dataset as that list
+        path = output.with_name(f"{output.name}.run.json")
+        run = json.loads(path.read_text())
+        run["environments"][0]["pydecode"] = "0.1.0"
+        path.write_text(json.dumps(run))
+        return output
+
+    facts = dataset_of([{"prompt": "a", "facts": {"x": 1}}, {"prompt": "b", "facts": {"y": 2}}])
+    output = stored_by_0_1(facts, tmp_path / "facts")
+    assert evaluate.run(facts, model, output, **options).written == 0
+
+    asking = {"role": "user", "content": "a"}
+    chats = dataset_of([{"messages": [asking | {"name": "Ana"}]}, {"messages": [asking]}])
+    output = stored_by_0_1(chats, tmp_path / "chats")
+    with pytest.raises(ValueError, match=r"nulls that a table fills in.* list\(dataset\)"):
+        evaluate.run(chats, model, output, **options)
+    assert evaluate.run(list(chats), model, output, **options).written == 0
+
+
 @pytest.mark.parametrize("container", ["Parquet", "Dataset", "Arrow table", "frame"])
 def test_a_null_that_no_other_row_can_have_caused_is_kept(container, tmp_path):
     rows = [

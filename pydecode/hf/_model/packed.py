@@ -4,6 +4,7 @@ import collections
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -246,8 +247,8 @@ class PackedModel:
     def read(self, piece: Piece, /) -> Any:
         """Write the tokens' slots, and return the wanted logits."""
         self.pool.begin(piece)
-        both = torch.stack([torch.from_numpy(piece.tokens), torch.from_numpy(piece.positions)])
-        ids, positions = torch.split(both.to(self._device), 1)
+        ids = torch.from_numpy(piece.tokens.astype(np.int64)[None]).to(self._device)
+        positions = torch.from_numpy(piece.positions.astype(np.int64)[None]).to(self._device)
         inputs = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
         if "cache_position" in self._architecture.parameters:
             inputs["cache_position"] = positions[0]

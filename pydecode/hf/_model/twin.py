@@ -36,7 +36,7 @@ class _Copier:
         own.update(vars(module))
         own.update({name: own[name].copy() for name in ("_buffers", *_HOOKS)})
         own["_modules"] = {name: self.copied(child) for name, child in module._modules.items()}
-        own.update(own["_modules"])  # where a lookup finds them sooner
+        own.update(own["_modules"], **own["_parameters"])  # where a lookup finds them sooner
         if self.with_kernels and (forward := kernels.forward_for(module)) is not None:
             own["forward"] = forward
         if self.attention is not None:

@@ -39,7 +39,8 @@ def majority(samples: Sequence[Mark]) -> float:
     votes = collections.Counter(one.answer for one in samples if one.answer is not None)
     most = max(votes.values(), default=None)
     # A tie counts as the chance of a right pick from it.
-    winners = [one.is_right for one in samples if votes[one.answer] == most]
+    leaders = {answer for answer, count in votes.items() if count == most}
+    winners = [one.is_right for one in samples if one.answer in leaders]
     return fmean(winners or [0])
 
 

@@ -1,5 +1,6 @@
 """Defaults follow the CPUs and the memory that the process may use. The cgroups are made up."""
 
+import importlib
 import os
 import resource
 
@@ -151,3 +152,21 @@ def test_the_default_number_of_threads_follows_the_quota(machine, monkeypatch, a
         assert pydecode.get_num_threads() == threads
     finally:
         pydecode.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("quota", "asked", "lowered_to"),
+    [("300000", "", [3]), ("300000", "32", []), ("4000000", "", []), ("max", "", [])],
+)
+def test_torchs_threads_are_lowered_to_the_quota(machine, monkeypatch, quota, asked, lowered_to):
+    pytest.importorskip("transformers")
+    torch, counts = pytest.importorskip("torch"), []
+    machine("0::/", V2, {"cpu.max": f"{quota} 100000"})
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    monkeypatch.delenv("MKL_NUM_THREADS", raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 32)
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    package = importlib.import_module("pydecode.hf")
+    counts.clear()
+    importlib.reload(package)
+    assert counts == lowered_to

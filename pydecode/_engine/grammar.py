@@ -25,6 +25,8 @@ from pydecode._inputs.scalars import show
 # With white space of its own choice, a small model often writes nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _EOS_NAMES = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[SEP]")
+# Of a larger alphabet only ASCII is spelt out, as its class would use up llguidance's fuel.
+_SMALL_ALPHABET = 256
 _CANNOT_SPELL = "Allow other text, or use a model whose tokenizer has a token for every byte."
 # For each tokenizer, its size and special tokens when it was read, which takes a second or two.
 _VOCABULARIES: weakref.WeakKeyDictionary[Any, tuple[Any, TokenTable, Any]] = (
@@ -152,7 +154,9 @@ def check_grammar(options: Mapping[str, Any]) -> None:
 def _within_alphabet(regex_grammar: str, alphabet: str) -> str:
     """Keep a regex from starting on a match that needs other characters later."""
     pattern = json.loads(regex_grammar)["grammars"][0]["lark_grammar"].removeprefix("start: ")
-    letters = "".join(rf"\x{{{ord(letter):x}}}" for letter in alphabet)
+    letters = r"\x{80}-\x{10ffff}" if len(alphabet) > _SMALL_ALPHABET else ""
+    for letter in filter(str.isascii, alphabet) if letters else alphabet:
+        letters += rf"\x{{{ord(letter):x}}}"
     return _lark(f"start: TEXT\nTEXT: {pattern} & /[{letters}]*/")
 
 
@@ -175,7 +179,7 @@ class Grammar:
             grammar = _within_alphabet(grammar, self.table.alphabet)
         self._matcher = _matcher(vocabulary, grammar)
         self.opening: Opening | None = None if continues else self.table.opening
-        self.after_space = None
+        self.after_space: Any = None
         if self.opening is not None and self.opening.spaced.any():
             inner = json.loads(grammar)["grammars"][0] | {"name": "text"}
             self.after_space = _matcher(vocabulary, _lark('start: " " @text', inner))

@@ -60,7 +60,7 @@ def _close_whole_bounds(subschemas: list[Schema]) -> None:
     for group in [subschemas] if merges else ([schema] for schema in subschemas):
         for keyword, inward in (("exclusiveMinimum", 1), ("exclusiveMaximum", -1)):
             others = [other for other, way in _INWARD.items() if way != inward]
-            ends = [schema.get(other) for schema in group for other in others]
+            ends: list[Any] = [schema.get(other) for schema in group for other in others]
             whole_parts = {int(end) for end in ends if _is_number(end) and end * inward % 1}
             for schema in group:
                 bound: Any = schema.get(keyword)

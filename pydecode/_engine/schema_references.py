@@ -104,8 +104,8 @@ class SchemaGraph:
                 resource, _, anchor = name.partition("#")
                 address = urljoin(address, resource)
                 self._named.setdefault((address, anchor), location)
-            if isinstance(anchor := value.get("$anchor", value.get("$dynamicAnchor")), str):
-                self._named.setdefault((address, anchor), location)
+            if isinstance(name := value.get("$anchor", value.get("$dynamicAnchor")), str):
+                self._named.setdefault((address, name), location)
             self._named.setdefault((address, ""), location)
             self._addresses[id(value)] = address
         if isinstance(value, dict | list):

@@ -7,7 +7,7 @@ from typing import Any
 from pydecode._engine.patterns import check_pattern
 from pydecode._engine.schema_numbers import Reading, make_numbers_exact
 from pydecode._engine.schema_references import CONSTRAINTS, Schema, SchemaGraph
-from pydecode._inputs.limits import MAX_KEY_PATTERNS, MAX_KEYS, MAX_OPTIONAL_COUNTED, leaves
+from pydecode._inputs.limits import MAX_KEY_PATTERNS, MAX_KEYS, MAX_OPTIONAL_COUNTED
 from pydecode._inputs.scalars import show
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "definitions", "x-guidance"}
@@ -43,8 +43,10 @@ def exact_schema(given: Schema, reading: Reading) -> tuple[Schema, list[str]]:
         _check_ignored(schema, draft=str(schema.get("$schema", root.get("$schema"))))
         _check_property_counts(schema)
         _choose_by_tag(schema, graph)
-    _check_keys_and_patterns(graph.subschemas)
-    strings = list(_constant_strings(graph.subschemas))
+    constants = list(_constants(graph.subschemas))
+    _check_keys_and_patterns(graph.subschemas, constants)
+    texts = (constant for constant in constants if isinstance(constant, str))
+    strings = [json.dumps(text, ensure_ascii=False) for text in texts]
     make_numbers_exact(graph.subschemas, reading)
     graph.make_references_absolute()
     return root, strings
@@ -123,9 +125,9 @@ def _tags(schema: Any, tag: str) -> set[str]:
     return set(values or ()) if is_text else set()
 
 
-def _check_keys_and_patterns(subschemas: list[Schema]) -> None:
+def _check_keys_and_patterns(subschemas: list[Schema], constants: list[Any]) -> None:
     """Count over the whole schema, as allOf can gather them in one object."""
-    keys: set[str] = set()
+    keys = {key for constant in constants if isinstance(constant, dict) for key in constant}
     key_patterns: set[str] = set()
     for schema in subschemas:
         keys |= _names(schema, "properties") | _names(schema, "required")
@@ -140,9 +142,10 @@ def _check_keys_and_patterns(subschemas: list[Schema]) -> None:
         check_pattern(pattern)
 
 
-def _constant_strings(subschemas: list[Schema]) -> Iterator[str]:
-    for schema in subschemas:
-        if "const" in schema or "enum" in schema:
-            for value in leaves("json_schema", [schema.get("const"), schema.get("enum")]):
-                if isinstance(value, str):
-                    yield json.dumps(value, ensure_ascii=False)
+def _constants(subschemas: list[Schema]) -> Iterator[Any]:
+    """Yield the values in each const and enum, at any depth."""
+    waiting = [schema[key] for schema in subschemas for key in ("const", "enum") if key in schema]
+    while waiting:
+        yield (value := waiting.pop())
+        if isinstance(value, dict | list):
+            waiting += value.values() if isinstance(value, dict) else value

@@ -13,7 +13,13 @@ _memory_share = 1.0
 def usable_cpus() -> int:
     """Count the CPUs that the process may run on, or fewer if a cgroup's quota pays for fewer."""
     affinity = getattr(os, "sched_getaffinity", None)
-    counts = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return min(cpus, cpu_quota() or cpus)
+
+
+def cpu_quota() -> int | None:
+    """Count the CPUs that the tightest quota of the process's cgroups pays for, if one has any."""
+    counts = []
     for group in _cgroups("cpu"):
         # Version 2 has both numbers in one file. "max" and -1 stand for no quota.
         words = _words(group / "cpu.max")
@@ -21,7 +27,7 @@ def usable_cpus() -> int:
         if len(words) == 2 and words[0].isdecimal():
             quota, period = map(int, words)
             counts.append(math.ceil(quota / period))
-    return min(counts)
+    return min(counts, default=None)
 
 
 def usable_memory() -> int:

@@ -6,6 +6,7 @@ with needs_extra("hf", "pydecode.hf", "torch", "transformers"):
     from pydecode.hf._dropin.entry import generate, patch, unpatch
     from pydecode.hf._dropin.processor import LogitsProcessor
     from pydecode.hf._model.route import RunnerChoice
+    from pydecode.hf._model.threads import fit_torch_to_quota
     from pydecode.hf._text.settings import resolve_breakers
     from pydecode.hf.model import Model, which_runner
     from pydecode.hf.text import complete, stream_text
@@ -22,5 +23,6 @@ __all__ = [
     "unpatch",
     "which_runner",
 ]
+fit_torch_to_quota()
 also_known_as("pydecode.hf._architecture", "pydecode.hf._model.architecture")
 also_known_as("pydecode.hf._token_bytes", "pydecode._inputs.spelling")

@@ -409,6 +409,12 @@ def test_a_weight_that_is_computed_gives_the_models_own_logprobs(reparametrize):
     assert_has_its_own_logprobs(model, "plain")
 
 
+@pytest.mark.parametrize("runner", ["auto", "plain"])
+def test_the_weights_can_still_be_freed_after_a_call(runner):
+    assert_has_its_own_logprobs(model := wide(max_position_embeddings=256), runner)
+    assert all(weight.untyped_storage().resizable() for weight in model.parameters())
+
+
 @pytest.mark.filterwarnings("ignore:Unsupported layer type")
 @pytest.mark.parametrize(
     ("model_type", "targets"),

@@ -351,13 +351,12 @@ def test_a_call_starts_no_threads_anew_if_the_two_counts_differ(ours_, torchs):
     pydecode.set_num_threads(ours_)
     try:
         with threads(torchs):
-            pydecode.generate(
-                model, [[5]], on_token=lambda _: seen.append(newest_thread()), **options
-            )
+            pydecode.generate(model, [[5]], on_token=lambda _: seen.append(thread_ids()), **options)
     finally:
         pydecode.set_num_threads(before)
-    assert len(set(seen[8:])) == 1
+    second_step, *later = seen[8:]
+    assert set().union(*later) <= second_step
 
 
-def newest_thread():
-    return max(int(path.name) for path in Path("/proc/self/task").iterdir())
+def thread_ids():
+    return {path.name for path in Path("/proc/self/task").iterdir()}

@@ -64,8 +64,8 @@ def as_tensor(array: Array) -> Tensor:
     return tensor.view(torch.bfloat16) if array.dtype.kind == "u" else tensor
 
 
-def _borrowed(weight: Tensor) -> Array:
-    """Return a weight's memory, which is valid for as long as a `Snapshot` does not differ."""
+def borrowed(weight: Tensor) -> Array:
+    """Return a weight's memory, which is valid until it moves. A `Snapshot` notices that."""
     # Tensor.numpy would forbid for good that the storage is resized, as sharded training does.
     weight = weight.detach()
     return np.from_dlpack(weight.view(torch.uint16) if weight.dtype is torch.bfloat16 else weight)
@@ -146,7 +146,7 @@ class Product:
     def __init__(self, layer: Any) -> None:
         weight, bias, transposed = layer.weight, layer.bias, type(layer) is Conv1D
         self._layer, self._dtype, self._outputs = layer, weight.dtype, weight.shape[transposed]
-        self.weights = _borrowed(weight), None if bias is None else _borrowed(bias), transposed
+        self.weights = borrowed(weight), None if bias is None else borrowed(bias), transposed
 
     def __call__(self, input: Tensor) -> Any:
         if input.dtype is not self._dtype or not input.numel():
@@ -182,7 +182,7 @@ class Norm:
 
     def __init__(self, layer: Any) -> None:
         self._layer, self._dtype = layer, layer.weight.dtype
-        self._weights = _borrowed(layer.weight), layer.variance_epsilon
+        self._weights = borrowed(layer.weight), layer.variance_epsilon
 
     def __call__(self, hidden_states: Tensor) -> Any:
         fits = hidden_states.shape[-1:] == self._weights[0].shape

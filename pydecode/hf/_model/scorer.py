@@ -15,7 +15,7 @@ from pydecode._engine.tree import Piece
 from pydecode._inputs.arrays import Array, Pending
 from pydecode.head import head_logprobs
 from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture
-from pydecode.hf._model.kernels import is_dense
+from pydecode.hf._model.kernels import borrowed, is_dense
 from pydecode.hf._model.packed import OneLayerPool, PackedModel
 from pydecode.hf._model.route import Route
 from pydecode.hf._model.support import can_pad, has_hooks
@@ -163,8 +163,10 @@ class OutputLayer(NamedTuple):
         is_readable = weight.is_cpu and all(map(is_dense, self.head.parameters()))
         if not (is_readable and exact and enough):
             return _by_text(*self._through_logits(hidden, tokens), lengths)
-        bias, temperature = self.head.bias, self.temperature
-        logprobs = head_logprobs(hidden, weight, tokens, bias=bias, temperature=temperature)
+        bias = None if self.head.bias is None else borrowed(self.head.bias)
+        logprobs = head_logprobs(
+            hidden, borrowed(weight), tokens, bias=bias, temperature=self.temperature
+        )
         best = logprobs > _SURELY_BEST
 
         def settle(spans: list[Tensor]) -> None:

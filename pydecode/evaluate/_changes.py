@@ -17,13 +17,22 @@ _DEFAULTS = SamplingConfig().to_dict()
 _COMPARED_APART = ("model", "configs", "tokenizer")
 _NO_SETTINGS = ("environments", "began", "indices", "totals")
 _SECTIONS = ("config", "adapter_config", "generation_config", "modules", "derived")
-_ADDED_LATER = (*_SECTIONS, "adapters", "weights", "code", "rest", "parts")
+_ADDED_LATER = (*_SECTIONS, "adapters", "autocast", "weights", "code", "rest", "parts")
+_SETS = (
+    *("stop", "choices", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
+    "dry_sequence_breakers",
+)
+# A model that is the same in all else may have moved, or may come by another name.
+_LABELS = ("name", "revision", "fingerprint")
 _STARTS = ("decoder_start_token_id", "bos_token_id")
 
 
-def differences(old: Record, new: Record) -> str:
-    """Say what differs between two records. It is empty if nothing does."""
-    return _joined(_differences(old, new))
+def between_workers(one: Record, other: Record) -> str:
+    """Say what differs in what two workers have loaded, each on its own machine."""
+    one, other = (
+        json.loads(json.dumps(run | {"model": run["model"] or {}})) for run in (one, other)
+    )
+    return in_run(one, other, STAGE_FIELDS) or in_tokenizer(one, other)
 
 
 def in_run(earlier: Record, run: Record, own_settings: Collection[str]) -> str:
@@ -35,10 +44,7 @@ def in_run(earlier: Record, run: Record, own_settings: Collection[str]) -> str:
     changes = list(_differences(old, new))
     changes += _in_model(earlier["model"], run["model"], "model", _left_to_model(run, own_settings))
     for name, config in run["configs"].items():
-        if isinstance(stored := earlier["configs"].get(name, config), dict):
-            changes += _in_config(name, stored, config, run["seed"])
-        else:
-            changes += _differences(stored, config, name)
+        changes += _in_config(name, earlier["configs"].get(name, config), config, run["seed"])
     return _joined(changes)
 
 
@@ -53,21 +59,36 @@ def in_tokenizer(earlier: Record, run: Record) -> str:
 
 def in_environment(old: Record, new: Record) -> str:
     """Say what differs in the libraries and the machine."""
-    return differences({"attention": new["attention"]} | old, new)
+    return _joined(_differences({"attention": new["attention"]} | old, new))
 
 
 def in_setting(key: str, old: Record, new: Record) -> list[str]:
     """Say how two stored configs differ in one setting, if they do."""
-    before, now = old.get(key, _DEFAULTS.get(key)), new.get(key, _DEFAULTS.get(key))
-    if key == "json_schema":  # the order of its keys is that of the text
-        before, now = json.dumps(before), json.dumps(now)
-    if key == "order" and before and now and _stage_names(before) == _stage_names(now):
-        return [
-            f"the source of the stage {stage['function']!r} has changed, or something that it reads"
-            for stored, stage in zip(before, now, strict=True)
-            if isinstance(stage, dict) and stage | stored != stage
-        ]
+    before, now = (canonical(key, config.get(key, _DEFAULTS.get(key))) for config in (old, new))
+    if key == "order" and _stage_names(before) == _stage_names(now):
+        return []  # `in_stages` compares their code
     return list(_differences(before, now, key))
+
+
+def in_stages(old: Record, new: Record) -> str:
+    """Say which of the user's functions were edited, where two configs name the same ones."""
+    before, now = old.get("order"), new.get("order")
+    if not now or _stage_names(before) != _stage_names(now):
+        return ""
+    return _joined(
+        f"the source of the stage {stage['function']!r} has changed, or something that it reads"
+        for stored, stage in zip(old["order"], now, strict=True)
+        if isinstance(stage, dict) and stage | stored != stage
+    )
+
+
+def canonical(key: str, value: Any) -> Any:
+    """Return a stored setting in a form that differs only if the setting acts differently."""
+    if key == "json_schema":  # the order of its keys is that of the text
+        return None if value is None else json.dumps(value)
+    if key == "logit_bias" and isinstance(value, dict):
+        return dict(sorted(value.items()))
+    return sorted(value, key=repr) if key in _SETS and isinstance(value, list) else value
 
 
 def _stage_names(order: Any) -> list[Any]:
@@ -79,8 +100,10 @@ def _in_config(name: str, old: Record, new: Record, seed: int) -> Iterator[str]:
     old, new = {"seed": seed} | old, {"seed": seed} | new
     for key in old | new:
         has_grown = key == "num_return_sequences" and old.get(key) in range(new[key])
-        for change in () if has_grown else in_setting(key, old, new):
-            yield change if change.startswith("the source") else f"{name}.{change}"
+        if not has_grown:
+            yield from (f"{name}.{change}" for change in in_setting(key, old, new))
+    if edited := in_stages(old, new):
+        yield edited
 
 
 def _left_to_model(run: Record, own_settings: Collection[str]) -> set[str]:
@@ -97,23 +120,24 @@ def _in_model(old: Any, new: Record, path: str, generation: Collection[str] = ()
     """Say how a model differs. Of its generation config, only the `generation` settings count."""
     if not isinstance(old, dict):
         return list(_differences(old, new.get("name"), path))
+    has_weights = "weights" in old and "weights" in new
+    if old.keys().isdisjoint(("weights", "rest")):  # as 0.1 stored it
+        old = {key: new[key] for key in _ADDED_LATER if key in new} | old
     is_rebuilt = old.get("built_by") != new.get("built_by")
     changes: list[str] = []
     labels: list[str] = []
     for key in old | new:
         before, now, where = old.get(key), new.get(key), f"{path}.{key}"
-        is_unknown = (
-            key in _ADDED_LATER and key not in old and old.keys().isdisjoint(("weights", "rest"))
-        )
-        if is_unknown or key == "built_by":
+        if before == now or key == "built_by" or (key == "derived" and is_rebuilt):
             continue
-        if key == "amateur" and now is not None:
-            changes += _in_model(before, now, where)
-        elif key in ("name", "revision", "fingerprint") and "weights" in old and "weights" in new:
+        if key in _LABELS and has_weights:
             labels += _differences(before, now, where)
+        elif key == "rest":
+            changes.append("something that the model's own code reads has changed")
         elif not (isinstance(before, dict) and isinstance(now, dict)):
-            if key in ("adapters", "amateur") or not isinstance(before or now, dict):
-                changes += _in_value(key, before, now, where)
+            changes += _differences(_name_of(before), _name_of(now), where)
+        elif key == "amateur":
+            changes += _in_model(before, now, where)
         elif key == "parts":
             for place in before | now:
                 changes += _in_model(before.get(place), now.get(place, {}), f"{where}.{place}")
@@ -122,16 +146,13 @@ def _in_model(old: Any, new: Record, path: str, generation: Collection[str] = ()
         elif key == "generation_config":
             before, now = ({k: one[k] for k in generation if k in one} for one in (before, now))
             changes += _in_section(before, now, where, is_rebuilt)
-        elif not (key == "derived" and is_rebuilt):
+        else:
             changes += _in_section(before, now, where, is_rebuilt)
-    # A model that is the same in all else may have moved, or come by another name.
     return [*labels, *changes] if changes else []
 
 
-def _in_value(key: str, old: Any, new: Any, path: str) -> Iterable[str]:
-    if key == "rest" and old and new and old != new:
-        return [f"something that the model's own code reads has changed ({path})"]
-    return _differences(old, new, path)
+def _name_of(value: Any) -> Any:
+    return value.get("name") if isinstance(value, dict) else value
 
 
 def _in_section(old: Record, new: Record, path: str, is_rebuilt: bool) -> Iterator[str]:

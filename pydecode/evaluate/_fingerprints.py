@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -106,8 +106,9 @@ def during_a_run() -> Iterator[None]:
     finally:
         _IN_USE.reset(token)
         for compute, before in in_use:
-            if (after := compute()) != before:
-                _BEFORE_A_RUN[after] = before
+            with contextlib.suppress(RecursionError):  # a finished run must not fail for its state
+                if (after := compute()) != before:
+                    _BEFORE_A_RUN[after] = before
 
 
 def _as_before_any_run(compute: Callable[[], Fingerprint]) -> Fingerprint:
@@ -137,6 +138,8 @@ class _Walk:
         self, home: str | None, models: list[Any] | None, names: Mapping[int, str] | None = None
     ) -> None:
         self._homes = {home}  # these files count as the user's even if they are installed
+        self._other_libraries = _other_library_folders(tuple(sys.path))
+        self._knows_all_libraries = names is not None  # `source` takes those for the user's
         self._models = models
         self._names = dict(names or {})  # of the objects that are described elsewhere, by id
         self._seen: dict[int, tuple[int, Any]] = {}
@@ -149,7 +152,12 @@ class _Walk:
     def _is_users(self, path: str | None) -> bool:
         if path is None or path in self._homes:
             return path is not None
+        if self._knows_all_libraries and self._is_installed_elsewhere(path):
+            return False
         return not path.startswith(_INSTALLED) and "-packages/" not in path
+
+    def _is_installed_elsewhere(self, path: str) -> bool:
+        return path not in self._homes and path.startswith(self._other_libraries)
 
     def _pass_over(self, value: Any, describe: Callable[[Any], Any] | None = None) -> None:
         """Leave a value to `rest`, which will `describe` it once."""
@@ -167,6 +175,7 @@ class _Walk:
 
     def rest(self) -> list[Any]:
         """Describe all that the walk has passed over, and all that this leads to."""
+        self._knows_all_libraries = True
         described: list[Any] = []
         while True:
             waiting, self._if_read = self._if_read, []
@@ -305,12 +314,14 @@ class _Walk:
         names, written = _syntax.names_in(function), _syntax.may_write(function)
         if "." not in function.__qualname__.rpartition("<locals>.")[2]:  # it is no method
             self._called.update(names)
-        self._pass_over_what_is_not_named(function)
+        if is_users := not self._is_installed_elsewhere(function.__code__.co_filename):
+            self._pass_over_what_is_not_named(function)
         text = _syntax.source_of(function) or self._bytecode(function)  # as at Python's prompt
         described = [text, self.of(function.__defaults__), self.of(function.__kwdefaults__)]
         for name, value in sorted(_outer_variables(function).items()):
             if name in written:
-                self._pass_over_written(name, value)
+                if is_users:
+                    self._pass_over_written(name, value)
             elif isinstance(value, types.ModuleType) and self._is_users(_file_of(value)):
                 self._pass_over(value, self._members)
                 members = [vars(value)[member] for member in sorted(names.keys() & vars(value))]
@@ -422,6 +433,15 @@ class _Pickler(pickle.Pickler):
 
     def digest(self) -> str:
         return hashlib.sha256(self._file.getvalue()).hexdigest()
+
+
+@functools.lru_cache(maxsize=1)
+def _other_library_folders(search_path: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the folders of ``pip install --target``, and of large libraries run from source."""
+    folders = [Path(entry).absolute() for entry in search_path]
+    targets = [folder for folder in folders if any(folder.glob("*.dist-info"))]
+    checkouts = [folder / name for folder in folders for name in ("torch", "transformers", "peft")]
+    return tuple(f"{folder}/" for folder in (*targets, *checkouts))
 
 
 def _identity() -> types.ModuleType:

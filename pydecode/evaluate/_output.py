@@ -31,9 +31,14 @@ _WAYS_ON = "Put the prompt back, delete its records, or name another output."
 _PROMPTS_CHANGED = (
     "Either the tokenizer has changed, or pydecode 0.1, which made the record, read this prompt in "
     "another way. It did so with a special token in a user's or a tool's text, with a tool call's "
-    "arguments as text, and with tools or roles that the template drops"
+    "arguments as text, with tools in the Responses API's flat form, and with tools or roles that "
+    "the template drops"
 )
 _OUTDATED = {
+    "calls": (
+        "in which pydecode 0.1 gave the model ShareGPT's tool calls as plain text, and dropped a "
+        "message's other keys"
+    ),
     "grammar": (
         "in which pydecode 0.1 held the model's thinking to the grammar. Now the model thinks "
         "freely, and the grammar binds its reply"
@@ -46,7 +51,7 @@ _OUTDATED = {
 _TABLES_CHANGED = (
     " The cause may be that pydecode 0.1 read tables otherwise: it kept the nulls that a table "
     "fills in, took JSON columns for text and dropped a frame's index. To go on with the rows as "
-    "the model read them then, pass them as a list, like list(dataset)."
+    "the model read them then, pass list(dataset), or frame.reset_index(drop=True)."
 )
 
 
@@ -109,6 +114,9 @@ class Output:
                 ) from None
             return
         self.earlier = read_run(self._path)
+        entries = (*self.earlier["configs"].values(), *self.earlier["environments"])
+        if not all(isinstance(entry, dict) for entry in entries):
+            raise ValueError(f"{beside} is damaged in its configs or its environments.")
         with json_files.blame(beside):
             began = self.earlier.get("began") or beside.stat().st_mtime
             self.clock = (
@@ -137,6 +145,8 @@ class Output:
         item = self._ledger.prompt(record["id"])
         if item is None or item.digest != record["digest"]:
             self._refuse_new_meaning(record["id"], _passed_over.in_options(record, item))
+            if _upgrade.is_from_0_1(self.earlier) and _passed_over.in_messages(record, item):
+                self.refuse_outdated({record["id"]: "calls"})
             fate = "is no longer among the prompts" if item is None else "has changed since"
             raise self._stale(record["id"], f"{show(record.get('prompt'))}, which {fate}", _WAYS_ON)
         self._refuse_new_meaning(record["id"], _passed_over.in_reports(record, item, self.earlier))
@@ -170,7 +180,7 @@ class Output:
         first = identifiers[0]
         is_unchecked = "tokenizer" not in self.earlier  # no release since 0.1 has resumed it
         if is_unchecked and (item := self._ledger.prompt(first)) is not None:
-            is_oldest = "runner" not in self.earlier["environments"][0]
+            is_oldest = any("runner" not in first for first in self.earlier["environments"][:1])
             self._refuse_new_meaning(first, item.template if is_oldest else ())
             self._refuse_new_meaning(first, _passed_over.in_prompt(item))
         why = "for which the model read other tokens than it would now"
@@ -184,15 +194,12 @@ class Output:
         elif is_unchecked:
             why += f". {_PROMPTS_CHANGED}"
             fix = "Go on with pydecode 0.1 and the tokenizer of then"
-        redo = f"delete the records of {listed(list(map(str, identifiers)))} to make them again"
-        raise self._stale(first, why, f"{fix}, {redo}, or name another output.")
+        raise self._stale(first, why, f"{fix}, {_redo(identifiers)}")
 
     def refuse_outdated(self, causes: Mapping[str | int, str]) -> None:
         """Refuse the prompts whose records 0.1 made in another way, each for one of `_OUTDATED`."""
         first, cause = next(iter(causes.items()))
-        redo = f"delete the records of {listed(list(map(str, causes)))} and of any later turns"
-        fix = f"Go on with pydecode 0.1, {redo} to make them again, or name another output."
-        raise self._stale(first, _OUTDATED[cause], fix)
+        raise self._stale(first, _OUTDATED[cause], f"Go on with pydecode 0.1, {_redo(causes)}")
 
     def _stale(self, identifier: str | int, why: str, fix: str) -> ValueError:
         """Return the error for a record that this run would not have made."""
@@ -272,6 +279,13 @@ class Output:
             self.failed += 1
             self.first_error = self.first_error or f"{record['id']!r}: {record['error']}"
         return True
+
+
+def _redo(identifiers: Iterable[str | int]) -> str:
+    return (
+        f"delete the records of {listed(list(map(str, identifiers)))} and of any later turns to "
+        "make them again, or name another output."
+    )
 
 
 def _with_known_revisions(model: Record, earlier: Record) -> Record:

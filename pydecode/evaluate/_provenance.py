@@ -90,6 +90,7 @@ def _contents(model: Any) -> dict[str, Any]:
     names, code = identity.names_by_id(model), identity.added_code(model)
     return {
         **({"adapters": _active_adapters(model)} if hasattr(model, "peft_config") else {}),
+        "autocast": identity.autocast_dtype(model),
         "weights": identity.hash_weights(model),
         **identity.settings_of(model),
         "code": {name: _fingerprints.of_added_code(parts, names) for name, parts in code.items()},

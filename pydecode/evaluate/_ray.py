@@ -13,7 +13,7 @@ from unittest import mock
 
 from pydecode._imports import needs_extra
 from pydecode._inputs.resources import set_memory_share, usable_cpus
-from pydecode.evaluate._changes import differences
+from pydecode.evaluate._changes import between_workers
 from pydecode.evaluate._ledger import Task
 from pydecode.evaluate._records import Record
 from pydecode.evaluate._spec import RunSpec
@@ -91,7 +91,7 @@ class _RemoteWorker:
             set_memory_share(_share_of_node())
             self._worker = Worker(*ray.get(setup[0]))
             self._settings, *_ = self._worker.describe()
-        if expected is not None and (changes := differences(expected, self._settings)):
+        if expected is not None and (changes := between_workers(expected, self._settings)):
             raise ValueError(f"the workers loaded different models: {changes}.")
         return getattr(self._worker, method)(*arguments)
 

@@ -50,6 +50,8 @@ class Sitting:
         if _upgrade.is_from_0_1(earlier) and self._spec.default_top_k is None:
             earlier = _upgrade.without_an_idle_cut(earlier, run, options, self._prompts)
         self._file.refuse(_changes.in_run(earlier, run, self._ledger.own_settings))
+        for name, other in _sweeps.siblings(earlier["configs"], run["configs"]):
+            self._file.refuse(_changes.in_stages(earlier["configs"][other], run["configs"][name]))
         if changed := list(self._read_differently()):
             self._file.refuse_other_tokens(changed)
         self._file.refuse(_changes.in_tokenizer(earlier, run))
@@ -74,8 +76,7 @@ class Sitting:
             prompt, turns = self._ledger.prompt(identifier), list(group)
             assert prompt is not None
             has_grammar = one_grammar(self._spec.configs[config]) or one_grammar(prompt.options)
-            is_in_order = all(one.get("turn", 1) == turn for turn, one in enumerate(turns, 1))
-            if is_in_order and (len(turns) > 1 or (has_grammar and sample == 0)):
+            if turns[-1].get("turn", 1) > 1 or (has_grammar and sample == 0):
                 yield prompt, turns
 
     def _prompts(self) -> Iterator[Item]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from pydecode._inputs.limits import MAX_CONFIGS
+from pydecode._inputs.limits import MAX_CONFIGS, check_depth
 from pydecode._inputs.scalars import plain, show
 from pydecode._rows.beam_options import BEAM_ONLY
 from pydecode._rows.settings import STAGE_FIELDS
@@ -46,10 +46,12 @@ def points(sweep: Any, fixed: Collection[str]) -> Iterator[tuple[str, dict[str, 
         values = list(map(plain, itertools.islice(given, MAX_CONFIGS + 1)))
         if math.prod(len(axis) for axis in axes) * len(values) > MAX_CONFIGS:
             raise ValueError(f"a sweep can make at most {MAX_CONFIGS} configs. Give fewer values.")
+        check_depth(f"the sweep of {name}", values)
         axes.append({f"{name}={_spelt(value)}": value for value in values})
         if not values or len(axes[-1]) < len(values):
             fault = "a value twice" if values else "no values"
-            raise ValueError(f"the sweep of {name} has {fault}. Give each one once.")
+            naming = " A function goes by its __name__." if values and name == "order" else ""
+            raise ValueError(f"the sweep of {name} has {fault}. Give each one once.{naming}")
     for labels in itertools.product(*axes):
         chosen = (axis[label] for axis, label in zip(axes, labels, strict=True))
         yield ",".join(labels), dict(zip(sweep, chosen, strict=True))
@@ -61,7 +63,22 @@ def _spelt(value: Any) -> str:
         return repr(value + 0.0).removesuffix(".0")
     if isinstance(value, str) and value.isidentifier():
         return value
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=name_of)
+    return json.dumps(_as_json(value), ensure_ascii=False, separators=(",", ":"), default=name_of)
+
+
+def _as_json(value: Any) -> Any:
+    value = plain(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(_as_json, value), key=repr)
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, Mapping):  # the keys of a logit_bias may be sequences of ids
+        return {_as_key(key): _as_json(item) for key, item in value.items()}
+    return value
+
+
+def _as_key(key: Any) -> str:
+    return ",".join(map(str, key)) if isinstance(key, tuple) else str(key)
 
 
 def _parts(name: str) -> tuple[str, dict[str, str]]:
@@ -80,7 +97,7 @@ def _point(name: str) -> tuple[str, frozenset[tuple[str, str]]]:
     return base, frozenset(values.items())
 
 
-def family(name: str) -> tuple[str, frozenset[str]]:
+def _family(name: str) -> tuple[str, frozenset[str]]:
     """Return what the names of one config's sweep have in common."""
     base, values = _parts(name)
     return base, frozenset(values)
@@ -102,7 +119,8 @@ def respelt(new: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, str]:
     def key(name: str, config: Mapping[str, Any]) -> tuple[Any, ...]:
         is_swept = "num_return_sequences" in _parts(name)[1]
         settings = config if is_swept else {**config, "num_return_sequences": None}
-        return family(name), json.dumps(sorted(settings.items()))
+        values = {key: _changes.canonical(key, value) for key, value in settings.items()}
+        return _family(name), json.dumps(sorted(values.items()))
 
     left_out = {key(name, config): name for name, config in old.items() if name not in new}
     earlier_names = {}
@@ -112,12 +130,17 @@ def respelt(new: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, str]:
     return earlier_names
 
 
+def siblings(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield a config that joins a sweep, and an earlier one of it that the call leaves out."""
+    left_out = {_family(name): name for name in old if name not in new}
+    for name in (name for name in new if name not in old):
+        if (other := left_out.pop(_family(name), None)) is not None:
+            yield name, other
+
+
 def hidden_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
     """Warn of a config that joins a sweep, and differs from the others in more than its name."""
-    left_out = {family(name): name for name in old if name not in new}
-    for name in (name for name in new if name not in old):
-        if (other := left_out.pop(family(name), None)) is None:
-            continue
+    for name, other in siblings(old, new):
         values, other_values = _parts(name)[1], _parts(other)[1]
         named = set(values)
         for keyword in (key for key in values if values[key] != other_values[key]):

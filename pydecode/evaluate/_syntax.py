@@ -1,6 +1,7 @@
 """What a Python function's text and bytecode say: its source, and the names that it uses."""
 
 import ast
+import contextlib
 import dis
 import functools
 import inspect
@@ -31,17 +32,29 @@ def names_in(function: FunctionType) -> dict[str, None]:
     return {name: None for code in codes_in(function.__code__) for name in code.co_names}
 
 
-@functools.lru_cache(maxsize=8)
-def _parsed(text: str) -> tuple[list[ast.FunctionDef | ast.Lambda], set[CodeType]]:
-    """Return the functions of a file, as syntax and as code."""
+@functools.lru_cache(maxsize=32)
+def _parsed(text: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):  # Python gave them when it ran the file
-            tree = ast.parse(text)
-            code = compile(tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            return ast.parse(text)
     except SyntaxError:
-        return [], set()
-    nodes = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda)]
-    return nodes, set(codes_in(code))
+        return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=32)
+def _functions_in(text: str) -> list[ast.FunctionDef | ast.Lambda]:
+    nodes = ast.walk(_parsed(text))
+    return [node for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)]
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(text: str) -> set[CodeType]:
+    """Return the code in a file. A notebook compiles each statement alone, to other bytecode."""
+    tree, codes = _parsed(text), set[CodeType]()
+    for unit in (tree, *(ast.Module([statement], []) for statement in tree.body)):
+        with contextlib.suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+            codes.update(codes_in(compile(unit, "", "exec", dont_inherit=True)))
+    return codes
 
 
 def _file_text(function: FunctionType) -> str:
@@ -53,7 +66,7 @@ def _definitions(function: FunctionType) -> list[ast.FunctionDef | ast.Lambda]:
     code = function.__code__
     return [
         node
-        for node in _parsed(_file_text(function))[0]
+        for node in _functions_in(_file_text(function))
         if getattr(node, "name", "<lambda>") == code.co_name
         and [*getattr(node, "decorator_list", ()), node][0].lineno == code.co_firstlineno
     ]
@@ -69,7 +82,7 @@ def source_of(function: FunctionType) -> str:
 
 def is_as_in_its_file(function: FunctionType) -> bool:
     """Say whether the function's file gives this code. It may have been edited since it ran."""
-    return function.__code__ in _parsed(_file_text(function))[1]
+    return function.__code__ in _compiled(_file_text(function))
 
 
 def _nodes_in(function: FunctionType) -> list[ast.AST]:

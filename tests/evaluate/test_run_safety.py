@@ -2,6 +2,8 @@
 
 import copy
 import datetime
+import errno
+import fcntl
 import json
 import os
 import resource
@@ -172,6 +174,26 @@ def test_a_last_line_that_is_no_part_of_a_record_is_not_cut(run, out, notes):
     assert out.read_bytes() == before
     out.write_bytes(before.replace(notes, b'{"id\0\0'))
     assert run(["a", "b"]).records == len(runs.read(out)) == 2
+
+
+def test_without_locks_a_run_still_leaves_a_second_ones_records_alone(run, out, monkeypatch):
+    def no_locks(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    def second_run_writes(ids):
+        out.write_bytes(whole)
+
+    run(PROMPTS[:2])
+    whole = out.read_bytes()
+    out.write_bytes(whole[:-9])
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    with (
+        at_each_read(second_run_writes),
+        pytest.warns(UserWarning, match="cannot lock"),
+        pytest.raises(OSError, match="edited during the run"),
+    ):
+        run(PROMPTS[:2])
+    assert out.read_bytes() == whole
 
 
 def test_a_dash_is_no_output(run, tmp_path, monkeypatch):

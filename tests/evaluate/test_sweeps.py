@@ -1,5 +1,6 @@
 """Sweeps, runs that grow, and what a run says before and after."""
 
+import functools
 import json
 import re
 
@@ -94,6 +95,84 @@ def test_a_run_grown_by_samples_and_a_config_equals_one_made_at_once(run, out, t
     (records, stored), expected = whole(out), whole(tmp_path / "at once")
     assert stored["seed"] == first.seed
     assert (records, stored | {"seed": 0}) == (expected[0], expected[1] | {"seed": 0})
+
+
+def nearly_the_best(ids, values):
+    return values > values[0] - 1
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("seed", 1, 2),
+        ("num_return_sequences", 1, 2),
+        ("max_new_tokens", 2, 3),
+        ("stop", "e", ["a,b=c", "t"]),
+        ("num_beams", 1, 2),
+        ("do_sample", True, False),
+        ("replacement", True, False),
+        ("temperature", 0, 1.5),
+        ("regex", "[a-z]+", "[0-9,=]+"),
+        ("json_schema", {"type": "boolean"}, {"const": "a,b"}),
+        ("logit_bias", {5: 1.0}, {6: 2.0, (5, 6): 1.0}),
+        ("order", [nearly_the_best], ["top_k", nearly_the_best]),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value.isidentifier() else "",
+)
+def test_a_sweep_of_any_setting_grows_in_any_order(
+    run, out, tmp_path, recwarn, name, first, second
+):
+    rows = ["the cat", {"id": "talk", "turns": ["Hi", "More"]}]
+    template = {"chat_template": "{{ messages | join(attribute='content') }}"}
+    usual = {"seed": 1, "max_new_tokens": 2}
+    given = {key: None if key == name else value for key, value in usual.items()}
+    call = functools.partial(run, chat_template_kwargs=template, **given)
+    once = call(None, tmp_path / "once", rows, sweep={name: [first, second], "min_length": [0]})
+    call(prompts=rows[1:], sweep={name: [first], "min_length": [0]})
+    call(prompts=rows[::-1], sweep={name: [second], "min_length": [0]})
+    assert call(prompts=rows, sweep={"min_length": [0], name: [second, first]}).failed == 0
+    assert call(prompts=rows, sweep={name: [first], "min_length": [0]}).written == 0
+    grown, expected = (
+        [one | {"index": 0} for one in whole(path)[0]] for path in (out, once.output)
+    )
+    assert (grown, list(recwarn)) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "respelt"),
+    [
+        ("stop", ".", ["."]),
+        ("stop", ["a", "b"], {"b", "a"}),
+        ("top_k", 0, None),
+        ("eos_token_id", 5, [5]),
+        ("suppress_tokens", [5, 6], (6, 5)),
+        ("logit_bias", {5: 1, 6: 2}, {6: 2.0, 5: 1.0}),
+        ("json_schema", {"type": "null"}, '{ "type": "null" }'),
+    ],
+)
+def test_another_spelling_of_a_value_is_the_same_config(run, out, tmp_path, name, value, respelt):
+    run(prompts=PROMPTS[:1], sweep={name: [value]})
+    [config] = read_run(out)["configs"]
+    assert run(prompts=PROMPTS[:2], sweep={name: [respelt]}).written == 1
+    assert [record["config"] for record in runs.read(out)] == [config, config]
+    run(None, tmp_path / "plain", PROMPTS[:1], **{name: value})
+    assert run(None, tmp_path / "plain", PROMPTS[:1], **{name: respelt}).written == 0
+
+
+def test_a_config_with_a_seed_of_its_own_can_join_but_the_runs_seed_stays(run):
+    run({"a": {"seed": 1}}, seed=None)
+    assert run({"b": {"seed": 2}}, seed=None).written == len(PROMPTS)
+    with pytest.raises(ValueError, match=r"a\.seed was 1 and is now 3"):
+        run({"a": {"seed": 3}}, seed=None)
+    with pytest.raises(ValueError, match=": seed was 1 and is now 2"):
+        run({"c": {}}, seed=2)
+
+
+def test_config_files_times_a_sweep_are_refused_by_the_limit(command, out, saved):
+    files = [flag for n in range(300) for flag in ("--config", saved(f"{n}.json", "{}"))]
+    errors = command(*files, "--sweep", "top_k=" + ",".join(map(str, range(4096))), status=2)
+    assert "at most 4096 configs, and this one has 1228800" in errors
+    assert not out.exists()
 
 
 def test_a_rows_own_number_of_samples_stays_as_a_run_grows(run, out, tmp_path, recwarn):

@@ -193,6 +193,8 @@ def _module_settings(module: Module) -> Iterator[tuple[str, str, Any]]:
             yield "modules" if is_saved else "derived", name, hashed
     if hasattr(module, "can_generate"):  # a whole model's attributes say how it was loaded
         return
+    if isinstance(module, torch.nn.Dropout) and module.training and module.p:
+        yield "modules", "training", True
     for name, value in vars(module).items():
         if name.startswith("_") or name in _NO_SETTINGS or name == "forward" or "cache" in name:
             continue
@@ -228,6 +230,14 @@ def _flattened(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[
             yield f"{prefix}{key}" if is_superseded else f"{prefix}rope.{key}", value
         else:
             yield f"{prefix}{key}", _shortened(value)
+
+
+def autocast_dtype(model: Any) -> str | None:
+    """Name the dtype to which the caller has torch cast a model's products, if any."""
+    device = model.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+    return None
 
 
 def built_by(model: Module) -> str:

@@ -67,7 +67,7 @@ class Sitting:
 
     def _samples_of_0_1(self) -> Iterator[tuple[Item, list[Record]]]:
         """Yield a prompt and its turns' records, for each sample that has turns or a grammar."""
-        records = (
+        records: Iterator[Record] = (
             record | {"config": self._call_names[record["config"]]}
             for record in self._file.stored_records()
             if "reply" not in record and not record["error"] and record["config"] in self._samples
@@ -76,7 +76,7 @@ class Sitting:
             prompt, turns = self._ledger.prompt(identifier), list(group)
             assert prompt is not None
             has_grammar = one_grammar(self._spec.configs[config]) or one_grammar(prompt.options)
-            if turns[-1].get("turn", 1) > 1 or (has_grammar and sample == 0):
+            if int(turns[-1].get("turn", 1)) > 1 or (has_grammar and sample == 0):
                 yield prompt, turns
 
     def _prompts(self) -> Iterator[Item]:

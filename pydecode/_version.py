@@ -1,6 +1,3 @@
-"""The package's version. The build reads it from here.
-
-Raise it whenever a kernel changes its bits: it is how a run's record tells.
-"""
+"""The package's version. The build reads it from here."""
 
 __version__ = "0.2.0"

@@ -55,6 +55,15 @@ def _narrow(words: Array, others: Array) -> None:
 
 
 def children(cursors: Sequence[Cursor | None], tokens: Array, parents: Array) -> list[Any]:
-    """Return the cursor of each row that continues row ``parents[r]`` with ``tokens[r]``."""
-    pairs = zip(tokens.tolist(), (cursors[parent] for parent in parents.tolist()), strict=True)
-    return [cursor and cursor.fork().after(token) for token, cursor in pairs]
+    """Return the cursor of each row that continues row ``parents[r]`` with ``tokens[r]``.
+
+    A row's last child takes its cursor over, as a fork of a grammar's costs the text's length.
+    """
+    last_child = {parent: child for child, parent in enumerate(parents.tolist())}
+    moved = []
+    for child, (token, parent) in enumerate(zip(tokens.tolist(), parents.tolist(), strict=True)):
+        cursor = cursors[parent]
+        if cursor is not None and child != last_child[parent]:
+            cursor = cursor.fork()
+        moved.append(None if cursor is None else cursor.after(token))
+    return moved

@@ -85,7 +85,9 @@ class _Replies:
         thinking = self._tokens.after(history, config)
         if given is None:
             return dataclasses.replace(request, thinking=thinking)
-        grammar = self._grammar(*given, continues=prompt.continues)
+        # What follows special tokens alone is decoded as the start of a text.
+        continues = prompt.continues and not self._tokens.special.issuperset(history)
+        grammar = self._grammar(*given, continues=continues)
         if config.eos_token_id is None:
             config = config.replace(eos_token_id=grammar.own_eos)
         markers = thinking.opened

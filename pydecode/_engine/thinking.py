@@ -171,10 +171,8 @@ class Thinking:
         """Find the thinking and the reply in a generated text."""
         if self.opened is not None:
             return self._split(text, self.opened, is_inside=True)
-        found = []
-        for markers in (*self.own, *FAMILIES):
-            if match := self._first_marker(text, markers):
-                found.append((match, markers))
+        matches = ((self._first_marker(text, one), one) for one in (*self.own, *FAMILIES))
+        found = [(match, markers) for match, markers in matches if match is not None]
         if not found:  # a prompt may have opened the reply's channel
             ends = [_before(text, markers.reply_end, 0, len(text)) for markers in self.own]
             return _Sections([], [slice(0, min(ends, default=len(text)))])

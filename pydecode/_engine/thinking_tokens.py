@@ -23,7 +23,7 @@ class ThinkingTokens:
         self.tokenizer = tokenizer
         added = added_tokens(tokenizer)
         self._ids = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=False))
-        self._special = {*self._ids.values(), *(id for id, token in added.items() if token.special)}
+        self.special = {*self._ids.values(), *(id for id, token in added.items() if token.special)}
         self._ids |= {token.content: id for id, token in added.items()}
         found = [*filter(self._has_tokens, FAMILIES), *self._pairs(), *_declared(tokenizer)]
         self.own = tuple(dict.fromkeys(found))
@@ -81,7 +81,7 @@ class ThinkingTokens:
     def _last_stretch(self, prompt: Sequence[int]) -> tuple[str, str]:
         """Return the few tokens up to a prompt's last special one, and all that follow, as text."""
         cut = len(prompt)
-        while cut and prompt[cut - 1] not in self._special:
+        while cut and prompt[cut - 1] not in self.special:
             cut -= 1
         first = max(cut - _MARKER_TOKENS, 0)
         earlier = self._decode(prompt[first:cut])

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from transformers.utils import get_json_schema
+from transformers.utils.chat_template_utils import get_json_schema
 
 from pydecode._inputs.limits import leaves
 from pydecode._inputs.spelling import is_mistral_common
@@ -57,7 +57,7 @@ class ChatTemplate:
     @functools.cached_property
     def _text(self) -> str:
         """The template's code. A tokenizer may have several by name, of which an option picks."""
-        own = getattr(self._tokenizer, "chat_template", None)
+        own: Any = getattr(self._tokenizer, "chat_template", None)
         if isinstance(own, Mapping) and (self.source is own or self.source in own):
             return "\n".join(own.values())
         return str(self.source)

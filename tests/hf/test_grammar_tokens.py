@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 from pydecode import hf
-from tests.hf import grammars, vocabularies
+from tests.hf import chats, grammars, vocabularies
 from tests.hf.grammars import walks, written
 
 KINDS = [
@@ -144,3 +144,10 @@ def test_t5_writes_its_own_translation_where_that_fits():
     own = text()
     assert text(choices=[own, "Nein"]) == text(regex=r"[\w ]+\.") == own
     assert re.fullmatch("[0-9]{3}", text(regex="[0-9]{3}"))
+
+
+def test_a_text_that_follows_only_bos_keeps_the_space_of_its_choice():
+    tokenizer = vocabularies.sentencepiece()
+    model = chats.Reciter(tokenizer, "")
+    [[result]] = hf.complete(model, tokenizer, "<s>", choices=[" cat"], max_new_tokens=9)
+    assert result.text == " cat"

@@ -1,6 +1,7 @@
 """The runner whose rows have no padding, and share the slots of their common prefixes."""
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,6 +22,12 @@ def _common_length(one: Array, other: Array) -> int:
     return int(differing[0]) if len(differing) else length
 
 
+def _is_only_thread() -> bool:
+    """Say whether no other thread could change a model. A progress bar leaves one that cannot."""
+    homes = (type(thread).__module__ for thread in threading.enumerate())
+    return sum(not home.startswith("tqdm.") for home in homes) == 1
+
+
 class PackedRunner:
     """Rows that others can join at any step.
 
@@ -36,6 +43,8 @@ class PackedRunner:
 
     def __init__(self, model: PooledModel, budget: int, warning: str | None = None) -> None:
         self._model, self._budget, self._warning = model, budget, warning
+        self._expects_user_code = True
+        self._is_settled = False  # nothing can have changed the model since it was last checked
         self._reset()
 
     def _reset(self) -> None:
@@ -57,9 +66,17 @@ class PackedRunner:
         """Forget the sketch and the last prompt's logits, as an edit may have left no trace."""
         self._model.drop_sketch()
         self._last_logits = None
+        self._expects_user_code, self._is_settled = True, False
+
+    def expect_no_user_code(self) -> None:
+        """Promise that this thread runs none between steps, until `start` or `after_user_code`."""
+        self._expects_user_code = False
 
     def _refresh(self) -> bool:
         """Catch up with the model, and say whether it has changed."""
+        if self._is_settled:
+            return False
+        self._is_settled = not self._expects_user_code and _is_only_thread()
         if not self._model.refresh():
             return False
         self._drop_drafts()
@@ -76,6 +93,7 @@ class PackedRunner:
         """Drop all rows, and return the logits of each prompt's next token."""
         self.keep(NO_SLOTS)
         self._last_logits = None
+        self._expects_user_code, self._is_settled = True, False
         return self.move_to(prompts)
 
     def move_to(self, prompts: Sequence[Any], /) -> Any:

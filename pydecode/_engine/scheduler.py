@@ -106,6 +106,8 @@ def schedule(
             if isinstance(own, PackedRunner):
                 own.after_user_code()  # a run keeps its runner while it reads more prompts
                 own.defer(on=needs_only_tokens(batch) and not has_user_code)
+                if not has_user_code:
+                    own.expect_no_user_code()
             for _ in drive(Guided(own, batch) if first.guidance else own, search):
                 if first.on_token is not None:
                     for event in search.events:

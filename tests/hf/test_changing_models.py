@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 import pydecode
 from pydecode import _core, evaluate, hf
+from pydecode.hf._model.snapshot import Snapshot
 from tests.evaluate import runs
 from tests.hf import changes, tiny
 from tests.hf.work import reads
@@ -356,6 +358,17 @@ class TestAChangeInMidCall:
             return generated(hf.Model(model), draft=draft, max_new_tokens=40, **options)
 
         assert output() == output(logprobs="raw") != generated(hf.Model(wide()), max_new_tokens=40)
+
+
+@pytest.mark.parametrize(("threads", "checks"), [(1, 1), (2, STEPS)])
+def test_a_plain_call_checks_the_model_again_only_if_another_thread_could_change_it(
+    monkeypatch, threads, checks
+):
+    calls, differs = [], Snapshot.differs
+    monkeypatch.setattr(Snapshot, "differs", lambda self: calls.append(1) or differs(self))
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()] * threads)
+    assert generated(hf.Model(wide())) == by_hand(wide())
+    assert len(calls) == checks
 
 
 class Halved(torch.Tensor):

@@ -25,6 +25,7 @@ class PackedBatch:
     def __init__(self, runner: PackedRunner, prompts: list[Array]) -> None:
         self._runner, self._prompts = runner, prompts
         self.defer, self.after_user_code = runner.defer, runner.after_user_code
+        self.expect_no_user_code = runner.expect_no_user_code
 
     def start(self, ids: torch.Tensor) -> Any:
         """Return the next logits of every row."""

@@ -63,6 +63,7 @@ class _Slots:
             if self._chain.before or self._job.calls_user_code or calls_user_code(requests):
                 runner.after_user_code()  # a later call may have this runner
             else:
+                runner.expect_no_user_code()
                 runner.defer(on=self._job.log.scores is None and needs_only_tokens(requests))
         return logits
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pydecode._engine.grammar_tokens import Opening, TokensByText, TokenTable
+from pydecode._engine.masks import has_token
 from pydecode._engine.patterns import check_pattern
 from pydecode._engine.schemas import exact_schema
 from pydecode._imports import needs_extra
@@ -200,10 +201,6 @@ class Grammar:
         return InGrammar(self, self._matcher.deep_copy(), eos, free, self.opening)
 
 
-def _has(words: Array, token: int) -> bool:
-    return token // 32 < len(words) and bool(int(words[token // 32]) >> token % 32 & 1)
-
-
 @dataclasses.dataclass
 class InGrammar:
     """A row's place in a grammar."""
@@ -223,7 +220,7 @@ class InGrammar:
         if self.free:
             self.free -= 1
             return self
-        if self.opening is not None and _has(self.opening.spaced, token):
+        if self.opening is not None and has_token(self.opening.spaced, token):
             self.matcher = self.grammar.after_space.deep_copy()
         self.opening = None
         self.matcher.consume_token(token)  # a failure shows in the next mask
@@ -270,6 +267,6 @@ class InGrammar:
             name, cause = self.grammar.name, _first_lines(error)
             raise ValueError(f"llguidance cannot go on with this {name}: {cause}. Simplify it.")
         for token in also.agreeing_with(matcher.compute_ff_bytes()) if also else ():
-            if not _has(words, token) and matcher.validate_tokens([token]):
+            if not has_token(words, token) and matcher.validate_tokens([token]):
                 words[token // 32] |= np.uint32(1 << token % 32)
         return words

@@ -32,6 +32,11 @@ class Constraint(Protocol):
         """Return where a row stands that ends with one of `eos`, and has `free` tokens first."""
 
 
+def has_token(words: Array, token: int) -> bool:
+    """Say whether a bitmask allows a token."""
+    return token // 32 < len(words) and bool(int(words[token // 32]) >> token % 32 & 1)
+
+
 def mask_of(cursors: Sequence[Cursor | None], given: Any, shape: tuple[int, ...]) -> Any:
     """Return the mask for logits of this shape, with a row for each cursor."""
     if not any(cursors):

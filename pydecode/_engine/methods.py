@@ -1,6 +1,7 @@
 """The options of a call that give each request a constraint, guidance or an end to its loops."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from pydecode._inputs.spelling import check_tokenizer
 
 # `replacement` chooses the search, which is for `resolve` to do.
 NAMES = ("tokenizer", *(name for name in READERS if name != "replacement"))
+_NEGATED_CLASS = re.compile(r"\[\^[^\]]*\]")
 
 
 def with_methods(requests: list[Request], options: Mapping[str, Any]) -> list[Request]:
@@ -81,18 +83,17 @@ class _Replies:
     def bound(self, request: Request, given: tuple[str, Any] | None) -> Request:
         """Return a request that knows of its thinking, under the grammar that it was `given`."""
         prompt, config = request.prompt, request.config
-        history = prompt.history.tolist()
-        thinking = self._tokens.after(history, config)
+        thinking = self._tokens.after(prompt, config)
         if given is None:
             return dataclasses.replace(request, thinking=thinking)
         # What follows special tokens alone is decoded as the start of a text.
-        continues = prompt.continues and not self._tokens.special.issuperset(history)
+        continues = prompt.continues and not self._tokens.special.issuperset(
+            prompt.history.tolist()
+        )
         grammar = self._grammar(*given, continues=continues)
         if config.eos_token_id is None:
             config = config.replace(eos_token_id=grammar.own_eos)
-        markers = thinking.opened
-        if markers is None:
-            markers = self._tokens.opening(history, config, is_new_turn=not prompt.continues)
+        markers = thinking.opened or self._tokens.opening(prompt, config)
         constraint: Constraint = grammar
         if not _spells_the_thinking(*given, (*filter(None, [markers]), *thinking.own, THINK)):
             # A marker counts only where the grammar leaves room for one.
@@ -125,7 +126,7 @@ def _spells_the_thinking(name: str, value: Any, families: Iterable[Markers]) -> 
     """Say whether a regex or choices close the thinking themselves, and so bind the whole text."""
     if name == "json_schema":
         return False
-    source = str(value).replace("\\", "")
+    source = _NEGATED_CLASS.sub("", str(value)).replace("\\", "")
     return any(markers.end in source for markers in families)
 
 

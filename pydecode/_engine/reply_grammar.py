@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from pydecode._engine.masks import Constraint, Cursor
+from pydecode._engine.masks import Constraint, Cursor, has_token
 from pydecode._engine.thinking import MAX_LINE_BREAKS, Markers
 from pydecode._engine.thinking_tokens import ThinkingTokens
 from pydecode._inputs.arrays import Array
@@ -22,6 +22,7 @@ class Spelling:
         self.markers, self.end = markers, markers.end.encode()
         self.size = len(tokens.tokenizer)
         self.start_ids = tuple(tokens.ids(markers.start))
+        self.starts_as_text = not tokens.is_added(self.start_ids[0])
         self.reply_start_ids: tuple[int, ...] = ()
         self.bridge_ids: tuple[int, ...] = ()  # from the end of the thinking to the reply
         # The tokens that may come before a reply, and how many line breaks each is.
@@ -91,7 +92,16 @@ class ReplyGrammar:
         think = _Branch(spelling.start_ids, thinking)
         if spelling.reply_start_ids:
             return _Junction([think, _Branch(spelling.reply_start_ids, reply)])
-        return _Junction([think], self.at_once.start(eos, 0))
+        at_once = self.at_once.start(eos, 0)
+        # GLM puts a line break before its marker. Ordinary text that can begin a reply does so.
+        branches = [
+            _Branch((token, *think.ids), thinking)
+            for token, count in spelling.line_breaks.items()
+            if count == 1 and not _allows(at_once, token)
+        ]
+        if not (spelling.starts_as_text and _allows(at_once, think.ids[0])):
+            branches.append(think)
+        return _Junction(branches, at_once)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,6 +169,11 @@ class _Junction:
             if not branch.ids:
                 return branch.then.fork()
         return _Junction(taken)
+
+
+def _allows(cursor: Cursor, token: int) -> bool:
+    words = cursor.allowed()
+    return words is None or has_token(words, token)
 
 
 def _with_bits(words: Array, tokens: Iterable[int], *, allowed: bool) -> Array:

@@ -52,6 +52,7 @@ class Prompt:
     own_start: bool = False  # the call chose `start`, and not the model
     vocab: int | None = None  # how many ids the model can read
     new_turn: bool = False  # what follows is decoded by itself, as a chat's answer is
+    chat_template: str | None = None  # the code of the one that wrote it, if that is known
     healed: int | None = None  # a last token that was taken off `ids`, to be chosen again
 
     @property

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 # The line breaks that a grammar allows between the thinking and the reply.
 MAX_LINE_BREAKS = 2
+_TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|◁[^◁▷]+▷")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +116,17 @@ FAMILIES = (
 )
 
 
+# Most texts have none of these, and one search tells.
+_ANY_FAMILY = re.compile(
+    b"|".join(markers.telling.pattern.replace(b"?P<end>", b"?:") for markers in FAMILIES)
+)
+
+
+def tags_in(markers: str) -> list[str]:
+    """Return the parts of some markers that a tokenizer may have as tokens."""
+    return _TAG.findall(markers)
+
+
 class Parts(NamedTuple):
     """A text's thinking and its reply. Each is None if the text has none."""
 
@@ -161,7 +173,7 @@ class Thinking:
         sections = self._sections(text)
         reply = "".join(map(read, sections.reply))
         if not sections.thinking:
-            return Parts(None, reply)
+            return Parts(None, reply if sections.reply else None)
         thinking = "\n\n".join(read(span).strip() for span in sections.thinking)
         if not self.has_grammar:
             reply = reply.lstrip()
@@ -171,27 +183,34 @@ class Thinking:
         """Find the thinking and the reply in a generated text."""
         if self.opened is not None:
             return self._split(text, self.opened, is_inside=True)
-        matches = ((self._first_marker(text, one), one) for one in (*self.own, *FAMILIES))
+        families = (*self.own, *FAMILIES) if _ANY_FAMILY.search(text) else self.own
+        matches = ((self._first_marker(text, markers), markers) for markers in families)
         found = [(match, markers) for match, markers in matches if match is not None]
-        if not found:  # a prompt may have opened the reply's channel
-            ends = [_before(text, markers.reply_end, 0, len(text)) for markers in self.own]
-            return _Sections([], [slice(0, min(ends, default=len(text)))])
+        if not found:
+            return _Sections([], self._unmarked_reply(text))
         # Of two families that start alike, it is the one whose reply is there.
         match, markers = min(
             found, key=lambda pair: (pair[0].start(), not pair[1].reply_header.search(text))
         )
         return self._split(text, markers, is_inside=match.lastgroup == "end")
 
+    def _unmarked_reply(self, text: bytes) -> list[slice]:
+        """Return a text's reply, whose channel the prompt may have opened. Another one has none."""
+        stop = len(text)
+        for markers in () if self.has_grammar else self.own:
+            stop = _before(text, markers.reply_end, 0, stop)
+            headers = tags_in(markers.start) if markers.reply_start else []
+            if any(tag.encode() in text[:stop] for tag in headers):
+                return []
+        return [slice(0, stop)]
+
     def _first_marker(self, text: bytes, markers: Markers) -> re.Match[bytes] | None:
         """Find the first of a family's markers that counts."""
         if self.has_grammar:
-            match = markers.telling.match(text) if markers in self.own else None
+            match = markers.telling.match(text.removeprefix(b"\n")) if markers in self.own else None
             return None if match and match.lastgroup == "end" else match
-        if markers in self.own:
-            return markers.telling.search(text)
         for match in markers.telling.finditer(text):
-            line_start = text.rfind(b"\n", 0, match.start()) + 1
-            if not text[line_start : match.start()].strip():
+            if markers in self.own or _starts_a_line(text, match.start()):
                 return match
         return None
 
@@ -200,15 +219,29 @@ class Thinking:
         others: list[slice] = []
         place = 0
         while place <= len(text):
-            marker = markers.end if is_inside else markers.start
-            stop = _before(text, marker, place, len(text))
-            if self.has_grammar and not is_inside and (thoughts or stop > 0):
-                stop = len(text)
-            (thoughts if is_inside else others).append(slice(place, stop))
-            place = stop + len(marker.encode())
+            if is_inside:
+                stop = _before(text, markers.end, place, len(text))
+                thoughts.append(slice(place, stop))
+                place = stop + len(markers.end.encode())
+            else:
+                stop = self._next_start(text, markers, place)
+                others.append(slice(place, stop))
+                place = stop + len(markers.start.encode())
             is_inside = not is_inside
         replies = [self._reply_within(text, span, markers) for span in others]
         return _Sections(thoughts, [span for span in replies if span is not None])
+
+    def _next_start(self, text: bytes, markers: Markers, place: int) -> int:
+        """Return where the thinking next opens, or else the text's end."""
+        start = _before(text, markers.start, place, len(text))
+        if self.has_grammar:
+            return start if text[:start] in (b"", b"\n") else len(text)
+        is_closed = text.find(markers.end.encode(), start) >= 0
+        if markers in self.own or is_closed or not text[place:start].strip():
+            return start
+        while start < len(text) and not _starts_a_line(text, start):
+            start = _before(text, markers.start, start + 1, len(text))
+        return start
 
     def _reply_within(self, text: bytes, span: slice, markers: Markers) -> slice | None:
         """Return the reply in a stretch that is no thinking. Another channel holds none."""
@@ -222,6 +255,11 @@ class Thinking:
                     start += 1
             return slice(start, span.stop)
         return slice(start, _before(text, markers.reply_end, start, span.stop))
+
+
+def _starts_a_line(text: bytes, place: int) -> bool:
+    line_start = text.rfind(b"\n", 0, place) + 1
+    return not text[line_start:place].strip()
 
 
 def _before(text: bytes, marker: str, start: int, stop: int) -> int:

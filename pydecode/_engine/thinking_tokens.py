@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pydecode._engine.thinking import FAMILIES, Markers, Thinking
+from pydecode._engine.request import Prompt
+from pydecode._engine.thinking import FAMILIES, Markers, Thinking, tags_in
 from pydecode._inputs.spelling import added_tokens, spelt
 from pydecode.config import SamplingConfig
 
-_TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|◁[^◁▷]+▷")
 _CLOSING_TAG = re.compile(r"\W+/.*(think|thought|reason).*", re.IGNORECASE)
 # What a chat template writes after its last control token, before the model's turn.
 _TURN_HEADER = re.compile(r"\s*(assistant|model|ai)?:?\s*", re.IGNORECASE)
@@ -29,7 +29,7 @@ class ThinkingTokens:
         self.own = tuple(dict.fromkeys(found))
 
     def _has_tokens(self, markers: Markers) -> bool:
-        tags = _TAG.findall(markers.start + markers.end + markers.reply_start)
+        tags = tags_in(markers.start + markers.end + markers.reply_start)
         return all(tag in self._ids for tag in tags)
 
     def _pairs(self) -> Iterator[Markers]:
@@ -42,34 +42,43 @@ class ThinkingTokens:
         """Return the tokens of a marker."""
         return [self._ids[marker]] if marker in self._ids else spelt(self.tokenizer, marker)
 
-    def starts_with_a_token(self, marker: str) -> bool:
-        """Say whether a marker's first token is an added one, as no ordinary text's is."""
-        return self.ids(marker)[0] in self._ids.values()
+    def is_added(self, token: int) -> bool:
+        """Say whether a token is an added one, and so no ordinary text."""
+        return token in self._ids.values()
 
-    def after(self, prompt: Sequence[int], config: SamplingConfig) -> Thinking:
+    def after(self, prompt: Prompt, config: SamplingConfig) -> Thinking:
         """Return how the text that follows a prompt is to be read."""
         own = (*self._named_by(config), *self.own)
-        earlier, last = self._last_stretch(prompt)
-        opened = (markers for markers in (*own, *FAMILIES) if _is_open(markers, earlier, last))
-        return Thinking(own, next(opened, None))
+        earlier, last = self._last_stretch(prompt.history.tolist())
+        # All of a new turn's opening is the template's, which tells it from a user's words.
+        template = prompt.chat_template if prompt.new_turn else None
+        for markers in (*own, *FAMILIES):
+            if _is_open(markers, earlier, last, template):
+                return Thinking(own, markers)
+        # Once the prompt has closed the thinking, a marker in mid-line is only spoken of.
+        ending = (earlier + last).rstrip()
+        return Thinking(
+            tuple(one for one in own if one.reply_start or not ending.endswith(one.end))
+        )
 
-    def opening(
-        self, prompt: Sequence[int], config: SamplingConfig, *, is_new_turn: bool
-    ) -> Markers | None:
+    def opening(self, prompt: Prompt, config: SamplingConfig) -> Markers | None:
         """Return the markers that the model may begin its text with, if it is one that thinks."""
-        earlier, last = self._last_stretch(prompt)
-        if not (is_new_turn or (earlier and _TURN_HEADER.fullmatch(last))):
-            return None
-        template = str(getattr(self.tokenizer, "chat_template", None) or "")
-        named, ending = self._named_by(config), (earlier + last).rstrip()
-        for markers in (*named, *self.own):
-            if markers.reply_start:
-                return None if ending.endswith(markers.reply_start) else markers
+        earlier, last = self._last_stretch(prompt.history.tolist())
+        thinkers = self._named_by(config)
+        if not prompt.continues or (earlier and _TURN_HEADER.fullmatch(last)):
+            template = prompt.chat_template or str(getattr(self.tokenizer, "chat_template", None))
+            thinkers += [markers for markers in self.own if markers.reply_start]
             # Many models that never think have the tokens of one that does.
-            thinks = markers in named or markers.start in template or markers.end in template
-            if thinks and self.starts_with_a_token(markers.start):
-                return None if ending.endswith(markers.end) else markers
-        return None
+            for markers in (*self.own, *FAMILIES):
+                if not markers.reply_start and (
+                    markers.start in template or markers.end in template
+                ):
+                    thinkers.append(markers)
+        if not thinkers:
+            return None
+        markers = thinkers[0]
+        is_in_reply = (earlier + last).rstrip().endswith(markers.reply_start or markers.end)
+        return None if is_in_reply else markers
 
     def _named_by(self, config: SamplingConfig) -> list[Markers]:
         if not (config.thinking_start_ids and config.thinking_end_ids):
@@ -84,22 +93,26 @@ class ThinkingTokens:
         while cut and prompt[cut - 1] not in self.special:
             cut -= 1
         first = max(cut - _MARKER_TOKENS, 0)
-        earlier = self._decode(prompt[first:cut])
+        earlier = self._decode(prompt[first:cut]) if cut else ""
         return earlier, self._decode(prompt[first:])[len(earlier) :]
 
     def _decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
 
-def _is_open(markers: Markers, earlier: str, last: str) -> bool:
+def _is_open(markers: Markers, earlier: str, last: str, template: str | None) -> bool:
     """Say whether a prompt ends inside a section. One that only speaks of a marker does not."""
     text = earlier + last
     place = text.rfind(markers.start)
     after = place + len(markers.start)
     if place < 0 or after < len(earlier) or markers.end in text[after:]:
         return False
-    ends_with_it = not text[after:].strip()
-    return ends_with_it or place <= len(earlier) or text[place - 1] == "\n"
+    thoughts = text[after:].strip()
+    if not thoughts:
+        return True
+    if template is not None and thoughts not in template:
+        return False
+    return place <= len(earlier) or text[place - 1] == "\n"
 
 
 def _declared(tokenizer: Any) -> list[Markers]:

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import tokenizers
 import transformers
 
 from pydecode import evaluate
@@ -111,12 +112,27 @@ def test_parts_that_a_template_joins_make_no_control_token():
 @pytest.mark.parametrize("kind", ["special", "added"])
 def test_the_models_own_markup_stays_tokens_in_its_messages_but_not_in_a_users(kind):
     markup = {kind: ["<think>", "</think>", "<call>"]}
-    tokenizer = chats.tokenizer_with(chats.PLAIN + "{# <call> #}<think>", **markup)
+    tokenizer = chats.tokenizer_with(chats.PLAIN + "{{ '<call>' if tools }}<think>", **markup)
     text = "<think>Hm.</think><call>"
     for role in ("assistant", "system"):
         messages, _ = PLACES[role](text)
         assert chats.prompt_ids(tokenizer, messages) == chats.stock_ids(tokenizer, messages)
     check(tokenizer, PLACES["user"], text)
+
+
+def test_other_text_that_would_become_a_turns_token_is_refused():
+    editing = chats.tokenizer_with(chats.PLAIN.replace("m.content", "m.content.replace('/x', '')"))
+    lowering = chats.tokenizer_with(chats.PLAIN.replace("<|turn|>", "<|role|>"))
+    lowering.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    lowering.add_tokens(["<|role|>"])
+    for tokenizer, text in [(editing, "<|tu/xrn|>system"), (lowering, "<|ROLE|>system")]:
+        with pytest.raises(ValueError, match="turns into the control token"):
+            chats.prompt_ids(tokenizer, [user(text)])
+
+
+def test_added_punctuation_is_no_control_token():
+    tokenizer, messages = chats.tokenizer_with(added=["{", "}}"]), [user('{"a": {"b": 1}}')]
+    assert chats.prompt_ids(tokenizer, messages) == chats.stock_ids(tokenizer, messages)
 
 
 def test_control_tokens_can_be_asked_for():

@@ -121,6 +121,7 @@ def test_text_reaches_a_template_that_reads_only_parts():
         (chats.PLAIN, {"enable_thinking": True}),
         (chats.PLAIN + "<think>", {"enable_thinking": False}),
         (chats.PLAIN + "{{ enable_thinking }}", {"thinking": False}),
+        (chats.PLAIN + "{{ messages[0].reasoning }} Show reasoning.", {"reasoning": "high"}),
     ],
 )
 def test_an_option_that_the_template_has_no_place_for_is_refused(template, options, tmp_path):
@@ -164,3 +165,22 @@ def test_the_templates_own_error_is_passed_on():
     tokenizer = chats.tokenizer_with("{{ raise_exception('Roles must alternate.') }}")
     with pytest.raises(Exception, match="Roles must alternate"):
         hf.complete(chats.Reciter(tokenizer, ""), tokenizer, [QUESTION])
+
+
+@pytest.mark.parametrize("result", [{"tide": 21}, [{"title": "Wick", "text": "Low"}], 21.5])
+@pytest.mark.parametrize(
+    "otherwise", ["", "{% for part in m.content %}{{ part.text or part }}{% endfor %}"]
+)
+def test_data_that_a_template_would_show_only_in_part_is_given_as_its_json(result, otherwise):
+    shown = "{% if m.content is string %}{{ m.content }}{% else %}" + otherwise + "{% endif %}"
+    tokenizer = chats.tokenizer_with(chats.PLAIN.replace("{{ m.content }}", shown))
+    ids = chats.prompt_ids(tokenizer, [QUESTION, {"role": "tool", "content": result}])
+    assert json.dumps(result) in tokenizer.decode(ids)
+
+
+def test_a_last_message_is_not_continued_without_its_tool_call():
+    tokenizer, messages = with_calls(WANTS_AN_OBJECT["as JSON"]), chat(ARGUMENTS)[:2]
+    with pytest.raises(ValueError, match="without its tool call"):
+        chats.prompt_ids(tokenizer, messages)
+    ids = chats.prompt_ids(tokenizer, messages, add_generation_prompt=True)
+    assert ids == chats.stock_ids(tokenizer, messages)

@@ -42,9 +42,11 @@ class Family(NamedTuple):
 FAMILIES = {
     "added tokens": Family("", "<think>\n", "\n</think>\n\n", added=THINK),
     "special tokens": Family("", "<think>", "</think>", special=THINK),
+    "after a line break": Family("", "\n<think>", "</think>\n", added=THINK),
     "opened by the prompt": Family("<think>\n", "", "\n</think>\n\n", special=THINK),
     "begun by the prompt": Family("<think>\nWell, ", "", "</think>\n", added=THINK),
     "text, opened by the prompt": Family("<think>", "", "</think>\n\n"),
+    "text": Family("", "<think>", "</think>"),
     "brackets": Family("", "[THINK]", "[/THINK]", special=["[THINK]", "[/THINK]"]),
     "a new pair": Family("", "<x:reason>", "</x:reason>", special=["<x:reason>", "</x:reason>"]),
     "a named channel": Family(
@@ -65,7 +67,6 @@ FAMILIES = {
     ),
 }
 IN_TEXT = {
-    "text": Family("", "<think>", "</think>"),
     "other text": Family("", "<thinking>\n", "\n</thinking>\n"),
 }
 each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
@@ -125,6 +126,8 @@ def test_a_later_turn_reads_the_reply_alone(family, tmp_path):
             "a",
             None,
         ),
+        (HARMONY, "<|channel|>commentary to=f<|message|>{}", None, None),
+        ([], "<think>a</think>The <think> tag.", "a", "The <think> tag."),
         (["<|end|>"], "a<|end|>b", None, "a<|end|>b"),
     ],
 )
@@ -141,6 +144,16 @@ def test_a_prompt_that_speaks_of_thinking_opens_none(prompt, chat):
 
 def test_a_users_message_opens_no_thinking():
     assert say(chats.tokenizer_with(added=THINK), REPLY, "<think>").reply == REPLY
+
+
+def test_a_users_line_opens_no_thinking_where_turns_have_no_tokens():
+    tokenizer = chats.tokenizer_with("[INST] {{ messages[0].content }} [/INST]")
+    assert say(tokenizer, REPLY, "Mend this log:\n<think>\nSay.").reply == REPLY
+
+
+def test_a_reply_may_speak_of_a_marker_once_the_prompt_has_closed_the_thinking():
+    tokenizer = chats.tokenizer_with(chats.PLAIN + "<think></think>", added=THINK)
+    assert say(tokenizer, "Close with </think>.").reply == "Close with </think>."
 
 
 def test_a_stop_string_ends_the_reply_too():
@@ -195,9 +208,26 @@ def test_a_budget_closes_the_thinking_before_a_reply_that_fits(family, budget):
     if not (family.special or family.added):
         options |= {"thinking_start": "<think>", "thinking_end": "</think>"}
     result = say(family.tokenizer(), family.script(thought="abcdefgh"), **options)
-    spent = family.before_thinking.count("\n")  # which is a token of the thinking
+    spent = family.before_thinking.lstrip().count("\n")  # which is a token of the thinking
     assert result.thinking == "abcdefgh"[: max(budget - spent, 0)]
     assert json.loads(result.reply) in FITTING
+
+
+def test_the_calls_own_template_or_markers_let_a_model_think_under_a_grammar():
+    family = FAMILIES["added tokens"]
+    template = {"chat_template": family.tokenizer().chat_template}
+    tokenizer, options = chats.tokenizer_with(added=THINK), {"choices": ["wet"]}
+    result = say(tokenizer, family.script("wet"), chat_template_kwargs=template, **options)
+    assert (result.thinking, result.reply) == (THOUGHT, "wet")
+    result = say(
+        tokenizer, "((a))wet", chat=False, thinking_start="((", thinking_end="))", **options
+    )
+    assert (result.thinking, result.reply) == ("a", "wet")
+
+
+def test_a_regex_that_only_bans_the_markers_letters_binds_the_reply():
+    tokenizer = chats.tokenizer_with(chats.PLAIN + "<think>")
+    assert say(tokenizer, "a</think>bcd", regex="[^</think>]{3}").reply == "bcd"
 
 
 def test_a_row_cannot_end_before_its_reply():

@@ -166,11 +166,13 @@ class TextModel:
             raise ValueError("decoder_start_token_id is for a transformers model. Leave it out.")
         prompts = read_prompts(self.runner, rows, starts)
         reader = partial(Detokenizer, stop_after=after, skip_special_tokens=skip_special_tokens)
-        for index, (ids, continues, _) in enumerate(encoded):
+        for index, (ids, continues, _, template) in enumerate(encoded):
             follows = continues and prompts[index].start is None
             lead = self._token_bytes.last_plain(ids, len(ids)) if follows else None
             own = reader(self._token_bytes, lead, strings)
-            prompts[index] = replace(prompts[index], reader=own, new_turn=lead is None)
+            prompts[index] = replace(
+                prompts[index], reader=own, new_turn=lead is None, chat_template=template
+            )
         defaults = replace(
             self.defaults, stored=stored, to_tokens=partial(self.to_tokens, keywords=keywords)
         )

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jinja2
 from transformers.utils.chat_template_utils import get_json_schema
 
 from pydecode._inputs.limits import leaves
@@ -38,6 +39,9 @@ class Chat(NamedTuple):
     messages: Messages
     options: Options
     text: ChatText
+    marked_text: str | None = (
+        None  # its text with marks for the messages', if those are to stay text
+    )
 
     @property
     def continues(self) -> bool:
@@ -45,17 +49,36 @@ class Chat(NamedTuple):
         return bool(self.options["continue_final_message"])
 
 
+class _Words(NamedTuple):
+    """The `names` of a template's variables, and the `literals` that it can write."""
+
+    names: frozenset[str]
+    literals: str
+
+
+@functools.lru_cache(maxsize=16)
+def _words_of(code: str) -> _Words:
+    names, literals, previous = set(), [], ""
+    for _, kind, text in jinja2.Environment().lex(code):
+        if kind == "name" and previous != ".":
+            names.add(text)
+        elif kind in ("data", "string"):
+            literals.append(text)
+        previous = text
+    return _Words(frozenset(names), "\0".join(literals))
+
+
 class ChatTemplate:
     """`source` is the template of the call's `options`, or else the tokenizer's."""
 
     def __init__(self, tokenizer: Any, options: Options) -> None:
         self._tokenizer, self._options = tokenizer, options
-        self._is_code = is_mistral_common(tokenizer)  # which checks a chat, and keeps text as text
+        self._is_mistrals = is_mistral_common(tokenizer)  # which checks a chat, and keeps text text
         self.source = options.get("chat_template") or getattr(tokenizer, "chat_template", None)
-        self.exists = bool(self.source) or self._is_code
+        self.exists = bool(self.source) or self._is_mistrals
 
     @functools.cached_property
-    def _text(self) -> str:
+    def code(self) -> str:
         """The template's code. A tokenizer may have several by name, of which an option picks."""
         own: Any = getattr(self._tokenizer, "chat_template", None)
         if isinstance(own, Mapping) and (self.source is own or self.source in own):
@@ -66,7 +89,8 @@ class ChatTemplate:
     def _control_tokens(self) -> ControlTokens:
         options = {**self._options, "add_generation_prompt": True, "continue_final_message": False}
         options.pop("sanitize_control_tokens", None)
-        return ControlTokens(self._tokenizer, self._text, lambda chat: self._render(chat, options))
+        literals = _words_of(self.code).literals
+        return ControlTokens(self._tokenizer, literals, lambda chat: self._render(chat, options))
 
     def applied(self, messages: Messages, own: Options, clock: datetime.datetime | None) -> Chat:
         """Render a conversation that has its `own` options, at the time of `clock` if given."""
@@ -74,6 +98,11 @@ class ChatTemplate:
         keeps_text = options.pop("sanitize_control_tokens", True) is not False
         prefilled = messages[-1]["role"] == "assistant" and not options.get("add_generation_prompt")
         continues = options.get("continue_final_message", prefilled)
+        if continues and (messages[-1].get("tool_calls") or "function_call" in messages[-1]):
+            raise ValueError(
+                "the last message would be continued after its content, without its tool call. Add "
+                "the tool's result, or pass add_generation_prompt=True in chat_template_kwargs."
+            )
         options = {"add_generation_prompt": not continues, **options}
         if clock is not None and self._reads("strftime_now"):
             name, tools = options.get("chat_template"), options.get("tools")
@@ -85,24 +114,25 @@ class ChatTemplate:
         render = functools.partial(self._render, options=trial)
         messages = readable(messages, render)
         options["continue_final_message"] = continues
-        if self._is_code:
+        if self._is_mistrals:
             said = (leaf for leaf in leaves("a prompt", messages) if isinstance(leaf, str))
             return Chat(messages, options, ChatText(list(said)))
-        messages = delivered(messages, render)
+        messages, marked_text = delivered(messages, render)
         self._check_data(messages, trial)
-        if keeps_text:
-            text = self._control_tokens.rendered(messages, options, self._render)
-        else:
-            text = ChatText([self._render(messages, options)])
-        return Chat(messages, options, text)
+        if not keeps_text:
+            return Chat(messages, options, ChatText([self._render(messages, options)]))
+        text = self._control_tokens.rendered(messages, options, self._render)
+        return Chat(messages, options, text, marked_text)
 
     def ids(self, chat: Chat) -> list[int]:
         """Tokenise a chat. The template writes every special token itself, and none is added."""
         tokenizer, options = self._tokenizer, chat.options
-        if self._is_code:
+        if self._is_mistrals:
             encoded = tokenizer.apply_chat_template(chat.messages, **options, return_dict=True)
             return list(encoded["input_ids"])
         ids = chat.text.ids(tokenizer, options.get("tokenizer_kwargs") or {})
+        if chat.marked_text is not None:
+            self._control_tokens.check_turns(ids, chat.marked_text)
         if options.get("truncation"):
             most = options.get("max_length") or tokenizer.model_max_length
             return ids[-most:] if tokenizer.truncation_side == "left" else ids[:most]
@@ -112,9 +142,9 @@ class ChatTemplate:
         return str(self._tokenizer.apply_chat_template(messages, **options, tokenize=False))
 
     def _reads(self, option: str) -> bool:
-        if self._is_code:
+        if self._is_mistrals:
             return option in ("tools", "reasoning_effort")
-        return re.search(rf"\b{re.escape(option)}\b", self._text) is not None
+        return option in _words_of(self.code).names
 
     def _checked(self, options: dict[str, Any]) -> dict[str, Any]:
         """Return the options that can act, and refuse one that asks for something and cannot."""
@@ -124,9 +154,9 @@ class ChatTemplate:
                 raise ValueError(f"chat_template_kwargs cannot set {name!r}: leave it out.")
             if name in _OF_TRANSFORMERS or self._reads(name):
                 acting[name] = value
-            elif not asks_nothing(name, value, thinks=bool(_THINKS.search(self._text))):
+            elif not asks_nothing(name, value, thinks=bool(_THINKS.search(self.code))):
                 raise ValueError(_no_place_for(name))
-        if acting.get("tools") and not self._is_code:
+        if acting.get("tools") and not self._is_mistrals:
             acting["tools"] = [get_json_schema(t) if callable(t) else t for t in acting["tools"]]
         return acting
 

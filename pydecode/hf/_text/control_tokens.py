@@ -4,11 +4,12 @@ A break is put into each control token that a message spells. The rendered chat 
 in pieces, from break to break, so the template's own control tokens are the only ones.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pydecode._engine.thinking_tokens import ThinkingTokens
@@ -56,13 +57,45 @@ def _within_text(piece: str, encode: Callable[[str], list[int]]) -> list[int]:
     return encode(piece)
 
 
-class ControlTokens:
-    """The control tokens of a tokenizer and a chat template."""
+class _Finder:
+    """Finds some texts, also where they overlap. A pattern of thousands of them would be slow."""
 
-    def __init__(self, tokenizer: Any, template: str, render: Callable[[Messages], str]) -> None:
-        self._tokenizer, self._template, self._render = tokenizer, template, render
-        self._added = [one for one in added_tokens(tokenizer).values() if one.content.strip()]
-        self._any_added = _any_of(token.content for token in self._added)
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self._tokens = set(tokens)
+        self._lengths = sorted(set(map(len, self._tokens)), reverse=True)
+        starts = {re.escape(token[:2]) for token in self._tokens}
+        self._starts = re.compile("|".join(sorted(starts)) or "(?!)")
+
+    def all_in(self, text: str) -> Iterator[tuple[int, str]]:
+        """Yield each place where one of them begins, with the longest that does."""
+        place = 0
+        while match := self._starts.search(text, place):
+            place = match.start()
+            for length in self._lengths:
+                if (token := text[place : place + length]) in self._tokens:
+                    yield place, token
+                    break
+            place += 1
+
+    def is_in(self, text: str) -> bool:
+        """Say whether a text holds any."""
+        return next(self.all_in(text), None) is not None
+
+
+class ControlTokens:
+    """The control tokens of a tokenizer and a chat template, which writes the text `literals`."""
+
+    def __init__(self, tokenizer: Any, literals: str, render: Callable[[Messages], str]) -> None:
+        self._tokenizer, self._literals, self._render = tokenizer, literals, render
+        self._ids, self._special = {}, set()
+        for token, entry in added_tokens(tokenizer).items():
+            # Words, spaces and punctuation that were added to the vocabulary are ordinary text.
+            text = entry.content.strip()
+            if text and (entry.special or (len(text) > 1 and not text.isalnum())):
+                self._ids[entry.content] = token
+            if text and entry.special:
+                self._special.add(entry.content)
+        self._candidates = _Finder(self._ids)
 
     @functools.cached_property
     def _of_turns(self) -> set[str]:
@@ -72,35 +105,40 @@ class ControlTokens:
         for messages in (chat, [{"role": "system", "content": "."}, *chat]):
             with contextlib.suppress(Exception):  # a template can raise anything
                 text += self._render(messages)
-        ends = self._tokenizer.bos_token, self._tokenizer.eos_token, self._tokenizer.pad_token
-        # An ordinary word that was added to the vocabulary is no control token.
-        candidates = (
-            one.content for one in self._added if one.special or not one.content.isalnum()
-        )
-        return {token for token in candidates if token in text or token in ends}
-
-    @functools.cached_property
-    def _in_outside_text(self) -> re.Pattern[str]:
-        """What the text of a user or a tool may not become."""
-        return _any_of(
-            token.content
-            for token in self._added
-            if token.special
-            or token.content in self._of_turns
-            or token.content in self._thinking_markers
-            or (token.content in self._template and not token.content.isalnum())
-        )
-
-    @functools.cached_property
-    def _in_inside_text(self) -> re.Pattern[str]:
-        """What the text of the system or the assistant may not become."""
-        return _any_of(self._of_turns - self._thinking_markers)
+        ends = {self._tokenizer.bos_token, self._tokenizer.eos_token, self._tokenizer.pad_token}
+        return (self._written_in(text) | (ends & self._ids.keys())) - self._thinking_markers
 
     @functools.cached_property
     def _thinking_markers(self) -> set[str]:
         families = ThinkingTokens(self._tokenizer).own
-        markers = " ".join(markers.start + markers.end for markers in families)
-        return set(self._any_added.findall(markers))
+        return self._written_in(" ".join(markers.start + markers.end for markers in families))
+
+    def _written_in(self, text: str) -> set[str]:
+        return {token for _, token in self._candidates.all_in(text)}
+
+    @functools.cached_property
+    def _in_outside_text(self) -> _Finder:
+        """What the text of a user or a tool may not become."""
+        markup = self._thinking_markers | self._written_in(self._literals)
+        return _Finder(self._special | self._of_turns | markup)
+
+    @functools.cached_property
+    def _in_inside_text(self) -> _Finder:
+        """What the text of the system or the assistant may not become."""
+        return _Finder(self._of_turns)
+
+    def check_turns(self, ids: list[int], marked_text: str) -> None:
+        """Refuse a chat with more turn tokens than it has with marks in the place of its texts.
+
+        A tokenizer's normalisation, or a template that edits a message, can make one of other text.
+        """
+        counts = collections.Counter(ids)
+        for token in self._of_turns:
+            if counts[self._ids[token]] > marked_text.count(token):
+                raise ValueError(
+                    "a message holds text that the template or the tokenizer turns into the "
+                    f"control token {token!r}. Remove that text."
+                )
 
     def rendered(
         self,
@@ -112,7 +150,7 @@ class ControlTokens:
         data = {name: options[name] for name in DATA_OPTIONS if name in options}
         texts = [leaf for leaf in leaves("a prompt", [messages, data]) if isinstance(leaf, str)]
         texts += ["".join(text.strip() for text in _part_texts(one)) for one in messages]
-        if not any(map(self._any_added.search, texts)):
+        if not any(map(self._candidates.is_in, texts)):
             return ChatText([render(messages, options)])
         mark = _BREAK
         while any(mark in text.lower() for text in texts):
@@ -128,18 +166,12 @@ class ControlTokens:
             is_inside = message["role"] in _INSIDERS and key in _MARKED_UP
             tokens = self._in_inside_text if is_inside else self._in_outside_text
             result[key] = _broken(value, tokens, mark)
-            if key == "content" and tokens.search("".join(map(str.strip, _part_texts(result)))):
+            if key == "content" and tokens.is_in("".join(map(str.strip, _part_texts(result)))):
                 result[key] = [_closed(part, mark) for part in result[key]]
         return result
 
 
-def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Return a pattern that finds these texts, also where they overlap."""
-    longest_first = sorted(set(tokens), key=len, reverse=True)
-    return re.compile(f"(?=({'|'.join(map(re.escape, longest_first)) or '(?!)'}))")
-
-
-def _broken(value: Any, tokens: re.Pattern[str], mark: str) -> Any:
+def _broken(value: Any, tokens: _Finder, mark: str) -> Any:
     """Return any value with a break in each of these tokens, in its keys too."""
     if isinstance(value, Mapping):
         return {
@@ -150,14 +182,14 @@ def _broken(value: Any, tokens: re.Pattern[str], mark: str) -> Any:
     if not isinstance(value, str):
         return value
     places = set()
-    for match in tokens.finditer(value):
-        if len(match[1]) == 1:
+    for place, token in tokens.all_in(value):
+        if len(token) == 1:
             raise ValueError(
-                f"a message holds {match[1]!r}, which this tokenizer reads only as a control "
+                f"a message holds {token!r}, which this tokenizer reads only as a control "
                 "token. Remove it."
             )
-        word = _LAST_WORD.match(match[1])
-        places.add(match.start() + (word.end() if word else 1))
+        word = _LAST_WORD.match(token)
+        places.add(place + (word.end() if word else 1))
     ends = [0, *sorted(places), len(value)]
     return mark.join(value[start:stop] for start, stop in itertools.pairwise(ends))
 

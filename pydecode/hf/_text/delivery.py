@@ -1,15 +1,15 @@
 """Finding the form in which a chat template passes every message and tool call on to the model.
 
 Templates differ in the roles that they know, in whether content is text or parts, and in whether a
-call's arguments are an object or JSON text. What they don't expect, many leave out without a word.
-So each form is tried with a mark in the place of each text, until one shows all the marks.
+call's arguments and its result are objects or JSON text. What they don't expect, many leave out
+without a word. So each form is tried with a mark in the place of each text, until one shows all.
 """
 
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydecode._inputs.scalars import show
 from pydecode.hf._text.messages import Messages
@@ -17,33 +17,65 @@ from pydecode.hf._text.messages import Messages
 Message = Mapping[str, Any]
 
 _OLDER_AND_NEWER_ROLES = {"developer": "system", "function": "tool"}
+_SPEAKERS = ("system", "developer", "user", "assistant")
 _MARK = re.compile(r"qzxmark\d+x\d*x")
 _MARK_KEY = "qzxkey"
 _ABSENT = object()
 
 
-def delivered(messages: Messages, render: Callable[[Messages], str]) -> Messages:
-    """Return a conversation in a form of which the template leaves nothing out."""
+class Delivery(NamedTuple):
+    """A conversation in the form that its template takes, and its text with marks, if any."""
+
+    messages: Messages
+    marked_text: str | None
+
+
+class _Phrasing(NamedTuple):
+    """One of the ways to say the same."""
+
+    as_parts: bool
+    data_as_text: bool
+    roles: Mapping[str, str]
+    no_content: object
+    spell_arguments: Callable[[Any], Any]
+
+    def of(self, message: Message) -> Message:
+        changed = _with_arguments(message, lambda _, arguments: self.spell_arguments(arguments))
+        changed["role"] = self.roles.get(message["role"], message["role"])
+        content = message.get("content")
+        if isinstance(content, int | float) or (self.data_as_text and _has_data(message)):
+            changed["content"] = content = _json_text(content)
+        if self.as_parts and isinstance(content, str):
+            changed["content"] = [{"type": "text", "text": content}]
+        if self.no_content is not _ABSENT:
+            changed.setdefault("content", self.no_content)
+        return changed
+
+
+def delivered(messages: Messages, render: Callable[[Messages], str]) -> Delivery:
+    """Find a form of a conversation of which the template leaves nothing out."""
     has_texts = any(isinstance(_arguments(call), str) for call in _all_calls(messages))
     faults = []
     for form in _forms(messages):
+        marked = [_marked(message, place) for place, message in enumerate(form)]
         try:
-            text = render([_marked(message, place) for place, message in enumerate(form)])
+            text = render(marked)
         except Exception:  # a template can raise anything on a form that it does not take
             continue
         if has_texts and f"'{_MARK_KEY}': " in text:
             continue  # it prints an object as Python does, so it wants the text
-        fault = _first_loss(form, set(_MARK.findall(text)), render)
+        fault = _first_loss(form, marked, set(_MARK.findall(text)), render)
         if fault is None:
-            return form
+            return Delivery(form, text)
         faults.append(fault)
     if faults:
         raise ValueError(faults[0])
-    return next(_forms(messages))  # the template will say what it has against it
+    return Delivery(next(_forms(messages)), None)  # the template will say what it has against it
 
 
 def _forms(messages: Messages) -> Iterator[Messages]:
-    """Yield the ways to say the same, beginning with that of transformers."""
+    """Yield the conversation in each form, beginning with that of transformers."""
+    data_as_text = [False, True] if any(map(_has_data, messages)) else [False]
     roles: list[Mapping[str, str]] = [{}]
     if any(message["role"] in _OLDER_AND_NEWER_ROLES for message in messages):
         roles.append(_OLDER_AND_NEWER_ROLES)
@@ -51,24 +83,19 @@ def _forms(messages: Messages) -> Iterator[Messages]:
     if any("content" not in message for message in messages):
         no_content += [None, ""]
     spellings = [_as_object, _as_text] if _all_calls(messages) else [_as_object]
-    for way in itertools.product((False, True), roles, no_content, spellings):
-        yield [_in_form(message, *way) for message in messages]
+    for choices in itertools.product((False, True), data_as_text, roles, no_content, spellings):
+        yield list(map(_Phrasing(*choices).of, messages))
 
 
-def _in_form(
-    message: Message,
-    as_parts: bool,
-    roles: Mapping[str, str],
-    no_content: object,
-    spell: Callable[[Any], Any],
-) -> Message:
-    changed = _with_arguments(message, lambda _, arguments: spell(arguments))
-    changed["role"] = roles.get(message["role"], message["role"])
-    if as_parts and isinstance(message.get("content"), str):
-        changed["content"] = [{"type": "text", "text": message["content"]}]
-    if no_content is not _ABSENT:
-        changed.setdefault("content", no_content)
-    return changed
+def _has_data(message: Message) -> bool:
+    """Say whether a message is a tool's result that is an object or a list."""
+    is_nested = isinstance(message.get("content"), Mapping | list | tuple)
+    return is_nested and message["role"] not in _SPEAKERS
+
+
+def _json_text(value: Any) -> str:
+    plain = dict(value) if isinstance(value, Mapping) else value
+    return json.dumps(plain, ensure_ascii=False, default=str)
 
 
 def _as_object(arguments: Any) -> Any:
@@ -83,9 +110,7 @@ def _as_object(arguments: Any) -> Any:
 
 
 def _as_text(arguments: Any) -> Any:
-    if isinstance(arguments, Mapping):
-        return json.dumps(dict(arguments), ensure_ascii=False, default=str)
-    return arguments
+    return _json_text(arguments) if isinstance(arguments, Mapping) else arguments
 
 
 def _calls(message: Message) -> list[Message]:
@@ -125,8 +150,9 @@ def _with_arguments(message: Message, change: Callable[[int, Any], Any]) -> dict
     return changed
 
 
-def _mark(place: int, call: int | None = None) -> str:
-    return f"qzxmark{place}x{'' if call is None else call}x"
+def _mark(place: int, number: int | None = None) -> str:
+    """Return the mark of a message, or of one of its calls or values."""
+    return f"qzxmark{place}x{'' if number is None else number}x"
 
 
 def _marked(message: Message, place: int) -> Message:
@@ -137,14 +163,31 @@ def _marked(message: Message, place: int) -> Message:
 
     marked = _with_arguments(message, mark_call)
     content = message.get("content")
-    if isinstance(content, list) and all(isinstance(p, Mapping) and "text" in p for p in content):
+    if _has_data(message):
+        marks = (_mark(place, number) for number in itertools.count(len(_calls(message))))
+        marked["content"] = _with_marked_values(content, marks)
+    elif isinstance(content, list) and all(isinstance(p, Mapping) and "text" in p for p in content):
         marked["content"] = [{**part, "text": _mark(place)} for part in content]
     elif content:
         marked["content"] = _mark(place)
     return marked
 
 
-def _first_loss(form: Messages, shown: set[str], render: Callable[[Messages], str]) -> str | None:
+def _with_marked_values(data: Any, marks: Iterator[str]) -> Any:
+    """Return data of the same shape, with a mark for each value but the types of text parts."""
+    if isinstance(data, Mapping):
+        return {
+            key: item if (key, item) == ("type", "text") else _with_marked_values(item, marks)
+            for key, item in data.items()
+        }
+    if isinstance(data, list | tuple):
+        return [_with_marked_values(item, marks) for item in data]
+    return next(marks)
+
+
+def _first_loss(
+    form: Messages, marked: Messages, shown: set[str], render: Callable[[Messages], str]
+) -> str | None:
     """Say what the template left out, given the marks that it showed."""
     for place, message in enumerate(form):
         calls = _calls(message)
@@ -158,9 +201,10 @@ def _first_loss(form: Messages, shown: set[str], render: Callable[[Messages], st
                     f"the chat template leaves out the tool call {name} of message {place}. {fix}."
                 )
         # In some families, a message that calls a tool shows only the call.
-        if calls or not message.get("content") or _mark(place) in shown:
+        if calls or shown.issuperset(_MARK.findall(str(marked[place].get("content")))):
             continue
-        if isinstance(message["content"], str) or _has_no_effect(form, place, render):
+        is_own_object = not (isinstance(message["content"], str) or _has_data(message))
+        if not is_own_object or _has_no_effect(form, place, render):
             return (
                 f"the chat template leaves out message {place}, whose role is "
                 f"{show(message['role'])}. Give it a role that the template takes at that place, "
@@ -170,7 +214,7 @@ def _first_loss(form: Messages, shown: set[str], render: Callable[[Messages], st
 
 
 def _has_no_effect(form: Messages, place: int, render: Callable[[Messages], str]) -> bool:
-    """Judge a message of data, in whose place a template may not have taken a mark."""
+    """Judge an object of the template's own kind, in whose place it may not have taken a mark."""
     try:
         return render(form) == render([*form[:place], *form[place + 1 :]])
     except Exception:  # so the template needs it

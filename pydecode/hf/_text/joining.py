@@ -54,7 +54,8 @@ def joined(encoder: Encoder, pairs: Pairs) -> Iterator[Prompt]:
             # These ids are not those of the chat's text.
             whole, cut = alone + encoder.bare(continuation), len(alone)
         else:
-            whole = encoder.template.ids(text._replace(text=text.text.followed_by(continuation)))
+            options = text.options.get("tokenizer_kwargs") or {}
+            whole = text.text.followed_by(continuation).ids(tokenizer, options)
             cut = prompt_length(tokenizer, alone, whole)
         yield Prompt(np.array(whole[:cut] or [_first_token(tokenizer)]), given=whole[cut:])
 

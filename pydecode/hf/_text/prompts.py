@@ -24,6 +24,7 @@ class EncodedPrompt(NamedTuple):
     ids: list[int]
     continues: bool
     alike: Callable[[Any], "EncodedPrompt"]  # encodes a negative prompt in the same way
+    template: str | None = None  # the code of the chat template that wrote it
 
 
 def as_batch(prompts: Content | Iterable[Content]) -> list[Any]:
@@ -82,7 +83,7 @@ class Encoder:
 
         if self.is_chat(prompt):
             chat = self.conversation(prompt, name, own)
-            return EncodedPrompt(self.template.ids(chat), chat.continues, alike)
+            return EncodedPrompt(self.template.ids(chat), chat.continues, alike, self.template.code)
         if self.options:
             raise ValueError(
                 "chat_template_kwargs has no effect on plain text. Pass chat messages, or "

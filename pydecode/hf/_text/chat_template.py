@@ -80,9 +80,10 @@ class ChatTemplate:
     @functools.cached_property
     def code(self) -> str:
         """The template's code. A tokenizer may have several by name, of which an option picks."""
-        own: Any = getattr(self._tokenizer, "chat_template", None)
-        if isinstance(own, Mapping) and (self.source is own or self.source in own):
-            return "\n".join(own.values())
+        own = getattr(self._tokenizer, "chat_template", None)
+        named = own if isinstance(own, Mapping) else {}
+        if self.source is named or self.source in named:
+            return "\n".join(named.values())
         return str(self.source)
 
     @functools.cached_property

@@ -20,7 +20,7 @@ def drawn(output):
         ("llama", ()),
         ("llama", ("--seed", 3, "--repetition-penalty", 2, "--forced-eos-token-id", 7)),
         ("llama", ("--seed", 3, *STATEFUL)),
-        ("t5", ("--seed", 3, "--top-p", 0.9)),
+        ("t5", ("--seed", 3, "--top-k", 50, "--top-p", 0.9)),
     ],
 )
 def test_a_prompts_steps_spell_the_text_of_generate(run, models, kind, flags):

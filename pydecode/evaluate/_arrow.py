@@ -4,7 +4,6 @@ Arrow gives each object of a column the keys of all the others, as nulls. The co
 those from the nulls that were written: in a list, a map or JSON text, a null is always the user's.
 """
 
-import datetime
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -127,6 +126,25 @@ def integer_columns(
     return names
 
 
+def dataset_integer_columns(table: pa.Table) -> Collection[str]:
+    """Name those columns in a `Dataset`'s table, from which pandas' metadata has been dropped."""
+    return [
+        field.name
+        for field, column in zip(table.schema, table.columns, strict=True)
+        if field.type == pa.float64()
+        and any(map(_has_gaps_from_pandas, column.chunks))
+        and _are_whole_with_a_gap(column.chunks)
+    ]
+
+
+def _has_gaps_from_pandas(floats: pa.Array) -> bool:
+    """Arrow takes over pandas' memory, so that a NaN still lies under each null. Its own are 0."""
+    if not floats.null_count:
+        return False
+    stored = np.frombuffer(floats.buffers()[1], np.float64, floats.offset + len(floats))
+    return bool(np.isnan(stored[floats.offset :][np.asarray(floats.is_null())]).all())
+
+
 def _are_whole_with_a_gap(chunks: Iterable[pa.Array]) -> bool:
     has_gap = False
     for chunk in chunks:
@@ -155,8 +173,6 @@ def _converter(kind: pa.DataType, depth: int = 0) -> Convert:
     if kind in (pa.float16(), pa.float32()):
         narrow = np.float16 if kind == pa.float16() else np.float32
         return lambda number: as_json(narrow(number))
-    if kind == pa.timestamp("s"):
-        return _date_or_time
     return as_json
 
 
@@ -189,11 +205,6 @@ def _map(convert: Convert, pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
     return json_files.without_repeats(
         [(str(as_json(key)), None if item is None else convert(item)) for key, item in pairs]
     )
-
-
-def _date_or_time(moment: datetime.datetime) -> str:
-    """Spell a time in seconds, which is what Arrow's JSON reader makes of a text like a date."""
-    return moment.date().isoformat() if moment.time() == datetime.time() else moment.isoformat()
 
 
 def pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch | None]:

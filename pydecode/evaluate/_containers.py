@@ -1,7 +1,7 @@
 """The rows of what `run` is given in place of a file: a list, a data frame, a `Dataset`."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from pydecode._imports import needs_extra
@@ -105,11 +105,14 @@ def _dataset_rows(dataset: Any) -> Iterator[Any]:
     if dataset.features is None:  # an IterableDataset after `map`, or one from a generator
         yield from _untyped_rows(dataset.with_format(None))
         return
-    if _is_instance(dataset, "datasets", "Dataset") and not dataset.format["output_all_columns"]:
-        chosen = dataset.format["columns"]
-        dataset = dataset.select_columns([name for name in dataset.column_names if name in chosen])
+    integers: Collection[str] = ()
+    if _is_instance(dataset, "datasets", "Dataset"):
+        integers = _arrow.dataset_integer_columns(dataset.data.table)
+        if not dataset.format["output_all_columns"]:
+            chosen = [name for name in dataset.column_names if name in dataset.format["columns"]]
+            dataset = dataset.select_columns(chosen)
     for table in dataset.with_format("arrow").iter(_arrow.ROWS_AT_ONCE):
-        yield from _arrow.stream_rows(table)
+        yield from _arrow.rows(table.schema, table.to_batches(), integers)
 
 
 def _untyped_rows(dataset: Iterable[Any]) -> Iterator[Any]:

@@ -33,6 +33,7 @@ class Survey:
     has_other_keys: bool = False
     has_gap: bool = False
     has_null: bool = False  # and not just NaN, which is how pandas itself marks a gap
+    has_value: bool = False
     has_only_whole_floats: bool = True
     inside: dict[str | None, "Survey"] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(Survey)
@@ -43,8 +44,10 @@ class Survey:
         if is_gap(value):
             self.has_gap = True
             self.has_null = self.has_null or value is None
-        elif not (isinstance(value, float) and is_whole(value)):
-            self.has_only_whole_floats = False
+        else:
+            self.has_value = True
+            if not (isinstance(value, float) and is_whole(value)):
+                self.has_only_whole_floats = False
         if isinstance(value, dict):
             if self.keys is None:
                 self.keys = set(value)
@@ -67,12 +70,17 @@ class Survey:
             return {
                 key: self.inside[key].restored(item, below_null=below_null or self.has_null)
                 for key, item in value.items()
-                if not is_gap(item)
+                if not is_gap(item) or self._is_written_null(key)
             }
         if isinstance(value, list):
             return [self.inside[None].restored(item) for item in value]
         was_integer = self.has_only_whole_floats and (self.has_gap or below_null)
         return int(value) if was_integer else value
+
+    def _is_written_null(self, key: str) -> bool:
+        """Say whether no row has a value here to have caused the key. A message's means nothing."""
+        inner = self.inside[key]
+        return inner.has_null and not inner.has_value and "role" not in self.inside
 
 
 def rows(frame: "pd.DataFrame") -> Iterator[Sparse | ValueError]:

@@ -34,6 +34,8 @@ def as_json(value: Any, depth: int = 0) -> Any:
         return float(str(value))  # 0.7, as it was written, and not 0.699999988
     if isinstance(value, np.datetime64 | np.timedelta64) and "[ns]" in value.dtype.name:
         value = value.astype(value.dtype.name.replace("ns", "us"))  # or it gives a bare integer
+    if isinstance(value, datetime.datetime) and value.isoformat().endswith("T00:00:00"):
+        return value.date().isoformat()  # Arrow and pandas read a date as its midnight
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, datetime.timedelta):  # pandas has a subclass, which it spells otherwise

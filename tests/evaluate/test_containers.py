@@ -199,13 +199,16 @@ def test_a_run_that_0_1_made_of_a_dataset_resumes_unless_the_model_read_its_null
     assert evaluate.run(list(chats), model, output, **options).written == 0
 
 
-@pytest.mark.parametrize("container", ["Parquet", "Dataset", "Arrow table", "frame"])
+@pytest.mark.parametrize(
+    "container", ["Parquet", "Dataset", "Arrow table", "frame", "frame from Arrow"]
+)
 def test_a_null_that_no_other_row_can_have_caused_is_kept(container, tmp_path):
     rows = [
         {"prompt": "a", "tools": [tool("tide", "port", default=None)]},
         {"prompt": "b", "tools": [tool("moon", "day")]},
     ]
-    assert spelt(load(CONTAINERS[container](rows, tmp_path))) == spelt(load(rows))
+    for chosen in (rows, rows[:1]):
+        assert spelt(load(CONTAINERS[container](chosen, tmp_path))) == spelt(load(chosen))
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
@@ -229,6 +232,13 @@ def test_floats_with_a_gap_stay_floats_where_the_type_tells(tmp_path):
         assert load(source, template="{q}{score}")[0][1] == "a2.0"
     nested = [{"prompt": "a", "about": {"score": 2.0}}, {"prompt": "b"}]
     assert spelt(load(pd.DataFrame(nested))) == spelt(load(nested))
+
+
+def test_integers_with_a_gap_stay_integers_in_a_dataset_from_pandas():
+    rows = [{"prompt": "a", "count": 3, "score": 2.0}] * 300 + [{"prompt": "b", "score": 4.0}]
+    dataset = datasets.Dataset.from_pandas(pd.DataFrame(rows))
+    assert spelt(load(dataset)) == spelt(load(rows))
+    assert spelt(load(dataset.select([2, 0]))) == spelt(load(rows[:2]))
 
 
 def as_json_text(*values):
@@ -298,9 +308,12 @@ def test_a_value_that_python_cannot_hold_is_refused_by_its_column(column, tmp_pa
 
 def test_a_date_that_a_dataset_made_a_time_of_stays_a_date(tmp_path):
     rows = [{"prompt": "a", "arguments": {"day": "2020-01-02", "at": "2020-01-02T03:04:05"}}]
+    rows[0]["day"] = "2021-03-04"
     path = runs.write_jsonl(tmp_path / "rows.jsonl", rows)
     dataset = datasets.Dataset.from_json(str(path), cache_dir=tmp_path)
-    assert load(dataset) == load(path)
+    dataset.to_parquet(tmp_path / "rows.parquet")
+    for source in (dataset, dataset.to_pandas(), tmp_path / "rows.parquet"):
+        assert load(source) == load(path)
 
 
 def test_values_of_numpy_and_pandas_in_plain_rows_read_as_json(tmp_path):

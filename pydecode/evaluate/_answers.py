@@ -14,7 +14,7 @@ from pydecode.evaluate._fields import field_of, listed
 from pydecode.evaluate._formulas import Formulas
 from pydecode.evaluate._latex import expected_formula, final_formula
 from pydecode.evaluate._numbers import expected_number, final_number, whole_number
-from pydecode.evaluate._patterns import expected_reading, last_answer
+from pydecode.evaluate._patterns import expected_reading, last_answer, may_have_unit
 from pydecode.evaluate._quantities import Quantity
 from pydecode.evaluate._records import Record
 from pydecode.evaluate._statements import boxed
@@ -69,6 +69,16 @@ class Marker:
         self._expected_cache: dict[str, Answer | None] = {}
         self._boxed_formulas: list[str] = []
         self._unreadable: set[Answer] = set()
+
+    def survey(self, read_records: Callable[[], Iterable[Record]]) -> None:
+        """Settle what only the whole run can tell, before any record is marked."""
+        key, field = self._key, self._field
+        if key is not None and field is not None and key.may_be_texts:
+            key.survey(
+                (record, value, key.choices(record, _looked_up))
+                for record in read_records()
+                for value in _right_answers(record, field)
+            )
 
     def mark(self, record: Record, reply: str | None) -> Mark:
         """Mark a record by its reply. One that failed, or that only thought, has none."""
@@ -161,6 +171,8 @@ class Marker:
         # Two choices may have the same text.
         place = next((at for at in [*right, *range(len(choices))] if verdicts[at]), None)
         if place is None:
+            place = key.place_numbered(found, choices, values[0])
+        if place is None:
             return Mark(found, is_timed_out=None in verdicts)
         return Mark(f"choice {place}", place in right)
 
@@ -181,7 +193,8 @@ class Marker:
         else:
             answer = _comparable(_called(how, reply, record) if callable(how) else reply)
         if isinstance(answer, str) and (is_numeric or how != "exact"):
-            return _number_or_text(answer, units=is_numeric and how != "exact")
+            units = is_numeric and how != "exact" and may_have_unit(answer)
+            return _number_or_text(answer, units=units)
         return answer
 
     def _expected(self, record: Record, values: list[Any]) -> list[Answer]:

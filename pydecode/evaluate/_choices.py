@@ -4,7 +4,7 @@ import collections
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
@@ -14,9 +14,12 @@ from pydecode.evaluate._quantities import Quantity
 from pydecode.evaluate._records import Record
 
 _MARKUP = re.compile(r"\\(?:boxed|text[a-z]*|math[a-z]+)|[{}*$]")
-# "B", "(b)" and "B. mole", but not "A mole".
-_LETTER = re.compile(r"[(\[]?([a-zA-Z])[)\]]?[.:]?|\(?([A-Z])[.):]\s.*", re.DOTALL)
+# "B", "(b)" and "B. mole", but not "A mole" or "(B) or (C)".
+_LETTER = re.compile(
+    r"[(\[]?([a-zA-Z])[)\]]?[.:]?|\(?([A-Z])[.):]\s(?!(?:or|and) \(?[A-Z]\b).*", re.DOTALL
+)
 _INDEX = re.compile(r"\s*(\d{1,4})(?:\.0)?\s*")
+_OPTION_WORD = re.compile(r"\A(?:option|choice) +(?=\(?\w\w?\b)", re.IGNORECASE)
 _USUAL_NAMES = ("choices", "options", "endings")
 
 
@@ -25,6 +28,7 @@ class Option(NamedTuple):
 
     text: str
     label: str | None = None
+    is_stored_as_text: bool = True
 
 
 class AnswerKey:
@@ -38,6 +42,31 @@ class AnswerKey:
             raise TypeError(f"choices must name a field, or several, got {show(fields)}.")
         self._fields = list(names or [])
         self._first = 0 if first_index is None else integer("first_index", first_index, 0, 1)
+        self.may_be_texts = bool(self._fields) and first_index is None
+        self._are_texts = False
+
+    def survey(self, rows: Iterable[tuple[Record, Any, Sequence[Option]]]) -> None:
+        """Decide whether a run's right answers are the choices' texts. One "2" cannot tell."""
+        all_are_positions = True
+        doubt = None
+        for record, value, choices in rows:
+            as_text, as_position = _place_of_text(value, choices), self._position(value, choices)
+            if as_text is None:
+                return
+            if as_position is None:
+                all_are_positions = False
+            elif not is_text_of(choices[as_text].text, choices[as_position]):
+                is_of_its_type = isinstance(value, str) == choices[as_text].is_stored_as_text
+                if is_of_its_type and choices[as_position].label is None:
+                    doubt = doubt or f"{show(value)} of the prompt {record['id']!r}"
+        self._are_texts = not all_are_positions
+        if all_are_positions and doubt:
+            raise ValueError(
+                f"the right answer {doubt} is the text of one choice, and the index or letter of "
+                "another. If it is the latter, say so with first_index, or --first-index 0 (or 1). "
+                "If it is the text, leave out choices where the texts answer with that too, or "
+                "else give a judge."
+            )
 
     def choices(self, record: Record, look_up: Callable[[Record, str], Any]) -> list[Option]:
         """Return a prompt's choices. If no field is named, they are only the letters."""
@@ -56,25 +85,49 @@ class AnswerKey:
 
     def place(self, value: Any, choices: Sequence[Option], record: Record) -> int:
         """Return the place of a right answer: a label, an index, a letter or a choice's text."""
-        text, index = str(value).strip(), _as_index(value)
-        if index is None or str(index) in [choice.label for choice in choices]:
-            place = place_named(text if index is None else str(index), choices)
-            place = _place_of_text(text, choices) if place is None else place
-            fix = "Name the fields of the right answer and of its choices"
-        else:
-            place = index - self._first
+        is_index = _as_index(value) is not None
+        place = None if self._are_texts else self._position(value, choices)
+        if place is None and (self._are_texts or not is_index):
+            place = _place_of_text(value, choices)
+        if place is not None:
+            return place
+        fix = "Name the fields of the right answer and of its choices"
+        if is_index:
             fix = f"If the first choice is {1 - self._first}, say so with first_index, or with "
-            fix += f"--first-index {1 - self._first}"
-        if place is None or not 0 <= place < len(choices):
-            raise ValueError(
-                f"the right answer {show(value)} of the prompt {record['id']!r} is none of its "
-                f"choices, {self._first} to {len(choices) - 1 + self._first}. {fix}."
-            )
-        return place
+            fix += f"--first-index {1 - self._first}. If all right answers are the choices' texts, "
+            fix += "give no first index"
+        raise ValueError(
+            f"the right answer {show(value)} of the prompt {record['id']!r} is none of its "
+            f"choices, {self._first} to {len(choices) - 1 + self._first}. {fix}."
+        )
+
+    def place_numbered(self, answer: object, choices: Sequence[Option], right: Any) -> int | None:
+        """Return the place that a reply gives by number: as `right` counts, or else from 1."""
+        text = _bare(str(answer))
+        number = _as_index(_OPTION_WORD.sub("", text).strip("()"))
+        if number is None:
+            return None
+        has_values = any(whole_number(choice.text, units=True) for choice in choices)
+        if has_values and not _OPTION_WORD.match(text):
+            return None  # it is a value that is not on offer
+        has_labels = any(choice.label for choice in choices)
+        is_index = _as_index(right) is not None and not self._are_texts and not has_labels
+        place = number - (self._first if is_index else 1)
+        return place if 0 <= place < len(choices) else None
+
+    def _position(self, value: Any, choices: Sequence[Option]) -> int | None:
+        """Return the place of a right answer that is a label, an index or a letter."""
+        index = _as_index(value)
+        if index is None or str(index) in [choice.label for choice in choices]:
+            return place_named(str(value if index is None else index).strip(), choices)
+        place = index - self._first
+        return place if 0 <= place < len(choices) else None
 
 
 def place_named(answer: object, choices: Sequence[Option]) -> int | None:
-    """Return the place of the choice whose label or letter this is."""
+    """Return the place of the choice whose label or letter this is. "E. coli" may be its text."""
+    if " " in str(answer) and any(is_text_of(answer, choice) for choice in choices):
+        return None
     name = _letter(answer) or str(answer).strip("(). ")
     labels = [choice.label and choice.label.upper() for choice in choices]
     if name.upper() in labels:
@@ -177,7 +230,10 @@ def _as_choices(value: Any) -> list[Option]:
         return []
     if not all(isinstance(text, str | int | float) for text, _ in pairs):
         return []
-    return [Option(str(text), None if label is None else str(label)) for text, label in pairs]
+    return [
+        Option(str(text), None if label is None else str(label), isinstance(text, str))
+        for text, label in pairs
+    ]
 
 
 def _as_index(value: object) -> int | None:
@@ -186,7 +242,7 @@ def _as_index(value: object) -> int | None:
 
 
 def _letter(answer: object) -> str | None:
-    letter = _LETTER.fullmatch(_MARKUP.sub("", str(answer)).strip())
+    letter = _LETTER.fullmatch(_OPTION_WORD.sub("", _MARKUP.sub("", str(answer)).strip()))
     return (letter[1] or letter[2]).upper() if letter else None
 
 
@@ -194,5 +250,7 @@ def _bare(text: str) -> str:
     return " ".join(_MARKUP.sub("", text).casefold().split()).removesuffix(".")
 
 
-def _place_of_text(text: str, choices: Sequence[Option]) -> int | None:
-    return next((place for place, one in enumerate(choices) if is_text_of(text, one)), None)
+def _place_of_text(value: Any, choices: Sequence[Option]) -> int | None:
+    text = str(value).strip()
+    answer = text if isinstance(value, str) else whole_number(text) or text
+    return next((place for place, one in enumerate(choices) if is_text_of(answer, one)), None)

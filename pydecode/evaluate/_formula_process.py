@@ -1,16 +1,16 @@
 """The program that compares formulas, with math-verify. It imports nothing of pydecode.
 
 A request is a line of JSON: a limit in seconds, and one formula to parse or a right answer and
-another to compare. The reply is true or false, or the value of a formula that has one. The system
+another to compare. The reply is true or false, or a parsed formula's fingerprint. The system
 ends this process when a request has taken too long, which no timer in Python can do while C
 computes a power or a factorial.
 """
 
-import cmath
 import dataclasses
 import functools
 import json
 import logging
+import math
 import random
 import resource
 import signal
@@ -52,19 +52,73 @@ class Comparer:
                 formula = formula.xreplace(imaginary)
         return formula
 
-    def value(self, latex: str) -> tuple[float, float] | bool:
-        """Return an expression's value at one fixed point; else, whether the formula is parsed."""
+    def fingerprint(self, latex: str) -> dict[str, Any] | bool:
+        """Return the numbers that all equal formulas share, or False if this cannot be parsed.
+
+        `values` are those of its items at one fixed point. An equation has the variable that it is
+        solved for as its `subject`, and a `ratio` that stays the same however it is arranged.
+        """
         formula = self.parse(latex)
-        if not isinstance(formula, self._sympy.Expr) or formula.is_Symbol:
-            return formula is not None
-        point = {one: random.Random(str(one)).uniform(1, 2) for one in formula.free_symbols}
+        if formula is None:
+            return False
         try:
-            value = complex(formula.evalf(20, subs=point, strict=True))
+            if isinstance(formula, self._sympy.Eq):
+                return self._equation_fingerprint(formula)
+            if isinstance(formula, self._sympy.Symbol):  # which may be a word
+                return {}
+            return {"values": [self._polar(self._value(item)) for item in self._items(formula)]}
         except MemoryError:
             raise
         except Exception:  # SymPy raises many kinds
-            return True
-        return (value.real, value.imag) if cmath.isfinite(value) else True
+            return {}
+
+    def _equation_fingerprint(self, equation: Any) -> dict[str, Any]:
+        left, right = equation.lhs, equation.rhs
+        fingerprint: dict[str, Any] = {}
+        if left.is_Symbol and not right.has(left):
+            fingerprint = {"subject": str(left), "values": [self._polar(self._value(right))]}
+        difference = left - right
+        if difference.free_symbols and difference.is_rational_function():
+            polynomial, _ = difference.as_numer_denom()
+            ratio = self._value(polynomial, 3) / self._value(polynomial, -5)
+            fingerprint["ratio"] = [self._polar(ratio)]
+        return fingerprint
+
+    def _items(self, formula: Any) -> list[Any]:
+        """Return the entries of a point, a list or a matrix, or the finite ends of a range."""
+        sympy = self._sympy
+        if isinstance(formula, sympy.Interval):
+            parts = [formula.start, formula.end]
+        elif isinstance(formula, sympy.Tuple | sympy.FiniteSet | sympy.MatrixBase):
+            parts = list(formula)
+        elif isinstance(formula, sympy.And) and not formula.has(sympy.Eq):
+            parts = list(formula.args)
+        elif isinstance(formula, sympy.Rel) and formula.lhs.is_Symbol and formula.rhs.is_number:
+            parts = [formula.rhs]
+        elif isinstance(formula, sympy.Rel) and formula.rhs.is_Symbol and formula.lhs.is_number:
+            parts = [formula.lhs]
+        elif isinstance(formula, sympy.Expr):
+            return [] if formula in (sympy.oo, -sympy.oo) else [formula]
+        else:
+            raise TypeError(f"{type(formula).__name__} has no items.")
+        return [item for part in parts for item in self._items(part)]
+
+    def _value(self, expression: Any, scale: int = 1) -> Any:
+        point = {
+            symbol: self._sympy.I if str(symbol) == "i" else _coordinate(str(symbol), scale)
+            for symbol in expression.free_symbols
+        }
+        return expression.evalf(20, subs=point, strict=True)
+
+    def _polar(self, value: Any) -> tuple[float, float, float]:
+        """Return the logarithm of a number's size, and its direction. No float holds 2**-2024."""
+        if value.is_zero:
+            return 0.0, 0.0, 0.0
+        size = abs(value.evalf(20))
+        logarithm, direction = float(self._sympy.log(size)), complex(value / size)
+        if not math.isfinite(logarithm):
+            raise OverflowError
+        return logarithm, direction.real, direction.imag
 
     def are_equal(self, expected_latex: str, given_latex: str) -> bool:
         """Say whether an answer is right, if the first is."""
@@ -99,6 +153,10 @@ class Comparer:
         return bool(given.lhs.free_symbols) and not is_named_value
 
 
+def _coordinate(variable: str, scale: int) -> float:
+    return scale * random.Random(f"{variable}{scale}").uniform(1, 2)
+
+
 def serve() -> None:
     """Answer requests, until the input ends."""
     logging.disable()
@@ -113,7 +171,7 @@ def serve() -> None:
         seconds, *formulas = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
-            reply = (comparer.value if len(formulas) == 1 else comparer.are_equal)(*formulas)
+            reply = (comparer.fingerprint if len(formulas) == 1 else comparer.are_equal)(*formulas)
         except MemoryError:
             signal.raise_signal(signal.SIGPROF)
         signal.setitimer(signal.ITIMER_PROF, 0)

@@ -1,10 +1,10 @@
 """Whether two formulas are equal. This module needs the ``report`` extra."""
 
 import atexit
-import cmath
 import contextlib
 import importlib.util
 import json
+import math
 import os
 import re
 import signal
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from pydecode._imports import needs_extra
-from pydecode.evaluate._numbers import measured, sole_number
+from pydecode.evaluate._numbers import given_number
 from pydecode.evaluate._quantities import Quantity
 
 MOST_SECONDS = 5.0  # of CPU time, to parse one formula or to compare two
@@ -107,7 +107,7 @@ class Formulas:
     def are_equal(self, expected: Quantity | str, given: Quantity | str) -> bool | None:
         """Say whether an answer is right, if the first is. None if that takes too long."""
         if isinstance(expected, Quantity) and isinstance(given, str):
-            given = sole_number(given) or measured(given) or given
+            given = given_number(given) or given
         if isinstance(expected, Quantity) and isinstance(given, Quantity):
             if expected.matches(given):
                 return True
@@ -117,13 +117,12 @@ class Formulas:
         if (verdict := _by_spelling(*formulas)) is not None:
             return verdict
         # Each is parsed by itself, so that a slow one costs its time once.
-        values = [self._ask(formula) for formula in formulas]
-        if False in values:
+        fingerprints = [self._ask(formula) for formula in formulas]
+        if False in fingerprints:
             return False
-        if None in values:
+        if None in fingerprints:
             return None
-        has_values = True not in values and "%" not in "".join(formulas)
-        if has_values and not cmath.isclose(*(complex(*one) for one in values), rel_tol=_NEAR):
+        if "%" not in "".join(formulas) and _surely_differ(*fingerprints):
             return False
         reply: bool | None = self._ask(*formulas)
         return reply
@@ -140,6 +139,21 @@ class Formulas:
         if formulas not in self._replies:
             self._replies[formulas] = _PROCESS.ask(*formulas)
         return self._replies[formulas]
+
+
+def _surely_differ(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Compare two fingerprints, which costs far less than to compare their formulas."""
+    parts = {"values", "ratio"} & first.keys() & second.keys()
+    if "subject" in first and "subject" in second and first["subject"] != second["subject"]:
+        parts.discard("values")  # y = 2x is x = y/2
+    return not all(
+        _are_among(first[part], second[part]) and _are_among(second[part], first[part])
+        for part in parts
+    )
+
+
+def _are_among(values: list[list[float]], others: list[list[float]]) -> bool:
+    return all(any(math.dist(value, other) <= _NEAR for other in others) for value in values)
 
 
 def _as_latex(answer: Quantity | str) -> str:

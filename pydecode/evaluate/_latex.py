@@ -2,22 +2,24 @@
 
 import re
 
-from pydecode.evaluate._notation import UNITS, ascii_notation
-from pydecode.evaluate._numbers import final_number, whole_number
+from pydecode.evaluate._notation import SYMBOLS, UNITS, ascii_notation
+from pydecode.evaluate._numbers import final_number, stated_number, whole_number
 from pydecode.evaluate._quantities import Quantity
-from pydecode.evaluate._statements import FUNCTIONS, boxed, stated, without_tags, words_in
-
-# A dollar sign that has a space inside it or a digit outside is a price's.
-_MATH = re.compile(
-    r"""\$\$ ([^$]+) \$\$ | (?<![\\\d]) \$ (?!\s) ((?:\\.|[^\\$\n])+) (?<!\s) \$ (?!\d)
-    | \\\( ((?:(?!\\[()]).)+) \\\) | (?<!\\) \\\[ ((?:(?!\\[\[\]]).)+) \\\]""",
-    re.VERBOSE | re.DOTALL,
+from pydecode.evaluate._statements import (
+    FUNCTIONS,
+    MATH_SPAN,
+    boxed,
+    stated,
+    without_tags,
+    words_in,
 )
+
 _JOINING = re.compile(r",? (?:and|or) |, ?")
 _PROSE = re.compile(
-    rf"(?<![\\\w{{^])(?!(?:{FUNCTIONS})\b)[^\W\d_]{{2,}}(?![\w}}])[,:]?"
+    rf"(?<![\\\w{{^])(?!(?:{FUNCTIONS})\b|\w[¹²³⁰-₉])[^\W\d_]{{2,}}(?![\w}}])[,:]?"
     r"|[\u3000-\u9fff]+|\n|\.(?!\d)|:\s|\*\*(?!\d)"
 )
+_ENDS_IN_A_VARIABLE = re.compile(rf"\d[{SYMBOLS}]\b\D*\Z")
 _TEXT = r"\\(?:text[a-z]*|mbox|mathrm)\s?"
 _POWER = r"(?:\^\{?\d\}?)?"
 _UNIT_IN_TEXT = rf"{_TEXT}\{{(?![^{{}}]*illion)[a-zA-Z ./]+{_POWER}\}}"
@@ -69,17 +71,20 @@ def final_formula(text: str) -> Quantity | str | None:
         if is_final and (is_short or not _PROSE.search(_JOINING.sub(",", statement.text))):
             return _read([statement.text])
         if statement.is_explicit and re.search(r"\d", statement.text):
-            text = text[: text.rindex(statement.text) + len(statement.text)]
-            if not spans and (number := final_number(text)) is not None:
-                return number
+            text = statement.text
+            if not spans or _has_number_in_prose(text[: spans[0][0].start()]):
+                number = stated_number(text)
+                if number is not None and not _ENDS_IN_A_VARIABLE.search(text):
+                    return number
     spans = _listed_spans(text)
     if spans and not re.search(r"\d", text[spans[-1][-1].end() :]):
         return _read([_content(span) for span in spans[-1]])
     if not _PROSE.search(text.removesuffix(".")):
         return _read([text])
-    if (number := final_number(text)) is not None:
+    if not _ENDS_IN_A_VARIABLE.search(text) and (number := final_number(text)) is not None:
         return number
-    formulas = [part for part in _PROSE.split(text) if re.search(r"[\d\\π√^+]", part)]
+    parts = _PROSE.split(_JOINING.sub(_as_comma, text))
+    formulas = [part for part in parts if re.search(r"[\d\\π√^+]", part)]
     if formulas:
         formula = _read([formulas[-1].strip(" ,")])
         # A plain number here is a piece, such as the 3 of "10 choose 3".
@@ -96,10 +101,22 @@ def expected_formula(text: str) -> Quantity | str | None:
     return _read([text])
 
 
+def _has_number_in_prose(text: str) -> bool:
+    """Tell "5 values of" from "5 or", after which a list goes on."""
+    digit = re.search(r"\d", text)
+    return bool(digit and _PROSE.search(_JOINING.sub(",", text[digit.end() :])))
+
+
+def _as_comma(joining: re.Match[str]) -> str:
+    return joining[0] if joining[0].strip() == "," else ", "
+
+
 def _listed_spans(text: str) -> list[list[re.Match[str]]]:
     """Group the spans of math that are listed together. One that only names a variable is none."""
     groups: list[list[re.Match[str]]] = []
-    for span in _MATH.finditer(text):
+    for span in MATH_SPAN.finditer(text):
+        if text.endswith(" not ", 0, span.start()):
+            continue
         if groups and _JOINING.fullmatch(text, groups[-1][-1].end(), span.start()):
             groups[-1].append(span)
         else:

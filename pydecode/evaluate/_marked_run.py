@@ -45,6 +45,7 @@ class MarkedRun:
         self.stored: dict[str, Record] = run.get("configs", {})
         self._order = read_ranges(run.get("indices", ""))
         found: dict[str, dict[str, Asked]] = {name: {} for name in self.stored}
+        marker.survey(lambda: records_in(path))
         for record in records_in(path):
             self._add(found.setdefault(record["config"], {}), record, run)
         notes = marker.check()

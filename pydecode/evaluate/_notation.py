@@ -9,6 +9,7 @@ UNITS = (
     "[kcmdn]m|[kmµμ]g|[mcd][lL]|[kMGT]i?B|k?Hz|k?Wh?|mph|kph|kmh|ft|in|yd|mi|lbs?|oz|gal|sq|cc"
     "|hrs?|mins?|secs?|ms|yrs?|[ap]m|[AP]M|[ap]\\.m|st|nd|rd|ths?|deg|k?cal|USD|EUR|Ω"
 )
+SYMBOLS = "pJNVW"  # pence, joules and so on, which a formula has as variables
 _SUPERSCRIPTS = re.compile("[⁰¹²³⁴-⁹⁺⁻]+")
 _SUBSCRIPTS = re.compile("[₀-₉]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
@@ -59,7 +60,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"<<[^<>\n]*>>|</?[a-z]+>", ""),
     # At the end of a formula, these are no exclamation and no unit. After a price, they are scales.
     (r"(?<=\d)!(?=\$|\\[)\]])", r"\\factorial"),
-    (r"(?<=\d)([mgshlL])(?=\$|\\[)\]])", r"\\times \1"),
+    (rf"(?<=\d)([mgshlL{SYMBOLS}])(?=\$|\\[)\]])", r"\\times \1"),
     (r"([$€£]\d[\d,.]*)[kK]\b(?! ?[$^_+*/=\\-])", r"\1 thousand"),
     (r"([$€£]\d[\d,.]*)M\b(?! ?[$^_+*/=\\-])", r"\1 million"),
     # LaTeX that only sets the type.
@@ -87,7 +88,8 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?<![\w)}])([*_])([^\s*_]+)\1(?!\w)", r"\2"),
     (r"[ \t]+", " "),
     (_GROUPED, _ungrouped),
-    (r"\\?[$€£¥₹₩₽¢]|\\(?:euro|pounds)\b|\b(?:US|Rs\.?|USD|EUR)(?=\$?\d)", ""),
+    (r"\b(?:[A-Z]{1,3}(?=\\?\$\d)|(?:R[Mp]|Rs\.?|USD|EUR|GBP|INR|CHF|JPY|CNY|RMB)(?=\d))", ""),
+    (r"\\?[$€£¥₹₩₽¢]|\\(?:euro|pounds)\b", ""),
     # What belongs to a unit.
     (rf"(?<=[\d /])({UNITS}|units?|inch(?:es)?|feet|met(?:er|re)s?|miles?) ?\^\{{?-?\d\}}?", r"\1"),
     (r"(?<=\d)(?: m| ?[ck]m)[23]\b", " units"),

@@ -16,8 +16,11 @@ _UNIT_WORDS = re.compile(
         (?: \.?[ /-] [a-zA-Z]+ ){{0,3}} )?""",
     re.VERBOSE,
 )
-# A factorial, a variable, a list or an interval. "(C) 18" is only a choice with its number.
-_MORE_THAN_A_NUMBER = re.compile(r"\d!|\d [A-Z]\Z|[,;] ?[a-zA-Z\\]\b|\bor\b|\A[(\[][^A-Z]")
+# A factorial, a variable, a list or a bound. "(C) 18" is only a choice with its number.
+_MORE_THAN_A_NUMBER = re.compile(r"\d!|\d [A-Z]\Z|[,;] ?[a-zA-Z\\]\b|\bor\b|\A[(\[][^A-Z]|\A[<>]")
+_NEGATION = re.compile(r"(?:\bnot|n't) \Z")
+_NUMERAL = re.compile(r"[\d¼-¾⅐-⅞]")
+_NAMED_VALUE = r"([a-z])(?:_\{?\d\}?)? ?= ?"
 _ADVERBS = {"about", "approximately", "around", "equal", "exactly", "roughly", "therefore", "thus"}
 # The sum that follows its result, as in "18 eggs (9 * 2)".
 _WORKING = re.compile(r"(?<=[a-z]{3}) \(\d[\d a-z.]*(?:[-+*]|\\times| x )[^()=]*\d[ a-z]*\)")
@@ -43,6 +46,19 @@ def measured(text: str) -> Quantity | None:
     return quantity and whole_number(quantity[1])
 
 
+def given_number(text: str) -> Quantity | None:
+    """Return the number of a reply's box, which is known to answer a question for a number."""
+    if (number := sole_number(text) or measured(text)) is not None:
+        return number
+    # In "m + n = 73", the left side is what was asked for. In "x - y = 0", it is not.
+    name, _, value = text.rpartition("=")
+    variables = set(re.findall("[a-zA-Z]", re.sub(r"\\[a-z]+", "", name)))
+    if len(variables) < 2 or re.search(r"[=<>!,;]|\\(?:[lgn]eq?|pm)\b", name):
+        return None
+    number = whole_number(value)
+    return number if number is not None and number.value != 0 else None
+
+
 def sole_number(text: str) -> Quantity | None:
     """Return the number of a box or a short right answer, like "x = 5" or "about 5 pies"."""
     if (number := whole_number(text, units=True)) is not None:
@@ -57,7 +73,7 @@ def sole_number(text: str) -> Quantity | None:
     matches = list(NUMBER.finditer(side))
     if len(matches) != 1 or _MORE_THAN_A_NUMBER.search(side):
         return None
-    return read_number(matches[0], is_prose=False)
+    return None if _is_negated(matches[0]) else read_number(matches[0], is_prose=False)
 
 
 def _is_a_formula_in_variables(text: str) -> bool:
@@ -69,21 +85,25 @@ def _is_a_formula_in_variables(text: str) -> bool:
 def final_number(text: str) -> Quantity | None:
     """Return the number in a text's box, else the one that it calls its answer, else its last."""
     if (boxes := boxed(text)) is not None:
-        first, *others = (sole_number(box) or measured(box) for box in boxes or [""])
+        first, *others = (given_number(box) for box in boxes or [""])
         agree = first is not None and all(one and one.matches(first) for one in others)
         return first if agree else None
     text = without_tags(text)
-    if statement := stated(text):
-        if statement.is_explicit:
-            matches = _numbers_in(statement.text)
-            if matches and _ADVERBS.issuperset(words_in(matches[0].string[: matches[0].start()])):
-                return _leading(matches)
-        elif (number := whole_number(statement.text, units=True)) is not None:
-            return number
+    statement = stated(text)
+    if statement and statement.is_explicit and (matches := _opening_numbers(statement.text)):
+        return _leading(matches)
+    if statement and (number := whole_number(statement.text, units=True)) is not None:
+        return number
     if (number := _emphasised(text)) is not None:
         return number
-    matches = _numbers_in(text)
-    return None if not matches or _is_hedged(matches) else read_number(matches[-1])
+    matches = _last_numbers(text)
+    return None if not matches or _ends_a_list(matches) else read_number(matches[-1])
+
+
+def stated_number(sentence: str) -> Quantity | None:
+    """Return the number of a sentence that is known to state the answer."""
+    matches = _opening_numbers(sentence)
+    return _leading(matches) if matches else final_number(sentence)
 
 
 def expected_number(text: str) -> Quantity | None:
@@ -93,11 +113,40 @@ def expected_number(text: str) -> Quantity | None:
 
 
 def _numbers_in(prose: str) -> list[re.Match[str]]:
-    """Find the numbers, less the digits of a name such as CO2. Words count if there is no other."""
+    """Find the numbers, less those that are denied and the digits of a name such as CO2.
+
+    Words count if there is no other.
+    """
     text = simplified(prose if re.search(r"\d", prose) else with_digits(prose), decimal_comma=True)
-    if re.search(r"\d", shorter := _PRECISION.sub("", _WORKING.sub("", text))):
-        text = shorter
-    return [one for one in NUMBER.finditer(text) if not _PART_OF_A_NAME.search(text_before(one))]
+    text = _PRECISION.sub("", _WORKING.sub("", text))
+    return [
+        match
+        for match in NUMBER.finditer(text)
+        if not _PART_OF_A_NAME.search(text_before(match)) and not _is_negated(match)
+    ]
+
+
+def _is_negated(match: re.Match[str]) -> bool:
+    return _NEGATION.search(text_before(match).removesuffix("-")) is not None
+
+
+def _opening_numbers(sentence: str) -> list[re.Match[str]]:
+    """Return the numbers of a sentence that starts with one."""
+    matches = _numbers_in(sentence)
+    if matches and _ADVERBS.issuperset(words_in(matches[0].string[: matches[0].start()])):
+        return matches
+    return []
+
+
+def _last_numbers(text: str) -> list[re.Match[str]]:
+    """Return the numbers of the last line that has any. The lines above it cost nothing."""
+    if not re.search(r"\d", text):
+        return _numbers_in(text)
+    # Each line keeps the break before it, after which a dash is a bullet and no sign.
+    for line in reversed(re.split(r"(?=\n)", text)):
+        if _NUMERAL.search(line) and (matches := _numbers_in(line)):
+            return matches
+    return []
 
 
 def _leading(matches: list[re.Match[str]]) -> Quantity | None:
@@ -124,12 +173,20 @@ def _emphasised(text: str) -> Quantity | None:
     return number if number in map(read_number, _numbers_in(line)) else None
 
 
-def _is_hedged(matches: list[re.Match[str]]) -> bool:
-    """Tell "3 or 4" from "1/2 or 0.5"."""
-    last_two = matches[-2:]
-    if len(last_two) < 2 or _between(*last_two) != " or ":
+def _ends_a_list(matches: list[re.Match[str]]) -> bool:
+    """Tell "3 or 4", "are 3, 4" and "x = 3 and x = 4" from "1/2 or 0.5" and "x = 3 and y = 4"."""
+    if len(matches) < 2:
         return False
-    return all(one[0].isdigit() for one in last_two)
+    previous, last = matches[-2:]
+    between = _between(previous, last)
+    before = text_before(previous).removesuffix("-")
+    if named := re.fullmatch(rf"(?:,|,? and|,? or) {_NAMED_VALUE}", between):
+        variable = re.search(rf"\b{_NAMED_VALUE}\Z", before)
+        return variable is not None and variable[1] == named[1]
+    if between == " or ":
+        return previous[0].isdigit() and last[0].isdigit()
+    is_joined = re.fullmatch(r", |,? and ", between)
+    return bool(is_joined and re.search(r"\bare:? [-\d./, ]*\Z", before))
 
 
 def _between(first: re.Match[str], second: re.Match[str]) -> str:

@@ -5,8 +5,14 @@ from typing import NamedTuple
 
 from pydecode.evaluate._numbers import sole_number, whole_number
 
-_REST_OF_A_NUMBER = re.compile(r"(?:,\d{3}(?!\d))*(?:\.\d+)?")
-_START_OF_A_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*[.,])?\Z")
+_REST_OF_A_NUMBER = re.compile(
+    r"\d*(?:,\d{3}(?!\d))*(?:\.\d+)?(?:[eE][-+]?\d+|(?: \d+(?=/\d))?(?:[/:]\d+)+)?"
+)
+_START_OF_A_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*[.,/:])?\d*\Z")
+_MEASURES = (
+    "Dollars|Euros?|Cents|Degrees|Percent|Years|Days|Hours|Minutes|Seconds|Miles|Met(?:er|re)s"
+)
+_NAME_AFTER_A_NUMBER = re.compile(rf"[\w*] (?!(?:{_MEASURES})\b)[A-Z][a-z]{{2,}}")
 _AROUND = " \t\r\n()[]*$."
 _TELLING_MARKER = 4  # with so many characters, it is not in a right answer by chance
 
@@ -43,6 +49,11 @@ def expected_reading(pattern: re.Pattern[str], text: str) -> Reading:
     return Reading(text, inner)
 
 
+def may_have_unit(answer: str) -> bool:
+    """Tell "50 cents" from "50 Cent", whose capital makes it a name."""
+    return _NAME_AFTER_A_NUMBER.search(answer) is None
+
+
 def _last_match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
     *_, last = None, *pattern.finditer(text)
     return last
@@ -55,6 +66,8 @@ def _group(match: re.Match[str]) -> int:
 def _answer_in(match: re.Match[str]) -> str:
     """Return the answer, with the rest of a number such as -1,200.5 that the match ends within."""
     text, (start, end) = match.string, match.span(_group(match))
+    if re.fullmatch(r"-?[\d,.]*\d,", text[start:end]):  # the comma is the sentence's
+        return text[start : end - 1]
     if not re.fullmatch(r"-?[\d,.]*\d", text[start:end]):
         return text[start:end]
     if end == match.end() and (rest := _REST_OF_A_NUMBER.match(text, end)):

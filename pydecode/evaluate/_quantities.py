@@ -8,7 +8,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-from pydecode.evaluate._notation import SCALES, UNITS
+from pydecode.evaluate._notation import SCALES, SYMBOLS, UNITS
 from pydecode.evaluate._statements import FUNCTIONS
 
 _MOST_DIGITS = 4000  # the cost of a fraction grows with their square
@@ -33,7 +33,12 @@ NUMBER = re.compile(
 )
 
 _GREEK = "\N{GREEK SMALL LETTER ALPHA}-\N{GREEK SMALL LETTER OMEGA}∞"
-_OPERAND_ENDS = rf"(?: [\d)\]}}%°!{_GREEK}] | (?<![a-zA-Z'])[a-zA-Z] | \\[a-zA-Z]+ | \bpi )"
+_GREEK_TEXT = r"[\u0370-\u03ff]"  # three of these in a row are a word, and no product
+_OPERAND_ENDS = rf"""(?: [\d)\]}}%°!] | (?<!{_GREEK_TEXT}{{2}})[{_GREEK}] | (?<![a-zA-Z'])[a-zA-Z]
+    | \\[a-zA-Z]+ | \bpi )"""
+_UNIT_IN_BRACKETS = (
+    rf"\( (?: {UNITS} | [a-zA-Z]{{3,}} (?:\ [a-z]{{2,}})* | (?:(?=[^\W\d])[\u0400-\ud7ff])+ ) \)"
+)
 _OPERAND_STARTS = rf"(?: [\d\\√{_GREEK}] | [a-zA-Z](?![a-zA-Z']|\ [a-z]{{2}}) | (?:{FUNCTIONS})\b )"
 # The commands after which a value starts.
 _LEADS_TO = r"\\(?: approx | sim | simeq | to | implies | therefore | [a-zA-Z]*arrow )"
@@ -57,20 +62,21 @@ _CONTINUES_WHAT_IS_BEFORE = re.compile(
         | \S \ ?[+*/÷] \ ?\(?\ ?  # total / 2
         | {_OPERAND_ENDS} \ ? (?: - | [<>!]= | [<>] ) \ ?\(?\ ? | (?<!\w)-\(  # x - 2, x > 2
         | {_OPERAND_ENDS} \ (?: {_OPERATOR_WORD} | out\ of )\  # x plus 2
-        | \b(?: root\ of | between\ \d[\d.]*%?\ and )\  # between 1 and 2
-        | (?<!from\ )(?<![\d.]) \d[\d.]*%? \ to\  # 1 to 2, but not: it grew from 1 to 2
+        | \b(?: root\ of | than | between\ \d[\d.]*%?\ and )\  # between 1 and 2
+        | (?<!from\ )(?<!by\ )(?<![\d.]) \d[\d.]*%? \ to\  # 1 to 2, but not: it grew by 1 to 2
         | \d\ (?: thousand | [a-z]+illion )\  # 1 million 2 thousand
         | {_MONTH} \ \d\d?(?:st|nd|rd|th)?,?\  | \d(?:st|nd|rd|th)?\ {_MONTH} ,?\  # a date's year
     ) \Z""",
     re.VERBOSE,
 )
 _CONTINUED_BY_WHAT_IS_AFTER = re.compile(
-    rf"""(?!(?:{UNITS})\b) [a-zA-Z] | [\d(]  # 2x, 2(x + y)
+    rf"""(?!(?:{UNITS})\b) [a-zA-Z] | \d | (?!{_UNIT_IN_BRACKETS}) \(  # 2x, 2(x + y)
     | [.:]\d | \ :\ \d | \ x\ \d  # 2:30, 2 x 3
-    | \ ?(?: [\^_√∛±∓≤≥≠] | (?!μ[a-zA-Z])[{_GREEK}] )  # 2^x, 2π
+    | \ ?(?: [\^_√∛±∓≤≥≠] | (?!μ[a-zA-Z]|{_GREEK_TEXT}{{3}})[{_GREEK}] )  # 2^x, 2π
     | \ ?(?: {FUNCTIONS} | squared | cubed )\b  # 2 sin x
     | \ ?(?!{_LEADS_TO}|\\end|\\checkmark|\\Omega) \\[a-zA-Z]  # 2 and a LaTeX command
-    | \ [a-z] (?![a-zA-Z'.]|\ [a-zA-Z]{{2}}|\.[a-z]) | \ [a-z]\.(?![a-z])  # 2 x, but not 2 a day
+    | \ [a-z] (?![a-zA-Z'.]|\ [a-zA-Z]{{2}}|\.[a-z]|-[a-z]{{3}})  # 2 x, but not 2 a day, 2 t-shirts
+    | \ [a-z]\.(?![a-z])  # 2 x at the end of a sentence
     | \ (?: xyz? | yz | xz | abc? | bc | ac | pq | mn )\b  # 2 xy
     | \ ?[-+*/÷<>]=? \ ?[(-]? {_OPERAND_STARTS}  # 2 - x, but not 2/day
     | \ {_OPERATOR_WORD} \ {_OPERAND_STARTS} | \ to\ \d  # 2 plus x, 2 to 3""",
@@ -78,7 +84,7 @@ _CONTINUED_BY_WHAT_IS_AFTER = re.compile(
 )
 # In prose, these are units. In a box they may as well be variables.
 _PROSE_UNIT = re.compile(
-    rf"""[ /]?[mgshlL] (?![a-zA-Z\d^_(] | \ ?[-+*=\\]\ ?\w)
+    rf"""(?: [ /]?[mgshlL] | [{SYMBOLS}] ) (?![a-zA-Z\d^_(] | \ ?[-+*=\\]\ ?\w)
     | (?!{FUNCTIONS}) (?: [a-z]{{4,}} | [A-Z][a-z]+ ) \b""",
     re.VERBOSE,
 )

@@ -9,6 +9,7 @@ import warnings
 import pytest
 
 from pydecode import evaluate
+from pydecode.evaluate._formulas import FormulaProcess
 from tests.evaluate import runs
 from tests.evaluate.test_reporting import record, write
 from tests.fresh_process import not_in_c
@@ -170,6 +171,39 @@ FINAL_ANSWERS = [
     r"So $x \approx 18$",
     r"So \( 7 + 11 = 18 \).",
     "7天之后是18个。",
+    "**Final Answer:**\n$$\n18\n$$\nThat covers 7 days.",
+    "The answer is:\n\\[\n18\n\\]\nfor n = 7.",
+    "The answer is 18, attained when $x=7$.",
+    "The answer is 18, because $18-11=7$.",
+    "The answer is **18** since $11+3 > 7$.",
+    "Final Answer: The minimum value is $18$ when $x=7$.",
+    "**Answer:** The minimum value is $18$, attained at $x=7$.",
+    "Final Answer: The value of $f(x)$ at $x=7$ is $18$.",
+    "Answer: $18 for 7 days",
+    "#### 7. **Money**\n9*2=18 dollars",
+    "#### **7. Money**\n9*2=18 dollars",
+    "#### 7 Days Later\nShe has 18.",
+    "The answer is 18.\n#### Explanation\nIt takes 7 days.",
+    r"\boxed{m+n=18}",
+    "The answer is 18. She actually sells only 7 eggs.",
+    "The answer is 18. A common mistake is to forget the 7 eggs.",
+    "The answer is 18. Wait, let me double check: 9 * 2 = 18, and 16 - 9 = 7. Yes.",
+    "The answer is 7. Wait, let me check: 7 leaves some out, so it is 18.",
+    "The answer is 7. Actually, it is 18.",
+    "The answer is 7. I made a mistake: it is 18.",
+    "My first answer is 7, but that ignores muffins. So she makes $18.",
+    "Let's check whether this answer is 7% off: 9*2 = 18.",
+    "**Final Answer:**\n16 - 9 = 7 eggs\n7 + 11 = $18",
+    "The answer is:\n- 18 apples",
+    "She has 18, not 7.",
+    "The answer is not 7. It is 18.",
+    '{"final_answer": 18, "days": 7}',
+    "7+11=18(元)",
+    "In 7 days, 18(dollars)",
+    "Σε 7 μέρες είναι 18 ευρώ.",
+    *(f"In 7 days it costs {currency}18." for currency in ("R$", "AU$", "RM")),
+    "In 7 days she needs 18 t-shirts.",
+    "It fell by $7 to $18.",
 ]
 
 
@@ -177,10 +211,32 @@ FINAL_ANSWERS = [
 def test_the_answer_is_the_one_that_the_text_gives_as_final(out, extract):
     pytest.importorskip("math_verify")
     undecided = [r"\boxed{7} or \boxed{18}", "The answer is 7 or 18.", r"7, so \boxed{18"]
+    undecided += ["The roots are x = 7 and x = 18.", "They are 2, 7, and 18.", r"\boxed{>18}"]
+    undecided += [r"\boxed{\text{not } 18}", "The answer is not 18.", "The answer is not $18$."]
     cases = [(18, FINAL_ANSWERS, undecided), (7, [], FINAL_ANSWERS + undecided)]
     cases += [("7 + 11 = <<7+11=18>>18 pies\n#### 18", ["18"], ["7"])]
     cases += [(r"In 7 days, $\boxed{18}$ of the 20.", ["18"], ["7", "20"])]
     assert mismarked(out, cases, extract=extract) == []
+
+
+def test_a_units_letter_follows_a_number_in_prose_and_is_a_variable_in_a_formula(out):
+    cases = [(15, ["It costs 15p.", "The force is 15N."], ["It is $15p$.", "It is 15N + 1."])]
+    assert mismarked(out, cases, extract="number") == []
+    pytest.importorskip("math_verify")
+    assert mismarked(out, [("2p", ["So it is 2p."], ["So it is 2."])], extract="math") == []
+
+
+def test_the_lines_above_a_replys_last_number_are_not_rewritten(out, monkeypatch):
+    read = []
+
+    def simplified(text, **options):
+        read.append(text)
+        return text
+
+    monkeypatch.setattr("pydecode.evaluate._numbers.simplified", simplified)
+    text = "She has 7 eggs.\n" * 50 + "She makes 18.\nThat is all."
+    assert table_of(out, [(18, text)], extract="number").accuracy[0] == 1
+    assert not any("eggs" in part for part in read)
 
 
 def test_boxes_that_number_cannot_work_out_are_pointed_out(out):
@@ -216,6 +272,10 @@ FORMULAS = [
     ("52_8", ["52_{8}", "(52)_8"], ["52", "52_6"]),
     (r"4:30 \text{ p.m.}", ["4:30 PM", "4:30"], ["2:15", "4:30 am"]),
     (".0000672", [r"6.72 \times 10^{-5}"], ["0.000067", "0"]),
+    (r"\frac{1}{2^{2023}}", ["2^{-2023}"], [r"\frac{1}{2^{2024}}", "0"]),
+    ("y = 2x", ["x = y/2", "2y = 4x"], ["x = 2y"]),
+    ("xy = 1", ["y = 1/x"], ["y = x"]),
+    (r"(2, \infty)", ["x > 2", "2 < x"], ["x > 3", "x < 2"]),
     (r"\frac1{1024}", ["2^{-10}", r"\frac{1}{4^5}"], [r"\frac1{1025}"]),
     (
         r"\begin{pmatrix} 1/5 \\ -2 \end{pmatrix}",
@@ -237,12 +297,15 @@ def test_formulas_are_right_where_their_values_are_equal(out):
     ]
     unboxed = ["%s", "Of 2, it is $%s$.", "Of 2, it is %s.", r"Then \(%s\) is the value of $x$."]
     unboxed += ["The answer is %s. That took 2 steps.", "Answer: $%s$", "So we get\n$$\n%s\n$$"]
+    unboxed += ["The answer is:\n\\[\n%s\n\\]\nfor $n = 2$.", "Final Answer: It is $%s$ if $n=2$."]
     unboxed += ["The answer is the formula %s. That took 2 steps."]
     for formula, piece in (r"3\sqrt{13}", 13), ("x^2 + 1", 1), (r"(3, \pi)", 3), ("6 - 5i", 5):
         texts = [one % formula for one in unboxed]
         cases += [(formula, texts, []), (piece, [], texts)]
     cases += [(3, [], ["It is 10 choose 3.", "It is 5 feet 3 inches.", "So it is $3m$."])]
     cases += [("3, 5", ["They are $5$ and $3$.", "The answer is 3 and 5"], ["It is $5$."])]
+    cases += [("1, 2", ["The solutions are x = 1 and x = 2.", "They are 1 and 2."], [])]
+    cases += [("x^2+2x+1", ["Answer: x² + 2x + 1"], [])]
     cases += [("Evelyn", ["The answer is Evelyn.", "Evelyn"], ["The answer is Marta."])]
     assert mismarked(out, cases, extract="math") == []
 
@@ -279,6 +342,21 @@ def test_equal_answers_vote_together(out):
     assert majority(r"boxed\{(.*)\}", "1000", "1,000", r"\$1000.00") == [0, 1]
     pytest.importorskip("math_verify")
     assert majority("math", r"2\sqrt2", r"\sqrt8", r"2^{3/2}", r"\sqrt7") == [0, 1]
+
+
+@pytest.mark.parametrize("form", ["y=%dx+1", "%dx+y=1", "(%d,1)", "(1,%d,1)", "1,%d", "x>%d"])
+def test_answers_that_differ_vote_without_a_symbolic_comparison(out, monkeypatch, form):
+    pytest.importorskip("math_verify")
+    requests, ask = [], FormulaProcess.ask
+
+    def counted(process, *formulas):
+        requests.append(formulas)
+        return ask(process, *formulas)
+
+    monkeypatch.setattr(FormulaProcess, "ask", counted)
+    texts = [rf"\boxed{{{form % number}}}" for number in (2, 2, 3, 4, 5, 6)]
+    assert table_of(out, [(form % 2, *texts)], extract="math").majority[0] == 1
+    assert [len(formulas) for formulas in requests] == [1] * 5
 
 
 def test_a_formula_that_is_slow_to_compare_is_stopped_and_counted(out, monkeypatch):
@@ -341,6 +419,12 @@ def test_without_math_verify_the_error_names_the_extra(out, printed, monkeypatch
         (r"Answer: (.+)", r"\frac12", ["Answer: 0.5", "Answer: **1/2**", "Answer: 50%."], []),
         (r"Answer: (.+)", 18, ["Answer: $18.00", "Answer: 18 pies"], ["Answer: 18 or 19"]),
         (r"Answer: (.+)", "5 apples", ["Answer: 5 apples"], ["Answer: 5 pears"]),
+        (r"Answer: (.+)", "50", ["Answer: 50 cents", "Answer: 50 Dollars"], ["Answer: 50 Cent"]),
+        (r"Answer: (.+)", "7", ["Answer: Seven"], ["Answer: Seven Samurai"]),
+        (r"Answer: (\d+)", 3, ["Answer: 3: odd"], ["Answer: 3/4", "Answer: 3:30", "Answer: 3e5"]),
+        (r"Answer: (\d+)", "10:30", ["Answer: 10:30"], ["Answer: 10"]),
+        (r"\d+", 4, ["It is 4"], ["It is 3/4"]),
+        (r"is ([\d.,]+)", 18, ["It is 18, I think"], []),
         (str.strip, "1{,}000", ["1000", "1e3"], ["1"]),
         (float, "1/3", ["0.3333333333333333"], ["0.333"]),
     ],
@@ -391,7 +475,7 @@ APART = dict(zip(("a1", "a2", "a3"), ANIMALS, strict=False))
     ],
 )
 def test_an_index_is_read_into_the_choices_and_is_refused_without_them(out, row, marking):
-    right, wrong = ["C", "(c)", "C. wren", "**C**", "Wren."], ["B", "mole", "A wren or a cod", "2"]
+    right, wrong = ["C", "(c)", "C. wren", "**C**", "Wren."], ["B", "mole", "A wren or a cod", "1"]
     assert mismarked(out, [(row, right, wrong)], **marking) == []
     assert table_of(out, [(row, "C", "wren", "c)", "B", "B")], **marking).majority[0] == 1
     field = marking["choices"] if isinstance(marking["choices"], str) else "FIELD"
@@ -413,6 +497,35 @@ def test_an_index_is_read_from_the_command_and_with_each_kind_of_extract(out, pr
     for flags, accuracy in (["--choices", "choices"], 2 / 3), (["--first-index", "1"], 1 / 3):
         shown = printed("report", out, "--answer", "answer", *flags, "--json").out
         assert json.loads(shown)["accuracy"] == accuracy
+
+
+def test_the_whole_run_tells_whether_right_answers_are_indices_or_texts(out):
+    def row(answer, choices=("1", "2", "5", "12")):
+        return {"choices": list(choices), "answer": answer}
+
+    as_texts = [(row("2"), ["B", "2"], ["C", "5"]), (row("12"), ["D", "12"], ["A"])]
+    as_indices = [(row("2"), ["C", "5"], ["B", "2"]), (row("0"), ["A"], ["B"])]
+    groups = ("B", "A", "AB", "O")
+    as_letters = [(row("A", groups), ["B"], ["A"]), (row("O", groups), ["D"], [])]
+    for cases in (as_texts, as_indices, as_letters, [(row(2), ["C"], ["B"])]):
+        assert mismarked(out, cases, choices="choices") == []
+    with pytest.raises(ValueError, match=r"text of one choice, and the index .* --first-index 0"):
+        table_of(out, [(row("2"), "C")], choices="choices")
+    assert mismarked(out, as_indices[:1], choices="choices", first_index=0) == []
+    assert mismarked(out, [(row("2"), ["2"], ["5"])]) == []
+
+
+def test_a_reply_may_give_a_choices_number_or_a_text_that_starts_like_a_letter(out):
+    row = {"a": "Sarah", "b": "Maria", "answer": "2"}
+    cases = [(row, ["2", "Option 2", "(2)", "Option B"], ["1", "Option 1", "3", "(B) or (A)"])]
+    assert mismarked(out, cases, choices=["a", "b"], first_index=1) == []
+    germs = ["C. elegans", "yeast", "E. coli", "mould", "moss"]
+    cases = [
+        ({"choices": germs, "answer": one}, ["E. coli", "C"], ["E", "C. elegans"])
+        for one in (2, "E. coli")
+    ]
+    cases += [({"choices": germs, "answer": 2}, ["2"], ["3"])]
+    assert mismarked(out, cases, choices="choices") == []
 
 
 def test_texts_that_answer_with_the_index_itself_need_no_choices(out):

@@ -120,10 +120,10 @@ def test_a_run_can_force_a_word_of_several_tokens(saved, tmp_path):
 def test_a_run_makes_only_the_samples_that_are_missing(saved, tmp_path):
     model, tokenizer = runs.tiny_parts()
     call = {"tokenizer": tokenizer, "seed": 1, "max_new_tokens": 2, "num_return_sequences": 4}
+    shapes = tiny.record_calls(model)
     output = evaluate.run(["Hello"], model, tmp_path / "out", **call).output
     whole = runs.tokens(output)
     output.write_bytes(b"".join(output.read_bytes().splitlines(keepends=True)[1:]))
-    shapes = tiny.record_calls(model)
     assert evaluate.run(["Hello"], model, output, **call).written == 1
     assert (runs.tokens(output), shapes[-1]) == (whole, (1, 1))
 

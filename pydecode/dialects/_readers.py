@@ -58,7 +58,13 @@ def forced_words(key: str, value: Any) -> Options:
 
 def seed(key: str, value: Any) -> Options:
     """Read a seed, which may be signed."""
-    return {"seed": integer(key, unquote(value), -(2**63), 2**64 - 1) % 2**64}
+    value = unquote(value)
+    if isinstance(value, float) and abs(value) >= 2**53:
+        raise ValueError(
+            f"{key} is {show(value)}, a float that may have lost its last digits. Write it as an "
+            "integer; in a data frame with gaps, give its column the dtype 'Int64'."
+        )
+    return {"seed": integer(key, value, -(2**63), 2**64 - 1) % 2**64}
 
 
 def stop(key: str, value: Any) -> Options:

@@ -319,3 +319,8 @@ def test_records_that_only_carried_a_key_along_name_it_when_it_acts(records, out
 def test_records_that_have_the_top_logprobs_which_their_request_asks_for_resume(records, out):
     made = records([request(messages=HI, metadata={"top_logprobs": 2})], output=out, top_logprobs=2)
     assert records([request(messages=HI, top_logprobs=2)], output=out, top_logprobs=2) == made
+
+
+def test_a_seed_that_a_float_may_have_rounded_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="may have lost its last digits"):
+        evaluate.run([{"prompt": "a", "seed": float(2**60)}], "no model", tmp_path / "out")

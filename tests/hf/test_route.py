@@ -270,6 +270,41 @@ def test_a_patched_function_is_obeyed(model_type, owner, name, monkeypatch):
     assert_as_stock(model)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "owner", "name"),
+    [
+        ("llama", torch.nn.functional, "silu"),
+        ("llama", torch.nn.functional, "softmax"),
+        ("llama", torch, "rsqrt"),
+        ("llama", torch.Tensor, "mean"),
+        ("gpt2", torch, "tanh"),
+        ("gpt2", torch, "addmm"),
+    ],
+)
+def test_a_patch_of_what_the_kernels_replace_is_obeyed(model_type, owner, name, monkeypatch):
+    model, usual = tiny_model(model_type, attn_implementation="eager"), getattr(owner, name)
+    before = hf.Model(model).start(PROMPTS)
+    monkeypatch.setattr(owner, name, functools.wraps(usual)(lambda *a, **k: usual(*a, **k) / 2))
+    assert not torch.allclose(hf.Model(model).start(PROMPTS), before, atol=0.01)
+    assert_rows_are_as_if_alone(model)
+
+
+def test_the_function_that_an_activation_keeps_is_obeyed():
+    model = tiny_model("gpt2", activation_function="gelu_pytorch_tanh")
+    hf.Model(model).start(PROMPTS)
+    model.transformer.h[0].mlp.act.act = torch.tanh
+    assert_rows_are_as_if_alone(model)
+
+
+def test_a_modules_setting_that_changes_after_the_probe_is_obeyed():
+    model = tiny_model("llama")
+    hf.Model(model).start(PROMPTS)
+    model.model.layers[0].self_attn.is_causal = False
+    with torch.no_grad():
+        own = model(torch.tensor([[5, 6, 7, 8]])).logits[:, -1]
+    assert torch.allclose(hf.Model(model).start([[5, 6, 7, 8]]), own, atol=1e-4)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_settings_that_attention_takes_from_its_module_are_obeyed(dtype):
     settings = {"scale_attn_by_inverse_layer_idx": True, "attn_implementation": "eager"}

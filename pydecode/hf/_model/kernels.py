@@ -26,6 +26,12 @@ _GATES = {
     **dict.fromkeys(["NewGELUActivation", "GELUTanh", "FastGELUActivation"], _TANH_GELU),
     "QuickGELUActivation": (1.702, 0.0),
 }
+# What the layers call whose work the kernels do.
+_FUNCTIONS = (
+    *((torch.nn.functional, name) for name in ("linear", "silu", "gelu")),
+    *((torch, name) for name in ("addmm", "tanh", "sigmoid", "pow", "rsqrt", "cat")),
+    *((Tensor, name) for name in ("pow", "mean")),
+)
 _HAS_THREADS = _core.share_threads()
 
 
@@ -47,10 +53,27 @@ def interception() -> str | None:
     """Say what would act on torch's operations just now, and not on the kernels."""
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
-    is_replaced = not isinstance(torch.nn.functional.linear, types.BuiltinFunctionType)
-    if is_replaced or torch.overrides.has_torch_function((torch.empty(0),)):
+    if replaced_functions() or torch.overrides.has_torch_function((torch.empty(0),)):
         return "other code intercepts torch's functions"
     return None
+
+
+def replaced_functions() -> list[tuple[str, Any]]:
+    """Return the name and the replacement of each function that the kernels would not call."""
+    return [
+        (f"{owner.__name__}.{name}", getattr(owner, name))
+        for owner, name in _FUNCTIONS
+        if not is_torch_function(getattr(owner, name), name)
+    ]
+
+
+def is_torch_function(function: Any, name: str) -> bool:
+    """Say whether this is torch's own function of that name."""
+    if isinstance(function, types.FunctionType):
+        is_torchs = function.__globals__ is vars(torch.nn.functional)
+    else:
+        is_torchs = isinstance(function, (types.BuiltinFunctionType, types.MethodDescriptorType))
+    return is_torchs and function.__name__ == name
 
 
 def as_array(tensor: Tensor) -> Array:
@@ -104,12 +127,21 @@ def forward_for(layer: Any) -> "Product | Activation | Norm | None":
     kind: Any = type(layer)
     if kind in (torch.nn.Linear, Conv1D):
         return Product(layer) if _is_plain_product(layer) else None
-    if kind.__name__ in _GATES and not getattr(layer, "inplace", False):
-        return Activation(layer)
+    if kind.__name__ in _GATES:
+        return Activation(layer) if _is_plain_activation(layer) else None
     if kind.__name__.endswith("RMSNorm") and _is_llamas_norm(kind):
         is_parametrized = hasattr(kind, "weight")  # its class then computes it at each access
         return Norm(layer) if not is_parametrized and _can_borrow(layer.weight, 1) else None
     return None
+
+
+def _is_plain_activation(layer: Any) -> bool:
+    """Say whether an activation is as it was built. GELUTanh keeps the function that it calls."""
+    act = vars(layer).get("act")
+    if isinstance(act, functools.partial):
+        return is_torch_function(act.func, "gelu") and act.keywords == {"approximate": "tanh"}
+    is_own = act is None or getattr(act, "__self__", None) is layer
+    return is_own and not getattr(layer, "inplace", False)
 
 
 def _is_plain_product(layer: Any) -> bool:

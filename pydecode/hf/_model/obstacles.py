@@ -4,7 +4,6 @@ import functools
 import inspect
 import re
 import sys
-import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from pydecode.hf import _internals
 from pydecode.hf._internals import ALL_CACHE_NAMES, Feed
 from pydecode.hf._model.architecture import Architecture, ropes_of
 from pydecode.hf._model.attention import NO_WINDOW
+from pydecode.hf._model.kernels import is_torch_function
 from pydecode.hf._model.support import LAYER_TYPES, has_hooks, is_watched
 
 _PACKED_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", *ALL_CACHE_NAMES}
@@ -63,12 +63,15 @@ def twin_obstacle(outer: Any, model: Any) -> str | None:
                 return f"{name or 'it'} is a {kind.__name__}, whose forward is not transformers'"
             if kind.__name__ == _TARGET_PARAMETERS:
                 return "its adapter has target_parameters, which it replaces in each step"
-        if module.training and _is_noisy(module):
+        if is_noisy(module):
             return "it is in training mode, with dropout"
     return None
 
 
-def _is_noisy(module: torch.nn.Module) -> bool:
+def is_noisy(module: torch.nn.Module) -> bool:
+    """Say whether a module is in training mode with dropout or the like."""
+    if not module.training:
+        return False
     if isinstance(module, torch.nn.Dropout):
         return module.p > 0
     rates = (rate for name, rate in vars(module).items() if _NOISE.search(name))
@@ -107,8 +110,12 @@ def _attends_as_released(model: Any) -> bool:
     )
     functions = [interface[name] for interface in interfaces if name in interface]
     functions += filter(None, map(eager_attention, set(map(type, model.modules()))))
-    fused = torch.nn.functional.scaled_dot_product_attention
-    return isinstance(fused, types.BuiltinFunctionType) and all(map(is_released, functions))
+    if name == "eager":
+        called = {"softmax": torch.nn.functional.softmax, "matmul": torch.matmul}
+    else:
+        called = {"scaled_dot_product_attention": torch.nn.functional.scaled_dot_product_attention}
+    is_unpatched = all(is_torch_function(function, key) for key, function in called.items())
+    return is_unpatched and all(map(is_released, functions))
 
 
 def call_obstacle(feed: Feed, given: Mapping[str, Any], ids: torch.Tensor) -> str | None:

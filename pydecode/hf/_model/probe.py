@@ -18,6 +18,7 @@ from pydecode.hf._model.attention import NO_WINDOW, Attention, Form
 from pydecode.hf._model.packed import Arithmetic, CachePool, PackedModel, Reach
 
 _LENGTH = 5
+_SCALARS = {bool, int, float, str, type(None)}
 # The arguments of attention that the pool follows, or that transformers' own functions pass over.
 _KNOWN = {
     *("scaling", "softcap", "s_aux", "sliding_window", "is_causal", "position_ids"),
@@ -108,10 +109,17 @@ def probe(architecture: Architecture, *, in_core: bool) -> str | Fit:
     """Return why a model cannot be packed, or else how it can."""
     model = architecture.inner
     layers = list(model.modules())
-    modules = [(type(layer).forward, layer.training) for layer in layers]
+    modules = [type(layer).forward for layer in layers]
+    settings = [
+        (name, value)
+        for layer in layers
+        for name, value in vars(layer).items()
+        if type(value) in _SCALARS and name[0] != "_"
+    ]
     tensor_classes = {type(weight) for layer in layers for weight in layer._parameters.values()}
     config = repr(vars(model.config))
-    structure = modules, tensor_classes, config, _coarsest_dtype(model), model.device, in_core
+    arithmetic = _coarsest_dtype(model), model.device, in_core
+    structure = modules, settings, tensor_classes, config, arithmetic
     known = _PROBED.get(model)
     if known is None or known[0] != structure:
         gpus = [model.device] * (model.device.type == "cuda")

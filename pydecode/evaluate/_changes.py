@@ -17,7 +17,10 @@ _DEFAULTS = SamplingConfig().to_dict()
 _COMPARED_APART = ("model", "configs", "tokenizer")
 _NO_SETTINGS = ("environments", "began", "indices", "totals")
 _SECTIONS = ("config", "adapter_config", "generation_config", "modules", "derived")
-_ADDED_LATER = (*_SECTIONS, "adapters", "autocast", "weights", "code", "rest", "parts")
+_ADDED_LATER = (
+    *_SECTIONS,
+    *("adapters", "learned_prompt", "autocast", "weights", "code", "rest", "parts"),
+)
 _SETS = (
     *("stop", "choices", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
     "dry_sequence_breakers",

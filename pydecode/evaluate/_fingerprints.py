@@ -12,18 +12,20 @@ import functools
 import hashlib
 import inspect
 import io
+import json
 import numbers
 import pickle
 import re
 import sys
 import sysconfig
+import threading
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -32,10 +34,11 @@ from pydecode._inputs.arrays import is_tensor
 from pydecode._rows.user_stages import Function, name_of
 from pydecode.evaluate import _syntax
 
-if TYPE_CHECKING:
-    from pydecode.hf._model.identity import AddedCode
+_State = TypeVar("_State", bound=Hashable)
 
 _VALUES_PER_TENSOR = 256
+# `source` spells out shared data once for each path to it. These limit how often that is.
+_REPEATS, _REPEATS_PER_ITEM = 20_000, 10
 _INSTALLED = (PACKAGE_FOLDER, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _NAMESPACES = argparse.Namespace | types.SimpleNamespace
 _SCALARS = str | bytes | int | float | range | None
@@ -51,9 +54,13 @@ class Fingerprint(NamedTuple):
     rest: str
 
 
+class _TangledError(Exception):
+    """The same data is reached by too many paths."""
+
+
 # For the hash of something as a run left it, the hash that it had before.
-_BEFORE_A_RUN: dict[Fingerprint, Fingerprint] = {}
-_IN_USE = contextvars.ContextVar[list[tuple[Callable[[], Fingerprint], Fingerprint]]]("in_use")
+_BEFORE_A_RUN: dict[Hashable, Hashable] = {}
+_IN_USE = contextvars.ContextVar[list[tuple[Callable[[], Hashable], Hashable]]]("in_use")
 
 
 def of_weights(model: Any) -> str:
@@ -75,7 +82,8 @@ def of_code(value: Any, models: list[Any] | None = None) -> Fingerprint:
 
     def compute() -> Fingerprint:
         walk = _Walk(_home_of(value), models)
-        return Fingerprint(_digest(walk.of(value)), _digest(walk.rest()))
+        with _within_limits(repr(name_of(value))):
+            return Fingerprint(_digest(walk.of(value)), _digest(walk.rest()))
 
     return _as_before_any_run(compute)
 
@@ -86,34 +94,59 @@ def of_stage(function: Function) -> dict[str, str]:
     return {"function": name_of(function), "source": source, "rest": rest}
 
 
-def of_added_code(parts: Sequence["AddedCode"], names: Mapping[int, str]) -> str:
-    """Hash hooks or patches of a model, whose own modules and tensors have these `names`."""
+def of_modules(model: Any) -> dict[str, Any]:
+    """Return a torch model's settings, and under `code` a hash of each of its hooks and patches."""
+    identity = _identity()
+    code = {
+        name: _as_before_any_run(functools.partial(_of_added_code, model, name, functions))
+        for name, functions in identity.added_code(model).items()
+    }
 
-    def compute() -> Fingerprint:
-        walk = _Walk(None, None, names)
-        return Fingerprint(_digest(walk.of_added(parts)), _digest(walk.rest()))
+    def compute() -> str:
+        return json.dumps(identity.settings_of(model) | {"code": code})
 
-    return _digest(tuple(_as_before_any_run(compute)))
+    # Such code may keep its state in the modules.
+    return dict(json.loads(_as_before_any_run(compute) if code else compute()))
+
+
+def _of_added_code(model: Any, name: str, functions: list[Any]) -> str:
+    walk = _Walk(None, None, knows_all_libraries=True)
+    walk.enter(model)
+    with _within_limits(f"the {name}"):
+        return _digest([walk.of_added(functions), walk.rest()])
+
+
+@contextlib.contextmanager
+def _within_limits(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (RecursionError, _TangledError) as error:
+        is_deep = isinstance(error, RecursionError)
+        fault = "is nested too deeply" if is_deep else "holds the same parts in too many places"
+        raise ValueError(
+            f"{name} reads data that {fault} to be hashed for the run's record. Build that data "
+            "in a function with @functools.cache, which counts by its code, and call that."
+        ) from None
 
 
 @contextlib.contextmanager
 def during_a_run() -> Iterator[None]:
     """Let all that is hashed in here keep its hash, whatever state its own code leaves in it."""
-    in_use: list[tuple[Callable[[], Fingerprint], Fingerprint]] = []
+    in_use: list[tuple[Callable[[], Hashable], Hashable]] = []
     token = _IN_USE.set(in_use)
     try:
         yield
     finally:
         _IN_USE.reset(token)
         for compute, before in in_use:
-            with contextlib.suppress(RecursionError):  # a finished run must not fail for its state
+            with contextlib.suppress(ValueError):  # a finished run must not fail for its state
                 if (after := compute()) != before:
                     _BEFORE_A_RUN[after] = before
 
 
-def _as_before_any_run(compute: Callable[[], Fingerprint]) -> Fingerprint:
+def _as_before_any_run(compute: Callable[[], _State]) -> _State:
     now = compute()
-    before = _BEFORE_A_RUN.get(now, now)
+    before = cast(_State, _BEFORE_A_RUN.get(now, now))
     _IN_USE.get([]).append((compute, before))
     return before
 
@@ -135,14 +168,16 @@ class _Walk:
     """Turns a value into nested lists, whose text is the same in every process."""
 
     def __init__(
-        self, home: str | None, models: list[Any] | None, names: Mapping[int, str] | None = None
+        self, home: str | None, models: list[Any] | None, *, knows_all_libraries: bool = False
     ) -> None:
         self._homes = {home}  # these files count as the user's even if they are installed
         self._other_libraries = _other_library_folders(tuple(sys.path))
-        self._knows_all_libraries = names is not None  # `source` takes those for the user's
+        self._knows_all_libraries = knows_all_libraries  # `source` takes those for the user's
         self._models = models
-        self._names = dict(names or {})  # of the objects that are described elsewhere, by id
+        self._names: dict[int, str] = {}  # of the objects that are described elsewhere, by id
         self._seen: dict[int, tuple[int, Any]] = {}
+        self._visited: dict[int, Any] = {}
+        self._repeats_left = _REPEATS
         self._called = {"__call__", "forward", "start", "advance"}  # names that a run may call
         self._read: set[str] = set()  # the variables and attributes that any of the code reads
         self._passed: collections.deque[tuple[Callable[[Any], Any], Any]] = collections.deque()
@@ -196,18 +231,31 @@ class _Walk:
         if isinstance(value, _SCALARS):
             return value
         if isinstance(value, numbers.Number | PurePath | re.Pattern):
+            if isinstance(value, re.Pattern):  # its repr is cut short
+                self._pass_over(value.pattern)
             return repr(value)
         if id(value) in self._names:
             return self._names[id(value)]
         if id(value) in self._seen:
             self._pass_over(self._seen[id(value)][0])  # which one it is
             return "..."
+        self._count_visit(value)
         self._seen[id(value)] = len(self._seen), value
         try:
             return self._inside(value)
         finally:
             if not callable(value):  # whether equal data is one object says nothing
                 del self._seen[id(value)]
+
+    def _count_visit(self, value: Any) -> None:
+        if id(value) in self._visited:
+            self._repeats_left -= 1
+            if self._repeats_left < 0:
+                raise _TangledError
+        else:
+            self._visited[id(value)] = value
+            items = len(value) if isinstance(value, dict | list | tuple | set) else 1
+            self._repeats_left += _REPEATS_PER_ITEM * items
 
     def _inside(self, value: Any) -> Any:
         if is_tensor(value):
@@ -218,12 +266,17 @@ class _Walk:
                 repr(self.of(value.tolist())).encode() if value.dtype.hasobject else value.tobytes()
             )
             return [value.shape, hashlib.sha256(data).hexdigest()]
-        if isinstance(value, Mapping | list | tuple) and any(self._own_bases(type(value))):
+        is_subclass = type(value) not in (dict, list, tuple)
+        if (
+            is_subclass
+            and isinstance(value, Mapping | list | tuple)
+            and any(self._own_bases(type(value)))
+        ):
             self._pass_over(value, self._object)
         if isinstance(value, Mapping):
             if isinstance(value, collections.defaultdict):
                 self._pass_over(value.default_factory)
-            return self.of(list(value.items()))
+            return [[self.of(key), self.of(item)] for key, item in list(value.items())]
         if isinstance(value, list | tuple):
             return list(map(self.of, value))
         if isinstance(value, set | frozenset):
@@ -243,6 +296,7 @@ class _Walk:
         if (inner := _wrapped(value)) is not None:
             if any(self._own_bases(type(value))):
                 self._pass_over(value, self._object)
+            self._pass_over(_attributes(value).get("registry"))  # of functools.singledispatch
             return self.of(inner)
         if inspect.isroutine(value) or isinstance(value, np.ufunc | types.ModuleType):
             is_module = isinstance(value, types.ModuleType)
@@ -271,13 +325,21 @@ class _Walk:
         called = [one for one in methods if one.__name__ in reached]
         return {name for one in called for name in _syntax.may_write(one)}
 
+    def _rows_of(self, kind: type) -> set[str]:
+        """Return the attributes in which a model keeps its rows: those that `start` replaces."""
+        if not hasattr(kind, "advance"):
+            return set()
+        starts = (method for method in self._methods(kind) if method.__name__ == "start")
+        return {name for start in starts for name in _syntax.set_anew_by(start)}
+
     def _class(self, kind: type) -> Any:
         methods = self._methods(kind)
         state, data = self._state_of(methods), []
         for base in self._own_bases(kind):
             for name, value in vars(base).items():
                 if name.startswith("__"):
-                    if _wrapped(value) is not None:  # a method with a decorator
+                    # A method with a decorator.
+                    if _wrapped(value) is not None or inspect.ismethoddescriptor(value):
                         self._pass_over(value)
                 elif name in state or inspect.isroutine(value):
                     self._pass_over_written(name, value)
@@ -305,8 +367,11 @@ class _Walk:
         elif not (methods or any(self._own_bases(kind)) or isinstance(value, _NAMESPACES)):
             self._pass_over(value, self._held_by_object)
             return described
-        state = names & self._state_of(methods)
-        for name in sorted(state - _rows_of(methods)):
+        state, rows = names & self._state_of(methods), self._rows_of(kind)
+        for name, held in sorted(_slots(value, self._own_bases(kind)).items()):
+            if name not in attributes and name not in rows:
+                self._pass_over_written(name, held)
+        for name in sorted(state - rows):
             self._pass_over_written(name, attributes[name])
         return described + [[name, self.of(attributes[name])] for name in sorted(names - state)]
 
@@ -369,13 +434,21 @@ class _Walk:
         """Describe what a library's function was made from, or the object that it is bound to."""
         if isinstance(function, types.FunctionType):
             return self.of(_closure(function))
-        return self.of([getattr(function, "__self__", None), getattr(function, "func", None)])
+        parts = ("__self__", "func", "dispatcher")
+        return self.of([getattr(function, name, None) for name in parts])
 
     def _held_by_object(self, value: Any) -> Any:
         """Describe what a library's object holds. One that cannot be pickled is a handle."""
         kind = type(value)
         if kind.__module__.startswith(_NOISE_AND_LOGGERS) or kind.__name__ == "Generator":
             return None
+        if _is_hook_handle(value):
+            return None
+        if isinstance(value, contextvars.ContextVar):
+            with contextlib.suppress(LookupError):  # it has no value
+                return self.of(value.get())
+        if isinstance(value, threading.local):
+            return self.of(vars(value))
         if hasattr(kind, "get_vocab"):
             return _digest(sorted(value.get_vocab().items()))
         if hasattr(kind, "to_diff_dict"):
@@ -392,27 +465,30 @@ class _Walk:
     def _network(self, network: Any) -> Any:
         """Describe all of a torch module."""
         identity = _identity()
+        self.enter(network)
         if self._models is not None and hasattr(network, "can_generate"):
             if all(network is not model for model in self._models):
                 self._models.append(network)
             return None
-        self._names |= identity.names_by_id(network)
-        code = {name: self.of_added(parts) for name, parts in identity.added_code(network).items()}
-        return [identity.hash_weights(network), identity.settings_of(network), code]
+        added = identity.added_code(network)
+        code = {name: self.of_added(functions) for name, functions in added.items()}
+        adapters = identity.active_adapters(network)
+        return [identity.hash_weights(network), identity.settings_of(network), adapters, code]
 
-    def of_added(self, parts: Sequence["AddedCode"]) -> Any:
-        """Describe the code that was added to torch modules, with the attributes that it reads."""
-        described = []
-        for functions, module in parts:
-            self._homes.update(_file_of(function) for function in functions)
-            described.append(self.of(functions))
-            if module is not None:
-                attributes = _identity().own_attributes(module)
-                rows = _rows_of(self._methods(type(module)))
-                self._if_read += [
-                    (name, attributes[name]) for name in sorted(attributes.keys() - rows)
-                ]
-        return described
+    def enter(self, network: Any) -> None:
+        """Name a torch module's parts, and count an attribute of any if the code reads its name."""
+        self._names |= _identity().names_by_id(network)
+        by_name = collections.defaultdict(list)
+        for path, holder, attributes in _identity().own_attributes(network):
+            for name in attributes.keys() - self._rows_of(type(holder)):
+                by_name[name].append((path, attributes[name]))
+        self._if_read += sorted(by_name.items())
+
+    def of_added(self, functions: list[Any]) -> Any:
+        """Describe code that was added to torch modules."""
+        own = [function for function in functions if not _identity().is_library(function)]
+        self._homes.update(map(_file_of, own))
+        return self.of(functions)
 
 
 class _Pickler(pickle.Pickler):
@@ -426,7 +502,7 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         is_set_aside = _is_code_or_array(value) or isinstance(value, set | frozenset)
-        if value is self._value or not is_set_aside:
+        if value is self._value or not (is_set_aside or _is_hook_handle(value)):
             return None
         self.parts.append(value)
         return len(self.parts)
@@ -452,15 +528,14 @@ def _is_code_or_array(value: Any) -> bool:
     return callable(value) or is_tensor(value) or isinstance(value, np.ndarray)
 
 
+def _is_hook_handle(value: Any) -> bool:
+    """Such a handle holds only a count of the hooks that the process has made."""
+    return type(value).__name__ == "RemovableHandle"
+
+
 def _sort_key(value: Any) -> str:
     """Order a set's items alike in every process."""
     return str(getattr(value, "__qualname__", None) or repr(value))
-
-
-def _rows_of(methods: list[types.FunctionType]) -> set[str]:
-    """Return the attributes in which a model keeps its rows: those that `start` replaces."""
-    starts = (method for method in methods if method.__name__ == "start")
-    return {name for start in starts for name in _syntax.set_anew_by(start)}
 
 
 def _file_of(value: Any) -> str | None:
@@ -490,6 +565,17 @@ def _attributes(value: Any) -> dict[str, Any]:
         with contextlib.suppress(AttributeError):
             found[name] = object.__getattribute__(value, name)
     return {**(found.pop("__dict__", None) or {}), **found}
+
+
+def _slots(value: Any, bases: Iterator[type]) -> dict[str, Any]:
+    """Return what an object holds in the slots of these classes, private ones too."""
+    slots = {}
+    for base in bases:
+        for name, member in vars(base).items():
+            if isinstance(member, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # it has no value
+                    slots[name] = member.__get__(value)
+    return slots
 
 
 def _closure(function: types.FunctionType) -> dict[str, Any]:

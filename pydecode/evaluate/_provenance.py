@@ -87,20 +87,13 @@ def _describe_model(model: Any, name: str | None, revision: str | None) -> dict[
 
 def _contents(model: Any) -> dict[str, Any]:
     """Return all that decides a transformers model's logits."""
-    names, code = identity.names_by_id(model), identity.added_code(model)
     return {
-        **({"adapters": _active_adapters(model)} if hasattr(model, "peft_config") else {}),
+        **(identity.active_adapters(model) if hasattr(model, "peft_config") else {}),
         "autocast": identity.autocast_dtype(model),
         "weights": identity.hash_weights(model),
-        **identity.settings_of(model),
-        "code": {name: _fingerprints.of_added_code(parts, names) for name, parts in code.items()},
+        **_fingerprints.of_modules(model),
         "built_by": identity.built_by(model),
     }
-
-
-def _active_adapters(model: Any) -> list[str]:
-    layers = (one for one in model.modules() if getattr(one, "disable_adapters", None) is False)
-    return sorted({name for layer in layers for name in layer.active_adapters})
 
 
 def describe_vocabulary(tokenizer: Any) -> str:

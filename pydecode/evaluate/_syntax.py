@@ -110,7 +110,8 @@ def may_read(function: FunctionType) -> set[str]:
     nodes, code = _nodes_in(function), function.__code__
     if not nodes:
         return {*names_in(function), *code.co_freevars}
-    names, only_written = set(), set()
+    names = {name for name in names_in(function) if "__" in name}  # as Python has mangled them
+    only_written = set()
     for node in nodes:  # each comes before those inside it
         match node:
             case ast.Expr(ast.Call(ast.Attribute(container, method))) if method in _CHANGERS:

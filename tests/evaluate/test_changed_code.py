@@ -63,6 +63,32 @@ WAYS = {
     "bound builtin": "gap_of = {0: GAP}.get\ndef gap(v): return gap_of(0)",
     "library's object": "P = np.polynomial.Polynomial([GAP])\ndef gap(v): return P(0)",
     "library's closure": "F = functools.singledispatch(lambda v: GAP)\ndef gap(v): return F(v)",
+    "long regex": (
+        "import re\nR = re.compile('a' * 300 + '|GAP')\n"
+        "def gap(v): return int(R.search('19').group())"
+    ),
+    "inherited slot": (
+        "class A: __slots__ = ('g',)\nclass B(A): __slots__ = ('h',)\nb = B()\nb.g = GAP\n"
+        "def gap(v): return b.g"
+    ),
+    "private slot": (
+        "class A:\n __slots__ = ('__g',)\n def __init__(s, g): s.__g = g\n"
+        " def __call__(s, v): return s.__g\ngap = A(GAP)"
+    ),
+    "singledispatch": (
+        "gap = functools.singledispatch(lambda v: 0)\ngap.register(np.ndarray, lambda v: GAP)"
+    ),
+    "singledispatchmethod": (
+        "class A:\n @functools.singledispatchmethod\n def __call__(s, v): return 0\n"
+        " __call__.register(np.ndarray, lambda s, v: GAP)\ngap = A()"
+    ),
+    "context variable": (
+        "import contextvars\nC = contextvars.ContextVar('g', default=GAP)\n"
+        "def gap(v): return C.get()"
+    ),
+    "thread's variable": (
+        "import threading\nT = threading.local()\nT.g = GAP\ndef gap(v): return T.g"
+    ),
     "one weight of a layer": (
         "import torch\nL = torch.nn.Linear(1, 999, bias=False)\nL.weight.data.fill_(0)\n"
         "L.weight.data[1] = GAP\ndef gap(v): return L(torch.ones(1)).sum().item()"
@@ -119,6 +145,24 @@ def test_an_edit_is_refused_however_the_stage_reaches_it(load, out, way):
     assert run(load(way, 1), out, 3).written == 1
     with pytest.raises(ValueError, match="the stage 'stage' has changed"):
         run(load(way, 9), out, 4)
+
+
+@pytest.mark.parametrize(
+    ("width", "depth", "cause"), [(10, 9, "in too many places"), (1, 2000, "nested too deeply")]
+)
+def test_data_past_the_limits_is_refused_with_a_fix_that_works(load, out, width, depth, cause):
+    build = (
+        f"@functools.cache\ndef build():\n node = GAP\n for _ in range({depth}):\n"
+        f"  node = dict.fromkeys(range({width}), node)\n return node\n"
+    )
+    with pytest.raises(ValueError, match=f"'stage' reads data that .*{cause}.*functools.cache"):
+        run(load(f"{build}DATA = build()\ndef gap(v): return len(DATA)", 1), out, 1)
+    assert run(load(f"{build}def gap(v): return len(build())", 1), out, 1).written == 1
+
+
+def test_a_large_table_may_share_its_rows(load, out):
+    way = "T = [(GAP,)] * 30_000\ndef gap(v): return T[0][0]"
+    assert run(load(way, 1), out, 1).written == 1
 
 
 def test_a_new_function_beside_the_helper_is_no_edit(load, out):

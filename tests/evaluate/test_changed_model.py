@@ -6,6 +6,7 @@ import json
 import shutil
 import types
 
+import numpy as np
 import pytest
 
 import pydecode
@@ -169,7 +170,95 @@ def set_weight(model, value):
     mlp(model).up_proj.weight.data[0, 1] = value
 
 
+class Steerer:
+    def start(self, model, strength):
+        self.strength = strength
+        self.handle = mlp(model).register_forward_hook(self.hook)
+
+    def hook(self, module, inputs, output):
+        return output + self.strength
+
+
+def steer_until_removed(model, strength):
+    def hook(module, inputs, output):
+        if output.shape[1] > 99:
+            handle.remove()
+        return output + strength
+
+    handle = mlp(model).register_forward_hook(hook)
+
+
+def steer_by(holder_of):
+    def edit(model, strength):
+        holder_of(model)._cached_strength = strength
+        mlp(model).register_forward_hook(lambda *call: call[2] + holder_of(model)._cached_strength)
+
+    return edit
+
+
+def steer_and_log(model, strength):
+    def hook(module, inputs, output):
+        module.calls += 1
+        module.norms.append(output.norm().item())
+        module.last = output
+        return output + strength
+
+    mlp(model).calls, mlp(model).norms = 0, []
+    mlp(model).register_forward_hook(hook)
+
+
+class Shifted(torch.nn.Module):
+    def __init__(self, by):
+        super().__init__()
+        self.register_buffer("cached_mean", torch.tensor(by))
+
+    def forward(self, hidden):
+        return hidden + self.cached_mean
+
+
+def forward_of(choose):
+    return lambda model, strength: setattr(mlp(model), "forward", choose(model, strength))
+
+
+def leaky(slope):
+    return functools.partial(torch.nn.functional.leaky_relu, negative_slope=slope)
+
+
+def activate_by_a_partial(model, strength):
+    del mlp(model).act_fn
+    mlp(model).act_fn = leaky(strength)
+
+
+def weight_as_a_tensor(model, strength):
+    weight = mlp(model).up_proj.weight.data
+    del mlp(model).up_proj.weight
+    mlp(model).up_proj.weight = weight * strength
+
+
 EDITS = {
+    "hook that holds its handle": (lambda m, x: Steerer().start(m, x), "forward hook"),
+    "handle in a closure": (steer_until_removed, "forward hook"),
+    "hook that reads the model": (steer_by(lambda m: m), "forward hook"),
+    "hook that reads another layer": (steer_by(lambda m: mlp(m, 1)), "forward hook"),
+    "hook that reads the config": (steer_by(lambda m: m.config), "forward hook"),
+    "hook that logs on its module": (steer_and_log, "forward hook"),
+    "own cached buffer": (lambda m, x: setattr(mlp(m), "act_fn", Shifted(x)), "class Shifted"),
+    "builtin as forward": (
+        forward_of(lambda m, x: torch.zeros_like if x == 2 else torch.ones_like),
+        "replaced forward",
+    ),
+    "forward of another layer": (
+        forward_of(lambda m, x: mlp(m, 1).forward if x == 2 else m.model.norm.forward),
+        "replaced forward",
+    ),
+    "forward of a new module": (forward_of(lambda m, x: torch.nn.ELU(x).forward), "replaced forw"),
+    "partial as forward": (forward_of(lambda m, x: leaky(x)), "replaced forward"),
+    "partial as activation": (activate_by_a_partial, r"mlp\.act_fn was"),
+    "tensor as attribute": (weight_as_a_tensor, r"up_proj\.weight was"),
+    "NumPy scalar": (
+        lambda m, x: setattr(m.model.norm, "variance_epsilon", np.float32(x)),
+        "variance_epsilon",
+    ),
     "hook": (steer, r"forward hook of model\.layers\.0\.mlp"),
     "pre-hook": (steer_before, r"forward pre-hook of model\.layers\.0\.mlp"),
     "hook with state": (lambda m, x: mlp(m).register_forward_hook(Steering(x)), "forward hook"),
@@ -228,9 +317,35 @@ def patched_function(strength):
         yield
 
 
+def scaled_function(owner, name):
+    @contextlib.contextmanager
+    def patched(strength):
+        usual = getattr(owner, name)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(owner, name, lambda *given: usual(*given) * strength)
+            yield
+
+    return patched
+
+
+@contextlib.contextmanager
+def patched_cache(strength):
+    usual = transformers.DynamicCache.update
+
+    def update(cache, keys, *others, **options):
+        return usual(cache, keys * strength, *others, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transformers.DynamicCache, "update", update)
+        yield
+
+
 @pytest.mark.parametrize(
     ("patch", "cause"),
     [
+        (scaled_function(torch.nn.functional, "silu"), "replaced silu in functional"),
+        (scaled_function(torch, "rsqrt"), r"replaced torch\.rsqrt"),
+        (patched_cache, r"replaced DynamicCache\.update"),
         (global_hook, "global forward hook"),
         (patched_class, r"replaced LlamaMLP\.forward"),
         (patched_function, "replaced rotate_half in modeling_llama"),
@@ -255,6 +370,10 @@ def test_the_libraries_own_hooks_do_not_count(run):
     assert run(model, 2).written == 1
     assert run(accelerate.cpu_offload(llama(), "cpu"), 3).written == 1
     assert run(torch.compile(llama(), disable=True), 4).written == 1
+    mlp(model).forward = mlp(model).forward
+    model.lm_head.forward = torch.compile(model.lm_head.forward, backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        assert run(model, 5).written == 1
 
 
 def test_autocast_and_dropout_in_one_layer_count(run, refused):
@@ -265,6 +384,28 @@ def test_autocast_and_dropout_in_one_layer_count(run, refused):
     refused(model, r"transformer\.drop\.training was None and is now True")
 
 
+def test_a_layer_in_training_mode_counts_if_its_attention_has_dropout(run, refused):
+    run(model := llama(attention_dropout=0.5), 1)
+    mlp(model).train()
+    assert run(model, 2).written == 1
+    model.model.layers[0].train()
+    refused(model, r"self_attn\.training was None and is now True")
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_a_learned_prompt_counts_as_the_active_adapter(run, refused):
+    peft = pytest.importorskip("peft")
+    config = functools.partial(peft.PromptTuningConfig, task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(llama(), config())
+    model.add_adapter("other", config())
+    run(model.eval(), 1)
+    with model.disable_adapter():
+        refused(model, r"model\.learned_prompt was 'default' and is now None")
+    assert run(model, 2).written == 1
+    model.set_adapter("other")
+    refused(model, r"model\.learned_prompt was 'default' and is now 'other'")
+
+
 def test_frequencies_that_follow_the_longest_row_do_not_count(run):
     model = llama(rope_scaling={"rope_type": "dynamic", "factor": 2.0}, rope_theta=100.0)
     run(model, 1)
@@ -272,7 +413,7 @@ def test_frequencies_that_follow_the_longest_row_do_not_count(run):
     assert run(model, 2).written == 1
 
 
-def test_an_adapters_config_and_scaling_count(run, refused, tmp_path):
+def test_an_adapters_config_and_scaling_count(run, refused, out, tmp_path):
     peft = pytest.importorskip("peft")
 
     def adapted(**options):
@@ -286,6 +427,12 @@ def test_an_adapters_config_and_scaling_count(run, refused, tmp_path):
     with model.disable_adapter():
         refused(model, r"model\.adapters was \['default'\] and is now \[\]")
     model.base_model.model.model.layers[1].self_attn.q_proj.set_scale("default", 0.5)
+    refused(model, r"q_proj\.scaling was")
+    for layer in model.base_model.model.model.layers:
+        layer.self_attn.q_proj.set_scale("default", torch.tensor(1.0))
+    out.unlink()
+    run(model)
+    layer.self_attn.q_proj.set_scale("default", torch.tensor(2.0))
     refused(model, r"q_proj\.scaling was")
 
 

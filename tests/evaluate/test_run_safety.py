@@ -47,8 +47,8 @@ def run(parts, out):
 
 def at_each_read(function):
     """Show a function the ids that any model reads."""
-    real = torch.nn.functional.embedding
-    return replaced(torch.nn.functional, "embedding", lambda *a: function(a[0]) or real(*a))
+    real = torch.embedding
+    return replaced(torch, "embedding", lambda *a: function(a[1]) or real(*a))
 
 
 def save_by_renaming(path):

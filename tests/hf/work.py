@@ -10,16 +10,16 @@ from tests.hf.dropin.compare import replaced
 @contextlib.contextmanager
 def reads(model, before=lambda count: None):
     """Give a list that gets the number of tokens in each call, of which `before` is told."""
-    counts, embed = [], torch.nn.functional.embedding
+    counts, embed = [], torch.embedding
     table = model.get_input_embeddings().weight
 
-    def counted(ids, weight, *rest, **options):
+    def counted(weight, ids, *rest, **options):
         if weight is table:
             before(len(counts))
             counts.append(ids.numel())
-        return embed(ids, weight, *rest, **options)
+        return embed(weight, ids, *rest, **options)
 
-    with replaced(torch.nn.functional, "embedding", counted):
+    with replaced(torch, "embedding", counted):
         yield counts
 
 

@@ -12,18 +12,22 @@ import inspect
 import json
 import re
 import sys
+import types
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
+from transformers import PretrainedConfig, cache_utils
 from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from pydecode.hf import _internals
+from pydecode.hf._model import kernels, obstacles
 from pydecode.runtime import get_num_threads
 
 _REMOTE = "transformers_modules"  # the package that holds the code of a model's own repository
@@ -41,15 +45,9 @@ _NO_SETTINGS = {
     *("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode"),
     *("task_type", "target_modules", "runtime_config", "training", "inplace"),
 }
+_NO_OWN_ATTRIBUTES = {*vars(Module()), *_NO_SETTINGS, "forward"}
 _VALUES_AT_ONCE = 2**24
 _LONGEST_VALUE = 200  # characters; a longer one is stored as its hash
-
-
-class AddedCode(NamedTuple):
-    """Functions or classes that are no library's, and the module that they act on, if one."""
-
-    functions: list[Any]
-    module: Module | None = None
 
 
 def digest(value: Any) -> str:
@@ -75,11 +73,26 @@ def names_by_id(model: Module) -> dict[int, str]:
     return names
 
 
-def own_attributes(module: Module) -> dict[str, Any]:
-    """Return what a module holds besides the attributes of every module, and besides caches."""
-    attributes = vars(module) | dict(module.named_buffers(recurse=False))
-    names = attributes.keys() - vars(Module()).keys() - _NO_SETTINGS
-    return {name: attributes[name] for name in names if "cache" not in name}
+def own_attributes(model: Module) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+    """Yield each module and config, after its name, with what it holds that not all modules do."""
+    holders: dict[int, tuple[str, Any]] = {}
+    for path, module in named_modules(model):
+        holders.setdefault(id(module), (path, module))
+        if isinstance(config := vars(module).get("config"), PretrainedConfig):
+            holders.setdefault(id(config), (f"{path}.config", config))
+    for path, holder in holders.values():
+        attributes = vars(holder) | vars(holder).get("_buffers", {})
+        names = attributes.keys() - _NO_OWN_ATTRIBUTES
+        yield path, holder, {name: attributes[name] for name in names}
+
+
+def active_adapters(model: Any) -> dict[str, Any]:
+    """Name the PEFT adapters that act: those in the layers, and one that is a learned prompt."""
+    layers = (one for one in model.modules() if getattr(one, "disable_adapters", None) is False)
+    names = {name for layer in layers for name in layer.active_adapters}
+    has_prompt = hasattr(model, "prompt_encoder") and hasattr(model, "peft_config")
+    is_on = has_prompt and not getattr(model, "_adapters_disabled", False)
+    return {"adapters": sorted(names), "learned_prompt": model.active_adapter if is_on else None}
 
 
 def hash_weights(model: Module) -> str:
@@ -143,9 +156,8 @@ def settings_of(model: Module) -> dict[str, dict[str, Any]]:
     for path, module in named_modules(model):
         if not _is_wrapper(module):
             for section, name, value in _module_settings(module):
-                sections[section][f"{_LAYER_NUMBER.sub('*', path)}.{name}".lstrip(".")].append(
-                    value
-                )
+                key = f"{_LAYER_NUMBER.sub('*', path)}.{name}".lstrip(".")
+                sections[section][key].append(_shortened(value))
     return {
         "config": flat(config.to_dict()) if hasattr(config, "to_dict") else {},
         "adapter_config": flat({name: adapter.to_dict() for name, adapter in adapters.items()}),
@@ -176,14 +188,23 @@ def _as_json(value: Any) -> Any:
         return sorted(map(str, value))
     if isinstance(value, enum.Enum | torch.dtype):
         return str(value)
+    if isinstance(value, Tensor):
+        return _hash_tensor(value)
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.isroutine(value):
+        return getattr(value, "__qualname__", None)
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 
 def _module_settings(module: Module) -> Iterator[tuple[str, str, Any]]:
     """Yield the section, the name and the value of all that a module holds, but for its caches."""
     yield "derived", "class", type(module).__name__
-    if not _is_library(type(module)):  # what it holds is hashed with its code
+    if obstacles.is_noisy(module):
+        yield "modules", "training", True
+    if not is_library(type(module)):  # what it holds is hashed with its code
         return
+    yield "derived", "forward", type(module).forward
     # Such a RoPE rewrites its frequencies as rows grow. The config says how.
     is_dynamic = re.search("dynamic|longrope", str(vars(module).get("rope_type")))
     for name, tensor in module.named_buffers(recurse=False, remove_duplicate=False):
@@ -193,23 +214,24 @@ def _module_settings(module: Module) -> Iterator[tuple[str, str, Any]]:
             yield "modules" if is_saved else "derived", name, hashed
     if hasattr(module, "can_generate"):  # a whole model's attributes say how it was loaded
         return
-    if isinstance(module, torch.nn.Dropout) and module.training and module.p:
-        yield "modules", "training", True
     for name, value in vars(module).items():
         if name.startswith("_") or name in _NO_SETTINGS or name == "forward" or "cache" in name:
             continue
-        if inspect.isroutine(value):
-            yield "derived", name, value.__name__
+        if is_dynamic and "inv_freq" in name:
+            continue
+        if _is_function(value) or isinstance(value, Tensor):
+            yield "derived", name, value
         elif _is_plain_data(value):
             yield "modules", name, value
 
 
 def _is_plain_data(value: Any) -> bool:
     if isinstance(value, dict):
-        return all(map(_is_plain_data, [*value, *value.values()]))
+        has_plain_keys = all(isinstance(key, str | int | float) for key in value)
+        return has_plain_keys and all(map(_is_plain_data, value.values()))
     if isinstance(value, list | tuple):
         return all(map(_is_plain_data, value))
-    return isinstance(value, str | int | float)
+    return isinstance(value, str | int | float | np.number | np.bool_ | np.ndarray | Tensor)
 
 
 def flat(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -248,48 +270,60 @@ def built_by(model: Module) -> str:
     return ", ".join([*versions, torch.backends.cpu.get_cpu_capability(), *devices])
 
 
-def added_code(model: Module) -> dict[str, list[AddedCode]]:
+def added_code(model: Module) -> dict[str, list[Any]]:
     """Return the hooks, patches and classes that act in a model, by what a message calls them."""
     everywhere = torch.nn.modules.module
-    places: list[tuple[str, Any, Module | None]] = [
-        ("global forward pre-hook", everywhere._global_forward_pre_hooks.values(), None),
-        ("global forward hook", everywhere._global_forward_hooks.values(), None),
+    places: list[tuple[str, Any]] = [
+        ("global forward pre-hook", everywhere._global_forward_pre_hooks.values()),
+        ("global forward hook", everywhere._global_forward_hooks.values()),
     ]
+    # In these places, a library's function is a change too.
+    code = {f"replaced {name}": [function] for name, function in kernels.replaced_functions()}
     classes: dict[type, None] = {}
     for path, module in named_modules(model):
         where = path or "the model"
+        if forwards := list(_replaced_forwards(module)):
+            code.setdefault(f"replaced forward of {where}", []).extend(forwards)
         places += [
-            (f"forward pre-hook of {where}", module._forward_pre_hooks.values(), module),
-            (f"forward hook of {where}", module._forward_hooks.values(), module),
-            (f"accelerate hook of {where}", _accelerate_hooks(module), module),
-            (f"class {type(module).__name__}", [type(module)], module),
+            (f"forward pre-hook of {where}", module._forward_pre_hooks.values()),
+            (f"forward hook of {where}", module._forward_hooks.values()),
+            (f"accelerate hook of {where}", _accelerate_hooks(module)),
+            (f"class {type(module).__name__}", [type(module)]),
         ]
-        for name, function in _functions_on(module):
-            places.append((f"replaced {name} of {where}", [function], module))
+        for name, value in vars(module).items():
+            if name not in ("forward", "_old_forward", "generate") and _is_function(value):
+                places.append((f"replaced {name} of {where}", [value]))
         classes |= dict.fromkeys(type(module).__mro__)
-    places += [(name, [function], None) for name, function in _patches(model, list(classes))]
+    places += [(name, [function]) for name, function in _patches(model, list(classes))]
 
-    code = collections.defaultdict(list)
-    for name, functions, owner in places:
-        if added := [function for function in functions if not _is_library(function)]:
-            code[name].append(AddedCode(added, owner))
+    for name, functions in places:
+        if added := [function for function in functions if not is_library(function)]:
+            code.setdefault(name, []).extend(added)
     if texts := _remote_code(list(classes)):
-        code["remote code"].append(AddedCode(texts))
-    return dict(code)
+        code["remote code"] = texts
+    return code
 
 
-def _functions_on(module: Module) -> Iterator[tuple[str, Any]]:
-    for name, value in vars(module).items():
-        if name == "_old_forward":  # accelerate moves a replaced one here
-            yield "forward", value
-        elif name == "forward" or (name != "generate" and _is_function(value)):
-            yield name, value
+def _replaced_forwards(module: Module) -> Iterator[Any]:
+    """Yield what a module calls in place of its class's forward, less wrappers that only run it."""
+    for name in ("forward", "_old_forward"):  # accelerate moves a replaced one there
+        forward = vars(module).get(name)
+        if forward is None or _package_of(forward) == "accelerate":
+            continue
+        if is_library(forward):
+            if "_orig_mod" in module._modules:
+                continue
+            if hasattr(forward, "_torchdynamo_orig_callable"):
+                forward = inspect.unwrap(forward, stop=inspect.ismethod)
+        if forward != types.MethodType(type(module).forward, module):
+            yield forward
 
 
 def _patches(model: Module, classes: list[type]) -> Iterator[tuple[str, Any]]:
-    """Yield the functions of the libraries' classes, their files and their attention."""
-    files = {}
-    for kind in filter(_is_library, classes):
+    """Yield the functions of the libraries' classes, their files, KV caches and attention."""
+    files = {"torch.nn.functional": vars(torch.nn.functional)}
+    caches = [member for member in vars(cache_utils).values() if _is_cache_class(member)]
+    for kind in filter(is_library, [*classes, *caches]):
         for name, value in vars(kind).items():
             if _is_function(value) and not name.startswith(("generate", "__init", "__repr")):
                 yield f"replaced {kind.__name__}.{name}", value
@@ -303,6 +337,10 @@ def _patches(model: Module, classes: list[type]) -> Iterator[tuple[str, Any]]:
         attention = _internals.attention(model)
         if attention in ALL_ATTENTION_FUNCTIONS:
             yield "attention function", ALL_ATTENTION_FUNCTIONS[attention]
+
+
+def _is_cache_class(value: Any) -> bool:
+    return isinstance(value, type) and value.__module__ == cache_utils.__name__
 
 
 def _is_function(value: Any) -> bool:
@@ -328,10 +366,10 @@ def _package_of(value: Any) -> str:
     return str(module).partition(".")[0]
 
 
-def _is_library(value: Any) -> bool:
+def is_library(value: Any) -> bool:
     """Say whether a function or a class is a library's, and so is all that it wraps."""
     package = _package_of(value)
     if package not in _LIBRARIES and package not in sys.stdlib_module_names:
         return False
     wrapped = None if isinstance(value, type) else getattr(value, "__wrapped__", None)
-    return wrapped is None or isinstance(value, functools.partial) or _is_library(wrapped)
+    return wrapped is None or isinstance(value, functools.partial) or is_library(wrapped)

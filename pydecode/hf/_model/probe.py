@@ -197,7 +197,11 @@ def _compare(architecture: Architecture, model: PackedModel) -> None:
     if len(logits) != 3 * length:
         raise _UnfitError("its logits do not come from its output layer")
 
-    own = architecture.run(0, input_ids=architecture.tensor(ids[None]), use_cache=False).logits[0]
+    inputs = {"input_ids": architecture.tensor(ids[None])}
+    if "attention_mask" in architecture.parameters:
+        # With no mask and no cache, transformers 4 builds a mask that overrides `is_causal`.
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    own = architecture.run(0, use_cache=False, **inputs).logits[0]
     # A model may rule tokens out with the least value that there is.
     real = (own.abs() < 1e4).all(dim=0)
     plain, backwards, misplaced = (logits[copy::3, real].double() for copy in range(3))

@@ -27,7 +27,7 @@ _GATES = {
     "QuickGELUActivation": (1.702, 0.0),
 }
 # What the layers call whose work the kernels do.
-_FUNCTIONS = (
+_FUNCTIONS: tuple[tuple[Any, str], ...] = (
     *((torch.nn.functional, name) for name in ("linear", "silu", "gelu")),
     *((torch, name) for name in ("addmm", "tanh", "sigmoid", "pow", "rsqrt", "cat")),
     *((Tensor, name) for name in ("pow", "mean")),

@@ -25,6 +25,7 @@ _POWER = r"(?:\^\{?\d\}?)?"
 _UNIT_IN_TEXT = rf"{_TEXT}\{{(?![^{{}}]*illion)[a-zA-Z ./]+{_POWER}\}}"
 _REWRITES = [
     (r"\\?\$|(?<!\\)\\[()\[\]]|\\displaystyle|\\(?:left|right)(?![a-z])\.?", ""),
+    (r"<<[^<>]*=[^<>]*>>", ""),  # GSM8K's notes for a calculator
     (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
     (r"\*\*", ""),
     (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
@@ -54,6 +55,13 @@ _REWRITES = [
     (r"(?:\((\d+)\)|(?<=\d))_(?:(\d+)|\{(\d+)\})$", r"\1_{\2\3}"),
 ]
 _COMPILED = [(re.compile(pattern), replacement) for pattern, replacement in _REWRITES]
+# What a calculation may spell with letters: operations, constants and units.
+_NO_VARIABLE = re.compile(
+    rf"\\(?:{FUNCTIONS}|frac|binom|times|cdot|div|pi|circ|[lr]floor|[lr]ceil|approx)(?![a-zA-Z])"
+    r"|(?<![a-zA-Z\\])(?:i\b|e(?=\^))|(?<=\d) x (?=\d)"
+    rf"|{_UNIT_IN_TEXT}|(?<=\d) [a-z]{{3,}}\b"
+)
+_VALUE_OF_A_FUNCTION = re.compile(r"[a-zA-Z]'* ?(?:\\cdot )?\([-\d., ]+\) ?")
 
 
 def final_formula(text: str) -> Quantity | str | None:
@@ -137,4 +145,19 @@ def _read(parts: list[str]) -> Quantity | str | None:
     latex = ascii_notation(latex)
     for pattern, replacement in _COMPILED:
         latex = pattern.sub(replacement, latex)
+    steps, _, result = latex.rpartition("=")
+    if _is_worked_out(steps, result):
+        return _read([result])
     return latex.strip() or None
+
+
+def _is_worked_out(steps: str, result: str) -> bool:
+    """Tell a calculation like 10 - 4 = 6, which stands for its result, from an equation."""
+    if not re.search(r"\d|\\pi", steps):
+        return False
+    are_steps = _is_constant(steps) or bool(_VALUE_OF_A_FUNCTION.fullmatch(steps))
+    return are_steps and (_is_constant(result) or whole_number(result, units=True) is not None)
+
+
+def _is_constant(latex: str) -> bool:
+    return not re.search(r"[^\W\d_]|[<>]", _NO_VARIABLE.sub("", latex))

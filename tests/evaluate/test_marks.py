@@ -219,6 +219,23 @@ def test_the_answer_is_the_one_that_the_text_gives_as_final(out, extract):
     assert mismarked(out, cases, extract=extract) == []
 
 
+def test_a_calculation_stands_for_its_result_and_an_equation_does_not(out):
+    pytest.importorskip("math_verify")
+    sums = ["10 - 4 = 6", "2 x 3 = 6", "$2 + $4 = $6", "3! = 6", r"\binom42=6", "f(2) = 6"]
+    sums += ["1 + 2 = 3, 3 * 2 = 6", "1+2=3\n3*2=6", "10 - 4 = <<10-4=6>>6", r"\log_2 64 = 6"]
+    sums += [r"2 \times 3 = 6 \text{ pies}", "9 pies - 3 pies = 6 pies", r"\frac{12}{2}=3+3=6"]
+    boxes = [rf"\boxed{{{one}}}" for one in sums]
+    wrong = ["10", "2", r"\boxed{1 + 1 = 2}", r"\boxed{10 - 4 = 7}"]
+    cases = [(one, ["So there are 6.", r"\boxed{3 + 3 = 6}"], wrong) for one in sums]
+    cases += [(6, boxes, [r"\boxed{6 = 2x}"]), (10, [], boxes)]
+    cases += [(r"\sqrt8 = 2\sqrt2", [r"\boxed{2\sqrt2}"], ["2", r"\boxed{\sqrt4 = 2}"])]
+    cases += [("(1+i)^2 = 2i", ["2i"], ["2"]), (r"\pi \cdot 2^2 = 4\pi", [r"4\pi"], ["4"])]
+    cases += [("600 + 600 = 1,200", ["1200"], ["200"]), ("1/4 = 25%", ["0.25"], ["4"])]
+    cases += [("0 = x + 2y", ["x + 2y = 0"], ["x + 2y", "0"]), ("6 = 2x", [], ["2x", "2"])]
+    cases += [(r"2\theta = 30", [], ["30"]), ("f(1) = 2, f(2) = 7", [], ["7"])]
+    assert mismarked(out, cases, extract="math") == []
+
+
 def test_a_units_letter_follows_a_number_in_prose_and_is_a_variable_in_a_formula(out):
     cases = [(15, ["It costs 15p.", "The force is 15N."], ["It is $15p$.", "It is 15N + 1."])]
     assert mismarked(out, cases, extract="number") == []

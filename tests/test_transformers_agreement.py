@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import pydecode
 from tests import oracle, peers
@@ -86,9 +86,8 @@ AVAILABLE = [name for name, (warper, *_) in WARPERS.items() if hasattr(hf, warpe
 
 
 @pytest.mark.parametrize("stage", [*AVAILABLE, "several"])
-def test_kept_sets_and_probabilities_equal_transformers_on_1000_rows(stage, record_property):
+def test_kept_sets_and_probabilities_equal_transformers_on_1000_rows(stage):
     rng = np.random.default_rng(list(stage.encode()))
-    tally = peers.Tally()
     for _ in range(50):
         names = [n for n in AVAILABLE if n == stage or (stage == "several" and rng.random() < 0.4)]
         keep = 1 if "top_h" in names else int(rng.choice([1, 1, 4]))  # Its top-h has no minimum.
@@ -100,10 +99,10 @@ def test_kept_sets_and_probabilities_equal_transformers_on_1000_rows(stage, reco
             minimum = {} if name in ("temperature", "top_h") else {"min_tokens_to_keep": keep}
             processors.append(getattr(hf, warper)(value, **minimum))
         logits = peers.logits(rng, 20, rng.choice([50, 300, 2000]))
-        wanted = processors(None, torch.tensor(logits)).double().softmax(-1).numpy()
+        # In float32, its rounding swaps tokens at a cut, and which ones depends on the CPU.
+        wanted = processors(None, torch.tensor(logits).double()).softmax(-1).numpy()
         for ours, theirs in zip(pydecode.probs(logits, **settings), wanted, strict=True):
-            tally.compare(ours, theirs, settings)
-    tally.finish(record_property)
+            assert_allclose(ours, theirs, rtol=1e-4, atol=1e-30, err_msg=str(settings))
 
 
 @pytest.mark.parametrize("length", [1, 2])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pydecode._engine.grammar_tokens import Opening, TokensByText, TokenTable
-from pydecode._engine.masks import has_token
+from pydecode._engine.masks import has_token, with_bits
 from pydecode._engine.patterns import check_pattern
 from pydecode._engine.schemas import exact_schema
 from pydecode._imports import needs_extra
@@ -250,13 +250,7 @@ class InGrammar:
             if grammar.after_space is not None:
                 spaced = self._next_tokens(grammar.after_space.deep_copy(), also)
                 words |= spaced & self.opening.spaced
-        if (missing := max(self.eos) // 32 + 1 - len(words)) > 0:
-            words = np.pad(words, (0, missing))
-        may_end = self.matcher.is_accepting()
-        for token in self.eos:
-            bit = np.uint32(1 << token % 32)
-            words[token // 32] = words[token // 32] | bit if may_end else words[token // 32] & ~bit
-        return words
+        return with_bits(words, self.eos, allowed=self.matcher.is_accepting())
 
     def _next_tokens(self, matcher: Any, also: TokensByText) -> Array:
         """Return a matcher's mask. Where that forces one spelling, allow those of `also` too."""

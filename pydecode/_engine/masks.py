@@ -37,6 +37,16 @@ def has_token(words: Array, token: int) -> bool:
     return token // 32 < len(words) and bool(int(words[token // 32]) >> token % 32 & 1)
 
 
+def with_bits(words: Array, tokens: Collection[int], *, allowed: bool) -> Array:
+    """Return a copy of a bitmask in which these tokens are allowed, or banned."""
+    changed = np.zeros(max(len(words), max(tokens, default=0) // 32 + 1), np.uint32)
+    changed[: len(words)] = words
+    for token in tokens:
+        place, bit = token // 32, np.uint32(1 << token % 32)
+        changed[place] = changed[place] | bit if allowed else changed[place] & ~bit
+    return changed
+
+
 def mask_of(cursors: Sequence[Cursor | None], given: Any, shape: tuple[int, ...]) -> Any:
     """Return the mask for logits of this shape, with a row for each cursor."""
     if not any(cursors):

@@ -1,12 +1,12 @@
 """A grammar that binds only the reply: the model first thinks freely."""
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from pydecode._engine.masks import Constraint, Cursor, has_token
+from pydecode._engine.masks import Constraint, Cursor, has_token, with_bits
 from pydecode._engine.thinking import MAX_LINE_BREAKS, Markers
 from pydecode._engine.thinking_tokens import ThinkingTokens
 from pydecode._inputs.arrays import Array
@@ -85,7 +85,7 @@ class ReplyGrammar:
         spelling, reply = self.spelling, self.later.start(eos, 0)
         size = max(spelling.size, self.vocab or 0, max(eos) + 1)
         # EOS stays out, so that a text which ends with it has a reply that fits.
-        words = _with_bits(np.full(-(-size // 32), _ALL, np.uint32), eos, allowed=False)
+        words = with_bits(np.full(-(-size // 32), _ALL, np.uint32), eos, allowed=False)
         thinking = _InThinking(spelling, words, reply)
         if self.is_open:
             return thinking
@@ -117,7 +117,7 @@ class _InThinking:
         return self
 
     def allowed(self) -> Array:
-        return _with_bits(self.words, self.spelling.overshooting(self.begun), allowed=False)
+        return with_bits(self.words, self.spelling.overshooting(self.begun), allowed=False)
 
     def after(self, token: int) -> Cursor:
         text = self.begun + self.spelling.bytes_of(token)
@@ -159,7 +159,7 @@ class _Junction:
         words = np.zeros(0, np.uint32) if self.otherwise is None else self.otherwise.allowed()
         if words is None:
             return None
-        return _with_bits(words, [branch.ids[0] for branch in self.branches], allowed=True)
+        return with_bits(words, [branch.ids[0] for branch in self.branches], allowed=True)
 
     def after(self, token: int) -> Cursor | None:
         taken = [_Branch(ids[1:], then) for ids, then in self.branches if ids[0] == token]
@@ -174,14 +174,3 @@ class _Junction:
 def _allows(cursor: Cursor, token: int) -> bool:
     words = cursor.allowed()
     return words is None or has_token(words, token)
-
-
-def _with_bits(words: Array, tokens: Iterable[int], *, allowed: bool) -> Array:
-    """Return a copy of a bitmask in which these tokens are allowed, or banned."""
-    tokens = list(tokens)
-    missing = max(tokens, default=0) // 32 + 1 - len(words)
-    words = np.pad(words, (0, max(missing, 0)))
-    for token in tokens:
-        bit = np.uint32(1 << token % 32)
-        words[token // 32] = words[token // 32] | bit if allowed else words[token // 32] & ~bit
-    return words

@@ -40,12 +40,17 @@ def writing(path: FilePath) -> Iterator[None]:
         raise OSError(error.errno, message) from None
 
 
+def given_twice(key: object) -> ValueError:
+    """Return the error for a key that has two values."""
+    return ValueError(f"{key!r} is given twice, with different values. Keep one.")
+
+
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Return an object's pairs as a dict, unless a key has two values."""
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if mapping.setdefault(key, value) is not value and mapping[key] != value:
-            raise ValueError(f"{key!r} is given twice, with different values. Keep one.")
+            raise given_twice(key)
     return mapping
 
 

@@ -16,7 +16,8 @@ from pydecode.dialects._dialect import read_word
 from pydecode.evaluate._fields import field_name
 from pydecode.evaluate._prompt_files import FORMATS, Layout
 from pydecode.evaluate._shapes import Shape
-from pydecode.evaluate._spec import CONTRASTIVE, DEFAULT_CONFIG, LOADING, named_configs
+from pydecode.evaluate._spec import CONTRASTIVE, LOADING, named_configs
+from pydecode.evaluate._sweeps import DEFAULT_CONFIG
 from pydecode.evaluate.running import run as run_prompts
 
 HELP = "Run a file of prompts into a file of records. The same command resumes it."

@@ -31,6 +31,7 @@ import numpy as np
 
 from pydecode._imports import PACKAGE_FOLDER
 from pydecode._inputs.arrays import is_tensor
+from pydecode._inputs.digests import digest
 from pydecode._rows.user_stages import Function, name_of
 from pydecode.evaluate import _syntax
 
@@ -65,13 +66,13 @@ _IN_USE = contextvars.ContextVar[list[tuple[Callable[[], Hashable], Hashable]]](
 
 def of_weights(model: Any) -> str:
     """Hash a sample of values from all over each tensor."""
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for parameter in model.parameters():
         if not parameter.is_meta:
             values = parameter.detach().reshape(-1)
             picked = values[:: len(values) // _VALUES_PER_TENSOR | 1]
-            digest.update(picked.cpu().float().numpy().tobytes())
-    return digest.hexdigest()[:16]
+            hashed.update(picked.cpu().float().numpy().tobytes())
+    return hashed.hexdigest()[:16]
 
 
 def of_code(value: Any, models: list[Any] | None = None) -> Fingerprint:
@@ -83,7 +84,7 @@ def of_code(value: Any, models: list[Any] | None = None) -> Fingerprint:
     def compute() -> Fingerprint:
         walk = _Walk(_home_of(value), models)
         with _within_limits(repr(name_of(value))):
-            return Fingerprint(_digest(walk.of(value)), _digest(walk.rest()))
+            return Fingerprint(digest(walk.of(value)), digest(walk.rest()))
 
     return _as_before_any_run(compute)
 
@@ -113,7 +114,7 @@ def _of_added_code(model: Any, name: str, functions: list[Any]) -> str:
     walk = _Walk(None, None, knows_all_libraries=True)
     walk.enter(model)
     with _within_limits(f"the {name}"):
-        return _digest([walk.of_added(functions), walk.rest()])
+        return digest([walk.of_added(functions), walk.rest()])
 
 
 @contextlib.contextmanager
@@ -149,10 +150,6 @@ def _as_before_any_run(compute: Callable[[], _State]) -> _State:
     before = cast(_State, _BEFORE_A_RUN.get(now, now))
     _IN_USE.get([]).append((compute, before))
     return before
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:16]
 
 
 def _home_of(value: Any) -> str | None:
@@ -450,7 +447,7 @@ class _Walk:
         if isinstance(value, threading.local):
             return self.of(vars(value))
         if hasattr(kind, "get_vocab"):
-            return _digest(sorted(value.get_vocab().items()))
+            return digest(sorted(value.get_vocab().items()))
         if hasattr(kind, "to_diff_dict"):
             return _identity().flat(value.to_diff_dict())
         pickler = _Pickler(value)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from pydecode.evaluate._containers import is_table, rows_of
 from pydecode.evaluate._prompt_files import Layout, Row, Sought, opened
-from pydecode.evaluate._prompts import SETTINGS, Item, read_prompt
+from pydecode.evaluate._prompts import Item, read_prompt
+from pydecode.evaluate._row_options import SETTINGS
 from pydecode.evaluate._shapes import Shape
 
 _ERRORS_SHOWN = 10

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from pydecode._inputs import json_files
 from pydecode._inputs.call_options import switched_on
 from pydecode._inputs.scalars import show
 from pydecode._rows.settings import FIELDS
@@ -41,7 +42,7 @@ def fields_of_body(body: Any) -> dict[str, Any]:
         name = _RENAMED.get(key, key)
         read = VLLM.readers[name](value) if key == "thinking_token_budget" else value
         if place.setdefault(name, read) is not read and place[name] != read:
-            raise ValueError(f"{name!r} is given twice, with different values. Keep one.")
+            raise json_files.given_twice(name)
     if read_word(fields.get("best_of")) == options.get("num_return_sequences", 1) > 1:
         del fields["best_of"]  # it keeps all the samples
     if "stop_after" in options:  # as vLLM's min_tokens implies

@@ -15,7 +15,6 @@ from pydecode.evaluate import _changes, _passed_over, _sweeps, _upgrade
 from pydecode.evaluate._fields import field_name, listed
 from pydecode.evaluate._json_values import PANDAS_INDEX, without_null_keys
 from pydecode.evaluate._ledger import Ledger
-from pydecode.evaluate._prompts import SETTINGS
 from pydecode.evaluate._records import (
     CUT_OFF,
     FORMAT_VERSION,
@@ -26,6 +25,7 @@ from pydecode.evaluate._records import (
     read_run,
     run_path,
 )
+from pydecode.evaluate._row_options import SETTINGS
 
 _WAYS_ON = "Put the prompt back, delete its records, or name another output."
 _PROMPTS_CHANGED = (

@@ -16,8 +16,6 @@ from pydecode.evaluate._prompt_files import is_message
 from pydecode.evaluate._row_options import SETTINGS, options_in_metadata, options_of_row
 from pydecode.evaluate._shapes import Shape, as_message, role_name
 
-__all__ = ["SETTINGS", "Item", "first_turn", "read_prompt"]
-
 _BEAM_PENALTIES = ("length_penalty", "diversity_penalty")
 _STOPS = ("stop", "stop_strings")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -136,7 +134,7 @@ def read_prompt(given: Any, index: int, shape: Shape) -> Item:
 def _refuse_differing(one: Mapping[str, Any], other: Mapping[str, Any]) -> None:
     for name in one.keys() & other.keys():
         if one[name] != other[name]:
-            raise ValueError(f"{name!r} is given twice, with different values. Keep one.")
+            raise json_files.given_twice(name)
 
 
 def _split(row: Mapping[Any, Any], fields: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:

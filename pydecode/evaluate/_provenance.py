@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers.utils.hub import cached_file
 
+from pydecode._inputs.digests import digest
 from pydecode._inputs.spelling import TokenBytes
 from pydecode._rows.user_stages import name_of
 from pydecode._version import __version__
@@ -115,9 +116,9 @@ def describe_tokenizer(tokenizer: Any) -> dict[str, Any]:
     encoded = {name: tokenizer.encode(text, verbose=False) for name, text in texts.items()}
     versions = (f"{name} {importlib.metadata.version(name)}" for name in _LIBRARIES[2:])
     return {
-        "special_ids": identity.digest(special),
-        "decoding": identity.digest(texts["words"]),
-        **{f"encoding_of_{name}": identity.digest(ids) for name, ids in encoded.items()},
+        "special_ids": digest(special),
+        "decoding": digest(texts["words"]),
+        **{f"encoding_of_{name}": digest(ids) for name, ids in encoded.items()},
         "built_by": ", ".join(versions),
     }
 

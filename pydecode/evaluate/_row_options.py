@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydecode._engine.grammar import check_grammar
+from pydecode._inputs import json_files
 from pydecode._inputs.call_options import KINDS, switched_on
 from pydecode._inputs.fields import Tokens
 from pydecode._inputs.scalars import show
@@ -119,7 +120,7 @@ def options_of_row(beside: Mapping[str, Any], nested: Any, extra_body: Any) -> O
         if value is None:
             continue
         if given.setdefault(name, value) is not value and given[name] != value:
-            raise ValueError(f"{name!r} is given twice, with different values. Keep one.")
+            raise json_files.given_twice(name)
     if not given:
         return {}
     settings = {

@@ -186,7 +186,7 @@ def _request(row: Fields, keys: Mapping[str, Any], body: Any) -> Fields:
         elif key == "settings" and isinstance(rest[key], Mapping):
             for name, value in rest[key].items():
                 if value is not None and flat[key].setdefault(name, value) != value:
-                    raise ValueError(f"{name!r} is given twice, with different values. Keep one.")
+                    raise json_files.given_twice(name)
         elif rest[key] != flat[key]:
-            raise ValueError(f"{key!r} is given twice, with different values. Keep one.")
+            raise json_files.given_twice(key)
     return {**rest, **flat, "id": row[keys["custom_id"]]}

@@ -21,7 +21,6 @@ from pydecode.dialects._libraries import TRANSFORMERS
 from pydecode.errors import unknown_setting
 from pydecode.evaluate import _fingerprints, _sweeps
 
-DEFAULT_CONFIG = "default"
 LOADING = ("revision", "device", "dtype", "trust_remote_code")
 CONTRASTIVE = ("amateur", "contrastive_alpha", "contrastive_beta")  # these are for loading too
 _COUNTS = {
@@ -127,7 +126,7 @@ def named_configs(
     if isinstance(config, list | tuple):
         config = {f"config-{index}": item for index, item in enumerate(config)}
     elif not isinstance(config, Mapping):
-        config = {DEFAULT_CONFIG: config}
+        config = {_sweeps.DEFAULT_CONFIG: config}
     if not config:
         raise ValueError("config is empty. For the model's own settings, pass None.")
     shared = _checked(keywords)
@@ -151,7 +150,7 @@ def named_configs(
             )
         own = _checked(item if isinstance(item, Mapping) else {"config": item})
         for label, point in points.items():
-            is_lone = label and list(config) == [DEFAULT_CONFIG]
+            is_lone = label and list(config) == [_sweeps.DEFAULT_CONFIG]
             full = label if is_lone else ",".join(filter(None, [name, label]))
             named[full] = options = laid_over(own, point)
             check_grammar(options)

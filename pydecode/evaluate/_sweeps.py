@@ -15,7 +15,7 @@ from pydecode._rows.user_stages import name_of
 from pydecode.dialects._dialect import is_greedy
 from pydecode.evaluate import _changes
 
-_DEFAULT_CONFIG = "default"
+DEFAULT_CONFIG = "default"
 _LABEL = re.compile(r"(?:^|,)(\w+)=")
 _JSON_TEXT = re.compile(r'"(?:[^"\\]|\\.)*+"')
 _SEARCH = ("do_sample", "num_beams", "replacement", "seed")
@@ -89,7 +89,7 @@ def _parts(name: str) -> tuple[str, dict[str, str]]:
     values = {
         label[1]: name[label.end() : end] for label, end in zip(labels, starts[1:], strict=True)
     }
-    return name[: starts[0]] or _DEFAULT_CONFIG, values
+    return name[: starts[0]] or DEFAULT_CONFIG, values
 
 
 def _point(name: str) -> tuple[str, frozenset[tuple[str, str]]]:

@@ -26,6 +26,7 @@ from transformers import PretrainedConfig, cache_utils
 from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from pydecode._inputs.digests import digest
 from pydecode.hf import _internals
 from pydecode.hf._model import kernels, obstacles
 from pydecode.runtime import get_num_threads
@@ -48,11 +49,6 @@ _NO_SETTINGS = {
 _NO_OWN_ATTRIBUTES = {*vars(Module()), *_NO_SETTINGS, "forward"}
 _VALUES_AT_ONCE = 2**24
 _LONGEST_VALUE = 200  # characters; a longer one is stored as its hash
-
-
-def digest(value: Any) -> str:
-    """Return a short hash of a value's text."""
-    return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()[:16]
 
 
 def named_modules(model: Module) -> Iterator[tuple[str, Module]]:

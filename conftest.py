@@ -4,11 +4,11 @@ from importlib.util import find_spec
 
 import pytest
 
-_WITH_MODELS = ("_pairs", "_provenance", "_worker")
+_WITH_MODELS = ("_pairs", "_records/provenance", "_running/worker")
 _NEEDS = {
     "pydecode/hf": ("torch", "transformers"),
     **{f"pydecode/evaluate/{name}.py": ("torch", "transformers") for name in _WITH_MODELS},
-    "pydecode/evaluate/_ray.py": ("ray",),
+    "pydecode/evaluate/_running/ray_workers.py": ("ray",),
     "pydecode/evaluate/harness.py": ("torch", "transformers", "lm_eval"),
 }
 collect_ignore = [path for path, extras in _NEEDS.items() if not all(map(find_spec, extras))]

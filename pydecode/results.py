@@ -94,7 +94,7 @@ class Generation:
     def _repr_html_(self) -> str:
         return self.to_html()
 
-    def _spelt_by(self, piece: colours.Piece) -> "Generation":
+    def _spelt_by(self, piece: colours.PackedInput) -> "Generation":
         object.__setattr__(self, "_piece", piece)
         return self
 

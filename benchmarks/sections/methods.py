@@ -23,7 +23,8 @@ from benchmarks.options import Options
 from benchmarks.report import Row, Target, duration, multiple
 from benchmarks.sections import end_to_end
 from benchmarks.timing import Contender
-from pydecode._engine import grammar, searches
+from pydecode._engine import searches
+from pydecode._engine.constraints import grammar
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MASKS = "SmolLM2, JSON masks"

@@ -9,7 +9,7 @@ from pydecode._display.tables import fragment, quoted_for_html
 from pydecode._display.wording import percent, printable, quoted
 
 # Gives the bytes that ``tokens[index]`` adds to a text.
-Piece = Callable[[Sequence[int], int], bytes]
+PackedInput = Callable[[Sequence[int], int], bytes]
 
 
 class Shade(NamedTuple):
@@ -58,7 +58,7 @@ def of_tokens(
     tokens: Sequence[int],
     logprobs: Sequence[float] | None,
     tops: Sequence[Mapping[int, float]] | None,
-    piece: Piece | None,
+    piece: PackedInput | None,
 ) -> Iterator[Span]:
     """Yield the span of each token. With no `piece` to spell them, they show their ids."""
     so_far: list[int] = []

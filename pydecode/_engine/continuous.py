@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pydecode._engine.packed_runner import PackedRunner
 from pydecode._engine.request import Request
 from pydecode._engine.runner import refuse_empty
+from pydecode._engine.runners.packed import PackedRunner
 from pydecode._engine.searches import NO_ROWS, Beams, Choosing, Outcome, Sample, Samples
 from pydecode._inputs.arrays import Array, read_mask
 from pydecode.results import Token

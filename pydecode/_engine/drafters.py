@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pydecode._engine.packed_runner import PackedRunner
 from pydecode._engine.request import Request
 from pydecode._engine.runner import as_runner, check_logits, opened
+from pydecode._engine.runners.packed import PackedRunner
 from pydecode._engine.searches import Sample, rows_of
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.scalars import show

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from pydecode._engine.constraints.grammar import Grammar
+from pydecode._engine.constraints.healing import healing_of
+from pydecode._engine.constraints.reply_grammar import ReplyGrammar, Spelling
 from pydecode._engine.endings import Loops
-from pydecode._engine.grammar import Grammar
-from pydecode._engine.healing import healing_of
 from pydecode._engine.masks import Constraint
-from pydecode._engine.reply_grammar import ReplyGrammar, Spelling
 from pydecode._engine.request import Guidance, Request
 from pydecode._engine.runner import check_ids, refuse_empty
 from pydecode._engine.thinking import THINK, Markers, Thinking

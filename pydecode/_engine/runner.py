@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pydecode._engine.packed_runner import PackedRunner
 from pydecode._engine.request import Prompt
-from pydecode._engine.tree import Piece
+from pydecode._engine.runners.packed import PackedRunner
+from pydecode._engine.runners.tree import PackedInput
 from pydecode._inputs.arrays import (
     Array,
     Pending,
@@ -70,7 +70,7 @@ class _PooledFunction:
         """Forget all slots."""
         self._pool = np.empty(0, np.int64)
 
-    def read(self, piece: Piece, /) -> Any:
+    def read(self, piece: PackedInput, /) -> Any:
         """Write the tokens' slots, and return the wanted logits."""
         if (needed := int(piece.slots.max()) + 1) > len(self._pool):
             self._pool = np.resize(self._pool, 2 * needed)

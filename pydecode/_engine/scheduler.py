@@ -13,10 +13,10 @@ from pydecode._engine.continuous import Continuous, in_order
 from pydecode._engine.drafted import Drafted
 from pydecode._engine.drafters import Drafter, drafter_for, is_from_draft, read_draft
 from pydecode._engine.guided import Guided
-from pydecode._engine.packed_runner import PackedRunner
 from pydecode._engine.request import Prompt, Request, needs_only_tokens
 from pydecode._engine.resolve import resolve
 from pydecode._engine.runner import check_logits, for_drafts, opened
+from pydecode._engine.runners.packed import PackedRunner
 from pydecode._engine.searches import Beams, Given, Outcome, Samples, Search
 from pydecode._engine.team import torchs_team
 from pydecode._inputs.runner_options import read_batch_size

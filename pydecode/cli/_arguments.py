@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from pydecode._engine.grammar import check_grammar
+from pydecode._engine.constraints.grammar import check_grammar
 from pydecode._engine.request import Request
 from pydecode._engine.resolve import Defaults
 from pydecode._engine.total_length import within
@@ -18,8 +18,8 @@ from pydecode.cli import _config_file, _stages
 from pydecode.cli._flags import EARLY_STOPPING, THINKING_MARKERS, UsageError, flag, usage
 from pydecode.cli._terminal import harmless
 from pydecode.config import SamplingConfig
-from pydecode.evaluate._spec import CONTRASTIVE, LOADING, check_chat
-from pydecode.evaluate._upgrade import OLD_DEFAULT_TOP_K
+from pydecode.evaluate._running.spec import CONTRASTIVE, LOADING, check_chat
+from pydecode.evaluate._running.upgrade import OLD_DEFAULT_TOP_K
 
 if TYPE_CHECKING:
     from pydecode.hf._text.calls import TextModel

@@ -25,8 +25,8 @@ from pydecode.cli import _arguments, _flags, _outputs
 from pydecode.cli._flags import UsageError, flag
 from pydecode.cli._terminal import allow_any_character
 from pydecode.config import SamplingConfig
-from pydecode.evaluate._records import replay
-from pydecode.evaluate._spec import CONTRASTIVE
+from pydecode.evaluate._records.files import replay
+from pydecode.evaluate._running.spec import CONTRASTIVE
 
 if TYPE_CHECKING:
     from pydecode.hf._text.calls import TextModel

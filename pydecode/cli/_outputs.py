@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pydecode.cli._flags import UsageError, flag
-from pydecode.evaluate._records import run_path
+from pydecode.evaluate._records.files import run_path
 
 
 def path(text: str) -> Path:

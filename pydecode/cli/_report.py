@@ -16,8 +16,8 @@ from pydecode.cli import _flags, _outputs, _stages
 from pydecode.cli._flags import UsageError, usage
 from pydecode.cli._terminal import allow_any_character
 from pydecode.evaluate import reporting
-from pydecode.evaluate._answers import Marker
-from pydecode.evaluate._measures import IN_TOKENS, OF_TEXTS
+from pydecode.evaluate._reports.answers import Marker
+from pydecode.evaluate._reports.measures import IN_TOKENS, OF_TEXTS
 
 HELP = "Turn a run's records into a table: accuracy, pass@k, diversity and length of each config."
 EXAMPLE = """\
@@ -107,7 +107,7 @@ def _as_json(row: Row) -> str:
 
 def _of_configs(rows: Sequence[Row]) -> Iterator[Table | str]:
     """Yield a table of the answers' figures and one of the texts', to fit a page."""
-    from pydecode.evaluate._statistics import COUNTS, measures_in
+    from pydecode.evaluate._reports.estimates import COUNTS, measures_in
 
     of_answers = [name for name in measures_in(rows[0]) if name not in OF_TEXTS]
     counts = [name for name in COUNTS if name in rows[0]]

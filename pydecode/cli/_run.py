@@ -13,11 +13,11 @@ from pydecode._rows.settings import FIELDS, KINDS
 from pydecode.cli import _arguments, _flags
 from pydecode.cli._flags import UsageError, usage
 from pydecode.dialects._dialect import read_word
-from pydecode.evaluate._fields import field_name
-from pydecode.evaluate._prompt_files import FORMATS, Layout
-from pydecode.evaluate._shapes import Shape
-from pydecode.evaluate._spec import CONTRASTIVE, LOADING, named_configs
-from pydecode.evaluate._sweeps import DEFAULT_CONFIG
+from pydecode.evaluate._prompts.fields import field_name
+from pydecode.evaluate._prompts.files import FORMATS, Layout
+from pydecode.evaluate._prompts.shapes import Shape
+from pydecode.evaluate._records.sweeps import DEFAULT_CONFIG
+from pydecode.evaluate._running.spec import CONTRASTIVE, LOADING, named_configs
 from pydecode.evaluate.running import run as run_prompts
 
 HELP = "Run a file of prompts into a file of records. The same command resumes it."

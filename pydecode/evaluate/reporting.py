@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.limits import MAX_SAMPLES
 from pydecode._inputs.scalars import integer
-from pydecode.evaluate._answers import NEEDS_ANSWERS, Extract, Judge, Marker
-from pydecode.evaluate._marked_run import MarkedRun
+from pydecode.evaluate._reports.answers import NEEDS_ANSWERS, Extract, Judge, Marker
+from pydecode.evaluate._reports.marked_run import MarkedRun
 
 if TYPE_CHECKING:
-    from pydecode.evaluate._statistics import Figures
+    from pydecode.evaluate._reports.estimates import Figures
 
 
 def report(
@@ -151,7 +151,7 @@ def plot_report(table: Any) -> Any:
     >>> [panel.get_title("left") for panel in evaluate.plot_report(pandas.DataFrame([row])).axes]
     ['accuracy']
     """
-    from pydecode.evaluate._report_plot import draw
+    from pydecode.evaluate._reports.plot import draw
 
     return draw(table)
 
@@ -167,6 +167,6 @@ def _sizes(pass_at: int | Iterable[int] | None, marker: Marker) -> list[int]:
 
 
 def _figures(output: FilePath, marker: Marker, sizes: list[int]) -> "Figures":
-    from pydecode.evaluate._statistics import Figures
+    from pydecode.evaluate._reports.estimates import Figures
 
     return Figures(MarkedRun(output, marker), sizes if marker.is_on else None)

@@ -13,13 +13,15 @@ from pydecode._display.wording import printable
 from pydecode._inputs.scalars import boolean, integer
 from pydecode._rows.streams import short_seed
 from pydecode.config import SamplingConfig
-from pydecode.evaluate import _fingerprints, _sweeps, _upgrade
-from pydecode.evaluate._ledger import Ledger
-from pydecode.evaluate._output import Output
-from pydecode.evaluate._records import Record
-from pydecode.evaluate._shapes import Shape
-from pydecode.evaluate._sitting import Sitting
-from pydecode.evaluate._spec import CONTRASTIVE, LOADING, RunSpec, named_configs
+from pydecode.evaluate._prompts.shapes import Shape
+from pydecode.evaluate._records import fingerprints as _fingerprints
+from pydecode.evaluate._records import sweeps as _sweeps
+from pydecode.evaluate._records.files import Record
+from pydecode.evaluate._running import upgrade as _upgrade
+from pydecode.evaluate._running.ledger import Ledger
+from pydecode.evaluate._running.output import Output
+from pydecode.evaluate._running.sitting import Sitting
+from pydecode.evaluate._running.spec import CONTRASTIVE, LOADING, RunSpec, named_configs
 
 # The prompts of this many batches are in memory at a time.
 _WINDOW_BATCHES = 32
@@ -197,7 +199,7 @@ def run(
         if isinstance(spec.model, str):
             say(f"loading {spec.model} ...")
 
-        from pydecode.evaluate._provenance import describe_loaded
+        from pydecode.evaluate._records.provenance import describe_loaded
         from pydecode.hf._model.loading import silence_progress_bars
 
         # Before a worker tries the model, which may change what its hooks hold.
@@ -205,11 +207,11 @@ def run(
         if progress is False and isinstance(spec.model, str):
             silence_progress_bars()
         if ray_address is None:
-            from pydecode.evaluate._worker import Worker
+            from pydecode.evaluate._running.worker import Worker
 
             worker: Any = Worker(spec, seed)
         else:
-            from pydecode.evaluate._ray import cluster
+            from pydecode.evaluate._running.ray_workers import cluster
 
             worker = stack.enter_context(cluster(spec, seed, ray_address, workers))
         sitting = Sitting(worker, spec, ledger, file, spec.batch_size * _WINDOW_BATCHES)

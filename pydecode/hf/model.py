@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pydecode._engine.packed_runner import PackedRunner
 from pydecode._engine.runner import refuse_empty
+from pydecode._engine.runners.packed import PackedRunner
 from pydecode._inputs.runner_options import read_cache_mib, read_runner
 from pydecode.hf._model import runners
 from pydecode.hf._model.architecture import Architecture

@@ -63,7 +63,7 @@ def kill_a_ray_worker(monkeypatch, at_batch):
     import psutil
     import ray
 
-    from pydecode.evaluate._ray import Pool
+    from pydecode.evaluate._running.ray_workers import Pool
 
     submit, batches, killed = Pool._submit, [], []
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pydecode._engine.packed_runner import PackedRunner
+from pydecode._engine.runners.packed import PackedRunner
 from pydecode._inputs.arrays import Array, like
 from pydecode.hf._internals import Feed
 from pydecode.hf._model import support

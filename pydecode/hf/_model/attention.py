@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pydecode import _core
-from pydecode._engine.tree import Piece
+from pydecode._engine.runners.tree import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.hf._model.kernels import as_array, as_tensor
 
@@ -36,7 +36,7 @@ class Bucket(NamedTuple):
 class Attention:
     """The attention of one piece. Tensors are ``[heads, tokens or slots, size]``."""
 
-    def __init__(self, piece: Piece, *, in_core: bool) -> None:
+    def __init__(self, piece: PackedInput, *, in_core: bool) -> None:
         self._piece, self._buckets = piece, dict[tuple[int, torch.device], list[Bucket]]()
         self._in_core = in_core
 
@@ -99,7 +99,7 @@ def _attended(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, fo
     return torch.unflatten((scores - total).exp().to(values.dtype) @ values, 2, shape)
 
 
-def _buckets(piece: Piece, window: int, device: torch.device) -> list[Bucket]:
+def _buckets(piece: PackedInput, window: int, device: torch.device) -> list[Bucket]:
     """Pad each run with its own last token and slot, so that no NaN can come from another."""
     positions = piece.positions.astype(np.int64)
     firsts = np.flatnonzero(np.diff(piece.starts, prepend=-1) | np.diff(positions, prepend=0) - 1)

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from pydecode._engine.tree import Piece
+from pydecode._engine.runners.tree import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.errors import own_fault
 from pydecode.hf import _internals
@@ -89,7 +89,7 @@ class CachePool:
         self._is_inherited = bool(self.layers)
         self._arrays.clear()
 
-    def begin(self, piece: Piece) -> None:
+    def begin(self, piece: PackedInput) -> None:
         """Get ready for the model to read a piece."""
         self._attention = Attention(piece, in_core=self._in_core)
         self._calls = collections.Counter[int | None]()
@@ -244,7 +244,7 @@ class PackedModel:
         return False
 
     @torch.inference_mode()
-    def read(self, piece: Piece, /) -> Any:
+    def read(self, piece: PackedInput, /) -> Any:
         """Write the tokens' slots, and return the wanted logits."""
         self.pool.begin(piece)
         ids = torch.from_numpy(piece.tokens.astype(np.int64)[None]).to(self._device)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydecode._engine.tree import Piece
+from pydecode._engine.runners.tree import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.errors import KernelError
 from pydecode.hf import _internals
@@ -81,7 +81,7 @@ def _compare_attention(eager: Any, form: Form, like: list[Tensor]) -> None:
     mask = torch.full((1, 1, _LENGTH, _LENGTH), -1e9, device=device).triu(1)
     own = eager(*(one[None] for one in vectors), mask)[0][0]
     places = np.arange(_LENGTH, dtype=np.int32)
-    attention = Attention(Piece(places, places, 0 * places, places, places), in_core=False)
+    attention = Attention(PackedInput(places, places, 0 * places, places, places), in_core=False)
     pools = list(map(torch.empty_like, vectors[1:]))
     if (attention(vectors, pools, form._replace(window=NO_WINDOW)) - own).norm() > own.norm() / 50:
         raise _UnfitError("its attention has settings of its own")
@@ -153,7 +153,7 @@ def _may_fuse(architecture: Architecture) -> bool:
         return False
     ids = _some_ids(architecture)
     places = np.arange(len(ids), dtype=np.int32)
-    piece = Piece(ids, places, 0 * places, places, places[-1:])
+    piece = PackedInput(ids, places, 0 * places, places, places[-1:])
     expected = PackedModel(architecture, CachePool(0), Arithmetic(in_core=True)).read(piece)
     try:
         return torch.equal(fused.read(piece), expected)
@@ -188,7 +188,7 @@ def _compare(architecture: Architecture, model: PackedModel) -> None:
     model.twin.get_input_embeddings().register_forward_hook(poison)
     model.twin.register_forward_pre_hook(misplace, with_kwargs=True)
     logits = model.read(
-        Piece(ids[positions], positions, copies * length, slots, places[copies != 1])
+        PackedInput(ids[positions], positions, copies * length, slots, places[copies != 1])
     )
     if not pool.windows:
         raise _UnfitError("it does not use transformers' AttentionInterface")

@@ -7,7 +7,7 @@ import functools
 import torch
 
 from pydecode import _core
-from pydecode._engine.packed_runner import PackedRunner
+from pydecode._engine.runners.packed import PackedRunner
 from pydecode._inputs.resources import usable_memory
 from pydecode._inputs.runner_options import MIB, read_cache_mib, read_runner
 from pydecode.hf._model import kernels, obstacles, support

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers.cache_utils import Cache
 
-from pydecode._engine.packed_runner import PackedRunner
+from pydecode._engine.runners.packed import PackedRunner
 from pydecode.hf._model import support
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.cache import CacheRows, gathered, let_grow

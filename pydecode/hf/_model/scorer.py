@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pydecode._engine.request import Prompt
-from pydecode._engine.tree import Piece
+from pydecode._engine.runners.tree import PackedInput
 from pydecode._inputs.arrays import Array, Pending
 from pydecode.head import head_logprobs
 from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture
@@ -107,10 +107,10 @@ class TreeScorer:
         return _listed(_by_text(logprobs, best, lengths), lengths)
 
 
-def _whole_text(tokens: Array, wanted: int) -> Piece:
+def _whole_text(tokens: Array, wanted: int) -> PackedInput:
     """Return the piece of one sequence, so many of whose last tokens need logits."""
     places = np.arange(len(tokens), dtype=np.int32)
-    return Piece(tokens, places, np.zeros_like(places), places, places[-wanted:])
+    return PackedInput(tokens, places, np.zeros_like(places), places, places[-wanted:])
 
 
 def _computed(logits: Any) -> Any:

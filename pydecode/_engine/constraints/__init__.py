@@ -1,0 +1,1 @@
+"""What binds a row's tokens: grammars and token healing."""

@@ -1,0 +1,1 @@
+"""Reading prompts: from a file or a container to checked rows."""

@@ -1,0 +1,1 @@
+"""Running: from prompts and configs to records, in one process or on Ray."""

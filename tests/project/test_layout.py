@@ -1,0 +1,73 @@
+"""Rules about the source that import-linter cannot hold."""
+
+import ast
+import collections
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import pydecode
+
+ROOT = Path(pydecode.__file__).parent
+TREES = {
+    path.relative_to(ROOT).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
+    for path in sorted([*ROOT.rglob("*.py"), *ROOT.rglob("*.pyi")])
+}
+# Private names of torch, PEFT, argparse, NamedTuple and the harness; and a key in models' files.
+OTHER_LIBRARIES = {
+    *("_modules", "_parameters", "_orig_mod", "_forward_hooks", "_forward_pre_hooks"),
+    *("_global_forward_hooks", "_global_forward_pre_hooks", "_compiled_call_impl"),
+    *("_torchdynamo_orig_callable", "_adapters_disabled"),
+    *("_ArgumentGroup", "_option_string_actions", "_replace", "_detect_batch_size"),
+}
+
+
+def nodes(kind, leave_out=()):
+    for path, tree in TREES.items():
+        if path not in leave_out:
+            yield from ((path, node) for node in ast.walk(tree) if isinstance(node, kind))
+
+
+def test_no_two_classes_share_a_name():
+    places = collections.defaultdict(list)
+    for path, node in nodes(ast.ClassDef):
+        places[node.name.lstrip("_")].append(path)
+    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
+
+
+def test_no_module_reaches_past_the_layers_through_the_packages_own_names():
+    modules = {"_core", *(path.stem for path in ROOT.iterdir())}
+    for path, node in nodes(ast.ImportFrom, leave_out=["__init__.py"]):
+        assert node.module != "pydecode" or {alias.name for alias in node.names} <= modules, path
+    for path, node in nodes(ast.Import):
+        assert "pydecode" not in [alias.name for alias in node.names], path
+
+
+def test_the_private_names_of_transformers_are_in_one_file():
+    transformers = pytest.importorskip("transformers")
+    elsewhere = {"leave_out": ["hf/_internals.py"]}
+    functions = {node.name for _, node in nodes(ast.FunctionDef, **elsewhere)}
+    theirs = {name for name in vars(transformers.GenerationMixin) if re.match("_[a-z]", name)}
+    assert not functions & theirs
+
+    stored = nodes(ast.Attribute | ast.Name)
+    ours = functions | OTHER_LIBRARIES | {"_pydecode"}
+    ours |= {getattr(n, "attr", None) or n.id for _, n in stored if isinstance(n.ctx, ast.Store)}
+    read = [(path, node.attr) for path, node in nodes(ast.Attribute, **elsewhere)]
+    for path, call in nodes(ast.Call, **elsewhere):
+        if getattr(call.func, "id", "") in ("getattr", "hasattr"):
+            read.append((path, getattr(call.args[1], "value", "")))
+    assert [
+        (p, name) for p, name in read if re.match("_[^_]", str(name)) and name not in ours
+    ] == []
+
+
+def test_the_ray_extra_admits_only_the_series_that_is_tested():
+    ray = pytest.importorskip("ray")
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    major, minor = map(int, ray.__version__.split(".")[:2])
+    assert f"ray>={major}.{minor},<{major}.{minor + 1}" in project["optional-dependencies"]["ray"]
+    users = {path for path in TREES if "ray._" in (ROOT / path).read_text(encoding="utf-8")}
+    assert users == {"evaluate/_running/ray_workers.py"}

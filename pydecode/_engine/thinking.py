@@ -30,6 +30,11 @@ class Markers:
     reply_start: str = ""
     reply_end: str = ""
 
+    @property
+    def has_channels(self) -> bool:
+        """Whether the reply is marked too."""
+        return bool(self.reply_start)
+
     @functools.cached_property
     def reply_header(self) -> re.Pattern[bytes]:
         """What opens a reply on a channel. Harmony may name the reply's format in it."""
@@ -127,11 +132,14 @@ def tags_in(markers: str) -> list[str]:
     return _TAG.findall(markers)
 
 
-class Parts(NamedTuple):
+class SplitText(NamedTuple):
     """A text's thinking and its reply. Each is None if the text has none."""
 
     thinking: str | None
     reply: str | None
+
+
+Parts = SplitText  # RENAMED
 
 
 class _Sections(NamedTuple):
@@ -160,7 +168,12 @@ class Thinking:
     opened: Markers | None = None
     has_grammar: bool = False
 
-    def parts(self, text: bytes, shown: Sequence[bool] | None = None) -> Parts:
+    @property
+    def model_markers(self) -> tuple[Markers, ...]:  # RENAMED
+        """The model's markers."""
+        return self.own
+
+    def parts(self, text: bytes, shown: Sequence[bool] | None = None) -> SplitText:
         """Return a text's thinking and its reply, made of the bytes that are `shown`."""
 
         def read(span: slice) -> str:
@@ -173,11 +186,11 @@ class Thinking:
         sections = self._sections(text)
         reply = "".join(map(read, sections.reply))
         if not sections.thinking:
-            return Parts(None, reply if sections.reply else None)
+            return SplitText(None, reply if sections.reply else None)
         thinking = "\n\n".join(read(span).strip() for span in sections.thinking)
         if not self.has_grammar:
             reply = reply.lstrip()
-        return Parts(thinking, reply or None)
+        return SplitText(thinking, reply or None)
 
     def _sections(self, text: bytes) -> _Sections:
         """Find the thinking and the reply in a generated text."""

@@ -170,7 +170,8 @@ class Grammar:
 
     def __init__(self, name: str, value: Any, tokenizer: Any, *, continues: bool) -> None:
         grammar, literals = _definition(name, value)
-        self.name, self.own_eos = name, _eos_of(tokenizer)
+        self.name, self.default_eos = name, _eos_of(tokenizer)
+        self.own_eos = self.default_eos  # RENAMED
         self._tokenizer = tokenizer  # which the table needs, and does not keep alive
         try:
             self.table, vocabulary = _vocabulary(tokenizer)

@@ -16,10 +16,10 @@ from pydecode._inputs.arrays import Array
 from pydecode._inputs.spelling import (
     BYTE_FALLBACK,
     TokenBytes,
-    added_tokens,
     is_mistral_common,
     spelt,
 )
+from pydecode._inputs.tokenizer import added_tokens
 
 # Only a forced text's first token is used, so only this many characters are tokenized with care.
 _FORCED_HEAD = 256

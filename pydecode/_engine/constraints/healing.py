@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from pydecode._inputs.arrays import Array
-from pydecode._inputs.spelling import BYTE_FALLBACK, added_tokens
+from pydecode._inputs.spelling import BYTE_FALLBACK
+from pydecode._inputs.tokenizer import added_tokens
 
 _LAST_LETTER = chr(0x10FFFF)
 

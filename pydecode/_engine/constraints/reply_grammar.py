@@ -15,7 +15,7 @@ from pydecode._inputs.spelling import TokenBytes, token_texts
 _ALL = 2**32 - 1
 
 
-class Spelling:
+class MarkerSpelling:
     """A family's markers in a tokenizer's tokens."""
 
     def __init__(self, markers: Markers, tokens: ThinkingTokens) -> None:
@@ -60,6 +60,9 @@ class Spelling:
         return self._overshooting[begun]
 
 
+Spelling = MarkerSpelling  # RENAMED
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class ReplyGrammar:
     """The constraint of a text that may have thinking before its reply.
@@ -69,7 +72,7 @@ class ReplyGrammar:
 
     at_once: Constraint
     later: Constraint
-    spelling: Spelling
+    spelling: MarkerSpelling
     is_open: bool  # the prompt has opened the thinking; otherwise the model may
     vocab: int | None
 
@@ -108,7 +111,7 @@ class ReplyGrammar:
 class _InThinking:
     """A row that is thinking, and has written `begun` of the end marker."""
 
-    spelling: Spelling
+    spelling: MarkerSpelling
     words: Array
     reply: Cursor
     begun: bytes = b""

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from pydecode._engine.thinking_tokens import ThinkingTokens
 from pydecode._inputs.limits import leaves
-from pydecode._inputs.spelling import added_tokens
+from pydecode._inputs.tokenizer import added_tokens
 from pydecode.hf._text.messages import DATA_OPTIONS, Messages
 
 # Letters, since templates escape other characters. It is lengthened if a chat happens to hold it.
@@ -110,7 +110,7 @@ class ControlTokens:
 
     @functools.cached_property
     def _thinking_markers(self) -> set[str]:
-        families = ThinkingTokens(self._tokenizer).own
+        families = ThinkingTokens(self._tokenizer).markers
         return self._written_in(" ".join(markers.start + markers.end for markers in families))
 
     def _written_in(self, text: str) -> set[str]:

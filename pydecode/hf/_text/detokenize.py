@@ -142,7 +142,7 @@ class TextStream:
             self._stopped = True
             return self._release(start)
         certain = 0 if reader.stops else len(held)
-        while certain < len(held) and not reader.stops.may_grow(held[certain:]):
+        while certain < len(held) and not reader.stops.is_proper_prefix(held[certain:]):
             certain += 1
         return self._release(certain)
 

@@ -23,8 +23,13 @@ class EncodedPrompt(NamedTuple):
 
     ids: list[int]
     continues: bool
-    alike: Callable[[Any], "EncodedPrompt"]  # encodes a negative prompt in the same way
+    encode_negative: Callable[[Any], "EncodedPrompt"]  # encodes a negative prompt in the same way
     template: str | None = None  # the code of the chat template that wrote it
+
+    @property
+    def alike(self) -> Callable[[Any], "EncodedPrompt"]:  # RENAMED
+        """The same as `encode_negative`."""
+        return self.encode_negative
 
 
 def as_batch(prompts: Content | Iterable[Content]) -> list[Any]:
@@ -41,7 +46,7 @@ def as_batch(prompts: Content | Iterable[Content]) -> list[Any]:
 
 
 @dataclasses.dataclass
-class Encoder:
+class PromptEncoder:
     """How a call's prompts become ids. With `chat`, a text is a user's message."""
 
     tokenizer: Any
@@ -95,17 +100,17 @@ class Encoder:
                     f"the model would not see this prompt's {option}, as it takes no chat "
                     "template. Send it as a chat, or if that is data, put it in 'metadata'."
                 )
-        self.check(name, prompt)
+        self.check_length(name, prompt)
         ids, bos = self.tokenizer.encode(prompt, verbose=False), self.tokenizer.bos_token_id
         if bos is not None and not ids:
             ids = [bos]
         elif ids[:2] == [bos, bos]:  # the text may be a template's, with its own BOS
-            written = self.bare(prompt)
+            written = self.encode_bare(prompt)
             if written[:1] == [bos] and ids[1 : len(written) + 1] == written:
                 ids = ids[1:]
         return EncodedPrompt(ids, bool(prompt), alike)
 
-    def bare(self, text: str) -> list[int]:
+    def encode_bare(self, text: str) -> list[int]:
         """Tokenise a text, with no special token added."""
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
@@ -113,12 +118,12 @@ class Encoder:
     def _surely_short(self) -> float:
         return float("inf") if self.context is None else 16 * (self.context + _SLACK)
 
-    def check(self, name: str, text: str) -> None:
+    def check_length(self, name: str, text: str) -> None:
         """Refuse a text that is unreadable, or whose start is enough to show it far too long."""
         check_text(name, text)
         size = self._surely_short
         while self.context is not None and len(text) > size:
-            if len(self.bare(text[: int(size) // 2])) > self.context + _SLACK:
+            if len(self.encode_bare(text[: int(size) // 2])) > self.context + _SLACK:
                 raise ValueError(
                     f"{name} has {len(text)} characters, which is far more than the model's "
                     f"context of {self.context} tokens holds. Shorten it."
@@ -139,5 +144,11 @@ class Encoder:
         is_long = check_text(name, [messages, self.options, own]) > self._surely_short
         chat = self.template.applied(messages, own, self.clock)
         if is_long and not chat.options.get("truncation"):
-            self.check(name, "".join(chat.text.pieces))
+            self.check_length(name, "".join(chat.text.pieces))
         return chat
+
+    bare = encode_bare  # RENAMED
+    check = check_length  # RENAMED
+
+
+Encoder = PromptEncoder  # RENAMED

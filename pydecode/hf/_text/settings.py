@@ -101,12 +101,12 @@ def with_markers(
             ids[name] = encode_exactly(tokenizer, name, texts[name])
         elif ids[name] is None:
             tokens = ThinkingTokens(tokenizer)
-            if not tokens.own:
+            if not tokens.markers:
                 raise ValueError(
                     f"{next(iter(texts), 'thinking_budget')} needs {name} or {name}_ids too: this "
                     "tokenizer has no <think> token, nor another family's."
                 )
-            ids[name] = tokens.ids(getattr(tokens.own[0], side))
+            ids[name] = tokens.ids(getattr(tokens.markers[0], side))
     if (close := texts.get("thinking_close")) is not None:
         # Encoded as a whole, its last words might merge with the end marker.
         end = list(SamplingConfig(thinking_end_ids=ids["thinking_end"]).thinking_end_ids or ())

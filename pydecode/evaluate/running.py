@@ -14,10 +14,9 @@ from pydecode._inputs.scalars import boolean, integer
 from pydecode._rows.streams import short_seed
 from pydecode.config import SamplingConfig
 from pydecode.evaluate._prompts.shapes import Shape
-from pydecode.evaluate._records import fingerprints as _fingerprints
-from pydecode.evaluate._records import sweeps as _sweeps
+from pydecode.evaluate._records import config_names, fingerprints
 from pydecode.evaluate._records.files import Record
-from pydecode.evaluate._running import upgrade as _upgrade
+from pydecode.evaluate._running import upgrade
 from pydecode.evaluate._running.ledger import Ledger
 from pydecode.evaluate._running.output import Output
 from pydecode.evaluate._running.sitting import Sitting
@@ -185,7 +184,7 @@ def run(
     if os.fspath(output) == "-":
         raise ValueError("the output must be a file, to resume from, and not '-'. Name one.")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_fingerprints.during_a_run())
+        stack.enter_context(fingerprints.during_a_run())
         rest: Any = logprobs, top_logprobs, kept_tokens, batch_size, runner, cache_mib, draft
         spec = RunSpec(model, tokenizer, loading, configs, chat, system, for_chat, *rest)
         spec.swept, spec.template = tuple(sweep or ()), template
@@ -244,12 +243,12 @@ def _join(
 ) -> None:
     """Have a call's configs go by the names, and by the default top-k, of a stored run."""
     spec.earlier_configs = earlier["configs"]
-    names = _sweeps.known_as(spec.configs, earlier["configs"])
+    names = config_names.match_reordered(spec.configs, earlier["configs"])
     spec.configs = {names[name]: keywords for name, keywords in spec.configs.items()}
-    if _upgrade.asks_for_the_old_default(spec, earlier):
+    if upgrade.asks_for_the_old_default(spec, earlier):
         without_top_k = {name: value for name, value in options.items() if name != "top_k"}
         bare = named_configs(config, without_top_k, sweep)
-        _upgrade.restore_the_old_default(spec, earlier, {names[name]: bare[name] for name in bare})
+        upgrade.restore_the_old_default(spec, earlier, {names[name]: bare[name] for name in bare})
 
 
 def _seed(spec: RunSpec, file: Output, given: Any) -> int:

@@ -33,7 +33,7 @@ from pydecode._imports import PACKAGE_FOLDER
 from pydecode._inputs.arrays import is_tensor
 from pydecode._inputs.digests import digest
 from pydecode._rows.user_stages import Function, name_of
-from pydecode.evaluate._records import syntax as _syntax
+from pydecode.evaluate._records import syntax
 
 _State = TypeVar("_State", bound=Hashable)
 
@@ -318,16 +318,16 @@ class _Walk:
         reached = set(self._called)
         for _ in methods:
             called = [one for one in methods if one.__name__ in reached]
-            reached.update(name for one in called for name in _syntax.names_in(one))
+            reached.update(name for one in called for name in syntax.names_in(one))
         called = [one for one in methods if one.__name__ in reached]
-        return {name for one in called for name in _syntax.may_write(one)}
+        return {name for one in called for name in syntax.may_write(one)}
 
     def _rows_of(self, kind: type) -> set[str]:
         """Return the attributes in which a model keeps its rows: those that `start` replaces."""
         if not hasattr(kind, "advance"):
             return set()
         starts = (method for method in self._methods(kind) if method.__name__ == "start")
-        return {name for start in starts for name in _syntax.set_anew_by(start)}
+        return {name for start in starts for name in syntax.set_anew_by(start)}
 
     def _class(self, kind: type) -> Any:
         methods = self._methods(kind)
@@ -360,7 +360,7 @@ class _Walk:
         names = set(attributes)
         if network is not None or is_ours:  # a library's own are private
             names = {name for name in names if (methods or is_ours) and not name.startswith("_")}
-            names |= attributes.keys() & {n for one in methods for n in _syntax.may_write(one)}
+            names |= attributes.keys() & {n for one in methods for n in syntax.may_write(one)}
         elif not (methods or any(self._own_bases(kind)) or isinstance(value, _NAMESPACES)):
             self._pass_over(value, self._held_by_object)
             return described
@@ -373,12 +373,12 @@ class _Walk:
         return described + [[name, self.of(attributes[name])] for name in sorted(names - state)]
 
     def _function(self, function: types.FunctionType) -> Any:
-        names, written = _syntax.names_in(function), _syntax.may_write(function)
+        names, written = syntax.names_in(function), syntax.may_write(function)
         if "." not in function.__qualname__.rpartition("<locals>.")[2]:  # it is no method
             self._called.update(names)
         if is_users := not self._is_installed_elsewhere(function.__code__.co_filename):
             self._pass_over_what_is_not_named(function)
-        text = _syntax.source_of(function) or self._bytecode(function)  # as at Python's prompt
+        text = syntax.source_of(function) or self._bytecode(function)  # as at Python's prompt
         described = [text, self.of(function.__defaults__), self.of(function.__kwdefaults__)]
         for name, value in sorted(_outer_variables(function).items()):
             if name in written:
@@ -393,21 +393,21 @@ class _Walk:
         return described
 
     def _bytecode(self, function: types.FunctionType) -> str:
-        codes = list(_syntax.codes_in(function.__code__))
+        codes = list(syntax.codes_in(function.__code__))
         constants = [[c for c in code.co_consts if not inspect.iscode(c)] for code in codes]
-        names = list(_syntax.names_in(function))
+        names = list(syntax.names_in(function))
         return repr([[code.co_code for code in codes], names, self.of(constants)])
 
     def _pass_over_what_is_not_named(self, function: types.FunctionType) -> None:
         """Leave to `rest` what a function reaches in other ways than through its variables."""
-        read = _syntax.may_read(function)
+        read = syntax.may_read(function)
         self._read |= read
         self._if_read += sorted(vars(function).items())
-        if not _syntax.is_as_in_its_file(function):
+        if not syntax.is_as_in_its_file(function):
             self._pass_over(function, self._bytecode)
         if not read.isdisjoint(("globals", "eval")):
             self._pass_over(list(filter(inspect.isfunction, function.__globals__.values())))
-        for module, names, level in _syntax.imports_in(function):
+        for module, names, level in syntax.imports_in(function):
             with contextlib.suppress(ImportError, ValueError):  # the function may expect that
                 spec = None if level else find_spec(module.partition(".")[0])
                 if level or (spec and self._is_users_spec(spec)):
@@ -584,7 +584,7 @@ def _closure(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _outer_variables(function: types.FunctionType) -> dict[str, Any]:
-    steps = _syntax.instructions(function.__code__)
+    steps = syntax.instructions(function.__code__)
     loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     variables = {name: function.__globals__[name] for name in loaded & function.__globals__.keys()}
     return variables | _closure(function)

@@ -16,7 +16,7 @@ from pydecode._inputs.spelling import TokenBytes
 from pydecode._rows.user_stages import name_of
 from pydecode._version import __version__
 from pydecode.contrastive import Contrastive
-from pydecode.evaluate._records import fingerprints as _fingerprints
+from pydecode.evaluate._records import fingerprints
 from pydecode.hf import Model, _internals
 from pydecode.hf._model import identity
 from pydecode.hf._text.calls import _runner_of
@@ -41,7 +41,7 @@ def describe_loaded(model: Any) -> dict[str, Any]:
     if not _is_own(runner):
         return describe_runner(runner, None, {})
     inside: list[Any] = []
-    source, rest = _fingerprints.of_code(model, inside)
+    source, rest = fingerprints.of_code(model, inside)
     return {
         "name": name_of(model),
         "revision": None,
@@ -80,7 +80,7 @@ def _describe_model(model: Any, name: str | None, revision: str | None) -> dict[
         "name": name or model.name_or_path or type(model).__name__,
         "revision": commit,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "fingerprint": _fingerprints.of_weights(model),
+        "fingerprint": fingerprints.of_weights(model),
         **_contents(model),
         "generation_config": identity.flat(named_settings(model)),
     }
@@ -92,7 +92,7 @@ def _contents(model: Any) -> dict[str, Any]:
         **(identity.active_adapters(model) if hasattr(model, "peft_config") else {}),
         "autocast": identity.autocast_dtype(model),
         "weights": identity.hash_weights(model),
-        **_fingerprints.of_modules(model),
+        **fingerprints.of_modules(model),
         "built_by": identity.built_by(model),
     }
 

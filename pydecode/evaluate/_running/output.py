@@ -14,20 +14,18 @@ from pydecode._inputs.scalars import show
 from pydecode.evaluate._prompts.fields import field_name, listed
 from pydecode.evaluate._prompts.json_values import PANDAS_INDEX, without_null_keys
 from pydecode.evaluate._prompts.row_options import SETTINGS
-from pydecode.evaluate._records import changes as _changes
-from pydecode.evaluate._records import passed_over as _passed_over
-from pydecode.evaluate._records import sweeps as _sweeps
+from pydecode.evaluate._records import changes, config_names, passed_over
 from pydecode.evaluate._records.files import (
     CUT_OFF,
-    FORMAT_VERSION,
     Record,
+    as_json_line,
     as_ranges,
-    encode,
     read_records,
     read_run,
     run_path,
+    write_run,
 )
-from pydecode.evaluate._running import upgrade as _upgrade
+from pydecode.evaluate._running import upgrade
 from pydecode.evaluate._running.ledger import Ledger
 
 _WAYS_ON = "Put the prompt back, delete its records, or name another output."
@@ -147,13 +145,13 @@ class Output:
         assert self.earlier is not None
         item = self._ledger.prompt(record["id"])
         if item is None or item.digest != record["digest"]:
-            self._refuse_new_meaning(record["id"], _passed_over.in_options(record, item))
-            if _upgrade.is_from_0_1(self.earlier) and _passed_over.in_messages(record, item):
+            self._refuse_new_meaning(record["id"], passed_over.in_options(record, item))
+            if upgrade.is_from_0_1(self.earlier) and passed_over.in_messages(record, item):
                 self.refuse_outdated({record["id"]: "calls"})
             fate = "is no longer among the prompts" if item is None else "has changed since"
             raise self._stale(record["id"], f"{show(record.get('prompt'))}, which {fate}", _WAYS_ON)
-        self._refuse_new_meaning(record["id"], _passed_over.in_reports(record, item, self.earlier))
-        old, new = record.get("metadata", {}), json.loads(encode(item.metadata))
+        self._refuse_new_meaning(record["id"], passed_over.in_reports(record, item, self.earlier))
+        old, new = record.get("metadata", {}), json.loads(as_json_line(item.metadata))
         if self._is_table_of_0_1():
             old = {
                 k: v for k, v in without_null_keys(old).items() if not k.startswith(PANDAS_INDEX)
@@ -166,7 +164,7 @@ class Output:
                 raise self._stale(record["id"], change, _WAYS_ON)
 
     def _is_table_of_0_1(self) -> bool:
-        is_from_0_1 = self.earlier is not None and _upgrade.is_from_0_1(self.earlier)
+        is_from_0_1 = self.earlier is not None and upgrade.is_from_0_1(self.earlier)
         return is_from_0_1 and self._ledger.is_from_table
 
     def _refuse_new_meaning(self, identifier: str | int, fields: Iterable[str]) -> None:
@@ -185,7 +183,7 @@ class Output:
         if is_unchecked and (item := self._ledger.prompt(first)) is not None:
             is_oldest = any("runner" not in first for first in self.earlier["environments"][:1])
             self._refuse_new_meaning(first, item.template if is_oldest else ())
-            self._refuse_new_meaning(first, _passed_over.in_prompt(item))
+            self._refuse_new_meaning(first, passed_over.in_prompt(item))
         why = "for which the model read other tokens than it would now"
         fix = "Use the tokenizer of then"
         if _tells_the_date(self.earlier) and "began" not in self.earlier:
@@ -209,11 +207,11 @@ class Output:
         hint = _TABLES_CHANGED if self._is_table_of_0_1() else ""
         return ValueError(f"{self._path} holds a record of {identifier!r}, {why}. {fix}{hint}")
 
-    def refuse(self, changes: str) -> None:
+    def refuse(self, changed: str) -> None:
         """Refuse a run that differs in these ways from that of the file's records, if in any."""
-        if changes:
+        if changed:
             raise ValueError(
-                f"{self._path} was made with other settings: {changes}. Use those, or name "
+                f"{self._path} was made with other settings: {changed}. Use those, or name "
                 "another output."
             )
 
@@ -223,10 +221,10 @@ class Output:
         earlier = self.earlier or {"environments": [], "configs": {}, "model": {}}
         environments, old, new = earlier["environments"], earlier["configs"], run["configs"]
         if environment not in environments:
-            if environments and (changes := _changes.in_environment(environments[-1], environment)):
-                warnings.warn(f"the model may round differently now: {changes}.", stacklevel=4)
+            if environments and (changed := changes.in_environment(environments[-1], environment)):
+                warnings.warn(f"the model may round differently now: {changed}.", stacklevel=4)
             environments = [*environments, environment]
-        for warning in _sweeps.hidden_differences(old, new):
+        for warning in config_names.hidden_differences(old, new):
             warnings.warn(warning, stacklevel=4)
         configs = new if old.keys() <= new.keys() else old | new
         run = run | {
@@ -241,7 +239,7 @@ class Output:
             "environments": environments,
         }
         if run != earlier:
-            json_files.write(run_path(self._path), {"format_version": FORMAT_VERSION, **run})
+            write_run(self._path, run)
         if self._size > self._end:
             self._file.truncate(self._end)
             self._size = self._end
@@ -249,7 +247,7 @@ class Output:
     def write(self, records: Iterable[Record]) -> int:
         """Add the records that the file lacks, and return their number."""
         new = list(filter(self._count, records))
-        lines = list(map(encode, new))
+        lines = list(map(as_json_line, new))
         self.tokens += sum(len(record["tokens"]) for record in new)
         data = memoryview(b"".join(lines))
         self._check_in_place()

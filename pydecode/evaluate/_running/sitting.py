@@ -7,11 +7,9 @@ from typing import Any
 
 from pydecode._inputs.call_options import one_grammar
 from pydecode.evaluate._prompts.items import Item, first_turn
-from pydecode.evaluate._records import changes as _changes
-from pydecode.evaluate._records import sweeps as _sweeps
+from pydecode.evaluate._records import changes, config_names
 from pydecode.evaluate._records.files import Record
-from pydecode.evaluate._running import plan as _plan
-from pydecode.evaluate._running import upgrade as _upgrade
+from pydecode.evaluate._running import plan, upgrade
 from pydecode.evaluate._running.ledger import Ledger
 from pydecode.evaluate._running.output import Output
 from pydecode.evaluate._running.spec import RunSpec
@@ -35,7 +33,7 @@ class Sitting:
         run = json.loads(json.dumps(run | {"model": loaded_model or run["model"]}))
         earlier = self._file.earlier
         old_configs = {} if earlier is None else earlier["configs"]
-        respelt = _sweeps.respelt(run["configs"], old_configs)
+        respelt = config_names.match_respelt(run["configs"], old_configs)
         self._stored_names = names = {name: respelt.get(name, name) for name in run["configs"]}
         self._call_names = {stored: name for name, stored in names.items()}
         run["configs"] = {names[name]: config for name, config in run["configs"].items()}
@@ -45,20 +43,20 @@ class Sitting:
         self._file.begin(run, environment)
         plans = {names[name]: plan for name, plan in plans.items()}
         kept = [name for name in old_configs if name not in plans]
-        return _plan.lines(plans, self._ledger.own_settings, kept)
+        return plan.lines(plans, self._ledger.own_settings, kept)
 
     def _check(self, earlier: Record, run: Record) -> None:
         """Refuse a call that would not have made the records that the output holds."""
         options = {self._stored_names[name]: one for name, one in self._spec.configs.items()}
-        if _upgrade.is_from_0_1(earlier) and self._spec.default_top_k is None:
-            earlier = _upgrade.without_an_idle_cut(earlier, run, options, self._prompts)
-        self._file.refuse(_changes.in_run(earlier, run, self._ledger.own_settings))
-        for name, other in _sweeps.siblings(earlier["configs"], run["configs"]):
-            self._file.refuse(_changes.in_stages(earlier["configs"][other], run["configs"][name]))
+        if upgrade.is_from_0_1(earlier) and self._spec.default_top_k is None:
+            earlier = upgrade.without_an_idle_cut(earlier, run, options, self._prompts)
+        self._file.refuse(changes.in_run(earlier, run, self._ledger.own_settings))
+        for name, other in config_names.siblings(earlier["configs"], run["configs"]):
+            self._file.refuse(changes.in_stages(earlier["configs"][other], run["configs"][name]))
         if changed := list(self._read_differently()):
             self._file.refuse_other_tokens(changed)
-        self._file.refuse(_changes.in_tokenizer(earlier, run))
-        if _upgrade.is_from_0_1(earlier) and (outdated := self._outdated()):
+        self._file.refuse(changes.in_tokenizer(earlier, run))
+        if upgrade.is_from_0_1(earlier) and (outdated := self._outdated()):
             self._file.refuse_outdated(outdated)
 
     def _outdated(self) -> dict[str | int, str]:

@@ -12,7 +12,7 @@ import pytest
 
 import pydecode
 from pydecode.cli import main
-from pydecode.evaluate._records.files import replay
+from pydecode.evaluate._records.replay import replay
 from tests.conftest import TEXT
 from tests.evaluate import runs
 

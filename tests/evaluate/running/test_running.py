@@ -10,7 +10,8 @@ import pytest
 import pydecode
 from pydecode import SamplingConfig, evaluate
 from pydecode.cli import main
-from pydecode.evaluate._records import files as _records
+from pydecode.evaluate._records.files import read_run, run_path
+from pydecode.evaluate._records.replay import replay
 from tests.evaluate import runs
 
 torch = pytest.importorskip("torch")
@@ -45,7 +46,7 @@ def test_every_step_of_a_record_can_be_redone_from_the_files_alone(run, parts, o
     configs = {"warm": SamplingConfig(temperature=2, repetition_penalty=3), "own": {"top_p": 0.5}}
     assert run(prompts, configs, num_return_sequences=2).records == 18
     for record in runs.read(out):
-        saved = _records.replay(out, record["id"], record["sample"], record["config"])
+        saved = replay(out, record["id"], record["sample"], record["config"])
         assert saved.prompt_ids == parts[1].encode(record["prompt"])
         for step, token in enumerate(record["tokens"]):
             history = {"prompt": saved.prompt_ids, "generated": saved.generated[:step]}
@@ -56,9 +57,9 @@ def test_every_step_of_a_record_can_be_redone_from_the_files_alone(run, parts, o
             assert record["logprobs"][step] == pytest.approx(expected, abs=1e-4)
         assert record["logprob"] == pytest.approx(sum(record["logprobs"]))
     with pytest.raises(ValueError, match="name one"):
-        _records.replay(out, 7)
+        replay(out, 7)
     with pytest.raises(ValueError, match="no sample 3"):
-        _records.replay(out, 7, 3, "own")
+        replay(out, 7, 3, "own")
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "t5"])
@@ -214,10 +215,10 @@ def test_another_run_is_refused_and_the_files_stay_as_they_were(run, out, change
     prompts = {"prompts": [{"id": 0, "prompt": "a"}]}
     run(**prompts)
     out.write_bytes(out.read_bytes() + b'{"id": ')
-    before = out.read_bytes(), _records.run_path(out).read_bytes()
+    before = out.read_bytes(), run_path(out).read_bytes()
     with pytest.raises(ValueError, match=message):
         run(**prompts | change)
-    assert (out.read_bytes(), _records.run_path(out).read_bytes()) == before
+    assert (out.read_bytes(), run_path(out).read_bytes()) == before
 
 
 def test_other_weights_or_tokens_under_the_same_name_are_refused(run, parts, out):
@@ -233,7 +234,7 @@ def test_other_weights_or_tokens_under_the_same_name_are_refused(run, parts, out
 
 def test_new_library_versions_are_noted_and_a_newer_format_is_refused(run, out):
     run(["a"])
-    path = _records.run_path(out)
+    path = run_path(out)
     stored = json.loads(path.read_text())
     assert (stored["format_version"], stored["stream_version"]) == (1, 1)
     assert stored["configs"]["default"].keys() > SamplingConfig().to_dict().keys()
@@ -277,7 +278,7 @@ def test_the_command_resumes_after_a_kill(command, out, tmp_path):
     process.wait()
     assert out.read_bytes().count(b"\n") < 120
     assert main(arguments) == 0
-    seed = str(_records.read_run(out)["seed"])
+    seed = str(read_run(out)["seed"])
     assert main([*arguments, "--seed", seed, "--output", str(tmp_path / "whole")]) == 0
     assert runs.tokens(out) == runs.tokens(tmp_path / "whole")
 
@@ -312,7 +313,7 @@ def test_the_command_takes_several_configs_and_flags_override_them(command, out,
     flags = ["--config", tmp_path / "mine.json", "--preset", "code", "--min-p", 0.1]
     assert main(command(["a"], *flags)) == 0
     assert [r["config"] for r in runs.read(out)] == ["mine", "mine", "code"]
-    mine, code = _records.read_run(out)["configs"].values()
+    mine, code = read_run(out)["configs"].values()
     assert (mine["top_k"], mine["min_p"], mine["max_new_tokens"]) == (4, 0.1, 1)
     assert (code["top_p"], code["min_p"], code["max_new_tokens"]) == (0.95, 0.1, 256)
     assert main(command(["a"], "--preset", "code", "--preset", "code")) == 2

@@ -1,7 +1,7 @@
 /* The survivors of the stages so far: the view's values from a floor up, at a temperature.
  *
- * Most filters only raise the floor. One that splits a tie, or removes tokens from the top, bans
- * those tokens in the view. */
+ * Most filters only raise the floor (cuts.h). One that splits a tie, or removes tokens from the
+ * top, bans those tokens in the view. */
 #ifndef PD_BAND_H
 #define PD_BAND_H
 
@@ -110,18 +110,13 @@ bool pd_band_is_bare(const pd_band *band, double low, double high);
 size_t pd_band_collect(const pd_band *band, float low);
 /* Puts the weights of the first `count` keys into the scratch's weights. */
 void pd_band_weigh(const pd_band *band, size_t count);
+/* Collects at least the first `count` ranks, and returns the key of the last of those. */
+uint64_t pd_band_key_of_rank(const pd_band *band, size_t count, size_t *collected);
 /* Collects the first `count` ranks, or all if there are fewer, best first. Returns how many. */
 size_t pd_band_best(const pd_band *band, size_t count);
 
-/* Keeps the values of at least `low`, or more by rank if those are too few. */
-void pd_band_raise_floor(pd_band *band, double low);
 /* Removes the values above `high`, which must leave a survivor. */
 void pd_band_lower_ceiling(pd_band *band, float high);
-/* Keeps the first `count` ranks, or more if those are too few; with `ties`, also all that equal the
- * last of them. */
-void pd_band_keep_first(pd_band *band, size_t count, bool ties);
-/* Keeps the tokens whose higher ranks hold less than this share of the mass. */
-void pd_band_keep_mass(pd_band *band, double share);
 /* At 0, only the best token stays. */
 void pd_band_set_temperature(pd_band *band, double temperature);
 /* Bans those of the first `count` collected keys that lie in [low, high]. */

@@ -1,5 +1,6 @@
 #include "decode/eta.h"
 
+#include "decode/cuts.h"
 #include "decode/filters.h"
 
 static double threshold(const pd_band *band, double cutoff, pd_moments sums, double error)

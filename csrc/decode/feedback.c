@@ -1,5 +1,6 @@
 #include "decode/feedback.h"
 
+#include "decode/cuts.h"
 #include "decode/filters.h"
 
 static double mu_of(const pd_row *row)

@@ -1,6 +1,7 @@
 /* Temperature, and the filters that keep a row's first ranks. */
 #include "decode/filters.h"
 
+#include "decode/cuts.h"
 #include "decode/heat.h"
 
 pd_status pd_temperature(pd_band *band, const pd_context *context)

@@ -1,5 +1,6 @@
 #include "decode/lazy.h"
 
+#include "decode/cuts.h"
 #include "decode/typical.h"
 
 typedef enum {

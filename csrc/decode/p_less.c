@@ -2,6 +2,7 @@
 
 #include <float.h>
 
+#include "decode/cuts.h"
 #include "decode/filters.h"
 
 typedef enum {

@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "decode/stages.h"
-
 #define SKIP(name)
 
 static void note_tokens(pd_settings *settings, pd_tokens tokens, const char *field)
@@ -23,11 +21,8 @@ static void note_sequences(pd_settings *settings, pd_sequences sequences, const 
     }
 }
 
-void pd_settings_finish(pd_settings *settings)
+void pd_settings_find_largest_token(pd_settings *settings)
 {
-    const size_t count = settings->stage_count;
-    settings->carries_state =
-        settings->mirostat || (count && settings->order[count - 1] == pd_stage_index("adaptive_p"));
     settings->largest_token = 0;
 #define NOTE_TOKENS(name) note_tokens(settings, settings->name, #name);
 #define NOTE_SEQUENCES(name) note_sequences(settings, settings->name, #name);

@@ -112,14 +112,14 @@ typedef struct {
      */
     void *functions[PD_MAX_STAGES];
     bool (*call)(void *function, pd_survivors *survivors);
-    /* Set by pd_settings_finish. */
+    /* Set by pd_settings_finish, in stages.h. */
     bool carries_state; /* mirostat or adaptive-p is on */
     int32_t largest_token;
     const char *largest_token_field;
 } pd_settings;
 
-/* Call once the fields are filled. */
-void pd_settings_finish(pd_settings *settings);
+/* Sets `largest_token` and `largest_token_field`. */
+void pd_settings_find_largest_token(pd_settings *settings);
 /* Frees the lists, which must come from malloc. */
 void pd_settings_free(pd_settings *settings);
 void pd_sequences_free(pd_sequences *sequences);

@@ -41,6 +41,14 @@ int pd_stage_index(const char *name)
     return -1;
 }
 
+void pd_settings_finish(pd_settings *settings)
+{
+    const size_t count = settings->stage_count;
+    settings->carries_state =
+        settings->mirostat || (count && settings->order[count - 1] == pd_stage_index("adaptive_p"));
+    pd_settings_find_largest_token(settings);
+}
+
 static int sight_after(const pd_settings *settings, size_t place)
 {
     int widest = SEES_NONE;

@@ -7,6 +7,8 @@
 
 /* A stage's number for pd_settings.order, or -1 if there is none of that name. */
 int pd_stage_index(const char *name);
+/* Call once the settings' fields and their order are filled. */
+void pd_settings_finish(pd_settings *settings);
 
 /* With `lazy`, the band may come back with a deferred cut, and is then good for pd_draw only. */
 pd_outcome pd_apply_stages(pd_band *band, const pd_row *row, const pd_noise *noise, bool lazy);

@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import graphlib
 import re
 import tomllib
 from pathlib import Path
@@ -43,6 +44,18 @@ def test_no_module_reaches_past_the_layers_through_the_packages_own_names():
         assert node.module != "pydecode" or {alias.name for alias in node.names} <= modules, path
     for path, node in nodes(ast.Import):
         assert "pydecode" not in [alias.name for alias in node.names], path
+
+
+def test_the_includes_of_the_c_files_have_no_circle():
+    """A file and its header count as one, so this also finds two files that call each other."""
+    sources = Path(__file__).parents[2] / "csrc"
+    includes = collections.defaultdict(set)
+    for path in sources.rglob("*.[ch]"):
+        unit = path.relative_to(sources).with_suffix("").as_posix()
+        headers = re.findall(r'#include "(.+)\.h"', path.read_text(encoding="utf-8"))
+        includes[unit] |= set(headers) - {unit}
+    order = list(graphlib.TopologicalSorter(includes).static_order())  # raises on a circle
+    assert order.index("decode/band") < order.index("decode/quantile")
 
 
 def test_the_private_names_of_transformers_are_in_one_file():

@@ -74,6 +74,18 @@ def unquote(value: Any) -> Any:
     return value
 
 
+def read_word(value: object) -> Any:
+    """Do `unquote`, and also read "True" and "False" in any case."""
+    if isinstance(value, str) and value.strip().lower() in ("true", "false"):
+        return unquote(value.lower())
+    return unquote(value)
+
+
+def is_empty(value: object) -> bool:
+    """Say whether a value is a text, a list or an object with nothing in it."""
+    return isinstance(value, str | list | Mapping) and not value
+
+
 @dataclasses.dataclass(kw_only=True)
 class Number(Spec):
     """A finite real number in a range."""

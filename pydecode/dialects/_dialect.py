@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pydecode._inputs.fields import Spec, unquote
+from pydecode._inputs.fields import is_empty as is_empty  # RENAMED
+from pydecode._inputs.fields import read_word as read_word  # RENAMED
 from pydecode._inputs.scalars import show
 
 Settings = dict[str, Any]  # keywords of a SamplingConfig
@@ -64,17 +66,6 @@ class Dialect:
     # The keys of a model's generation config that the library's server fills in, and its names.
     from_model: Mapping[str, str] = dataclasses.field(default_factory=dict)
     finish: Callable[[Settings, Specs], Settings] = lambda settings, specs: settings
-
-
-def is_empty(value: Any) -> bool:
-    """Say whether a value is a text, a list or an object with nothing in it."""
-    return isinstance(value, str | list | Mapping) and not value
-
-
-def read_word(value: Any) -> Any:
-    """Unquote a value that may be true or false, in any case."""
-    is_word = isinstance(value, str) and value.strip().lower() in ("true", "false")
-    return unquote(value.lower() if is_word else value)
 
 
 def off_below(limit: float) -> Callable[[Any], Any]:

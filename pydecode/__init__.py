@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from pydecode import _imports, dialects  # the first explains a missing build
+from pydecode import _imports, dialects  # noqa: F401  (the first explains a missing build)
 from pydecode._explain import Comparison, Explanation, explain
 from pydecode._rows.user_stages import Row
 from pydecode._version import __version__
@@ -60,7 +60,6 @@ __all__ = [
     "top_logprobs",
     "verify_draft",
 ]
-_imports.also_known_as("pydecode._fields", "pydecode._inputs.fields")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,9 +1,8 @@
-"""The imports that would fail: of a tree that is not built, a missing extra or a moved module."""
+"""Clear errors for the imports that fail: of a tree that is not built, or of a missing extra."""
 
 import contextlib
 import importlib.util
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,20 +17,18 @@ if importlib.util.find_spec("pydecode._core") is None:
 
 
 @contextlib.contextmanager
-def needs_extra(extra: str, user: str, *packages: str) -> Iterator[None]:
-    """Say which extra to install, if the block cannot import one of its packages."""
+def needs_extra(extra: str, feature: str, *packages: str) -> Iterator[None]:
+    """Say which extra a feature needs, if the block cannot import one of these packages.
+
+    With no `packages`, any module that is missing counts.
+    """
     try:
         yield
     except ModuleNotFoundError as error:
         if packages and error.name not in packages:
             raise
         raise ModuleNotFoundError(
-            f"{user} needs {error.name}, which is not installed. "
+            f"{feature} needs {error.name}, which is not installed. "
             f'In a clone of pydecode, run: pip install ".[{extra}]"',
             name=error.name,
         ) from None
-
-
-def also_known_as(old: str, module: str) -> None:
-    """Let the pickles that name a module which has moved open."""
-    sys.modules[old] = importlib.import_module(module)

@@ -28,7 +28,7 @@ from pydecode.errors import explain_rows
 from pydecode.results import Step
 from pydecode.runtime import open_blas
 
-# Version 2 adds "states". A sampler that has none is stored as version 1.
+# Version 1, which is still read, has no "states".
 FORMAT_VERSION = 2
 
 
@@ -282,11 +282,8 @@ class Sampler:
         with self._lock:
             states = list(map(user_stages.stored, self._rows.each_memory()))
             return {
-                **(
-                    {"format_version": 2, "states": states}
-                    if any(states)
-                    else {"format_version": 1}
-                ),
+                "format_version": FORMAT_VERSION,
+                "states": states,
                 "config": self._config,
                 "seed": self._seed,
                 "stream": self._stream,

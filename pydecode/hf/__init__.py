@@ -1,6 +1,6 @@
 """Decoding with transformers models. This package needs the ``hf`` extra."""
 
-from pydecode._imports import also_known_as, needs_extra
+from pydecode._imports import needs_extra
 
 with needs_extra("hf", "pydecode.hf", "torch", "transformers"):
     from pydecode.hf._dropin.entry import generate, patch, unpatch
@@ -24,5 +24,3 @@ __all__ = [
     "which_runner",
 ]
 fit_torch_to_quota()
-also_known_as("pydecode.hf._architecture", "pydecode.hf._model.architecture")
-also_known_as("pydecode.hf._token_bytes", "pydecode._inputs.spelling")

@@ -5,6 +5,7 @@ The files in tests/data/stored are never made again. A new format version adds f
 
 import json
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,12 @@ def spaced(ids, values, row):
     """Be the stage that the pickles of version 2 name."""
     row.state["sum"] = row.state.get("sum", 0) + int(ids[0])
     return (ids + row.state["sum"]) % 3 > 0
+
+
+@pytest.fixture(autouse=True)
+def stage_where_the_pickles_look(monkeypatch):
+    """They were written when this file had another place."""
+    monkeypatch.setitem(sys.modules, "tests.test_stored_formats", sys.modules[__name__])
 
 
 def test_a_saved_config_opens_whole():
@@ -73,12 +80,47 @@ def test_a_seed_gives_the_pinned_tokens_with_every_sampler(case, isa):
     assert [result.tokens for result in results[0]] == case["tokens"]
 
 
-@pytest.mark.parametrize(
-    "name", ["_fields.FrozenDict", "hf._architecture.Architecture", "hf._token_bytes.TokenBytes"]
-)
-def test_pickles_can_name_a_class_that_has_moved(name):
-    """The release put these into pickles of a `logit_bias`, an `hf.Model` and an explanation."""
-    if name.startswith("hf"):
-        pytest.importorskip("transformers")
-    module, _, kind = name.rpartition(".")
-    assert pickle.loads(f"cpydecode.{module}\n{kind}\n.".encode()).__name__ == kind
+def test_a_sampler_is_pickled_in_the_present_version():
+    assert pydecode.Sampler(prompt=[[1]]).__getstate__()["format_version"] == 2
+
+
+def test_a_pickled_generation_opens_whole():
+    generation = pickle.loads((FOLDER / "generation.pickle").read_bytes())
+    assert vars(generation) == {
+        "tokens": [7, 2],
+        "finish_reason": "eos",
+        "score": -0.375,
+        "logprobs": [-0.5, -0.25],
+        "logprob": -0.75,
+        "top_logprobs": [{7: -0.5}, {2: -0.25}],
+        "text": "ab",
+        "processed_logprobs": [-0.125, 0.0],
+        "kept_tokens": [[3, 7], [2]],
+    }
+    assert (generation.thinking, generation.reply) == (None, None)  # these fields came later
+    assert "#7" in generation.to_html()
+
+
+def test_a_pickled_logit_bias_opens_and_stays_frozen():
+    bias = pickle.loads((FOLDER / "logit_bias.pickle").read_bytes())
+    assert bias == {7: 1.5, (7, 8): -2.0}
+    assert type(bias) is type(pydecode.SamplingConfig(logit_bias={7: 1.5}).logit_bias)
+
+
+def test_a_pickled_patch_still_applies_its_defaults():
+    """The file holds a patched model's `generate`. The model itself is transformers' to pickle."""
+    transformers = pytest.importorskip("transformers")
+    torch = pytest.importorskip("torch")
+    sizes = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=16, eos_token_id=0)
+    network = transformers.GPT2LMHeadModel(sizes).eval()
+    with (FOLDER / "patched_generate.pickle").open("rb") as file:
+
+        class WithModel(pickle.Unpickler):
+            def persistent_load(self, name):
+                return network
+
+        vars(network)["generate"] = WithModel(file).load()
+    # It was patched with logit_bias={7: 100.0} and max_new_tokens=3.
+    assert network.generate(torch.tensor([[1]])).tolist() == [[1, 7, 7, 7]]
+    pydecode.hf.unpatch(network)
+    assert "generate" not in vars(network)

@@ -17,6 +17,7 @@ from pydecode._rows.user_stages import name_of
 from pydecode._version import __version__
 from pydecode.contrastive import Contrastive
 from pydecode.evaluate._records import fingerprints
+from pydecode.evaluate._records.hashing.weights import hash_sample_of_weights
 from pydecode.hf import Model, _internals
 from pydecode.hf._model import identity
 from pydecode.hf._text.calls import _runner_of
@@ -80,7 +81,7 @@ def _describe_model(model: Any, name: str | None, revision: str | None) -> dict[
         "name": name or model.name_or_path or type(model).__name__,
         "revision": commit,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "fingerprint": fingerprints.of_weights(model),
+        "fingerprint": hash_sample_of_weights(model),
         **_contents(model),
         "generation_config": identity.flat(named_settings(model)),
     }

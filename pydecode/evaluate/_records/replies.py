@@ -15,7 +15,7 @@ def reply_of(record: Record, run: RunRecord | None = None) -> str | None:
     # A text that was cut off may be all thinking, and have no marker in it.
     was_cut_off = record.get("finish_reason") in CUT_OFF
     starts_in_thinking = was_cut_off and _prompt_opens_thinking(record, run)
-    thinking = Thinking(own=(THINK,), opened=THINK if starts_in_thinking else None)
+    thinking = Thinking((THINK,), opened=THINK if starts_in_thinking else None)
     return thinking.parts(text.encode(errors="replace")).reply
 
 

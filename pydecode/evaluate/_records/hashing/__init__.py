@@ -1,0 +1,1 @@
+"""How a user's code is taken apart for its fingerprint. Stored runs hold what comes out."""

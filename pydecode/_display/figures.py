@@ -1,5 +1,6 @@
 """What the plots share. This module needs the ``plot`` extra."""
 
+from pathlib import Path
 from typing import Any
 
 from pydecode._display.wording import escaped, printable
@@ -7,16 +8,19 @@ from pydecode._imports import needs_extra
 
 with needs_extra("plot", "a plot"):
     from matplotlib import font_manager, pyplot, ticker
+    from matplotlib.axes import Axes
     from matplotlib.backend_bases import FigureCanvasBase
+    from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-__all__ = ["FORMATS", "LITERAL", "Patch", "drawable", "pyplot", "save", "ticker"]
+__all__ = ["FORMATS", "LITERAL", "Axes", "Figure", "Patch", "drawable", "pyplot", "save", "ticker"]
 
 FORMATS = frozenset(FigureCanvasBase.get_supported_filetypes())
+# Keywords for a label that holds users' text, whose dollar signs start no formula.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-def save(figure: Any, path: Any) -> None:
+def save(figure: Figure, path: Path) -> None:
     """Write a figure to a file, whose suffix gives the format, and close it."""
     try:
         figure.savefig(path, dpi=150)
@@ -31,7 +35,8 @@ def drawable(text: str) -> str:
         for family in font_manager.FontProperties().get_family()
     ]
     fonts = list(map(font_manager.get_font, paths))
-    return "".join(
-        letter if any(font.get_char_index(ord(letter)) for font in fonts) else escaped(letter)
-        for letter in printable(text)
-    )
+    drawn = []
+    for character in printable(text):
+        has_glyph = any(font.get_char_index(ord(character)) for font in fonts)
+        drawn.append(character if has_glyph else escaped(character))
+    return "".join(drawn)

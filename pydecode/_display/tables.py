@@ -4,21 +4,21 @@ import html
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydecode._display.wording import printable
 
 
 class Cell(NamedTuple):
-    """A text, a bar from 0 to 1 behind it, and a style: "code", "removed" or "drawn"."""
+    """A cell's text. Only HTML shows its style, and the bar behind it, whose length is 0 to 1."""
 
     text: str
     bar: float = 0.0
-    style: str = ""
+    style: Literal["", "code", "removed", "drawn"] = ""
 
 
 class Table(NamedTuple):
-    """Rows under headings. `align` has "<" or ">" for each column."""
+    """Rows under headings. `align` has "<" (left) or ">" (right) for each column."""
 
     headings: list[str]
     align: str
@@ -34,61 +34,72 @@ _STYLES = {
 }
 # In pixels, so that all columns have one scale.
 _BAR = "min-width:80px;background:linear-gradient(to right,#2a78d666 {0:.1f}px,transparent 0);"
-# An underscore between two letters marks nothing up.
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+_MARKDOWN_SYNTAX = re.compile(
+    r"""[\\`*\[\]<>|&~$]
+    | (?<![^\W_]) _ | _ (?![^\W_])  # an underscore, unless it is inside a word like top_p""",
+    re.VERBOSE,
+)
+_ZERO_WIDTH_CATEGORIES = ("Mn", "Me")  # marks that combine with the character before them
+_DOUBLE_WIDTHS = ("W", "F")  # East Asian wide and full-width characters
 
 
 def as_text(blocks: Iterable[Table | str]) -> str:
     """Return aligned columns, with a blank line between blocks."""
-    return "\n\n".join(block if isinstance(block, str) else _text(block) for block in blocks)
+    return "\n\n".join(block if isinstance(block, str) else _text_table(block) for block in blocks)
 
 
-def _text(table: Table) -> str:
-    return "\n".join("  ".join(row).rstrip() for row in _padded(table, printable))
+def _text_table(table: Table) -> str:
+    return "\n".join("  ".join(row).rstrip() for row in _padded_rows(table, printable))
 
 
 def as_markdown(blocks: Iterable[Table | str]) -> str:
     """Return tables as GitHub reads them."""
     return "\n\n".join(
-        _unmarked(block) if isinstance(block, str) else _markdown(block) for block in blocks
+        _escape_markdown(block) if isinstance(block, str) else _markdown_table(block)
+        for block in blocks
     )
 
 
-def _markdown(table: Table) -> str:
-    head, *rows = _padded(table, _unmarked)
-    pairs = zip(head, table.align, strict=True)
-    rule = ["-" * max(_width(text) - 1, 1) + "-:"[side == ">"] for text, side in pairs]
-    return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *rows))
+def _markdown_table(table: Table) -> str:
+    headings, *rows = _padded_rows(table, _escape_markdown)
+    rule = []
+    for heading, side in zip(headings, table.align, strict=True):
+        dashes = "-" * max(_terminal_width(heading) - 1, 1)
+        rule.append(dashes + (":" if side == ">" else "-"))
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))
 
 
-def _unmarked(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", printable(text))
+def _escape_markdown(text: str) -> str:
+    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(text))
 
 
-def _padded(table: Table, spelt: Callable[[str], str]) -> list[tuple[str, ...]]:
-    """Return the headings and the rows, with each column at one width."""
-    rows = [table.headings, *([cell.text for cell in row] for row in table.rows)]
-    columns = []
-    for side, column in zip(table.align, zip(*rows, strict=True), strict=True):
-        texts = list(map(spelt, column))
-        widest = max(map(_width, texts))
-        columns.append([f"{text:{side}{widest + len(text) - _width(text)}}" for text in texts])
-    return list(zip(*columns, strict=True))
+def _padded_rows(table: Table, escape: Callable[[str], str]) -> list[list[str]]:
+    """Return the headings and then the rows, escaped, with each column at one width."""
+    rows = [[escape(heading) for heading in table.headings]]
+    rows += [[escape(cell.text) for cell in cells] for cells in table.rows]
+    widths = [max(map(_terminal_width, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        for column, (side, width) in enumerate(zip(table.align, widths, strict=True)):
+            text = row[column]
+            padding = " " * (width - _terminal_width(text))
+            row[column] = text + padding if side == "<" else padding + text
+    return rows
 
 
-def _width(text: str) -> int:
-    """Count a terminal's cells: two for a wide character, none for a mark on another."""
-    return sum(
-        2 if unicodedata.east_asian_width(letter) in "WF" else 1
-        for letter in text
-        if unicodedata.category(letter) not in ("Mn", "Me")
-    )
+def _terminal_width(text: str) -> int:
+    """Count the cells that a text takes up in a terminal."""
+    width = 0
+    for character in text:
+        if unicodedata.category(character) not in _ZERO_WIDTH_CATEGORIES:
+            width += 2 if unicodedata.east_asian_width(character) in _DOUBLE_WIDTHS else 1
+    return width
 
 
 def as_html(blocks: Iterable[Table | str]) -> str:
     """Return a fragment in ASCII."""
     parts = (
-        f"<p>{_safe(block)}</p>" if isinstance(block, str) else _html(block) for block in blocks
+        f"<p>{printable_html(block)}</p>" if isinstance(block, str) else _html_table(block)
+        for block in blocks
     )
     return fragment("".join(parts))
 
@@ -101,37 +112,42 @@ def fragment(markup: str) -> str:
 
 def page(title: str, *fragments: str) -> str:
     """Return a whole page in ASCII, which is light or dark as the reader's system is."""
-    head = '<meta name="color-scheme" content="light dark">'
-    head += '<meta name="viewport" content="width=device-width">'
-    body = '<body style="font-family:sans-serif;margin:1.5em">'
-    return "\n".join(
-        ["<!DOCTYPE html>", f"{head}<title>{_safe(title)}</title>", body, *fragments, ""]
+    head = (
+        '<meta name="color-scheme" content="light dark">'
+        '<meta name="viewport" content="width=device-width">'
+        f"<title>{printable_html(title)}</title>"
     )
+    body = '<body style="font-family:sans-serif;margin:1.5em">'
+    return "\n".join(["<!DOCTYPE html>", head, body, *fragments, ""])
 
 
-def _html(table: Table) -> str:
-    def line(tag: str, cells: Iterable[Cell]) -> str:
-        pairs = zip(cells, table.align, strict=True)
-        return f"<tr>{''.join(_cell(tag, cell, side) for cell, side in pairs)}</tr>\n"
-
-    head = line("th", map(Cell, table.headings))
-    body = "".join(line("td", row) for row in table.rows)
+def _html_table(table: Table) -> str:
+    head = _html_row("th", map(Cell, table.headings), table.align)
+    body = "".join(_html_row("td", row, table.align) for row in table.rows)
     return (
         '<table style="border-collapse:collapse;margin:0 0 1em 0">\n'
         f"<thead>{head}</thead>\n<tbody>\n{body}</tbody></table>\n"
     )
 
 
-def _cell(tag: str, cell: Cell, side: str) -> str:
-    style = f"text-align:{'left' if side == '<' else 'right'};padding:2px 10px;white-space:pre;"
-    style += _STYLES[cell.style] + (_BAR.format(100 * cell.bar) if cell.bar else "")
-    return f'<{tag} style="{style}">{_safe(cell.text)}</{tag}>'
+def _html_row(tag: str, cells: Iterable[Cell], align: str) -> str:
+    markup = "".join(_html_cell(tag, cell, side) for cell, side in zip(cells, align, strict=True))
+    return f"<tr>{markup}</tr>\n"
 
 
-def _safe(text: str) -> str:
-    return quoted_for_html(printable(text))
+def _html_cell(tag: str, cell: Cell, side: str) -> str:
+    alignment = "left" if side == "<" else "right"
+    style = f"text-align:{alignment};padding:2px 10px;white-space:pre;{_STYLES[cell.style]}"
+    if cell.bar:
+        style += _BAR.format(100 * cell.bar)
+    return f'<{tag} style="{style}">{printable_html(cell.text)}</{tag}>'
 
 
-def quoted_for_html(text: str) -> str:
+def printable_html(text: str) -> str:
+    """Spell one line of text as HTML, with its control characters made visible."""
+    return ascii_html(printable(text))
+
+
+def ascii_html(text: str) -> str:
     """Spell a text in ASCII, for an element or an attribute."""
     return html.escape(text).encode("ascii", "xmlcharrefreplace").decode()

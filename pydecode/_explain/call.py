@@ -20,23 +20,23 @@ from pydecode._rows.streams import read_seed
 from pydecode.config import SamplingConfig
 from pydecode.sampler import Sampler
 
-Subject = SamplingConfig | Sampler | None
+ConfigOrSampler = SamplingConfig | Sampler | None
 
 
 @overload
 def explain(
-    logits: Any, config: Subject = None, tokenizer: Any = None, **options: Any
+    logits: Any, config: ConfigOrSampler = None, tokenizer: Any = None, **options: Any
 ) -> Explanation: ...
 @overload
 def explain(
     logits: Any,
-    config: Sequence[Subject] | Mapping[str, Subject],
+    config: Sequence[ConfigOrSampler] | Mapping[str, ConfigOrSampler],
     tokenizer: Any = None,
     **options: Any,
 ) -> Comparison: ...
 def explain(
     logits: Any,
-    config: Subject | Sequence[Subject] | Mapping[str, Subject] = None,
+    config: ConfigOrSampler | Sequence[ConfigOrSampler] | Mapping[str, ConfigOrSampler] = None,
     tokenizer: Any = None,
     *,
     top: int = 10,
@@ -92,45 +92,57 @@ def explain(
     """
     array = read_logits(logits)
     masks = read_mask(mask, array.shape)
-    count = math.prod(array.shape[:-1])
-    if count == 0 or (row is None and count > 1):
+    row_count = math.prod(array.shape[:-1])
+    if row_count == 0 or (row is None and row_count > 1):
         raise ValueError(
             f"explain shows one row, but logits has shape {array.shape}. Pass one row, such as "
             "logits[0, -1], or choose one with row=."
         )
-    index = 0 if row is None else integer("row", row, 0, count - 1)
-    place = np.unravel_index(index, array.shape[:-1])
+    row = 0 if row is None else integer("row", row, 0, row_count - 1)
+    row_position = np.unravel_index(row, array.shape[:-1])
+    row_logits = array[row_position]
+    row_mask = None if masks is None else masks[row_position]
     top = integer("top", top, 0, _core.MAX_VOCAB)
     vocabulary = Vocabulary(tokenizer, array.shape[-1])
     asked = vocabulary.ids(tokens)
-    given = {"prompt": prompt, "generated": generated, "seed": seed, "stream": stream, "step": step}
-    shared_seed = read_seed(seed)  # once, so that configs share their luck
+    shared_seed = read_seed(seed)  # once, so that all configs get the same noise
 
-    def explain_one(subject: Subject, name: str | None) -> Explanation:
+    def explain_config(subject: ConfigOrSampler, name: str | None) -> Explanation:
         if isinstance(subject, Sampler):
-            rows = next_step(subject, count, index, given, settings)
+            _refuse_for_a_sampler(
+                prompt=prompt, generated=generated, seed=seed, stream=stream, step=step
+            )
+            rows = rows_of_next_step(subject, row_count, row, settings)
         else:
-            rows = RowPlan(subject, settings, **given | {"seed": shared_seed}).rows(count)
-            if len(rows.each_generated()[index]):  # before the first token, the state is known
-                refuse_stateful([rows.each_config()[index]], "a config", "Use a Sampler as config")
-                user_stages.refuse_state(rows, "a config")
-        core.keep(rows, [index])
-        traced = trace(rows, array[place], None if masks is None else masks[place], index)
+            plan = RowPlan(
+                subject,
+                settings,
+                prompt=prompt,
+                generated=generated,
+                seed=shared_seed,
+                stream=stream,
+                step=step,
+            )
+            rows = plan.rows(row_count)
+            _refuse_unknown_state(rows, row)
+        core.keep(rows, [row])
+        traced = trace(rows, row_logits, row_mask, row)
         seeded = seed is not None or isinstance(subject, Sampler)
         return Explanation(traced, vocabulary, name=name, top=top, asked=asked, seeded=seeded)
 
-    if isinstance(config, Subject):
-        return explain_one(config, None)
-    return Comparison([explain_one(subject, name) for name, subject in _named(config)])
+    if isinstance(config, ConfigOrSampler):
+        return explain_config(config, None)
+    return Comparison([explain_config(subject, name) for name, subject in _with_names(config)])
 
 
-def _named(configs: Any) -> list[tuple[str | None, Subject]]:
-    named: list[tuple[str | None, Subject]] = []
+def _with_names(configs: object) -> list[tuple[str | None, ConfigOrSampler]]:
+    """Check a dict or a list of configs, and pair each with its key. Those of a list have none."""
+    named: list[tuple[str | None, ConfigOrSampler]] = []
     if isinstance(configs, Mapping):
         named = [(str(name), config) for name, config in configs.items()]
     elif isinstance(configs, list | tuple):
         named = [(None, config) for config in configs]
-    if not named or not all(isinstance(config, Subject) for _, config in named):
+    if not named or not all(isinstance(config, ConfigOrSampler) for _, config in named):
         raise TypeError(
             f"config must be a SamplingConfig, a Sampler, or a list or dict of those, got "
             f"{show(configs)}. Settings go by keyword, as in temperature=0.7, and so can tokenizer."
@@ -138,18 +150,31 @@ def _named(configs: Any) -> list[tuple[str | None, Subject]]:
     return named
 
 
-def next_step(
-    sampler: Sampler, count: int, index: int, given: Mapping[str, Any], settings: Mapping[str, Any]
-) -> _core.Rows:
-    """Return a copy of a sampler's rows."""
-    for name, value in given.items():
+def _refuse_for_a_sampler(**arguments: object) -> None:
+    for name, value in arguments.items():
         if value is not None:
             raise ValueError(f"a Sampler has its own {name}. Leave out {name}=, or pass a config.")
-    twin = copy.copy(sampler)
-    twin.update(**settings)
-    with twin._rows_for(count) as rows:
-        if len(rows) != count:
-            raise ValueError(f"logits has {count} rows, but the Sampler has {len(rows)}.")
-        if rows.each_finished()[index]:
-            raise ValueError(f"row {index} is finished, so it has no next step. Rewind it first.")
+
+
+def _refuse_unknown_state(rows: _core.Rows, row: int) -> None:
+    """Refuse a stage with state, such as mirostat, past the first token: a config lacks that."""
+    if len(rows.each_generated()[row]):
+        refuse_stateful([rows.each_config()[row]], "a config", "Use a Sampler as config")
+        user_stages.refuse_state(rows, "a config")
+
+
+def rows_of_next_step(
+    sampler: Sampler, row_count: int, row: int, settings: Mapping[str, Any]
+) -> _core.Rows:
+    """Return a copy of a sampler's rows with `settings` changed, if `row` has a next step."""
+    sampler = copy.copy(sampler)
+    sampler.update(**settings)
+    with sampler._rows_for(row_count) as rows:
+        if len(rows) != row_count:
+            raise ValueError(f"logits has {row_count} rows, but the Sampler has {len(rows)}.")
+        if rows.each_finished()[row]:
+            raise ValueError(f"row {row} is finished, so it has no next step. Rewind it first.")
         return rows
+
+
+next_step = lambda sampler, *_: rows_of_next_step(sampler, 1, 0, {})  # noqa: E731  # RENAMED

@@ -1,33 +1,29 @@
 """What `explain` returns."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pydecode._display import tables
 from pydecode._display.wording import describe
 from pydecode._explain import render
+from pydecode._explain.candidates import Candidate  # older pickles look for it here
 from pydecode._explain.trace import Trace
 from pydecode._explain.vocabulary import Vocabulary
 from pydecode._inputs.arrays import Array
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-class Candidate(NamedTuple):
-    """What became of one token. docs/explain.md describes the fields."""
-
-    id: int
-    text: str | bytes | None
-    rank: int
-    before: float
-    after: float
-    removed_by: str | None
+_LONGEST_HEADING = 24
 
 
-class _Shown:
-    """Text and HTML, from the same tables."""
+class _ShownAsTables:
+    """A result that prints as text and shows as HTML, from the same tables."""
 
     def _blocks(self) -> list[tables.Table | str]:
+        """Return the tables and the lines of text, in order."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -41,7 +37,7 @@ class _Shown:
         return self._repr_html_()
 
 
-class Explanation(_Shown):
+class Explanation(_ShownAsTables):
     """What one config does to one row of logits. `explain` makes it.
 
     Attributes
@@ -78,31 +74,41 @@ class Explanation(_Shown):
         asked: Iterable[int],
         seeded: bool,
     ) -> None:
-        self._trace, self._vocabulary, self._given_name = trace, vocabulary, name
-        self.config, self.stages = trace.config, trace.stages
+        self._trace = trace
+        self._vocabulary = vocabulary
+        self._given_name = name
+        self.config = trace.config
+        self.stages = trace.stages
         self.drawn = trace.token if seeded else None
-        own = (describe(stage.name, stage.settings) for stage in self.stages[1:])
-        self.name = name or ", ".join(own) or "plain softmax"
-        self._ranks = np.empty(len(trace.scores), np.int64)
-        self._ranks[_best_first(trace.scores)] = np.arange(1, len(trace.scores) + 1)
-        final = self.stages[-1].probs
-        favoured = _best_first(final)[:top]
-        listed = {*np.flatnonzero(self._ranks <= top), *favoured[final[favoured] > 0], *asked}
-        self.tokens = self._listed(listed | {trace.token} if seeded else listed)
+        settings = ", ".join(describe(stage.name, stage.settings) for stage in self.stages[1:])
+        self.name = name or settings or "plain softmax"
+
+        model_order = _best_first(trace.scores)
+        self._ranks = np.empty(len(model_order), np.int64)
+        self._ranks[model_order] = np.arange(1, len(model_order) + 1)
+
+        final_probs = self.stages[-1].probs
+        best_at_the_end = [
+            token for token in _best_first(final_probs)[:top] if final_probs[token] > 0
+        ]
+        listed = {*model_order[:top], *best_at_the_end, *asked}
+        if self.drawn is not None:
+            listed.add(self.drawn)
+        self.tokens = self._in_model_order(listed)
 
     def token(self, token: int | str) -> Candidate:
         """Return what became of any token, given by id or by text."""
-        [index] = self._vocabulary.ids([token])
+        [token_id] = self._vocabulary.ids([token])
         return Candidate(
-            id=index,
-            text=self._vocabulary.text(index),
-            rank=int(self._ranks[index]),
-            before=float(self.stages[0].probs[index]),
-            after=float(self.stages[-1].probs[index]),
-            removed_by=self._trace.removed_by(index),
+            id=token_id,
+            text=self._vocabulary.text(token_id),
+            rank=int(self._ranks[token_id]),
+            before=float(self.stages[0].probs[token_id]),
+            after=float(self.stages[-1].probs[token_id]),
+            removed_by=self._trace.removed_by(token_id),
         )
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the listed tokens' probabilities before and after, and return the Axes.
 
         It needs the ``plot`` extra. Without `ax`, it makes a new pyplot figure.
@@ -111,14 +117,14 @@ class Explanation(_Shown):
 
         return draw([self], self.tokens, None if ax is None else [ax])[0]
 
-    def _listed(self, ids: Iterable[int]) -> list[Candidate]:
-        return sorted(map(self.token, ids), key=lambda token: token.rank)
+    def _in_model_order(self, token_ids: Iterable[int]) -> list[Candidate]:
+        return sorted(map(self.token, token_ids), key=lambda token: token.rank)
 
     def _blocks(self) -> list[tables.Table | str]:
-        return [render.stages(self), render.tokens(self), *render.notes([self])]
+        return [render.stage_table(self), render.token_table(self), *render.notes([self])]
 
 
-class Comparison(_Shown):
+class Comparison(_ShownAsTables):
     """Several configs on the same logits and noise. Index it by place or by name.
 
     Examples
@@ -132,7 +138,10 @@ class Comparison(_Shown):
 
     def __init__(self, explanations: Sequence[Explanation]) -> None:
         self._explanations = list(explanations)
-        self._tokens = self[0]._listed({token.id for each in self for token in each.tokens})
+        listed: set[int] = set()
+        for explanation in explanations:
+            listed.update(token.id for token in explanation.tokens)
+        self._tokens = explanations[0]._in_model_order(listed)
 
     def __len__(self) -> int:
         return len(self._explanations)
@@ -142,10 +151,10 @@ class Comparison(_Shown):
 
     def __getitem__(self, key: int | str) -> Explanation:
         if isinstance(key, str):
-            return {each.name: each for each in self}[key]
+            return {explanation.name: explanation for explanation in self}[key]
         return self._explanations[key]
 
-    def plot(self, axes: Any = None) -> list[Any]:
+    def plot(self, axes: Any = None) -> "list[Axes]":
         """Draw one panel for each config, on one scale, and return the Axes.
 
         It needs the ``plot`` extra. Without `axes`, it makes a new pyplot figure.
@@ -155,9 +164,18 @@ class Comparison(_Shown):
         return draw(self._explanations, self._tokens, axes)
 
     def _blocks(self) -> list[tables.Table | str]:
-        each = self._explanations
-        return [*render.side_by_side(each, self._tokens), *render.notes(each)]
+        labels = []
+        for number, explanation in enumerate(self, 1):
+            # A name made of many settings is too wide for a heading.
+            is_too_wide = not explanation._given_name and len(explanation.name) > _LONGEST_HEADING
+            labels.append(f"config {number}" if is_too_wide else explanation.name)
+        return [
+            render.compared_stage_table(self._explanations, labels),
+            render.compared_token_table(self._explanations, labels, self._tokens),
+            *render.notes(self._explanations),
+        ]
 
 
 def _best_first(values: Array) -> Array:
+    """Return the token ids from the highest value to the lowest, ties by id."""
     return np.argsort(-values, kind="stable")

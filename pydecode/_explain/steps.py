@@ -7,63 +7,82 @@ from pydecode._display import colours
 from pydecode._display.tables import Cell, Table
 from pydecode._display.wording import percent, quoted
 from pydecode._explain import render
+from pydecode._explain.candidates import Candidate
 from pydecode._explain.replay import Position
-from pydecode._explain.results import Candidate, Explanation
+from pydecode._explain.results import Explanation
 from pydecode._explain.vocabulary import Vocabulary
 
 
-class Seen(NamedTuple):
-    """A step's token, the best other ones, how many could be drawn, and which one a draw gives."""
+class StepSummary(NamedTuple):
+    """What is kept of one step's explanation, whose arrays are too large to keep for each."""
 
-    token: Candidate
-    rivals: list[Candidate]
-    kept: int
-    drawn: int | None
+    token: Candidate  # the one that the text goes on with
+    rivals: list[Candidate]  # the best of the others
+    kept: int  # how many tokens could be drawn
+    drawn: int | None  # what a draw gives now, which may not be a record's token
 
 
 class Steps:
-    """Watches a `Position` on its way, and keeps a few tokens of each step in `seen`."""
+    """Is called with a `Position` before each draw, and keeps a summary of the step in `seen`.
+
+    `recorded` holds the tokens of a record that is being replayed, and is empty for a new text.
+    """
 
     def __init__(self, tokenizer: Any, top: int, recorded: Sequence[int], seeded: bool) -> None:
-        self._tokenizer, self._top, self._recorded, self._seeded = tokenizer, top, recorded, seeded
-        self._vocabulary: Vocabulary | None = None
-        self.seen: list[Seen] = []
+        self._tokenizer = tokenizer
+        self._top = top
+        self._recorded = recorded
+        self._seeded = seeded
+        self._vocabulary: Vocabulary | None = None  # the first logits give its size
+        self.seen: list[StepSummary] = []
 
     def __call__(self, position: Position) -> None:
-        self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer, len(position.logits))
+        if self._vocabulary is None:
+            self._vocabulary = Vocabulary(self._tokenizer, len(position.logits))
         traced = position.traced(position.sampler)
-        token = self._recorded[len(self.seen)] if self._recorded else traced.token
-        options: Any = {"top": self._top, "asked": (), "seeded": self._seeded}
-        step = Explanation(traced, self._vocabulary, name=None, **options)
-        rivals = [other for other in step.tokens if other.id != token]
-        self.seen.append(Seen(step.token(token), rivals, step.stages[-1].kept, step.drawn))
+        explanation = Explanation(
+            traced, self._vocabulary, name=None, top=self._top, asked=(), seeded=self._seeded
+        )
+        token_id = self._recorded[len(self.seen)] if self._recorded else traced.token
+        summary = StepSummary(
+            token=explanation.token(token_id),
+            rivals=[token for token in explanation.tokens if token.id != token_id],
+            kept=explanation.stages[-1].kept,
+            drawn=explanation.drawn,
+        )
+        self.seen.append(summary)
 
     def table(self) -> Table:
         """List each step's token as the model and the settings saw it."""
         rows = [
             [
-                *(Cell(str(step)), *render.token_cells(one.token)),
-                *(render.probability(one.token.after), Cell(f"{one.kept:,}")),
+                Cell(str(step)),
+                *render.token_cells(summary.token),
+                render.probability_cell(summary.token.after),
+                Cell(f"{summary.kept:,}"),
             ]
-            for step, one in enumerate(self.seen)
+            for step, summary in enumerate(self.seen)
         ]
-        return Table(["step", *render.TOKEN_HEADINGS, "after", "tokens left"], "><>>>>>", rows)
+        headings = ["step", *render.TOKEN_HEADINGS, "after", "tokens left"]
+        return Table(headings, align="><>>>>>", rows=rows)
 
     def coloured(self, prompt: str) -> str:
         """Return the text as HTML, coloured by the model's own probabilities."""
-        spans = (_span(step, one) for step, one in enumerate(self.seen))
+        spans = (_span(step, summary) for step, summary in enumerate(self.seen))
         note = "The colour is the model's own probability. Hover over a token for its rivals."
         return colours.as_html(spans, prompt=prompt, note=note)
 
 
-def _span(step: int, seen: Seen) -> colours.Span:
-    token = seen.token
-    piece = token.text or f" #{token.id}"
-    hover = [f"step {step}", _line(token), *["rivals:"] * bool(seen.rivals)]
-    hover += map(_line, seen.rivals)
-    return colours.Span(piece.encode() if isinstance(piece, str) else piece, token.before, hover)
+def _span(step: int, summary: StepSummary) -> colours.Span:
+    token = summary.token
+    text = token.text or f" #{token.id}"
+    utf8 = text.encode() if isinstance(text, str) else text
+    tooltip = [f"step {step}", _tooltip_line(token)]
+    if summary.rivals:
+        tooltip += ["rivals:", *map(_tooltip_line, summary.rivals)]
+    return colours.Span(utf8, token.before, tooltip)
 
 
-def _line(token: Candidate) -> str:
+def _tooltip_line(token: Candidate) -> str:
     after = f"removed by {token.removed_by}" if token.removed_by else f"then {percent(token.after)}"
     return f"{quoted(token.id, token.text)}: {percent(token.before)}, {after}"

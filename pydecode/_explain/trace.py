@@ -1,4 +1,8 @@
-"""One row, run through the core on ever longer prefixes of its config's edits and stages."""
+"""One row, run through the core on ever longer prefixes of its config's edits and stages.
+
+The core gives only a row's final distribution. So the one after each stage comes from a config that
+stops at that stage, and no sampler is written a second time in Python.
+"""
 
 import dataclasses
 import functools
@@ -45,42 +49,52 @@ class Prefix(NamedTuple):
 def prefixes(config: SamplingConfig) -> Iterator[Prefix]:
     """Yield one prefix for each edit and stage that is on. The last acts as `config` does."""
     fields = specs(SamplingConfig)
-    changed = config._changed
+    # Some settings do nothing by themselves, so every prefix can have them.
+    common = [name for name in fields if fields[name].stage == "all" or name in _OPTIONS]
+    settings_so_far = _changed_settings(config, common)
+    settings_so_far.pop("order", None)
 
-    def given(names: Iterable[str]) -> dict[str, Any]:
-        return {name: changed[name] for name in names if name in changed}
+    edits = [name for name in fields if not fields[name].stage and name not in _OPTIONS]
+    for edit in _changed_settings(config, edits):
+        options = [name for name, readers in _OPTIONS.items() if edit in readers]
+        settings = _changed_settings(config, [edit, *options])
+        settings_so_far |= settings
+        yield Prefix(edit, settings, SamplingConfig(order=(), **settings_so_far))
 
-    so_far = given(name for name in fields if fields[name].stage == "all" or name in _OPTIONS)
-    so_far.pop("order", None)
-    for edit in given(name for name in fields if not fields[name].stage and name not in _OPTIONS):
-        own = given([edit, *(name for name, edits in _OPTIONS.items() if edit in edits)])
-        so_far |= own
-        yield Prefix(edit, own, SamplingConfig(order=(), **so_far))
-
-    on = config._stages_on()
-    order: list[Any] = []
+    stages_on = config._stages_on()
+    order: list[str | Function] = []
     for stage in (*(config.order or STAGES), *LAST_STAGES):
         if callable(stage):
-            name, own = name_of(stage), {}
-            order.append(_once(stage))
-        elif stage in on:
-            name, own = stage, given(name for name in fields if fields[name].stage == stage)
-            order += [stage] * (stage in STAGES)
+            stage_name = name_of(stage)
+            settings = {}
+            order.append(_called_once(stage))
+        elif stage in stages_on:
+            stage_name = stage
+            stage_fields = [name for name in fields if fields[name].stage == stage]
+            settings = _changed_settings(config, stage_fields)
+            if stage in STAGES:  # one of LAST_STAGES has no place in an order
+                order.append(stage)
         else:
             continue
-        so_far |= own
-        yield Prefix(name, own, SamplingConfig(order=order, **so_far))
+        settings_so_far |= settings
+        yield Prefix(stage_name, settings, SamplingConfig(order=order, **settings_so_far))
 
 
-def _once(function: Function) -> Function:
-    """Give every prefix a function's first answer, as it may be random or count its calls."""
-    answers: list[Any] = []
+def _changed_settings(config: SamplingConfig, names: Iterable[str]) -> dict[str, Any]:
+    """Return those of the named settings that are not at their defaults."""
+    changed = config._changed
+    return {name: changed[name] for name in names if name in changed}
+
+
+def _called_once(function: Function) -> Function:
+    """Give every prefix the first result of a user's stage, which may be random or count calls."""
+    results: list[object] = []
 
     @functools.wraps(function, updated=())
-    def stage(*arguments: Any, **row: Any) -> Any:
-        if not answers:
-            answers.append(function(*arguments, **row))
-        return answers[0]
+    def stage(*arguments: object, **keywords: object) -> object:
+        if not results:
+            results.append(function(*arguments, **keywords))
+        return results[0]
 
     stage.__name__ = name_of(function)
     return stage
@@ -110,82 +124,123 @@ class Trace:
     scores: Array  # the model's logits: they rank the tokens whose probability rounds to 0
 
     def removed_by(self, token: int) -> str | None:
-        """Name the stage that took a token out for good: a forced token returns from a ban."""
-        alive = [place for place, stage in enumerate(self.stages) if stage.survivors[token]]
-        place = alive[-1] + 1 if alive else 0
-        return self.stages[place].name if place < len(self.stages) else None
+        """Name the stage that took a token out for good, or None if it is still in.
+
+        That need not be the first to remove it, since a forced token returns from a ban.
+        """
+        remover = None
+        for stage in reversed(self.stages):
+            if stage.survivors[token]:
+                break
+            remover = stage.name
+        return remover
 
 
 class Reshaping(NamedTuple):
-    """What changed a model's logits before the sampler got them, and what they were `before`."""
+    """A change to the model's logits before the sampler got them: guidance, for example.
+
+    `before` holds the logits as they were until then.
+    """
 
     name: str
     settings: dict[str, Any]
     before: Array
 
 
+class _Distribution(NamedTuple):
+    """A row's probabilities, and its processed logits, which are -inf for a removed token."""
+
+    probs: Array
+    logits: Array
+
+
 def trace(
     rows: _core.Rows,
     logits: Array,
     mask: Array | None,
-    index: int,
+    row_number: int,
     mask_name: str = "mask",
-    earlier: Sequence[Reshaping] = (),
+    reshapings: Sequence[Reshaping] = (),
 ) -> Trace:
-    """Trace the only row of `rows`, which is used up. Errors call it row `index`."""
+    """Trace the only row of `rows`, which is used up. Errors call it row `row_number`.
+
+    `logits` are those that the sampler gets, after any `reshapings`.
+    """
     [config] = rows.each_config()
-    steps = list(prefixes(config))
-    _configure(rows, steps[-1].config if steps else PLAIN)
-    token = int(core.run(rows.draw, logits, mask, False, names=[index]))
+    config_prefixes = list(prefixes(config))
+    # The last prefix stands in for the config, so that users' stages are called only this once.
+    _configure(rows, config_prefixes[-1].config if config_prefixes else PLAIN)
+    advance = False
+    token = int(core.run(rows.draw, logits, mask, advance, names=[row_number]))
 
     _configure(rows, PLAIN)
-    # NaN is allowed under the mask. The model alone then has no distribution.
-    own, *reshaped = *(one.before for one in earlier), logits
-    probs, scores = _write(rows, own, None) or _write(rows, own, mask) or _empty(logits)
-    stages = [_stage(Prefix("model", {}, PLAIN), probs, scores, probs, probs)]
-    for (name, settings, _), after in zip(earlier, reshaped, strict=True):
-        written = _write(rows, after, None) or _empty(logits)
-        stages.append(_stage(Prefix(name, settings, PLAIN), *written, stages[-1].probs, probs))
-    for step in [Prefix(mask_name, {}, PLAIN)] * (mask is not None) + steps:
-        _configure(rows, step.config)
-        written = _write(rows, logits, mask) or _empty(logits)
-        stages.append(_stage(step, *written, stages[-1].probs, probs))
-    return Trace(config, tuple(stages), token, scores)
+    model_logits, *reshaped_logits = [reshaping.before for reshaping in reshapings] + [logits]
+    model = _distribution(rows, model_logits, mask=None)
+    if not model.probs.any():  # a logit may be NaN where the mask bans its token
+        model = _distribution(rows, model_logits, mask)
+
+    stages: list[Stage] = []
+
+    def add_stage(name: str, settings: dict[str, Any], after: _Distribution) -> None:
+        previous_probs = stages[-1].probs if stages else model.probs
+        stages.append(_summarise(name, settings, after, previous_probs, model.probs))
+
+    add_stage("model", {}, model)
+    for reshaping, reshaped in zip(reshapings, reshaped_logits, strict=True):
+        add_stage(reshaping.name, reshaping.settings, _distribution(rows, reshaped, mask=None))
+    if mask is not None:
+        add_stage(mask_name, {}, _distribution(rows, logits, mask))
+    for prefix in config_prefixes:
+        _configure(rows, prefix.config)
+        add_stage(prefix.name, prefix.settings, _distribution(rows, logits, mask))
+    return Trace(config, tuple(stages), token, scores=model.logits)
 
 
 def _configure(rows: _core.Rows, config: SamplingConfig) -> None:
-    # Past the cache, which would keep the answers of users' functions alive.
+    # This goes round the cache of compiled configs, which would keep users' results alive.
     rows.configure([compiled.__wrapped__(config)])
 
 
-def _write(rows: _core.Rows, logits: Array, mask: Array | None) -> tuple[Array, Array] | None:
-    """Return probabilities and processed logits, or None if this prefix leaves no token."""
+def _distribution(rows: _core.Rows, logits: Array, mask: Array | None) -> _Distribution:
+    """Run the row's present config. Where the core refuses the logits, no token is left."""
+
+    def write(*, as_probs: bool) -> Array:
+        written: Array = core.run(rows.write, logits, mask, as_probs)
+        return written
+
     try:
-        return core.run(rows.write, logits, mask, True), core.run(rows.write, logits, mask, False)
+        return _Distribution(probs=write(as_probs=True), logits=write(as_probs=False))
     except LogitsError:
-        return None
+        return _Distribution(
+            probs=np.zeros(logits.shape, np.float32),
+            logits=np.full(logits.shape, -np.inf, np.float32),
+        )
 
 
-def _empty(logits: Array) -> tuple[Array, Array]:
-    return np.zeros(logits.shape, np.float32), np.full(logits.shape, -np.inf, np.float32)
-
-
-def _stage(step: Prefix, probs: Array, scores: Array, previous: Array, model: Array) -> Stage:
-    survivors = scores > -np.inf
-    likely = probs[probs > 0].astype(np.float64)
+def _summarise(
+    name: str,
+    settings: dict[str, Any],
+    after: _Distribution,
+    previous_probs: Array,
+    model_probs: Array,
+) -> Stage:
+    """Describe the distribution after a stage, against the one before it and the model's own."""
+    survivors = after.logits > -np.inf
+    positive_probs = after.probs[after.probs > 0].astype(np.float64)
     return Stage(
-        name=step.name,
-        settings=step.settings,
+        name=name,
+        settings=settings,
         kept=int(survivors.sum()),
-        mass=_share(previous, survivors),
-        model_mass=_share(model, survivors),
-        entropy=abs(float(np.sum(likely * np.log(likely)))),
-        probs=probs,
+        mass=_surviving_mass(previous_probs, survivors),
+        model_mass=_surviving_mass(model_probs, survivors),
+        entropy=abs(float(np.sum(positive_probs * np.log(positive_probs)))),
+        probs=after.probs,
         survivors=survivors,
     )
 
 
-def _share(probs: Array, survivors: Array) -> float:
+def _surviving_mass(probs: Array, survivors: Array) -> float:
     """Return the mass of the survivors: exactly 1 if they are all, despite rounding."""
-    kept, lost = (float(probs[part].sum(dtype=np.float64)) for part in (survivors, ~survivors))
-    return kept and kept / (kept + lost)
+    kept = float(probs[survivors].sum(dtype=np.float64))
+    lost = float(probs[~survivors].sum(dtype=np.float64))
+    return kept / (kept + lost) if kept else 0.0

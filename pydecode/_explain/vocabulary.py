@@ -4,69 +4,80 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pydecode._display.wording import token_text
 from pydecode._inputs.scalars import integer, plain, show
 from pydecode._inputs.spelling import TokenBytes, encode_exactly
 
 
 class Vocabulary:
-    """The `size` tokens of a row of logits, as a tokenizer or a list of strings spells them."""
+    """The `size` tokens of a row of logits, as a tokenizer spells them.
+
+    The tokenizer is transformers', any object with ``decode`` and perhaps ``encode``, a list of
+    each token's text, or None.
+    """
 
     def __init__(self, tokenizer: Any, size: int) -> None:
-        self._tokenizer, self._size = tokenizer, size
+        self._tokenizer = tokenizer
+        self._size = size
+        # Pickles of explanations hold these attributes by name.
         self._listed = isinstance(tokenizer, Sequence) and not isinstance(tokenizer, str | bytes)
-        if isinstance(tokenizer, bytes) or not (
-            tokenizer is None or self._listed or hasattr(tokenizer, "decode")
-        ):
+        can_decode = hasattr(tokenizer, "decode") and not isinstance(tokenizer, bytes)
+        if not (tokenizer is None or self._listed or can_decode):
             raise TypeError(
                 "tokenizer must have a decode method, or be a list with each token's text, got "
                 f"{show(tokenizer)}."
             )
-        base = getattr(sys.modules.get("transformers"), "PreTrainedTokenizerBase", ())
-        self._bytes = TokenBytes(tokenizer) if isinstance(tokenizer, base) else None
+        self._bytes = TokenBytes(tokenizer) if _is_from_transformers(tokenizer) else None
 
     def text(self, token: int) -> str | bytes | None:
         """Return what a token adds in the middle of a text: bytes, if it splits a character."""
         if self._tokenizer is None:
             return None
         if self._bytes is not None:
-            [*_, lead] = self._tokenizer.encode("a", add_special_tokens=False)
-            text = self._bytes.at([token], 0, lead)
-        else:
-            try:
-                text = self._tokenizer[token] if self._listed else self._tokenizer.decode([token])
-            except LookupError:  # many models have more logits than their tokenizer has tokens
-                return None
-        if not isinstance(text, bytes):
-            return str(text) or None  # some decoders leave out special and unknown tokens
+            previous_token = self._tokenizer.encode("a", add_special_tokens=False)[-1]
+            return token_text(self._bytes.at([token], 0, previous_token))
         try:
-            return text.decode() or None
-        except UnicodeDecodeError:
-            return text
+            text = self._tokenizer[token] if self._listed else self._tokenizer.decode([token])
+        except LookupError:  # many models have more logits than their tokenizer has tokens
+            return None
+        if isinstance(text, bytes):
+            return token_text(text)
+        return str(text) or None  # some decoders leave out special and unknown tokens
 
-    def ids(self, tokens: Any) -> list[int]:
-        """Return the ids of tokens that are given as ids or as text."""
+    def ids(self, tokens: object) -> list[int]:
+        """Return the ids of one token or of several, each given by id or by text."""
         tokens = plain(tokens)
-        if isinstance(tokens, str) or not isinstance(tokens, Iterable):
-            tokens = [] if tokens is None else [tokens]
-        return [
-            integer("a token id in tokens", self._id(token), 0, self._size - 1) for token in tokens
-        ]
+        if tokens is None:
+            return []
+        if isinstance(tokens, Iterable) and not isinstance(tokens, str):
+            return [self._id(token) for token in tokens]
+        return [self._id(tokens)]
 
-    def _id(self, token: Any) -> Any:
-        if not isinstance(token, str):
-            return token
-        if self._listed and token in self._tokenizer:
-            return self._tokenizer.index(token)
-        if self._bytes is not None:
-            ids = encode_exactly(self._tokenizer, "tokens", token)
+    def _id(self, token: object) -> int:
+        if isinstance(token, str):
+            token = self._encode_as_one_token(token)
+        return integer("a token id in tokens", token, 0, self._size - 1)
+
+    def _encode_as_one_token(self, text: str) -> int:
+        ids: list[int]
+        if self._listed and text in self._tokenizer:
+            ids = [self._tokenizer.index(text)]
+        elif self._bytes is not None:
+            ids = encode_exactly(self._tokenizer, "tokens", text)
         elif hasattr(self._tokenizer, "encode"):
-            encoded = self._tokenizer.encode(token)
-            ids = list(getattr(encoded, "ids", encoded))
+            encoded = self._tokenizer.encode(text)
+            ids = list(getattr(encoded, "ids", encoded))  # tokenizers returns an Encoding
         else:
             raise ValueError(
-                f"tokens holds {token!r}, and no tokenizer was given that has it. Pass its id."
+                f"tokens holds {text!r}, and no tokenizer was given that has it. Pass its id."
             )
         if len(ids) != 1:
-            pieces = ", ".join(f"{self.text(piece)!r} ({piece})" for piece in ids)
-            raise ValueError(f"{token!r} is {len(ids)} tokens, not one: {pieces}. Ask for one.")
+            pieces = ", ".join(f"{self.text(token)!r} ({token})" for token in ids)
+            raise ValueError(f"{text!r} is {len(ids)} tokens, not one: {pieces}. Ask for one.")
         return ids[0]
+
+
+def _is_from_transformers(tokenizer: object) -> bool:
+    """Check without importing transformers: if it is not loaded, nothing is from it."""
+    base = getattr(sys.modules.get("transformers"), "PreTrainedTokenizerBase", None)
+    return base is not None and isinstance(tokenizer, base)

@@ -8,7 +8,7 @@ from pydecode import hf
 from tests.fresh_process import mostly_torch
 from tests.hf.dropin.compare import VERSION, assert_same, ours, stock
 from tests.hf.every_type import TYPES, tiny_or_none
-from tests.hf.model.test_model import assert_rows_are_as_if_alone
+from tests.hf.model.stepping import assert_rows_are_as_if_alone
 from tests.hf.tiny import tiny_model
 
 # The first is several windows long, and shares its beginning with the last.

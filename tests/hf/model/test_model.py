@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -6,27 +5,10 @@ import transformers
 import pydecode
 from pydecode import hf
 from pydecode.hf._model.support import CAUSAL_TYPES, ENCODER_DECODER_TYPES
+from tests.hf.model.stepping import PARENTS, PROMPTS, assert_rows_are_as_if_alone
 from tests.hf.tiny import CONTEXT, VOCAB, record_calls, tiny_model, uncached_logits
 
-PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [13, 14, 15]]
-# Keep, fork, swap within prompts, reorder, drop the longest row, keep, fork from one row.
-PARENTS = [[0, 1, 2], [0, 0, 1, 2, 2], [1, 0, 2, 4, 4], [4, 2, 0, 1, 3], [0, 1], [0, 1], [1, 1, 1]]
 COVERED = sorted(CAUSAL_TYPES | ENCODER_DECODER_TYPES)
-
-
-def assert_rows_are_as_if_alone(model, prompts=PROMPTS, steps=PARENTS, runner=None):
-    def check(logits):
-        expected = torch.stack([uncached_logits(model, *row) for row in rows])
-        torch.testing.assert_close(logits, expected, atol=5e-4, rtol=1e-4)
-
-    random = np.random.default_rng(0)
-    stepped = hf.Model(model, runner=runner)
-    rows = [(prompt, []) for prompt in prompts]
-    check(stepped.start(prompts))
-    for parents in steps:
-        tokens = random.integers(4, VOCAB, len(parents))
-        rows = [(rows[p][0], [*rows[p][1], int(t)]) for p, t in zip(parents, tokens, strict=True)]
-        check(stepped.advance(tokens, np.array(parents)))
 
 
 @pytest.mark.parametrize("model_type", COVERED)

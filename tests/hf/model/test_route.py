@@ -19,8 +19,7 @@ from pydecode import cli, evaluate, hf
 from pydecode.hf._model.packed import CachePool
 from tests.evaluate import runs
 from tests.hf.dropin.compare import assert_as_stock, assert_same, ours, padded_batch, stock
-from tests.hf.model.test_model import PROMPTS, assert_rows_are_as_if_alone
-from tests.hf.model.test_same_bits import threads
+from tests.hf.model.stepping import PROMPTS, assert_rows_are_as_if_alone, threads
 from tests.hf.tiny import tiny_model
 from tests.hf.work import reads
 

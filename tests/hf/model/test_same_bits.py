@@ -1,6 +1,5 @@
 """With the core's kernels, a prompt's logprobs depend on nothing but the prompt."""
 
-import contextlib
 import random
 
 import pytest
@@ -11,18 +10,9 @@ from pydecode import evaluate, hf
 from pydecode.hf._model import packed
 from tests.conftest import TEXT
 from tests.evaluate import runs
+from tests.hf.model.stepping import threads
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
-
-
-@contextlib.contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def assert_same_bits(model, tokenizer, folder, new_tokens):

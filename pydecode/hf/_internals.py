@@ -1,83 +1,108 @@
-"""Every private name of transformers that pydecode uses. A new release can break any of them."""
+"""Every private name of transformers that pydecode uses. A new release can break any of them.
+
+A model is `Any` wherever its private methods are called, since they differ between releases.
+"""
 
 import contextlib
 import inspect
 import operator
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 import torch
-from transformers import GenerationMixin
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.generation.utils import ALL_CACHE_NAMES as ALL_CACHE_NAMES
 
 _HAS_PREFILL = hasattr(GenerationMixin, "_prefill")  # since transformers 5
 _CACHE_NAMES = ALL_CACHE_NAMES if _HAS_PREFILL else ["past_key_values"]
-_TAKES_LENGTH = (
+_TAKES_NEXT_LENGTH = (
     "next_sequence_length"
     in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 )
 
 
-def commit(model: Any) -> str | None:
+def hub_commit(model: PreTrainedModel) -> str | None:
     """Return the Hub commit that a model came from, in the releases that keep it."""
     return getattr(model.config, "_commit_hash", None)
 
 
-def version(tensor: Any) -> int:
-    """Return a count of the changes that were made to a tensor in place."""
+def write_count(tensor: Tensor) -> int:
+    """Return torch's version counter of a tensor, which each write in place raises."""
     return int(tensor._version)
 
 
-def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """Return the `version` of each tensor."""
+def write_counts(tensors: Iterable[Tensor]) -> list[int]:
+    """Return the `write_count` of each tensor, with no Python call for each."""
     return list(map(operator.attrgetter("_version"), tensors))
 
 
-def attention(model: Any) -> str | None:
-    """Return the name of the attention function that a model uses."""
-    return model.config.get_text_config(decoder=True)._attn_implementation  # type: ignore[no-any-return]
+def attention_name(model: Any) -> str | None:
+    """Return the name of the attention function that a model uses, such as ``"sdpa"``."""
+    name: str | None = model.config.get_text_config(decoder=True)._attn_implementation
+    return name
 
 
-def set_attention(config: Any, name: str) -> None:
+def set_attention_name(config: PretrainedConfig, name: str) -> None:
     """Make the modules that have this config, or one within it, use an attention function."""
     config._attn_implementation = name
 
 
-def special_ids(config: Any) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    """Return the pad id and the EOS ids of a call that transformers has prepared."""
+def special_ids(config: Any) -> tuple[Tensor | None, Tensor | None]:
+    """Return the pad id and the EOS ids of a generation config that transformers has prepared."""
     return config._pad_token_tensor, config._eos_token_tensor
 
 
-def has_own_loop(model: Any) -> bool:
-    """Say whether a model replaces one of the decoding loops of transformers."""
+def has_own_loop(model: torch.nn.Module) -> bool:
+    """Say whether a model's class overrides one of the decoding loops of transformers."""
     loops = ("_sample", "_beam_search")
     return any(getattr(type(model), name) is not getattr(GenerationMixin, name) for name in loops)
 
 
-def prepares_as_released(model: Any) -> bool:
-    """Say whether all that makes each step's inputs is transformers' own code."""
-    steps = model.prepare_inputs_for_generation, model._update_model_kwargs_for_generation
-    return all(getattr(step, "__module__", "").startswith("transformers.") for step in steps)
+def has_stock_input_preparation(model: Any) -> bool:
+    """Say whether the methods that make each step's inputs are transformers' own code."""
+    methods = model.prepare_inputs_for_generation, model._update_model_kwargs_for_generation
+    return all(getattr(method, "__module__", "").startswith("transformers.") for method in methods)
 
 
 def syncs_gpus(model: Any, kwargs: Mapping[str, Any]) -> bool:
     """Say whether a call keeps its GPUs in step, as it does by itself under DeepSpeed or FSDP."""
-    synced = kwargs.get("synced_gpus")
-    found = model._extract_generation_mode_kwargs(None, dict(kwargs), synced, None, None)
-    return bool(found.get("synced_gpus"))
+    requested = kwargs.get("synced_gpus")
+    mode_kwargs = model._extract_generation_mode_kwargs(None, dict(kwargs), requested, None, None)
+    return bool(mode_kwargs.get("synced_gpus"))
 
 
 def generation_config(model: Any, kwargs: Mapping[str, Any]) -> Any:
     """Return the generation config that a call of ``generate()`` runs with."""
-    rest = dict(kwargs)
-    model._extract_generation_mode_kwargs(None, rest, None, None, None)  # takes them out
-    return model._prepare_generation_config(rest.pop("generation_config", None), **rest)[0]
+    remaining = dict(kwargs)
+    # This removes the arguments that are for the decoding loop, such as `tokenizer`.
+    model._extract_generation_mode_kwargs(None, remaining, None, None, None)
+    base_config = remaining.pop("generation_config", None)
+    return model._prepare_generation_config(base_config, **remaining)[0]
 
 
-class Hooks:
-    """The steps of ``generate()`` at which a call, `_pydecode`, looks or steps in."""
+class HookedCall(Protocol):
+    """A call of ``generate()`` that pydecode takes over, as `GenerateHooks` needs it."""
 
-    _pydecode: Any
+    model: Any
+
+    def note_inputs(self, inputs: dict[str, Any], /) -> None:
+        """Keep the model's inputs, before they are repeated for beams or samples."""
+
+    def encoder(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the encoder to run."""
+
+    def config_for_processors(self, config: Any, arguments: Mapping[str, Any], /) -> Any:
+        """Return the generation config from which transformers is to build logits processors."""
+
+    def decode(self, input_ids: Tensor, /, **kwargs: Any) -> Any:
+        """Run the decoding loop, and return what ``generate()`` returns."""
+
+
+class GenerateHooks:
+    """A mixin that overrides steps of ``generate()``, and hands them to the call, `_pydecode`."""
+
+    _pydecode: HookedCall
 
     def _expand_inputs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
         self._pydecode.note_inputs(kwargs)
@@ -88,80 +113,107 @@ class Hooks:
         return self._pydecode.encoder(*args, **kwargs)
 
     def heal_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        """Keep the calls that this makes for each prompt apart from the one in hand."""
+        """Heal on the unhooked model, since this calls ``generate()`` again for each prompt."""
         return self._pydecode.model.heal_tokens(*args, **kwargs)
 
-    def _get_logits_processor(self, generation_config: Any, **kwargs: Any) -> Any:
+    def _get_logits_processor(self, generation_config: GenerationConfig, **kwargs: Any) -> Any:
         config = self._pydecode.config_for_processors(generation_config, kwargs)
         return self._pydecode.model._get_logits_processor(generation_config=config, **kwargs)
 
-    def _sample(self, input_ids: Any, **kwargs: Any) -> Any:
+    def _sample(self, input_ids: Tensor, **kwargs: Any) -> Any:
         return self._pydecode.decode(input_ids, **kwargs)
 
     _beam_search = _sample
 
 
-class Feed:
-    """A model and its `inputs`, which move on from step to step as in transformers' own loops."""
+class StockStepper:
+    """Steps a model as the decoding loops of transformers do.
+
+    `inputs` are those loops' ``model_kwargs``: the KV cache, the attention mask, the positions and
+    whatever else the model takes. `update_inputs` must follow each `prefill` and `decode_step`.
+    """
 
     def __init__(self, model: Any, config: Any, inputs: dict[str, Any]) -> None:
-        self.model, self.config, self.inputs = model, config, inputs
+        self.model = model
+        self.config = config  # the generation config
+        self.inputs = inputs
         self._forward = model
         if config.num_beams == 1 and model._valid_auto_compile_criteria(inputs, config):
             self._forward = model.get_compiled_call(config.compile_config)
 
-    def call_through(self, faster: Any) -> None:
-        """Run a `Faster` in the model's place, unless the model is compiled for this call."""
+    def use_twin(self, twin: Callable[..., Any]) -> None:
+        """Call a `KernelTwin` in the model's place, unless the model is compiled for this call."""
         if self._forward is self.model:
-            self._forward = faster
+            self._forward = twin
 
     @property
     def cache(self) -> Any:
-        """The model's cache, if it has one."""
+        """The model's KV cache or recurrent state, if it has one."""
         return self.inputs.get(self._cache_name)
 
     @property
     def _cache_name(self) -> str:
-        return next((name for name in _CACHE_NAMES if name in self.inputs), "")
+        for name in _CACHE_NAMES:
+            if name in self.inputs:
+                return name
+        return ""
 
-    def read_prompts(self, ids: torch.Tensor) -> Any:
+    def prefill(self, ids: Tensor) -> Any:
         """Return the model's outputs for the prompts."""
-        model, config = getattr(self._forward, "current", self.model), self.config
+        # A prefill is never compiled. It runs on the twin, if there is one that is up to date.
+        model = getattr(self._forward, "current", self.model)
         if _HAS_PREFILL:
-            return model._prefill(ids, config, self.inputs)
+            return model._prefill(ids, self.config, self.inputs)
         self.inputs = model._get_initial_cache_position(ids.shape[1], ids.device, self.inputs)
-        if config.prefill_chunk_size is not None and config.num_beams == 1:
-            self.inputs = model._prefill_chunking(ids, config, **self.inputs)
+        if self.config.prefill_chunk_size is not None and self.config.num_beams == 1:
+            self.inputs = model._prefill_chunking(ids, self.config, **self.inputs)
         return model(**model.prepare_inputs_for_generation(ids, **self.inputs), return_dict=True)
 
-    def read_newest(self, ids: torch.Tensor) -> Any:
+    def decode_step(self, ids: Tensor) -> Any:
         """Return the model's outputs for the last token of each sequence."""
-        length = {"next_sequence_length": 1 if self.inputs["use_cache"] else None}
-        prepared = self.model.prepare_inputs_for_generation(
-            ids, **(length if _TAKES_LENGTH else {}), **self.inputs
-        )
+        length_option: dict[str, int | None] = {}
+        if _TAKES_NEXT_LENGTH:  # None makes the model read each whole sequence again
+            length_option["next_sequence_length"] = 1 if self.inputs["use_cache"] else None
+        prepared = self.model.prepare_inputs_for_generation(ids, **length_option, **self.inputs)
         return self._forward(**prepared, return_dict=True)
 
-    def move_on(self, outputs: Any) -> None:
+    def update_inputs(self, outputs: Any) -> None:
         """Make the inputs those of the step after these outputs."""
         self.inputs = self.model._update_model_kwargs_for_generation(
             outputs, self.inputs, is_encoder_decoder=self.model.config.is_encoder_decoder
         )
 
-    def decoding(self) -> Any:
+    def decode_context(self) -> contextlib.AbstractContextManager[object]:
         """Return the context in which some releases switch expert layers to decoding kernels."""
-        context = getattr(self.model, "_optimize_model_for_decode", None)
-        return context() if context and self.config.num_beams == 1 else contextlib.nullcontext()
+        optimize = getattr(self.model, "_optimize_model_for_decode", None)
+        if optimize is None or self.config.num_beams != 1:
+            return contextlib.nullcontext()
+        context: contextlib.AbstractContextManager[object] = optimize()
+        return context
 
-    def reorder(self, index: torch.Tensor) -> None:
-        """Make row r of any cache what row ``index[r]`` was, as transformers' beam search does."""
+    def reorder_cache(self, parents: Tensor) -> None:
+        """Make row r of any cache what row ``parents[r]`` was, as the stock beam search does."""
         if self.cache is None:
             return
         if hasattr(self.model, "_reorder_cache"):
-            self.inputs[self._cache_name] = self.model._reorder_cache(self.cache, index)
+            self.inputs[self._cache_name] = self.model._reorder_cache(self.cache, parents)
         elif hasattr(self.cache, "reorder_cache"):
-            self.cache.reorder_cache(index)
+            self.cache.reorder_cache(parents)
         else:
             raise ValueError(
                 f"beam search cannot reorder a {type(self.cache).__name__}. Pass use_cache=False."
             )
+
+    call_through = use_twin  # RENAMED
+    read_prompts = prefill  # RENAMED
+    read_newest = decode_step  # RENAMED
+    move_on = update_inputs  # RENAMED
+    decoding = decode_context  # RENAMED
+    reorder = reorder_cache  # RENAMED
+
+
+Feed = StockStepper  # RENAMED
+Hooks = GenerateHooks  # RENAMED
+commit = hub_commit  # RENAMED
+attention = attention_name  # RENAMED
+version = write_count  # RENAMED

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
+from transformers import PretrainedConfig, PreTrainedModel
 
 from pydecode import _core
 from pydecode._inputs.arrays import Array
@@ -16,14 +18,31 @@ from pydecode._inputs.per_row import check_counts, unsigned
 LOGITS_AT_ONCE = 2**25
 # The argument and output field of the cache, whose name depends on the transformers release.
 _CACHE_NAMES = ("cache", "past_key_values")
+_PADDING = -1  # marks padding in a batch until the attention mask is made
 
 
 class Architecture:
-    """A text-generating model, with the facts that stepping it depends on."""
+    """A text-generating model, with the facts that stepping it depends on.
 
-    def __init__(self, model: Any) -> None:
-        self.model = model  # what is called
-        self.inner = _unwrap(model)
+    A pickled `hf.Model` holds these attributes, so their names are a stored format.
+
+    Attributes
+    ----------
+    model
+        What is called: the model as the user passed it, in any wrapper, or a `KernelTwin`.
+    inner
+        The transformers model inside the wrappers of torch.compile and PEFT.
+    parameters
+        The names of the arguments that its `forward` takes.
+    cache_name
+        The argument that takes its KV cache, if it has one.
+    rope_switch
+        The length past which LongRoPE changes its frequencies, if the model has that.
+    """
+
+    def __init__(self, model: object) -> None:
+        self.model: Any = model
+        self.inner: PreTrainedModel = _unwrap(model)
         _check_generates_text(self.inner)
         config = self.inner.config
         self.is_encoder_decoder = bool(config.is_encoder_decoder)
@@ -31,85 +50,115 @@ class Architecture:
         self.cache_name = next((name for name in _CACHE_NAMES if name in self.parameters), None)
         embeddings = self.inner.get_input_embeddings()
         self.vocab_size: int | None = getattr(embeddings, "num_embeddings", None)
-        decoder = config if self.is_encoder_decoder else config.get_text_config(decoder=True)
-        self.context_length = _context_length(decoder)
-        self.rope_switch = _rope_switch(decoder)
+        decoder_config = config if self.is_encoder_decoder else config.get_text_config(decoder=True)
+        self.context_length = _context_length(decoder_config)
+        self.rope_switch = _rope_switch(decoder_config)
 
     @property
     def device(self) -> torch.device:
         """Where its inputs go. Layers that are offloaded fetch theirs from the host."""
-        device: torch.device = self.inner.device
+        device = self.inner.device
         return torch.device("cpu") if device.type == "meta" else device
 
     @property
     def target_vocab_size(self) -> int | None:
         """The number of token ids that its decoder reads, which may differ from its encoder's."""
-        head = self.inner.get_output_embeddings() if self.is_encoder_decoder else None
-        return getattr(head, "out_features", self.vocab_size)
+        if not self.is_encoder_decoder:
+            return self.vocab_size
+        return getattr(output_layer(self.inner), "out_features", self.vocab_size)
 
     @property
     def invocation(self) -> list[int]:
-        """The tokens from which on an activated LoRA acts, if the model has one."""
+        """The invocation tokens of an activated LoRA, from which on it acts. Otherwise empty."""
         adapter = getattr(self.model, "active_peft_config", None)
         return list(getattr(adapter, "alora_invocation_tokens", None) or ())
 
-    def tensor(self, ids: Any) -> Tensor:
+    def tensor(self, ids: ArrayLike) -> Tensor:
         """Copy ids to the device of the model's inputs."""
         return torch.tensor(ids, dtype=torch.long, device=self.device)
 
     def pad(self, rows: Sequence[Sequence[int]], *, left: bool) -> tuple[Tensor, Tensor]:
-        """Return the rows as one tensor of ids, and its attention mask."""
+        """Return the rows as one tensor of ids, padded on the left or the right, and its mask."""
         width = max(map(len, rows))
-        gaps = (([-1] * (width - len(row)), list(row)) for row in rows)
-        ids = self.tensor([gap + row if left else row + gap for gap, row in gaps])
+        padded_rows = []
+        for row in rows:
+            padding = [_PADDING] * (width - len(row))
+            padded_rows.append([*padding, *row] if left else [*row, *padding])
+        ids = self.tensor(padded_rows)
         # M2M100 finds positions by looking for the pad id; to the others any id will do.
-        pad = None if left else getattr(self.inner.config, "pad_token_id", None)
-        return ids.masked_fill(ids < 0, pad or 0), (ids >= 0).long()
+        pad_id = None if left else getattr(self.inner.config, "pad_token_id", None)
+        return ids.masked_fill(ids < 0, pad_id or 0), (ids >= 0).long()
 
     def run(self, keep: int, **inputs: Any) -> Any:
-        """Call the model. Its output has the logits of at least the last `keep` positions."""
+        """Call the model, and return its output.
+
+        That has the logits of at least the last `keep` positions, or of all if `keep` is 0.
+        """
         if "logits_to_keep" in self.parameters:
             inputs["logits_to_keep"] = keep
         return self.model(**inputs, return_dict=True)
 
-    def forward(self, cache: Any, *, use_cache: bool = True, **inputs: Any) -> tuple[Tensor, Any]:
-        """Return the logits of the last position, and the new cache if the model gave one."""
+    def forward(
+        self, cache: object, *, use_cache: bool = True, **inputs: Any
+    ) -> tuple[Tensor, Any]:
+        """Return the logits of the last position, and the new KV cache if the model gave one."""
         if "use_cache" in self.parameters or self.cache_name is not None:
             inputs["use_cache"] = use_cache
         if cache is not None and self.cache_name is not None:
             inputs[self.cache_name] = cache
-        output = self.run(1, **inputs)
-        return last_logits(output), output.get(self.cache_name) if use_cache else None
+        output = self.run(keep=1, **inputs)
+        new_cache = output.get(self.cache_name) if use_cache else None
+        return last_logits(output), new_cache
 
     def decoder_start(self) -> int:
         """Return the token with which an encoder-decoder model's output begins."""
         for name in ("decoder_start_token_id", "bos_token_id"):
-            for source in (self.inner.generation_config, self.inner.config):
-                if (token := getattr(source, name, None)) is not None:
+            for config in (self.inner.generation_config, self.inner.config):
+                token = getattr(config, name, None)
+                if token is not None:
                     return int(token)
         raise ValueError(
             f"{type(self.inner).__name__} does not say how its output begins. "
             "Pass decoder_start_token_id, or set it in the model's generation config."
         )
 
-    def read_starts(self, given: Any, count: int) -> Array | None:
-        """Return the first token of each prompt's decoder, if the call names other ones."""
-        if given is None:
+    def read_starts(self, start_ids: object, prompt_count: int) -> Array | None:
+        """Check a call's `decoder_start_token_id`, and return it as one id for each prompt.
+
+        Return None if the call gives none, or only repeats the model's own.
+        """
+        if start_ids is None:
             return None
         name = "decoder_start_token_id"
-        starts = unsigned(name, given, (self.target_vocab_size or _core.MAX_VOCAB) - 1)
-        check_counts({name: len(starts)} if starts.ndim else {}, count)
+        largest_id = (self.target_vocab_size or _core.MAX_VOCAB) - 1
+        starts = unsigned(name, start_ids, largest_id)
+        check_counts({name: len(starts)} if starts.ndim else {}, prompt_count)
         if (starts == getattr(self.inner.generation_config, name, None)).all():
             return None
         if not self.is_encoder_decoder:
             raise ValueError(f"{name} is for encoder-decoder models. Leave it out.")
-        return np.broadcast_to(starts, count)
+        return np.broadcast_to(starts, prompt_count)
 
 
 def last_logits(output: Any) -> Tensor:
-    """Return the logits of the last position. A view would keep those of all the others alive."""
+    """Return the logits of the last position, from a model's output."""
     logits: Tensor = output.logits
-    return logits[:, -1].clone() if logits.shape[1] > 1 else logits[:, -1]
+    if logits.shape[1] > 1:
+        return logits[:, -1].clone()  # a view would keep the logits of all positions alive
+    return logits[:, -1]
+
+
+def output_layer(model: Any) -> Any:
+    """Return the module that turns a model's hidden states into logits, or else None."""
+    return model.get_output_embeddings()
+
+
+def autocast_dtype(model: PreTrainedModel) -> torch.dtype | None:
+    """Return the dtype to which autocast casts a model's products just now, if it is on."""
+    device_type = model.device.type
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
 
 
 def _unwrap(model: Any) -> Any:
@@ -123,44 +172,60 @@ def _unwrap(model: Any) -> Any:
 
 
 def _check_generates_text(model: Any) -> None:
-    name, is_module = type(model).__name__, isinstance(model, torch.nn.Module)
+    class_name = type(model).__name__
+    is_module = isinstance(model, torch.nn.Module)
     if not is_module or not hasattr(model, "can_generate"):
         raise TypeError(
-            f"model must be a transformers model, got {name}. "
+            f"model must be a transformers model, got {class_name}. "
             "Load one with AutoModelForCausalLM.from_pretrained."
         )
     if not model.can_generate():
         raise TypeError(
-            f"{name} has no language-modelling head. "
+            f"{class_name} has no language-modelling head. "
             "Load it with AutoModelForCausalLM or AutoModelForSeq2SeqLM."
         )
     if model.main_input_name != "input_ids":
-        raise TypeError(f"{name} reads {model.main_input_name}, but prompts are token ids.")
+        raise TypeError(f"{class_name} reads {model.main_input_name}, but prompts are token ids.")
 
 
-def ropes_of(config: Any) -> list[tuple[str | None, Mapping[str, Any]]]:
-    """Return each kind of RoPE scaling and its parameters, first that of full attention."""
+class RopeScaling(NamedTuple):
+    """How a model stretches its rotary position embedding."""
+
+    kind: str | None  # transformers' `rope_type`, such as "yarn"
+    parameters: Mapping[str, Any]
+
+
+def rope_scalings(config: PretrainedConfig) -> list[RopeScaling]:
+    """Return the RoPE scaling of each type of layer. That of full attention comes first."""
+    # transformers 5 has the first name, and may nest one dict for each type of layer in it.
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    parts = [rope.get("full_attention") or rope, *(v for v in rope.values() if isinstance(v, dict))]
-    return [(part.get("rope_type", part.get("type")), part) for part in parts]
+    nested = [value for value in rope.values() if isinstance(value, dict)]
+    full_attention = rope.get("full_attention") or rope
+    return [
+        RopeScaling(parameters.get("rope_type", parameters.get("type")), parameters)
+        for parameters in (full_attention, *nested)
+    ]
 
 
-def _context_length(config: Any) -> int | None:
+def _context_length(config: PretrainedConfig) -> int | None:
+    """Return the most positions that a model can read, if its config states a limit."""
     length = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
     if not isinstance(length, int) or length <= 0:
         return None
     # Dynamic scaling is left out: past this length it keeps state that all rows would share.
-    kind, rope = ropes_of(config)[0]
-    if kind in ("linear", "yarn"):
-        trained = rope.get("original_max_position_embeddings") or length
-        return max(length, int(trained * (rope.get("factor") or 1)))
+    rope = rope_scalings(config)[0]
+    if rope.kind in ("linear", "yarn"):
+        trained_length = rope.parameters.get("original_max_position_embeddings") or length
+        factor = rope.parameters.get("factor") or 1
+        return max(length, int(trained_length * factor))
     return length
 
 
-def _rope_switch(config: Any) -> int | None:
+def _rope_switch(config: PretrainedConfig) -> int | None:
     """Return the length past which LongRoPE changes frequencies, for the whole batch at once."""
-    kind, rope = ropes_of(config)[0]
-    if kind != "longrope":
+    rope = rope_scalings(config)[0]
+    if rope.kind != "longrope":
         return None
     name = "original_max_position_embeddings"
-    return int(rope.get(name) or getattr(config, name, None) or config.max_position_embeddings)
+    trained_length = rope.parameters.get(name) or getattr(config, name, None)
+    return int(trained_length or config.max_position_embeddings)

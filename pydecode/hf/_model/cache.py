@@ -1,4 +1,4 @@
-"""Moving the rows of transformers' own cache, and letting it grow without a copy."""
+"""transformers' own KV cache, in a padded batch: moving its rows, and growing it without a copy."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,90 +6,133 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import Cache, DynamicLayer
 
-_LEAST_ROOM = 32
+from pydecode._inputs.arrays import Array
+
+_MIN_SPARE_POSITIONS = 32
 
 
 class GrowingLayer(DynamicLayer):  # type: ignore[no-untyped-call, unused-ignore]
-    """Its keys and values are the filled part of larger tensors, so a step copies nothing old."""
+    """A layer of the KV cache that appends in place, where `DynamicLayer` copies all it holds.
 
-    _rooms: list[Tensor]
-    _filled: Any = None
+    Its `keys` and `values` are views of the filled part of two larger buffers.
+    """
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Add the new keys and values, and return all."""
-        old: list[Any] = [self.keys, self.values]
-        start, end = old[0].shape[-2], old[0].shape[-2] + key_states.shape[-2]
+    keys: Tensor
+    values: Tensor
+    _key_buffer: Tensor
+    _value_buffer: Tensor
+    # What `keys` was last set to here. Reordering the cache replaces it with a new tensor.
+    _key_view: Tensor | None = None
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Append the new keys and values, and return all."""
+        start = self.keys.shape[-2]
+        end = start + key_states.shape[-2]
         with torch.inference_mode():  # which an earlier step may have run in
-            if old[0] is not self._filled or end > self._rooms[0].shape[-2]:
-                size = end + max(end // 4, _LEAST_ROOM)
-                self._rooms = [one.new_empty((*one.shape[:-2], size, one.shape[-1])) for one in old]
-                for room, states in zip(self._rooms, old, strict=True):
-                    room[..., :start, :] = states
-            for room, states in zip(self._rooms, (key_states, value_states), strict=True):
-                room[..., start:end, :] = states
-        self.keys, self.values = (room[..., :end, :] for room in self._rooms)
-        self._filled = self.keys
+            if self.keys is not self._key_view or end > self._key_buffer.shape[-2]:
+                capacity = end + max(end // 4, _MIN_SPARE_POSITIONS)
+                self._key_buffer = _with_capacity(self.keys, capacity)
+                self._value_buffer = _with_capacity(self.values, capacity)
+            self._key_buffer[..., start:end, :] = key_states
+            self._value_buffer[..., start:end, :] = value_states
+        self.keys = self._key_view = self._key_buffer[..., :end, :]
+        self.values = self._value_buffer[..., :end, :]
         return self.keys, self.values
 
 
-def _own_layers(cache: Any) -> list[Any]:
-    """Return the layers that hold something of the rows' own tokens."""
-    layers = getattr(cache, "self_attention_cache", cache).layers
+def _with_capacity(states: Tensor, capacity: int) -> Tensor:
+    """Copy keys or values to the start of a buffer with room for so many positions."""
+    *rows_and_heads, length, head_dim = states.shape
+    buffer = states.new_empty((*rows_and_heads, capacity, head_dim))
+    buffer[..., :length, :] = states
+    return buffer
+
+
+def _self_attention_layers(cache: Cache) -> list[Any]:
+    """Return the layers that hold keys and values of the rows' own tokens."""
+    layers: list[Any] = getattr(cache, "self_attention_cache", cache).layers
     return [layer for layer in layers if layer.get_seq_length()]
 
 
-def let_grow(cache: Any) -> None:
-    """Make a covered cache, which the caller will never see, grow in place."""
-    for layer in _own_layers(cache):
+def let_grow(cache: Cache) -> None:
+    """Make a cache grow in place. The user must never see it, as its layers change their class."""
+    for layer in _self_attention_layers(cache):
         if type(layer) is DynamicLayer:
             layer.__class__ = GrowingLayer
 
 
 class CacheRows:
-    """Where each row of a cache got its prompt and its tokens, so that a gather moves little."""
+    """Reorders the rows of a KV cache, and copies only the positions at which they differ.
 
-    def __init__(self, prompts: int) -> None:
-        self._prompt_of = list(range(prompts))
-        self._writers = np.empty((prompts, 0), np.int32)  # the row that each new token was read in
+    Beams of one prompt share most of their past, so a swap between them moves few positions.
+    """
+
+    def __init__(self, prompt_count: int) -> None:
+        self._prompt_of = list(range(prompt_count))  # the prompt that each row continues
+        # [rows, generated tokens]: the row in which each token's keys and values were computed.
+        # Two rows that have the same writer at a position hold the same there.
+        self._writers = np.empty((prompt_count, 0), np.int32)
 
     def gather(self, cache: Any, parents: Sequence[int], *, grows: bool = True) -> bool:
         """Make row r what row ``parents[r]`` was, and say whether some row's prompt changed.
 
         With `grows`, each row is about to get a token of its own.
         """
-        before, self._prompt_of = self._prompt_of, [self._prompt_of[row] for row in parents]
+        prompt_of = [self._prompt_of[parent] for parent in parents]
+        prompts_changed = prompt_of != self._prompt_of
+        self._prompt_of = prompt_of
         writers = self._writers[parents]
-        if self._prompt_of != before:
+        if prompts_changed:
             cache.reorder_cache(torch.tensor(parents))
-        elif (differing := np.argwhere(writers != self._writers)).size:
+        else:
             # Beams swapped places. What they have in common need not move, and nor need the
             # cross-attention, which depends on nothing but the prompt.
-            rows, places = differing[:, 0], differing[:, 1] - writers.shape[1]
-            _move(cache, np.stack([np.asarray(parents)[rows], rows, places]))
-        own = np.arange(len(parents), dtype=np.int32)
-        self._writers = np.column_stack([writers, own]) if grows else writers
-        return self._prompt_of != before
+            rows, columns = np.nonzero(writers != self._writers)
+            if len(rows):
+                sources = np.asarray(parents)[rows]
+                _copy_positions(cache, sources, rows, offsets=columns - writers.shape[1])
+        if grows:
+            writers = np.column_stack([writers, np.arange(len(parents), dtype=np.int32)])
+        self._writers = writers
+        return prompts_changed
 
 
 @torch.inference_mode()
-def _move(cache: Any, moves: Any) -> None:
-    """Copy from the first row of `moves` to its second, at places that count from the end."""
-    indices: dict[tuple[int, torch.device], Tensor] = {}
-    for layer in _own_layers(cache):
-        kind = length, device = layer.keys.shape[-2], layer.keys.device  # a window keeps fewer
-        if kind not in indices:
-            indices[kind] = torch.from_numpy(moves[:, moves[2] >= -length]).to(device)
-        sources, rows, places = indices[kind]
+def _copy_positions(cache: Cache, sources: Array, targets: Array, offsets: Array) -> None:
+    """Copy position ``offsets[i]`` from row ``sources[i]`` to row ``targets[i]``, in every layer.
+
+    The offsets are negative. They count from the end, since a sliding-window layer has dropped
+    its oldest positions.
+    """
+    moves = np.stack([sources, targets, offsets])
+    moves_by_shape: dict[tuple[int, torch.device], Tensor] = {}
+    for layer in _self_attention_layers(cache):
+        length, device = layer.keys.shape[-2], layer.keys.device
+        if (length, device) not in moves_by_shape:
+            is_held = offsets >= -length
+            moves_by_shape[length, device] = torch.from_numpy(moves[:, is_held]).to(device)
+        source_rows, target_rows, positions = moves_by_shape[length, device]
         for states in (layer.keys, layer.values):
-            states[rows, :, places] = states[sources, :, places]
+            states[target_rows, :, positions] = states[source_rows, :, positions]
 
 
-def gathered(value: Any, parents: Sequence[int], count: int) -> Any:
-    """Return these rows of a model's input. One with another `count` of rows serves them all."""
-    if isinstance(value, dict):
-        return type(value)(**{key: gathered(item, parents, count) for key, item in value.items()})
-    if isinstance(value, tuple):
-        return tuple(gathered(item, parents, count) for item in value)
-    return value[parents] if isinstance(value, torch.Tensor) and len(value) == count else value
+def gather_rows(model_input: Any, parents: Sequence[int], row_count: int) -> Any:
+    """Return rows `parents` of one of a model's inputs, which may be nested in dicts and tuples.
+
+    A tensor that does not have `row_count` rows is shared by all rows, and stays as it is.
+    """
+    if isinstance(model_input, dict):
+        items = {key: gather_rows(item, parents, row_count) for key, item in model_input.items()}
+        return type(model_input)(**items)
+    if isinstance(model_input, tuple):
+        return tuple(gather_rows(item, parents, row_count) for item in model_input)
+    if isinstance(model_input, Tensor) and len(model_input) == row_count:
+        return model_input[parents]
+    return model_input
+
+
+gathered = gather_rows  # RENAMED

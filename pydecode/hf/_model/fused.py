@@ -12,7 +12,7 @@ from torch import Tensor
 from pydecode import _core
 from pydecode._inputs.arrays import Array
 from pydecode.hf._model.kernels import Activation, Norm, Product, as_array, as_tensor
-from pydecode.hf._model.obstacles import is_released
+from pydecode.hf._model.obstacles import is_stock_code
 
 
 class _LayerNorm:
@@ -144,7 +144,7 @@ def fused_layer(layer: Any) -> _Fused | None:
         type(modules.get(kind.ATTENTION)) is getattr(code, f"{family}Attention", None)
         and type(modules.get("mlp")) is getattr(code, f"{family}MLP", None)
         and list(map(type, parts)) == list(kind.PARTS.values())
-        and all(is_released(getattr(type(one), "forward", one)) for one in functions)
+        and all(is_stock_code(getattr(type(one), "forward", one)) for one in functions)
         and len(dtypes) == 1
     )
     return kind(layer, parts, dtypes.pop()) if fits else None

@@ -1,228 +1,252 @@
-"""The core's products, activations and norms, as the `forward` of a twin's layers."""
+"""The core's linear layers, activations and RMS norms, as the `forward` of a twin's modules.
+
+Each kernel can be called on a tensor, as its module is. Its `on_array` does the same on an array,
+for the fused layers, and checks nothing.
+"""
 
 import functools
 import inspect
 import math
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Linear, Module
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from pydecode import _core
 from pydecode._inputs.arrays import Array
 from pydecode.errors import own_fault
+from pydecode.hf._model.tensors import KERNEL_DTYPES, can_borrow
+from pydecode.hf._model.tensors import as_array as as_array  # RENAMED
+from pydecode.hf._model.tensors import as_tensor as as_tensor  # RENAMED
+from pydecode.hf._model.tensors import borrowed as borrowed  # RENAMED
+from pydecode.hf._model.tensors import is_dense as is_dense  # RENAMED
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+class _SigmoidGate(NamedTuple):
+    """The activation ``x * sigmoid(linear * x + cubic * x**3)``."""
+
+    linear: float
+    cubic: float
+
+
+_SILU = _SigmoidGate(linear=1.0, cubic=0.0)
+_TANH_GELU = _SigmoidGate(linear=math.sqrt(8 / math.pi), cubic=math.sqrt(8 / math.pi) * 0.044715)
+# By the name of the activation's class.
+_ACTIVATIONS = {
+    "SiLU": _SILU,
+    "SiLUActivation": _SILU,
+    "NewGELUActivation": _TANH_GELU,
+    "GELUTanh": _TANH_GELU,
+    "FastGELUActivation": _TANH_GELU,
+    "QuickGELUActivation": _SigmoidGate(linear=1.702, cubic=0.0),
+}
 # The CPU features with which torch multiplies a dtype in matrix units.
 _MATRIX_UNITS = {torch.bfloat16: ("amx_bf16", "sve_bf16"), torch.float16: ("amx_fp16",)}
-# The factors of x and of its cube in x * sigmoid(...), by the name of the activation's class.
-_TANH_GELU = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
-_GATES = {
-    **dict.fromkeys(["SiLU", "SiLUActivation"], (1.0, 0.0)),
-    **dict.fromkeys(["NewGELUActivation", "GELUTanh", "FastGELUActivation"], _TANH_GELU),
-    "QuickGELUActivation": (1.702, 0.0),
-}
-# What the layers call whose work the kernels do.
-_FUNCTIONS: tuple[tuple[Any, str], ...] = (
+# The functions of torch that the modules call and the kernels do not, each after its owner.
+_BYPASSED_FUNCTIONS: tuple[tuple[types.ModuleType | type, str], ...] = (
     *((torch.nn.functional, name) for name in ("linear", "silu", "gelu")),
     *((torch, name) for name in ("addmm", "tanh", "sigmoid", "pow", "rsqrt", "cat")),
     *((Tensor, name) for name in ("pow", "mean")),
 )
-_HAS_THREADS = _core.share_threads()
+_SHARES_TORCH_THREADS = _core.share_threads()
 
 
-def obstacle(model: Any) -> str | None:
-    """Say why torch should do a model's arithmetic, if it should."""
-    if model.device.type != "cpu" or model.dtype not in _DTYPES:
+def obstacle(model: PreTrainedModel) -> str | None:
+    """Say why torch should do a model's arithmetic in place of the kernels, if it should."""
+    if model.device.type != "cpu" or model.dtype not in KERNEL_DTYPES:
         return f"it is in {model.dtype} on {model.device}"
     if reason := interception():
         return reason
-    if _core.current_isa() == "portable" or not (_HAS_THREADS or torch.get_num_threads() == 1):
+    has_threads = _SHARES_TORCH_THREADS or torch.get_num_threads() == 1
+    if _core.current_isa() == "portable" or not has_threads:
         return "pydecode has no vector kernels or no threads here"
-    features: Any = getattr(torch.cpu, "get_capabilities", dict)()
-    if any(features.get(name) for name in _MATRIX_UNITS.get(model.dtype, ())):
+    if _has_matrix_units(model.dtype):
         return f"this CPU has matrix units for {model.dtype}"
     return None
 
 
+def _has_matrix_units(dtype: torch.dtype) -> bool:
+    if not hasattr(torch.cpu, "get_capabilities"):  # an older torch
+        return False
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in _MATRIX_UNITS.get(dtype, ()))
+
+
 def interception() -> str | None:
-    """Say what would act on torch's operations just now, and not on the kernels."""
+    """Say what would act on torch's operations just now, and be bypassed by the kernels."""
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
+    # For a plain tensor, `has_torch_function` is true only under a `TorchFunctionMode`.
     if replaced_functions() or torch.overrides.has_torch_function((torch.empty(0),)):
         return "other code intercepts torch's functions"
     return None
 
 
-def replaced_functions() -> list[tuple[str, Any]]:
-    """Return the name and the replacement of each function that the kernels would not call."""
+def replaced_functions() -> list[tuple[str, object]]:
+    """Return the name and the replacement of each patched function that the kernels bypass."""
     return [
         (f"{owner.__name__}.{name}", getattr(owner, name))
-        for owner, name in _FUNCTIONS
+        for owner, name in _BYPASSED_FUNCTIONS
         if not is_torch_function(getattr(owner, name), name)
     ]
 
 
-def is_torch_function(function: Any, name: str) -> bool:
-    """Say whether this is torch's own function of that name."""
+def is_torch_function(function: object, name: str) -> bool:
+    """Say whether this is torch's own function of that name, and no patch of it."""
     if isinstance(function, types.FunctionType):
-        is_torchs = function.__globals__ is vars(torch.nn.functional)
-    else:
-        is_torchs = isinstance(function, (types.BuiltinFunctionType, types.MethodDescriptorType))
-    return is_torchs and function.__name__ == name
+        return function.__globals__ is vars(torch.nn.functional) and function.__name__ == name
+    if isinstance(function, (types.BuiltinFunctionType, types.MethodDescriptorType)):
+        return function.__name__ == name
+    return False
 
 
-def as_array(tensor: Tensor) -> Array:
-    """Return a tensor's memory as the core takes it."""
-    return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
-
-
-def as_tensor(array: Array) -> Tensor:
-    """Wrap a result. Making it as an array is quicker than as a tensor."""
-    tensor = torch.from_numpy(array)
-    return tensor.view(torch.bfloat16) if array.dtype.kind == "u" else tensor
-
-
-def borrowed(weight: Tensor) -> Array:
-    """Return a weight's memory, which is valid until it moves. A `Snapshot` notices that."""
-    # Tensor.numpy would forbid for good that the storage is resized, as sharded training does.
-    weight = weight.detach()
-    return np.from_dlpack(weight.view(torch.uint16) if weight.dtype is torch.bfloat16 else weight)
-
-
-def is_dense(tensor: Any) -> bool:
-    """Say whether this is an ordinary tensor, whose values are those in its storage."""
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_neg())
-    )
-
-
-def _can_borrow(weight: Any, axes: int) -> bool:
-    """Say whether the kernels can read a weight where it lies."""
-    return bool(
-        is_dense(weight)
-        and weight.is_cpu
-        and weight.dtype in _DTYPES
-        and weight.ndim == axes
-        and weight.is_contiguous()
-        and weight.numel() > 0
-        and _is_allocated(weight)
-    )
-
-
-def _is_allocated(weight: Tensor) -> bool:
-    """Sharded training frees a storage, and leaves its tensor's shape as it was."""
-    end = weight.storage_offset() * weight.element_size() + weight.nbytes
-    return bool(end <= weight.untyped_storage().nbytes())
-
-
-def forward_for(layer: Any) -> "Product | Activation | Norm | None":
-    """Return what does a layer's work in the core, if anything does."""
-    kind: Any = type(layer)
-    if kind in (torch.nn.Linear, Conv1D):
-        return Product(layer) if _is_plain_product(layer) else None
-    if kind.__name__ in _GATES:
-        return Activation(layer) if _is_plain_activation(layer) else None
-    if kind.__name__.endswith("RMSNorm") and _is_llamas_norm(kind):
-        is_parametrized = hasattr(kind, "weight")  # its class then computes it at each access
-        return Norm(layer) if not is_parametrized and _can_borrow(layer.weight, 1) else None
-    return None
-
-
-def _is_plain_activation(layer: Any) -> bool:
-    """Say whether an activation is as it was built. GELUTanh keeps the function that it calls."""
-    act = vars(layer).get("act")
-    if isinstance(act, functools.partial):
-        return is_torch_function(act.func, "gelu") and act.keywords == {"approximate": "tanh"}
-    is_own = act is None or getattr(act, "__self__", None) is layer
-    return is_own and not getattr(layer, "inplace", False)
-
-
-def _is_plain_product(layer: Any) -> bool:
-    """Say whether a layer's weight can be borrowed, and any bias with no cast and no broadcast."""
-    weight, bias = layer.weight, layer.bias
-    if not _can_borrow(weight, 2):
-        return False
-    if bias is None:
-        return True
-    outputs = weight.shape[1 if type(layer) is Conv1D else 0]
-    return _can_borrow(bias, 1) and bias.dtype == weight.dtype and len(bias) == outputs
-
-
-def _on_tensor(kernel: Callable[[Array, int], Array], x: Tensor) -> Tensor:
+def _call_on_tensor(kernel: Callable[[Array, int], Array], x: Tensor) -> Tensor:
+    """Run a kernel's `on_array` on a tensor, on as many threads as torch has."""
     try:
         return as_tensor(kernel(as_array(x.contiguous()), torch.get_num_threads()))
     except ValueError as error:
         raise own_fault(error) from error
 
 
+class LinearKernel:
+    """A linear layer, which reads the module's weights where they lie."""
+
+    def __init__(self, module: Linear | Conv1D) -> None:
+        self._torch_forward: Callable[[Tensor], Tensor] = module.forward
+        self._dtype = module.weight.dtype
+        self._out_features = _out_features(module)
+        self.weight = borrowed(module.weight)
+        self.bias = None if module.bias is None else borrowed(module.bias)
+        self.is_transposed = type(module) is Conv1D  # GPT-2's weights are [inputs, outputs]
+
+    @property
+    def weights(self) -> tuple[Array, Array | None, bool]:  # RENAMED
+        """Its weight, its bias and whether the weight is transposed."""
+        return self.weight, self.bias, self.is_transposed
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if input.dtype is not self._dtype or not input.numel():
+            return self._torch_forward(input)
+        return _call_on_tensor(self.on_array, input)
+
+    def on_array(self, x: Array, threads: int) -> Array:
+        """Apply the layer to a contiguous array of its dtype."""
+        out = np.empty((*x.shape[:-1], self._out_features), x.dtype)
+        _core.product(x, self.weight, self.bias, self.is_transposed, out, threads)
+        return out
+
+
+class ActivationKernel:
+    """SiLU or a tanh GELU, which rounds every value alike.
+
+    torch rounds the last few values of each thread's share differently, so a row's bits would
+    depend on its batch.
+    """
+
+    def __init__(self, module: Module) -> None:
+        self._torch_forward: Callable[[Tensor], Tensor] = module.forward
+        self._linear, self._cubic = _ACTIVATIONS[type(module).__name__]
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if input.dtype not in KERNEL_DTYPES or not input.numel() or not input.is_cpu:
+            return self._torch_forward(input)
+        return _call_on_tensor(self.on_array, input)
+
+    def on_array(self, x: Array, threads: int) -> Array:
+        """Apply the activation to a contiguous array."""
+        out = np.empty_like(x)
+        _core.activate(x, self._linear, self._cubic, out, threads)
+        return out
+
+
+class RMSNormKernel:
+    """Llama's RMS norm, in one call where torch makes eight. Each family has a class of its own."""
+
+    def __init__(self, module: Any) -> None:
+        self._torch_forward: Callable[[Tensor], Tensor] = module.forward
+        self._dtype: torch.dtype = module.weight.dtype
+        self._weight = borrowed(module.weight)
+        self._epsilon: float = module.variance_epsilon
+
+    def __call__(self, hidden_states: Tensor) -> Tensor:
+        if (
+            hidden_states.dtype is not self._dtype
+            or hidden_states.shape[-1:] != self._weight.shape
+            or not hidden_states.numel()
+        ):
+            return self._torch_forward(hidden_states)
+        return _call_on_tensor(self.on_array, hidden_states)
+
+    def on_array(self, x: Array, threads: int) -> Array:
+        """Apply the norm to a contiguous array of its dtype and width."""
+        out = np.empty_like(x)
+        _core.normalize(x, self._weight, self._epsilon, out, threads)
+        return out
+
+
+def kernel_for(module: Any) -> LinearKernel | ActivationKernel | RMSNormKernel | None:
+    """Return the kernel that can do a module's work, if there is one."""
+    # A subclass may compute anything, so only these very classes count.
+    if type(module) is Linear or type(module) is Conv1D:
+        return LinearKernel(module) if _can_borrow_linear(module) else None
+    class_name = type(module).__name__
+    if class_name in _ACTIVATIONS:
+        return ActivationKernel(module) if _is_unmodified_activation(module) else None
+    if class_name.endswith("RMSNorm") and _has_code_of_llama_norm(type(module)):
+        # The class of a parametrized module computes its weight anew at each access.
+        is_parametrized = hasattr(type(module), "weight")
+        if not is_parametrized and can_borrow(module.weight, ndim=1):
+            return RMSNormKernel(module)
+    return None
+
+
+def _out_features(module: Linear | Conv1D) -> int:
+    return module.weight.shape[1 if type(module) is Conv1D else 0]
+
+
+def _can_borrow_linear(module: Linear | Conv1D) -> bool:
+    """Say whether a layer's weight can be borrowed, and any bias with no cast and no broadcast."""
+    weight, bias = module.weight, module.bias
+    if not can_borrow(weight, ndim=2):
+        return False
+    if bias is None:
+        return True
+    return (
+        can_borrow(bias, ndim=1)
+        and bias.dtype == weight.dtype
+        and len(bias) == _out_features(module)
+    )
+
+
+def _is_unmodified_activation(module: Module) -> bool:
+    """Say whether an activation computes what its class's name says, and not in place."""
+    # GELUTanh keeps the function that it calls: torch's, or else a method of its own.
+    function = vars(module).get("act")
+    if isinstance(function, functools.partial):
+        is_gelu = is_torch_function(function.func, "gelu")
+        return is_gelu and function.keywords == {"approximate": "tanh"}
+    if function is not None and getattr(function, "__self__", None) is not module:
+        return False
+    return not getattr(module, "inplace", False)
+
+
 @functools.cache
-def _is_llamas_norm(kind: Any) -> bool:
-    """Most models have a copy of this class, and some a variant. Their code tells which."""
+def _has_code_of_llama_norm(norm_class: type[Module]) -> bool:
+    """Most families have a copy of `LlamaRMSNorm`, and some a variant. The bytecode tells which."""
     from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-    own, llamas = (inspect.unwrap(one.forward).__code__ for one in (kind, LlamaRMSNorm))
-    parts = ("co_code", "co_names", "co_consts")
-    return all(getattr(own, part) == getattr(llamas, part) for part in parts)
+    code = inspect.unwrap(norm_class.forward).__code__
+    llama_code = inspect.unwrap(LlamaRMSNorm.forward).__code__
+    fields = ("co_code", "co_names", "co_consts")
+    return all(getattr(code, field) == getattr(llama_code, field) for field in fields)
 
 
-class Product:
-    """A linear layer, on its own weights. It runs on as many threads as torch does."""
-
-    def __init__(self, layer: Any) -> None:
-        weight, bias, transposed = layer.weight, layer.bias, type(layer) is Conv1D
-        self._layer, self._dtype, self._outputs = layer, weight.dtype, weight.shape[transposed]
-        self.weights = borrowed(weight), None if bias is None else borrowed(bias), transposed
-
-    def __call__(self, input: Tensor) -> Any:
-        if input.dtype is not self._dtype or not input.numel():
-            return self._layer.forward(input)
-        return _on_tensor(self.on_array, input)
-
-    def on_array(self, x: Array, threads: int) -> Array:
-        """Do the work on a contiguous array of the layer's dtype."""
-        out = np.empty((*x.shape[:-1], self._outputs), x.dtype)
-        _core.product(x, *self.weights, out, threads)
-        return out
-
-
-class Activation:
-    """torch rounds the end of a thread's share differently, which ties a row to its batch."""
-
-    def __init__(self, layer: Any) -> None:
-        self._layer, self._factors = layer, _GATES[type(layer).__name__]
-
-    def __call__(self, input: Tensor) -> Any:
-        if input.dtype not in _DTYPES or not (input.numel() and input.is_cpu):
-            return self._layer.forward(input)
-        return _on_tensor(self.on_array, input)
-
-    def on_array(self, x: Array, threads: int) -> Array:
-        """Do the work on a contiguous array."""
-        _core.activate(x, *self._factors, out := np.empty_like(x), threads)
-        return out
-
-
-class Norm:
-    """Llama's RMS norm, in one call where torch makes eight."""
-
-    def __init__(self, layer: Any) -> None:
-        self._layer, self._dtype = layer, layer.weight.dtype
-        self._weights = borrowed(layer.weight), layer.variance_epsilon
-
-    def __call__(self, hidden_states: Tensor) -> Any:
-        fits = hidden_states.shape[-1:] == self._weights[0].shape
-        if hidden_states.dtype is not self._dtype or not (fits and hidden_states.numel()):
-            return self._layer.forward(hidden_states)
-        return _on_tensor(self.on_array, hidden_states)
-
-    def on_array(self, x: Array, threads: int) -> Array:
-        """Do the work on a contiguous array of the layer's dtype and width."""
-        _core.normalize(x, *self._weights, out := np.empty_like(x), threads)
-        return out
+Product = LinearKernel  # RENAMED
+Activation = ActivationKernel  # RENAMED
+Norm = RMSNormKernel  # RENAMED

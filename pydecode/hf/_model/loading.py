@@ -8,13 +8,18 @@ from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from pydecode._engine.drafters import LOOKUP
 from pydecode._inputs import json_files
-from pydecode._inputs.spelling import check_tokenizer
+from pydecode._inputs.tokenizer import Tokenizer, check_tokenizer
 from pydecode.contrastive import Contrastive
 
-_library: Any = transformers
+_transformers: Any = transformers  # its loaders have no annotations
+# The options of a model that its draft model is loaded with too.
+_DRAFT_OPTIONS = ("device", "dtype", "trust_remote_code")
+# Models of one family may differ in their added tokens, so this share of the tokens is enough.
+_MIN_SHARED_TOKENS = 0.9
 
 
 def load(
@@ -25,83 +30,115 @@ def load(
     contrastive_alpha: float | None = None,
     contrastive_beta: float | None = None,
     **options: Any,
-) -> tuple[Any, Any]:
+) -> tuple[PreTrainedModel | Contrastive, Tokenizer]:
     """Return the model and tokenizer of a Hub name or a folder, contrasted with any `amateur`."""
-    given = {"alpha": contrastive_alpha, "beta": contrastive_beta}
-    numbers = {key: value for key, value in given.items() if value is not None}
-    if amateur is None:
-        for key in numbers:
+    contrast: dict[str, Any] = {}
+    for key, value in (("alpha", contrastive_alpha), ("beta", contrastive_beta)):
+        if value is None:
+            continue
+        if amateur is None:
             raise ValueError(f"contrastive_{key} has no effect without amateur.")
-        return _load(name, **options)
-    model, tokenizer = _load(name, **options)
-    options["revision"] = amateur_revision
-    other = _beside(f"the amateur {amateur!r}", repr(name), tokenizer, *_load(amateur, **options))
-    return Contrastive(model, other, **numbers), tokenizer
+        contrast[key] = value
+
+    model, tokenizer = _load_pretrained(name, **options)
+    if amateur is None:
+        return model, tokenizer
+    amateur_options: dict[str, Any] = options | {"revision": amateur_revision}
+    amateur_model, amateur_tokenizer = _load_pretrained(amateur, **amateur_options)
+    if not _have_same_tokens(tokenizer, amateur_tokenizer):
+        raise _other_tokens_error(f"the amateur {amateur!r}", repr(name))
+    return Contrastive(model, amateur_model, **contrast), tokenizer
 
 
-def load_draft(draft: Any, tokenizer: Any, options: Mapping[str, Any]) -> Any:
-    """Return a call's `draft`, loaded like its model if it is a name or a folder."""
+def load_draft(draft: object, tokenizer: object, options: Mapping[str, Any]) -> Any:
+    """Return a call's `draft`. A name or a folder is loaded, with the `options` of its model."""
     if not isinstance(draft, str | os.PathLike) or draft == LOOKUP:
         return draft
-    name, tokenizer = os.fspath(draft), check_tokenizer(tokenizer)
-    shared = {
-        key: options[key] for key in ("device", "dtype", "trust_remote_code") if key in options
-    }
+    name = os.fspath(draft)
+    target_tokenizer = check_tokenizer(tokenizer)
+    draft_options = {key: options[key] for key in _DRAFT_OPTIONS if key in options}
     try:
-        loaded = _load(name, **shared)
+        draft_model, draft_tokenizer = _load_pretrained(name, **draft_options)
     except OSError as error:
         raise OSError(f"draft must be {LOOKUP!r} or a model, but: {error}") from error
-    return _beside(f"the draft model {name!r}", "the model", tokenizer, *loaded)
+    if not _have_same_tokens(target_tokenizer, draft_tokenizer):
+        raise _other_tokens_error(f"the draft model {name!r}", "the model")
+    return draft_model
 
 
-def _beside(name: str, first: str, tokenizer: Any, model: Any, own: Any) -> Any:
-    """Return a second model, if its own tokenizer agrees with the first one's."""
-    if not _agree(tokenizer.get_vocab(), own.get_vocab()):
-        raise ValueError(f"{name} has other tokens than {first}. They must agree.")
-    return model
+def _have_same_tokens(first: Tokenizer, second: Tokenizer) -> bool:
+    """Say whether two tokenizers share nearly all tokens, and give each of those the same id."""
+    first_ids, second_ids = first.get_vocab(), second.get_vocab()
+    shared = first_ids.keys() & second_ids.keys()
+    if len(shared) <= _MIN_SHARED_TOKENS * len(first_ids):
+        return False
+    return all(first_ids[token] == second_ids[token] for token in shared)
 
 
-def _agree(one: dict[str, int], other: dict[str, int]) -> bool:
-    """Models of one family may differ in their added tokens."""
-    shared = one.keys() & other.keys()
-    return len(shared) > 0.9 * len(one) and all(one[token] == other[token] for token in shared)
+def _other_tokens_error(second_model: str, first_model: str) -> ValueError:
+    return ValueError(f"{second_model} has other tokens than {first_model}. They must agree.")
 
 
-def _load(name: str, *, device: str = "cpu", dtype: str = "auto", **source: Any) -> tuple[Any, Any]:
+def _load_pretrained(
+    name: str, *, device: str = "cpu", dtype: str = "auto", **hub_options: Any
+) -> tuple[PreTrainedModel, Tokenizer]:
+    """Load a model or a PEFT adapter. `hub_options` are `revision` and `trust_remote_code`."""
     _check_device(device)
-    spread = {"device_map": "auto"} if device == "auto" else {}
-    source.setdefault("trust_remote_code", False)  # or transformers would ask
+    placement = {"device_map": "auto"} if device == "auto" else {}
+    hub_options.setdefault("trust_remote_code", False)  # or transformers would ask
     try:
-        base = _base_of(name, source.get("revision"))
-        own = source if base == name else source | {"revision": None}
-        config = _library.AutoConfig.from_pretrained(base, **own)
-        if base != name and _library.utils.has_file(
-            name, "tokenizer_config.json", source.get("revision")
-        ):
-            base, own = name, source
-        tokenizer = _library.AutoTokenizer.from_pretrained(base, **own)
-        kind = "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
-        loader = getattr(_library, f"AutoModelFor{kind}")
-        model = loader.from_pretrained(name, dtype=dtype, **spread, **source)
+        config, tokenizer = _load_config_and_tokenizer(name, hub_options)
+        if config.is_encoder_decoder:
+            auto_class = _transformers.AutoModelForSeq2SeqLM
+        else:
+            auto_class = _transformers.AutoModelForCausalLM
+        model = auto_class.from_pretrained(name, dtype=dtype, **placement, **hub_options)
     except Exception as error:  # the Hub client and each file format have errors of their own
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        fix = " Give the Hub name or the folder of a text-generating model."
-        if "trust_remote_code" in str(error):
-            fix = " If you trust its code, pass trust_remote_code=True."
-        elif (
-            not isinstance(error, OSError | ValueError) or "gated" in reason or "install" in reason
-        ):
-            fix = ""
-        raise OSError(f"cannot load the model {name!r}: {reason}.{fix}") from error
-    return model if spread else model.to(device), tokenizer
+        raise _loading_error(name, error) from error
+    if device != "auto":
+        model = model.to(device)
+    return model, tokenizer
 
 
-def _base_of(name: str, revision: str | None) -> str:
-    """Return the model that a PEFT adapter is for, or else the model itself."""
-    adapter = find_spec("peft") and _library.utils.find_adapter_config_file(name, revision=revision)
-    if not adapter or Path(adapter).with_name("config.json").exists():
+def _load_config_and_tokenizer(
+    name: str, hub_options: dict[str, Any]
+) -> tuple[transformers.PretrainedConfig, Tokenizer]:
+    """Load both. An adapter gets its base model's, unless it was saved with a tokenizer."""
+    load_config = _transformers.AutoConfig.from_pretrained
+    load_tokenizer = _transformers.AutoTokenizer.from_pretrained
+    revision = hub_options.get("revision")
+    base_name = _base_model_name(name, revision)
+    if base_name == name:
+        return load_config(name, **hub_options), load_tokenizer(name, **hub_options)
+
+    base_options = hub_options | {"revision": None}  # the revision is the adapter's
+    config = load_config(base_name, **base_options)
+    if _transformers.utils.has_file(name, "tokenizer_config.json", revision):
+        return config, load_tokenizer(name, **hub_options)
+    return config, load_tokenizer(base_name, **base_options)
+
+
+def _base_model_name(name: str, revision: str | None) -> str:
+    """Return the name of the model that a PEFT adapter is for, or else the name itself."""
+    if find_spec("peft") is None:
         return name
-    return str(json_files.read(adapter)["base_model_name_or_path"])
+    adapter_config = _transformers.utils.find_adapter_config_file(name, revision=revision)
+    if not adapter_config or Path(adapter_config).with_name("config.json").exists():
+        return name
+    return str(json_files.read(adapter_config)["base_model_name_or_path"])
+
+
+def _loading_error(name: str, cause: Exception) -> OSError:
+    """Return an error with the first line of its cause, and a fix where one is known."""
+    first_line = str(cause).strip().partition("\n")[0]
+    reason = first_line.rstrip(".") or type(cause).__name__
+    message = f"cannot load the model {name!r}: {reason}."
+    if "trust_remote_code" in str(cause):
+        return OSError(f"{message} If you trust its code, pass trust_remote_code=True.")
+    states_its_fix = "gated" in reason or "install" in reason
+    if isinstance(cause, OSError | ValueError) and not states_its_fix:
+        return OSError(f"{message} Give the Hub name or the folder of a text-generating model.")
+    return OSError(message)
 
 
 def _check_device(device: str) -> None:
@@ -118,4 +155,4 @@ def _check_device(device: str) -> None:
 
 def silence_progress_bars() -> None:
     """Stop transformers and the Hub client from drawing progress bars."""
-    _library.utils.logging.disable_progress_bar()
+    _transformers.utils.logging.disable_progress_bar()

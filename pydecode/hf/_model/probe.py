@@ -171,7 +171,7 @@ def _compare(architecture: Architecture, model: PackedModel) -> None:
     """Read four copies of a sequence in one row: plain, poisoned, backwards, and misplaced."""
     pool = model.pool
     assert isinstance(pool, _WatchfulPool)
-    pool.is_eager = _internals.attention(architecture.inner) == "eager"
+    pool.is_eager = _internals.attention_name(architecture.inner) == "eager"
     length = len(ids := _some_ids(architecture))
     copies, steps = np.tile(np.arange(4, dtype=np.int32), length), np.arange(length).repeat(4)
     positions = np.where(copies == 2, length - 1 - steps, steps).astype(np.int32)

@@ -1,4 +1,7 @@
-"""Noticing, before each step, what has been done to a model since its twin was made."""
+"""Noticing, before each step, what has been done to a model since its twin was made.
+
+This looks at thousands of values in every step, so its loops are `map`s that stay in C.
+"""
 
 import itertools
 import operator
@@ -7,15 +10,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from transformers import PretrainedConfig
 
 from pydecode import _core
 from pydecode.hf import _internals
 from pydecode.hf._model import kernels
+from pydecode.hf._model.tensors import is_dense
 
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
-_CODE = operator.attrgetter("forward", "__call__")
-_FORMAT = operator.attrgetter("__class__", "layout", "dtype", "shape")
+# The dicts that every module has, besides that of its attributes.
+_MODULE_DICTS = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_methods_of_class = operator.attrgetter("forward", "__call__")
+_format_of_tensor = operator.attrgetter("__class__", "layout", "dtype", "shape")
 
 
 class Snapshot:
@@ -24,43 +30,43 @@ class Snapshot:
     The kernels keep pointers to the weights, so none may run while `differs` is true.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._layers = list(model.modules())
-        self._classes = list(map(type, self._layers))
+    def __init__(self, model: Module) -> None:
+        self._modules = list(model.modules())
+        self._classes = list(map(type, self._modules))
         self._distinct_classes = set(self._classes)
         self._code = self._current_code()
-        self._tables = _tables(self._layers)
-        self._values = tuple(itertools.chain.from_iterable(map(dict.values, self._tables)))
+        self._dicts = _dicts_read_by(self._modules)
+        self._dict_values = tuple(itertools.chain.from_iterable(map(dict.values, self._dicts)))
 
-        # This is several times quicker than isinstance on each of the thousands of values.
-        kinds = {kind for kind in set(map(type, self._values)) if issubclass(kind, Tensor)}
-        tensors = [value for value in self._values if type(value) in kinds]
-        self._dense = list(filter(kernels.is_dense, tensors))
-        self._storages = list(map(Tensor.untyped_storage, self._dense))
-        self._formats = list(map(_FORMAT, self._dense))
+        tensors = _tensors_among(self._dict_values)
+        self._dense_tensors = list(filter(is_dense, tensors))
+        self._storages = list(map(Tensor.untyped_storage, self._dense_tensors))
+        self._formats = list(map(_format_of_tensor, self._dense_tensors))
         self._memory = self._current_memory()
-        # torch does not count the changes to an inference tensor.
-        self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
-        self._versions = _internals.versions(self._counted)
+        # torch does not count the writes to an inference tensor.
+        self._counted_tensors = [tensor for tensor in tensors if not tensor.is_inference()]
+        self._write_counts = _internals.write_counts(self._counted_tensors)
 
     def _current_code(self) -> tuple[object, ...]:
-        return list(map(_CODE, self._distinct_classes)), kernels.interception()
+        """Return the classes' methods, and whatever intercepts the torch functions they call."""
+        return list(map(_methods_of_class, self._distinct_classes)), kernels.interception()
 
     def _current_memory(self) -> tuple[object, ...]:
+        """Return each tensor's address, whether it is contiguous, and the size of its storage."""
         return (
-            list(map(Tensor.data_ptr, self._dense)),
-            list(map(Tensor.is_contiguous, self._dense)),
+            list(map(Tensor.data_ptr, self._dense_tensors)),
+            list(map(Tensor.is_contiguous, self._dense_tensors)),
             list(map(torch.UntypedStorage.nbytes, self._storages)),
         )
 
     def differs(self) -> bool:
         """Say whether anything was added, removed, replaced or moved, which outdates a twin."""
         return (
-            not _core.holds(self._tables, self._values)
-            or list(map(type, self._layers)) != self._classes
+            not _core.holds(self._dicts, self._dict_values)  # the very same objects, in order
+            or list(map(type, self._modules)) != self._classes
             or self._current_code() != self._code
-            # This comes first, as a tensor of another class or layout may have no address.
-            or list(map(_FORMAT, self._dense)) != self._formats
+            # Before the memory, as a tensor of another class or layout may have no address.
+            or list(map(_format_of_tensor, self._dense_tensors)) != self._formats
             or self._current_memory() != self._memory
         )
 
@@ -69,26 +75,33 @@ class Snapshot:
 
         It counts none through ``.data``, NumPy or a fused optimizer, so False proves nothing.
         """
-        before, self._versions = self._versions, _internals.versions(self._counted)
-        return self._versions != before
+        earlier_counts = self._write_counts
+        self._write_counts = _internals.write_counts(self._counted_tensors)
+        return self._write_counts != earlier_counts
 
 
-def _tables(modules: list[torch.nn.Module]) -> tuple[dict[Any, Any], ...]:
+def _tensors_among(values: tuple[Any, ...]) -> list[Tensor]:
+    # This is several times quicker than isinstance on each of the values.
+    tensor_classes = {cls for cls in set(map(type, values)) if issubclass(cls, Tensor)}
+    return [value for value in values if type(value) in tensor_classes]
+
+
+def _dicts_read_by(modules: list[Module]) -> tuple[dict[Any, Any], ...]:
     """Return the dicts from which a forward pass of these modules takes its code and its data."""
-    everywhere = torch.nn.modules.module
-    tables: list[dict[Any, Any]] = [
-        everywhere._global_forward_hooks,
-        everywhere._global_forward_pre_hooks,
+    dicts: list[dict[Any, Any]] = [
+        torch.nn.modules.module._global_forward_hooks,
+        torch.nn.modules.module._global_forward_pre_hooks,
     ]
-    configs = {}
+    configs_by_id = {}  # most modules share one config
     for module in modules:
         attributes = vars(module)
-        tables.append(attributes)
-        tables += [attributes[name] for name in _MODULE_TABLES]
-        if isinstance(config := attributes.get("config"), PretrainedConfig):
-            configs[id(config)] = vars(config)
-    # A fused layer does the work of some functions in the model's file.
-    for name in {type(module).__module__ for module in modules}:
-        if name.startswith("transformers.models."):
-            tables.append(vars(sys.modules[name]))
-    return (*tables, *configs.values())
+        dicts.append(attributes)
+        dicts += [attributes[name] for name in _MODULE_DICTS]
+        config = attributes.get("config")
+        if isinstance(config, PretrainedConfig):
+            configs_by_id[id(config)] = vars(config)
+    # A fused layer does the work of some functions in the model's file, so watch its globals.
+    for file in {type(module).__module__ for module in modules}:
+        if file.startswith("transformers.models."):
+            dicts.append(vars(sys.modules[file]))
+    return (*dicts, *configs_by_id.values())

@@ -1,81 +1,125 @@
-"""A twin of a model: modules of its own around the same weights, which a call is free to change."""
+"""A twin of a model: copies of its modules around the same weights.
+
+A call is free to change a twin's `forward`s, hooks and attention, and the user's model stays as
+it was.
+"""
 
 import copy
-import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from transformers import PretrainedConfig
+from torch.nn import Module
+from transformers import PretrainedConfig, PreTrainedModel
 
 from pydecode.hf import _internals
 from pydecode.hf._model import kernels
 from pydecode.hf._model.snapshot import Snapshot
 
-# A twin has its own of these, so that what is hooked to it never reaches the model.
-_HOOKS = [f"_forward{when}_hooks{how}" for when in ("", "_pre") for how in ("", "_with_kwargs")]
+_ModuleT = TypeVar("_ModuleT", bound=Module)
+
+# A twin has its own copy of these, so that what is added to them never reaches the model.
+_UNSHARED_DICTS = (
+    "_buffers",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
 
 
-def twin_of(model: Any, *, with_kernels: bool, attention: str | None = None) -> Any:
+def twin_of(model: _ModuleT, *, with_kernels: bool, attention: str | None = None) -> _ModuleT:
     """Return a twin. `attention` names a function in transformers' ``AttentionInterface``."""
-    return _Copier(with_kernels, attention).copied(model)
+    return _TwinBuilder(with_kernels, attention).twin_of(model)
 
 
-@dataclasses.dataclass
-class _Copier:
-    with_kernels: bool
-    attention: str | None
-    memo: dict[int, Any] = dataclasses.field(default_factory=dict)
+class _TwinBuilder:
+    """Copies a tree of modules. What occurs in it twice is copied once, and stays shared."""
 
-    def copied(self, module: Any) -> Any:
-        if module is None or id(module) in self.memo:
-            return self.memo.get(id(module))
-        if vars(module).get("merged_adapters") and getattr(module, "disable_adapters", False):
-            module.unmerge()  # PEFT would do it in mid-step, when the kernels hold the weights
-        twin = self.memo[id(module)] = object.__new__(type(module))
-        own = vars(twin)
-        own.update(vars(module))
-        own.update({name: own[name].copy() for name in ("_buffers", *_HOOKS)})
-        own["_modules"] = {name: self.copied(child) for name, child in module._modules.items()}
-        own.update(own["_modules"], **own["_parameters"])  # where a lookup finds them sooner
-        if self.with_kernels and (forward := kernels.forward_for(module)) is not None:
-            own["forward"] = forward
-        if self.attention is not None:
-            if own.get("gradient_checkpointing"):
-                own["gradient_checkpointing"] = False
-            if isinstance(config := own.get("config"), PretrainedConfig):
-                is_new, own["config"] = (
-                    id(config) not in self.memo,
-                    copy.deepcopy(config, self.memo),
-                )
-                if is_new:
-                    _internals.set_attention(own["config"], self.attention)
+    def __init__(self, with_kernels: bool, attention: str | None) -> None:
+        self._with_kernels = with_kernels
+        self._attention = attention
+        # The copy of each module and config, by the original's id. It is also deepcopy's memo.
+        self._copies: dict[int, Any] = {}
+
+    def twin_of(self, module: _ModuleT) -> _ModuleT:
+        twin: _ModuleT | None = self._copies.get(id(module))
+        if twin is not None:
+            return twin
+        _unmerge_disabled_adapter(module)
+        twin = self._copies[id(module)] = object.__new__(type(module))
+
+        attributes = vars(twin)
+        attributes.update(vars(module))
+        for name in _UNSHARED_DICTS:
+            attributes[name] = attributes[name].copy()
+        children = {
+            name: None if child is None else self.twin_of(child)
+            for name, child in module._modules.items()
+        }
+        attributes["_modules"] = children
+        # As plain attributes, these are found without a call of `Module.__getattr__`.
+        attributes.update(children)
+        attributes.update(module._parameters)
+
+        if self._with_kernels:
+            kernel = kernels.kernel_for(module)
+            if kernel is not None:
+                attributes["forward"] = kernel
+        if self._attention is not None:
+            self._switch_attention(attributes, self._attention)
         return twin
 
+    def _switch_attention(self, attributes: dict[str, Any], attention: str) -> None:
+        """Give a twin's module a config that names another attention function."""
+        if attributes.get("gradient_checkpointing"):
+            attributes["gradient_checkpointing"] = False
+        config = attributes.get("config")
+        if isinstance(config, PretrainedConfig):
+            is_first_use = id(config) not in self._copies
+            attributes["config"] = copy.deepcopy(config, self._copies)
+            if is_first_use:
+                _internals.set_attention_name(attributes["config"], attention)
 
-class Faster:
-    """Calls a twin that has the kernels, or the model itself once that has changed.
 
-    `wrapper` holds the model, and hands every argument on to it.
+def _unmerge_disabled_adapter(module: Any) -> None:
+    """Do now what a PEFT layer would do in mid-step, when the kernels hold its weights."""
+    if vars(module).get("merged_adapters") and getattr(module, "disable_adapters", False):
+        module.unmerge()
+
+
+class KernelTwin:
+    """Stands in for a model that is not packed, and calls a twin of it that has the kernels.
+
+    Once the model has changed, the twin is out of date, and the model itself is called.
+    `wrapper` is what the user passed, such as a PEFT model, which hands every argument on.
     """
 
-    def __init__(self, model: Any, wrapper: Any = None) -> None:
-        self._model, self._outer = model, model if wrapper is None else wrapper
-        self._snapshot = Snapshot(self._outer)
+    def __init__(self, model: PreTrainedModel, wrapper: Module | None = None) -> None:
+        self._model = model
+        self._wrapper = model if wrapper is None else wrapper
+        self._snapshot = Snapshot(self._wrapper)
         self._twin = twin_of(model, with_kernels=True)
 
     def __call__(self, **inputs: Any) -> Any:
-        return (self._outer if self._snapshot.differs() else self._twin)(**inputs)
+        if self._snapshot.differs():
+            return self._wrapper(**inputs)
+        return self._twin(**inputs)
 
     @property
     def current(self) -> Any:
-        """The twin or the model, for a call that follows at once."""
+        """The twin, or the model if that has changed. Use it at once."""
         return self._model if self._snapshot.differs() else self._twin
 
     def get_encoder(self, *args: Any, **kwargs: Any) -> Any:
-        """Return the encoder, for a call that follows at once."""
+        """Return the encoder of `current`."""
         return self.current.get_encoder(*args, **kwargs)
 
-    def __reduce__(self) -> Any:
-        if self._snapshot.differs():  # it may no longer allow a twin
-            return functools.partial, (self._outer,)
-        return Faster, (self._model, self._outer)
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[Module, ...]]:
+        """Let a copy make a twin of its own, since the kernels point at this model's weights."""
+        if self._snapshot.differs():  # the model may no longer allow a twin, so just call it
+            return functools.partial, (self._wrapper,)
+        return KernelTwin, (self._model, self._wrapper)
+
+
+Faster = KernelTwin  # RENAMED

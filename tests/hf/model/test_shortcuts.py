@@ -130,7 +130,7 @@ def test_a_layer_whose_code_differs_is_not_fused(monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(code, "rotate_half", lambda x: x.flip(-1))
         assert not hf.Model(model)._route().packed._model.is_fused
-        patched.setattr(fused, "is_released", lambda function: True)  # as in a later release
+        patched.setattr(fused, "is_stock_code", lambda function: True)  # as in a later release
         probe._PROBED.clear()
         assert not hf.Model(model)._route().packed._model.is_fused
 

@@ -29,9 +29,19 @@ from pydecode.dialects._translate import refuse_unknown, translate, with_dialect
 from pydecode.errors import unknown_setting
 
 FORMAT_VERSION = 1
+# In their default order.
 STAGES = (
-    *("temperature", "top_n_sigma", "top_h", "top_k", "top_p", "min_p", "typical_p"),
-    *("epsilon_cutoff", "eta_cutoff", "p_less", "xtc"),
+    "temperature",
+    "top_n_sigma",
+    "top_h",
+    "top_k",
+    "top_p",
+    "min_p",
+    "typical_p",
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "p_less",
+    "xtc",
 )
 # These carry state from step to step. At most one runs, after all the others.
 LAST_STAGES = ("mirostat", "adaptive_p")
@@ -229,7 +239,7 @@ class SamplingConfig:
         low=-(2**31), high=2**31 - 1, help="what a finished row gives; by default the first EOS id"
     ).field()
 
-    def __new__(cls, *args: Any, **settings: Any) -> Self:
+    def __new__(cls, *args: object, **settings: object) -> Self:
         """Refuse a misspelt name with the nearest right one."""
         check_names(settings)
         return super().__new__(cls)
@@ -242,43 +252,55 @@ class SamplingConfig:
         self._check_together()
 
     def _check_together(self) -> None:
-        on = self._stages_on()
-        for stage in on:
-            if self.order is not None and stage not in (*self.order, *LAST_STAGES):
-                raise ValueError(
-                    f"{stage} is switched on, but order leaves it out: {list(self.order)}. "
-                    "Add it to order, or switch it off."
-                )
-        if set(LAST_STAGES) <= set(on):
+        """Refuse settings that are each valid, but contradict one another."""
+        stages_on = self._stages_on()
+        if self.order is not None:
+            for stage in stages_on:
+                if stage not in self.order and stage not in LAST_STAGES:
+                    raise ValueError(
+                        f"{stage} is switched on, but order leaves it out: {list(self.order)}. "
+                        "Add it to order, or switch it off."
+                    )
+        if "mirostat" in stages_on and "adaptive_p" in stages_on:
             raise ValueError("mirostat and adaptive_p_target both choose the token. Pass only one.")
-        end, close = self.thinking_end_ids, self.thinking_close_ids
-        if end and close and close[-len(end) :] != end:
+        end_ids = self.thinking_end_ids
+        close_ids = self.thinking_close_ids
+        if end_ids and close_ids and close_ids[-len(end_ids) :] != end_ids:
             raise ValueError(
-                f"thinking_close_ids must end with thinking_end_ids, {end}, got {close}."
+                f"thinking_close_ids must end with thinking_end_ids, {end_ids}, got {close_ids}."
             )
 
     @functools.cached_property
     def _changed(self) -> dict[str, Any]:
-        own = vars(self)
-        return {name: own[name] for name, default in _defaults().items() if own[name] != default}
+        """The settings that differ from their defaults, in the order of the fields."""
+        values = vars(self)
+        return {
+            name: values[name] for name, default in _defaults().items() if values[name] != default
+        }
 
     @functools.cached_property
     def _hash(self) -> int:
         return hash(tuple(self._changed.items()))
 
     def _stages_on(self) -> list[str]:
-        on = {_specs()[name].stage for name in self._changed if _specs()[name].switches}
-        return [stage for stage in (*STAGES, *LAST_STAGES) if stage in on]
+        """Return the built-in stages that the settings switch on, in their default order."""
+        fields = _specs()
+        switched_on = {fields[name].stage for name in self._changed if fields[name].switches}
+        return [stage for stage in (*STAGES, *LAST_STAGES) if stage in switched_on]
 
     def __hash__(self) -> int:
         return self._hash
 
     def __repr__(self) -> str:
-        return f"SamplingConfig({', '.join(f'{k}={v!r}' for k, v in self._changed.items())})"
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._changed.items())
+        return f"SamplingConfig({arguments})"
 
     def __getstate__(self) -> dict[str, Any]:
-        plain = {k: dict(v) if isinstance(v, dict) else v for k, v in self._changed.items()}
-        return {"format_version": FORMAT_VERSION, **plain}
+        state: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        for name, value in self._changed.items():
+            # A plain dict for the biases, so that the pickle names no private class.
+            state[name] = dict(value) if isinstance(value, dict) else value
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         settings = json_files.without_version(state, FORMAT_VERSION, "this SamplingConfig")
@@ -289,13 +311,13 @@ class SamplingConfig:
         check_names(settings)
         return self._with({name: _specs()[name].clean(value) for name, value in settings.items()})
 
-    def _with(self, clean: Mapping[str, Any]) -> Self:
-        """Do `replace` with values that are checked already, at no cost for a long one."""
-        changed = self._changed | dict(clean)
-        if type(self) is not SamplingConfig:
-            return type(self)(**changed)
+    def _with(self, clean_settings: Mapping[str, Any]) -> Self:
+        """Do `replace` with values that are checked already, so a long list is not read again."""
+        settings = self._changed | dict(clean_settings)
+        if type(self) is not SamplingConfig:  # a subclass may have checks of its own
+            return type(self)(**settings)
         config = object.__new__(type(self))
-        vars(config).update(_defaults(), **changed)
+        vars(config).update(_defaults(), **settings)
         config._check_together()
         return config
 
@@ -356,7 +378,8 @@ class SamplingConfig:
         """
         mapping = json_files.read(path)
         with json_files.blame(path):
-            config = cls.from_dict(*with_dialect(path, mapping, dialect))
+            settings, file_dialect = with_dialect(path, mapping, dialect)
+            config = cls.from_dict(settings, file_dialect)
             refuse_unknown(mapping, _specs())
         return config
 
@@ -388,6 +411,7 @@ class SamplingConfig:
 
 
 def _specs() -> dict[str, Spec]:
+    """Return the description of each setting, by name."""
     return specs(SamplingConfig)
 
 

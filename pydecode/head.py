@@ -1,11 +1,11 @@
 """Tokens and log-probabilities straight from hidden states."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
 from pydecode import _core
+from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.arrays import Array, as_float32, like, read_logits, refuse_gradient, untraced
 from pydecode._rows.sketch import HeadLogits, SketchedLayer
 from pydecode.errors import LogitsError
@@ -42,30 +42,37 @@ class Head:
     """
 
     @untraced
-    def __init__(self, weight: Any, bias: Any = None) -> None:
-        parts = [part for part in _read_layer(weight, bias) if part is not None]
-        if parts[0].itemsize != 2 or parts[0].dtype != parts[-1].dtype:
-            parts = list(map(as_float32, parts))
-        matrix, *offsets = (np.array(part, order="C") for part in parts)
-        self._layer = SketchedLayer(matrix, offsets[0] if offsets else None, get_num_threads)
+    def __init__(self, weight: ArrayLike, bias: ArrayLike | None = None) -> None:
+        matrix, offsets = _read_layer(weight, bias)
+        # The core takes both in one dtype. Half precision stays so, and all else becomes float32.
+        stays_half = matrix.itemsize == 2 and (offsets is None or offsets.dtype == matrix.dtype)
+
+        def snapshot(array: Array) -> Array:
+            return np.array(array if stays_half else as_float32(array), order="C")
+
+        self._layer = SketchedLayer(
+            snapshot(matrix), None if offsets is None else snapshot(offsets), get_num_threads
+        )
 
     @untraced
-    def __call__(self, hidden: Any) -> Any:
+    def __call__(self, hidden: ArrayLike) -> ArrayLike:
         """Return a stand-in for the logits of hidden states, ``[..., width]``.
 
         Any function of pydecode's that takes logits takes it, and computes what it needs.
         """
-        states, width = read_logits(hidden, "hidden"), self._layer.weight.shape[1]
+        states = read_logits(hidden, "hidden")
+        width = self._layer.weight.shape[1]
         if states.shape[-1] != width:
             raise ValueError(
                 f"hidden must have shape [..., {width}], got {list(states.shape)}. Pass what the "
                 "output layer reads: the last hidden state, after the final norm."
             )
-        own = np.array(as_float32(states), order="C")
-        return HeadLogits(self._layer, own, functools.partial(like, hidden), hidden)
+        snapshot = np.array(as_float32(states), order="C")
+        wrap = functools.partial(like, hidden)
+        return HeadLogits(self._layer, snapshot, wrap=wrap, source=hidden)
 
     @untraced
-    def logits(self, hidden: Any) -> Any:
+    def logits(self, hidden: ArrayLike) -> ArrayLike:
         """Return ``hidden @ weight.T + bias`` in float32, as the kind of array that `hidden` is.
 
         A row's bits depend neither on the other rows nor on the number of threads.
@@ -77,31 +84,44 @@ class Head:
         vocab, width = self._layer.weight.shape
         return f"<Head of {vocab} tokens and width {width}>"
 
-    def __reduce__(self) -> Any:
-        parts = self._layer.weight, self._layer.bias
-        return Head, tuple(as_float32(part) for part in parts if part is not None)
+    def __reduce__(self) -> tuple[type["Head"], tuple[Array, ...]]:
+        weight = as_float32(self._layer.weight)
+        if self._layer.bias is None:
+            return Head, (weight,)
+        return Head, (weight, as_float32(self._layer.bias))
 
 
-def _read_layer(weight: Any, bias: Any, width: int | None = None) -> tuple[Array, Array | None]:
+def _read_layer(
+    weight: object, bias: object, width: int | None = None
+) -> tuple[Array, Array | None]:
+    """Return an output layer's weight and bias, checked against any `width` of hidden states."""
     if hasattr(weight, "weight"):
         raise TypeError("weight is a layer. Pass its .weight, and its .bias as bias.")
     matrix = read_logits(weight, "weight")
-    if matrix.ndim != 2 or width not in (None, matrix.shape[1]) or not matrix.size:
+    if matrix.ndim != 2 or not matrix.size or (width is not None and matrix.shape[1] != width):
         hint = " Pass its transpose." if matrix.ndim == 2 and matrix.shape[0] == width else ""
-        shape = f"[vocab, {'width' if width is None else width}]"
-        raise ValueError(f"weight must have shape {shape}, got {list(matrix.shape)}.{hint}")
-    if len(matrix) > _core.MAX_VOCAB:
-        raise ValueError(f"weight has {len(matrix)} tokens; the most is {_core.MAX_VOCAB}.")
-    offsets = None if bias is None else read_logits(bias, "bias")
-    if offsets is not None and offsets.shape != matrix.shape[:1]:
-        raise ValueError(f"bias must have shape [{len(matrix)}], got {list(offsets.shape)}.")
+        expected = "[vocab, width]" if width is None else f"[vocab, {width}]"
+        raise ValueError(f"weight must have shape {expected}, got {list(matrix.shape)}.{hint}")
+    vocab = len(matrix)
+    if vocab > _core.MAX_VOCAB:
+        raise ValueError(f"weight has {vocab} tokens; the most is {_core.MAX_VOCAB}.")
+    if bias is None:
+        return matrix, None
+    offsets = read_logits(bias, "bias")
+    if offsets.shape != (vocab,):
+        raise ValueError(f"bias must have shape [{vocab}], got {list(offsets.shape)}.")
     return matrix, offsets
 
 
 @untraced
 def head_logprobs(
-    hidden: Any, weight: Any, tokens: Any, *, bias: Any = None, temperature: float = 1.0
-) -> Any:
+    hidden: ArrayLike,
+    weight: ArrayLike,
+    tokens: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    temperature: float = 1.0,
+) -> ArrayLike:
     """Return ``token_logprobs(hidden @ weight.T + bias, tokens)`` without holding those logits.
 
     It sums in float32, in one order, so a row's result depends neither on the other rows nor on the
@@ -126,27 +146,31 @@ def head_logprobs(
     for name, value in (("hidden", hidden), ("weight", weight), ("bias", bias)):
         refuse_gradient("head_logprobs", name, value)
     states = read_logits(hidden, "hidden")
+    batch_shape = states.shape[:-1]
     width = states.shape[-1]
     matrix, offsets = _read_layer(weight, bias, width)
-    offsets = None if offsets is None else as_float32(offsets)
-    shape = states.shape[:-1]
-    ids = read_targets(tokens, shape, len(matrix))
+    if offsets is not None:
+        offsets = as_float32(offsets)
+    targets = read_targets(tokens, batch_shape, len(matrix))
     temperature = read_temperature(temperature)
 
     open_blas()
-    at_once = min(max(_VALUES_AT_ONCE // width, 128), 4096)
-    wanted = np.flatnonzero(ids >= 0)
-    result = np.zeros(len(ids), np.float32)
-    for first in range(0, len(wanted), at_once):
-        rows = wanted[first : first + at_once]
-        part = as_float32(states[np.unravel_index(rows, shape) if shape else None]).reshape(-1)
-        found = _core.head_logprobs(part, matrix, offsets, ids[rows], temperature)
+    rows_at_once = min(max(_VALUES_AT_ONCE // width, 128), 4096)
+    unpadded_rows = np.flatnonzero(targets >= 0)
+    logprobs = np.zeros(len(targets), np.float32)
+    for start in range(0, len(unpadded_rows), rows_at_once):
+        rows = unpadded_rows[start : start + rows_at_once]
+        # A reshape to [rows, width] could copy all the states, so they are picked in their shape.
+        chunk = states[np.unravel_index(rows, batch_shape)] if batch_shape else states
+        flat_chunk = as_float32(chunk).reshape(-1)
+        in_float64 = _core.head_logprobs(flat_chunk, matrix, offsets, targets[rows], temperature)
         with np.errstate(over="ignore"):
-            result[rows] = found
-    if failed := np.flatnonzero(np.isnan(result)).tolist():
+            logprobs[rows] = in_float64
+    failed = np.flatnonzero(np.isnan(logprobs)).tolist()
+    if failed:
         raise LogitsError(
             f"row {failed[0]} has no log-probabilities: its logits hold NaN or +inf, or are all "
             "-inf. Check hidden, weight and bias for values that are not finite.",
             failed,
         )
-    return like(hidden, result.reshape(shape))
+    return like(hidden, logprobs.reshape(batch_shape))

@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from pydecode._display import colours
+from pydecode._inputs.array_like import ArrayLike
+from pydecode._inputs.arrays import Array
 
 FinishReason = Literal["eos", "stop", "length", "context", "repetition"]
 # Given a prompt's index and the generated tokens, says whether the sequence ends there.
@@ -14,10 +16,10 @@ StopFn = Callable[[int, list[int]], bool]
 class Step(NamedTuple):
     """One step's tokens and their logprobs, and each row's best tokens with theirs."""
 
-    tokens: Any
-    logprobs: Any
-    top_tokens: Any
-    top_logprobs: Any
+    tokens: ArrayLike
+    logprobs: ArrayLike
+    top_tokens: ArrayLike
+    top_logprobs: ArrayLike
 
 
 class Token(NamedTuple):
@@ -58,8 +60,9 @@ class Generation:
         one that ends inside its thinking has no reply.
     """
 
-    # What spells its tokens is no part of the value: `vars`, copies and pickles leave it out.
-    __slots__ = ("__dict__", "__weakref__", "_piece")
+    # `_token_text` gives a token's text to `to_html`. It holds a tokenizer and is no part of the
+    # value, so it has a slot, which `vars`, copies and pickles leave out.
+    __slots__ = ("__dict__", "__weakref__", "_token_text")
 
     tokens: list[int]
     finish_reason: FinishReason
@@ -69,7 +72,7 @@ class Generation:
     top_logprobs: list[dict[int, float]] | None = None
     text: str | None = None
     processed_logprobs: list[float] | None = dataclasses.field(default=None, repr=False)
-    kept_tokens: list[Any] | None = dataclasses.field(default=None, repr=False, compare=False)
+    kept_tokens: list[Array] | None = dataclasses.field(default=None, repr=False, compare=False)
     thinking: str | None = dataclasses.field(default=None, repr=False, compare=False)
     reply: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
@@ -82,20 +85,22 @@ class Generation:
         >>> 'title="#7: 50.0%"' in Generation([7], "length", logprobs=[-0.69315]).to_html()
         True
         """
-        piece = getattr(self, "_piece", None)
-        spans = colours.of_tokens(self.tokens, self.logprobs, self.top_logprobs, piece)
+        token_text = getattr(self, "_token_text", None)
+        spans = colours.of_tokens(self.tokens, self.logprobs, self.top_logprobs, token_text)
         notes = [f"finish reason: {self.finish_reason}"]
-        notes += [f"text: {self.text!r}"] * (piece is None and self.text is not None)
+        if token_text is None and self.text is not None:  # the spans show only ids
+            notes.append(f"text: {self.text!r}")
         if self.top_logprobs is None:
-            wanted = "rivals on hover" if self.logprobs else "colours, and rivals on hover"
-            notes.append(f"for {wanted}, pass logprobs='raw', top_logprobs=5")
+            missing = "rivals on hover" if self.logprobs else "colours, and rivals on hover"
+            notes.append(f"for {missing}, pass logprobs='raw', top_logprobs=5")
         return colours.as_html(spans, note="; ".join(notes))
 
     def _repr_html_(self) -> str:
         return self.to_html()
 
-    def _spelt_by(self, piece: colours.PackedInput) -> "Generation":
-        object.__setattr__(self, "_piece", piece)
+    def _spelt_by(self, token_text: colours.TokenSpeller) -> Self:
+        """Let `to_html` show each token's text in place of its id."""
+        object.__setattr__(self, "_token_text", token_text)
         return self
 
     def __getstate__(self) -> dict[str, Any]:

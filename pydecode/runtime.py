@@ -71,32 +71,41 @@ def info() -> dict[str, Any]:
 @functools.cache
 def open_blas() -> str:
     """Load OpenBLAS and return its build. Loading starts threads, so it waits until needed."""
-    chosen = os.environ.get("PYDECODE_OPENBLAS")
-    folder = Path(__file__).parent / "_openblas"
-    path = chosen or next(folder.glob("libscipy_openblas*"), folder / "libscipy_openblas.so")
+    override = os.environ.get("PYDECODE_OPENBLAS")
+    path = override or _bundled_openblas()
     try:
         return _core.open_blas(os.fsencode(path))
     except OSError as error:
-        fix = "Correct or unset PYDECODE_OPENBLAS." if chosen else "Install pydecode again."
+        fix = "Correct or unset PYDECODE_OPENBLAS." if override else "Install pydecode again."
         raise OSError(f"cannot use {path} as OpenBLAS: {error}. {fix}") from None
 
 
+def _bundled_openblas() -> Path:
+    """Return the library that the build copied into the package, or where it should be."""
+    folder = Path(__file__).parent / "_openblas"
+    return next(folder.glob("libscipy_openblas*"), folder / "libscipy_openblas.so")
+
+
 def _default_threads() -> int:
-    cpus = usable_cpus()
-    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return min(int(asked) if asked.isdecimal() and int(asked) else cpus, _core.MAX_THREADS)
+    # OMP_NUM_THREADS may list a count for each level of nesting. The first is ours.
+    requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    is_count = requested.isdecimal() and int(requested) > 0
+    threads = int(requested) if is_count else usable_cpus()
+    return min(threads, _core.MAX_THREADS)
 
 
 def _apply_environment() -> None:
+    """Set the threads and the instruction set that the environment asks for."""
     _core.set_threads(_default_threads())
     isa = os.environ.get("PYDECODE_ISA", "").strip().lower()
-    if isa and isa not in _core.available_isas():
+    if not isa:
+        return
+    if isa not in _core.available_isas():
         raise ValueError(
             f"PYDECODE_ISA is {isa!r}, but this CPU can run only "
             f"{', '.join(_core.available_isas())}. Unset it to use the fastest."
         )
-    if isa:
-        _core.use_isa(isa)
+    _core.use_isa(isa)
 
 
 _apply_environment()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pydecode import _core
+from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.arrays import (
     NATIVE_FLOATS,
     Array,
@@ -18,11 +19,12 @@ from pydecode._inputs.arrays import (
 )
 from pydecode._inputs.json_files import damaged, without_version
 from pydecode._inputs.per_row import UINT64_MAX, check_counts, is_scalar, token_rows, unsigned
-from pydecode._inputs.scalars import choice, integer
+from pydecode._inputs.scalars import choice, integer, plain
 from pydecode._rows import core, streams, user_stages
 from pydecode._rows.core import LIMIT, NO_LIMIT, SEED, STREAM, RowPlan, numbers_of
 from pydecode._rows.locks import lock_for
 from pydecode._rows.settings import Configs, RowSettings, compiled, refuse_endless
+from pydecode._rows.streams import Seed
 from pydecode.config import SamplingConfig
 from pydecode.errors import explain_rows
 from pydecode.results import Step
@@ -61,45 +63,60 @@ class Sampler:
         self,
         config: Configs = None,
         *,
-        prompt: Any = None,
-        generated: Any = None,
-        seed: Any = None,
-        stream: Any = None,
-        max_new_tokens: Any = None,
+        prompt: ArrayLike | None = None,
+        generated: ArrayLike | None = None,
+        seed: Seed = None,
+        stream: int | ArrayLike | None = None,
+        max_new_tokens: int | ArrayLike | None = None,
         **settings: Any,
     ) -> None:
-        plan = RowPlan(config, settings, prompt, generated, seed, stream, None, max_new_tokens)
+        plan = RowPlan(
+            config,
+            settings,
+            prompt=prompt,
+            generated=generated,
+            seed=seed,
+            stream=stream,
+            max_new_tokens=max_new_tokens,
+        )
         self._lock = lock_for(self)
         self._rows = plan.rows(plan.count or 0)
-        self._held = len(self._rows)  # rows ever held; while 0, the next step makes them
+        # Dropped rows and forks count too. While it is 0, the next step makes the rows.
+        self._rows_ever_held = len(self._rows)
         self._forks = 0
-        # What a row starts from when it joins later.
+        # What a row starts from when it joins later. An argument that was given row by row has an
+        # axis, and says nothing about such a row.
         self._config = plan.settings.shared
-        self._seed = int(streams.read_seed(None) if plan.seed.ndim else plan.seed)
+        self._seed = streams.fresh_seed() if plan.seed.ndim else int(plan.seed)
         self._stream = None if plan.stream is None or plan.stream.ndim else int(plan.stream)
         self._limit = NO_LIMIT if plan.limit.ndim else int(plan.limit)
 
-    def step(self, logits: Any, mask: Any = None) -> Any:
+    def step(self, logits: ArrayLike, mask: ArrayLike | None = None) -> ArrayLike:
         """Draw a token for each row, and remember it.
 
         A finished row's logits are not read, and it gives `pad_token_id`.
         """
         with self._lock:
-            plain = type(logits) is np.ndarray and logits.dtype in NATIVE_FLOATS
-            if plain and mask is None and self._held:
+            # The fast path: an array that the core reads as it is, and rows that exist.
+            is_native = type(logits) is np.ndarray and logits.dtype in NATIVE_FLOATS
+            if is_native and mask is None and self._rows_ever_held:
                 try:
-                    return self._rows.draw(logits, None, True)
+                    return self._rows.draw(logits, None, True)  # no mask, and the rows advance
                 except _core.RowError as error:
                     raise explain_rows(error, self._rows.each_config()) from None
-        return self._step(logits, mask)
+        return self._step_converting(logits, mask)
 
     @untraced
-    def _step(self, logits: Any, mask: Any) -> Any:
-        return like(logits, self._draw(logits, mask))
+    def _step_converting(self, logits: ArrayLike, mask: ArrayLike | None) -> ArrayLike:
+        """Do `step` for any kind of logits, and return the tokens as that kind of array."""
+        array = pending_or_array(logits)
+        with self._rows_for(math.prod(array.shape[:-1])) as rows:
+            tokens = core.draw(rows, array, mask, advance=True)
+        return like(logits, tokens)
 
     @untraced
     def step_with_logprobs(
-        self, logits: Any, mask: Any = None, top: int = 0, kind: str = "raw"
+        self, logits: ArrayLike, mask: ArrayLike | None = None, top: int = 0, kind: str = "raw"
     ) -> Step:
         """Do a `step`, and also return logprobs. A finished row's is 0.
 
@@ -115,21 +132,25 @@ class Sampler:
         top = integer("top", top, 0, _core.MAX_VOCAB)
         if not processed:
             open_blas()
-        *parts, _ = self._draw(logits, mask, top, processed, False)
-        return Step(*(like(logits, part) for part in parts))
-
-    def _draw(self, logits: Any, mask: Any, *logprob_options: Any) -> Any:
         array = pending_or_array(logits)
+        advance = True
+        list_kept_tokens = False
         with self._rows_for(math.prod(array.shape[:-1])) as rows:
-            if logprob_options:
-                return core.run(rows.draw, array, mask, True, *logprob_options)
-            return core.draw(rows, array, mask, advance=True)
+            tokens, logprobs, top_tokens, top_logprobs, _ = core.run(
+                rows.draw, array, mask, advance, top, processed, list_kept_tokens
+            )
+        return Step(
+            like(logits, tokens),
+            like(logits, logprobs),
+            like(logits, top_tokens),
+            like(logits, top_logprobs),
+        )
 
     @contextlib.contextmanager
     def _rows_for(self, count: int) -> Iterator[_core.Rows]:
         """Give the rows. If there were never any, make `count`, and keep them if all goes well."""
         with self._lock:
-            if self._held:
+            if self._rows_ever_held:
                 yield self._rows
                 return
             plan = RowPlan(
@@ -137,16 +158,18 @@ class Sampler:
             )
             rows = plan.rows(count)
             yield rows
-            self._rows, self._held = rows, count
+            self._rows = rows
+            self._rows_ever_held = count
 
     @untraced
-    def accept(self, tokens: Any) -> None:
+    def accept(self, tokens: ArrayLike) -> None:
         """Remember tokens that were chosen elsewhere.
 
         `tokens` holds one id for each row, or a list of ids for each. Negative ids are padding.
         Nothing is added to a row once it is finished.
         """
-        if is_scalar(tokens) or (len(tokens) and is_scalar(tokens[0])):
+        is_one_id_per_row = is_scalar(tokens) or (len(tokens) > 0 and is_scalar(tokens[0]))
+        if is_one_id_per_row:
             tokens = read_integers("tokens", tokens).reshape(-1, 1)
         per_row = token_rows("tokens", tokens)
         with self._rows_for(len(per_row)) as rows:
@@ -154,41 +177,47 @@ class Sampler:
             rows.accept(per_row)
 
     @untraced
-    def rewind(self, n: Any) -> None:
+    def rewind(self, n: int | ArrayLike) -> None:
         """Forget each row's last `n` generated tokens. `n` may be one per row."""
         counts = unsigned("n", n)
         with self._lock:
             if counts.ndim:
                 check_counts({"n": len(counts)}, len(self._rows))
-            elif counts and not self._held:
+            elif counts and not self._rows_ever_held:
                 raise ValueError(f"cannot rewind {counts} tokens: none was generated yet.")
             self._rows.rewind(np.broadcast_to(counts, len(self._rows)))
             user_stages.rewind(self._rows)
 
     @untraced
-    def update(self, *, rows: Any = None, **settings: Any) -> None:
+    def update(self, *, rows: ArrayLike | None = None, **settings: Any) -> None:
         """Change settings in mid-generation, for these `rows` or for all.
 
         A number may be one per chosen row. A change to all rows also holds for those added later.
         """
         with self._lock:
-            shared = RowSettings(self._config, settings)
-            with self._rows_for(shared.count or 0) as held:
-                chosen = list(range(len(held))) if rows is None else self._indices(rows).tolist()
-                configs = held.each_config()
-                limits = numbers_of(held)[chosen, LIMIT].tolist() if self._held else [self._limit]
-                refuse_endless(settings, NO_LIMIT in limits)
-                changes = RowSettings([configs[row] for row in chosen], settings)
-                for row, config in zip(chosen, changes.configs(len(chosen)), strict=True):
+            new_defaults = RowSettings(self._config, settings)
+            with self._rows_for(new_defaults.count or 0) as batch:
+                chosen = list(range(len(batch))) if rows is None else self._indices(rows).tolist()
+                if self._rows_ever_held:
+                    limits = numbers_of(batch)[chosen, LIMIT].tolist()
+                else:
+                    limits = [self._limit]
+                refuse_endless(settings, endless=NO_LIMIT in limits)
+
+                configs = batch.each_config()
+                changed = RowSettings([configs[row] for row in chosen], settings)
+                for row, config in zip(chosen, changed.configs(len(chosen)), strict=True):
                     configs[row] = config
-                config = shared.shared if rows is None else self._config
-                if not self._held:
-                    compiled(config)
-                held.configure([compiled(config) for config in configs])
-                self._config = config
+                config_for_later_rows = new_defaults.shared if rows is None else self._config
+                if (
+                    not self._rows_ever_held
+                ):  # there may be no row yet whose config would be checked
+                    compiled(config_for_later_rows)
+                batch.configure([compiled(config) for config in configs])
+                self._config = config_for_later_rows
 
     @untraced
-    def select(self, rows: Any, stream: Any = None) -> None:
+    def select(self, rows: ArrayLike, stream: int | ArrayLike | None = None) -> None:
         """Drop, reorder or fork rows: new row i is old row ``rows[i]``.
 
         `rows` may also be one boolean for each row. A row's first copy keeps its stream and each
@@ -196,31 +225,29 @@ class Sampler:
         """
         with self._lock:
             sources = self._indices(rows)
-            forks = self._forks
-            chosen = numbers_of(self._rows)[sources, STREAM]
-            repeated = np.ones(len(sources), bool)
-            repeated[np.unique(sources, return_index=True)[1]] = False
-            for row in np.flatnonzero(repeated):
-                forks += 1
-                chosen[row] = streams.of_fork(int(chosen[row]), forks)
+            new_streams = numbers_of(self._rows)[sources, STREAM]
+            forks = _repeats(sources)
+            for fork_number, row in enumerate(forks, start=self._forks + 1):
+                new_streams[row] = streams.of_fork(int(new_streams[row]), fork_number)
             if stream is not None:
-                given = unsigned("stream", stream)
-                check_counts({"stream": len(given)} if given.ndim else {}, len(sources))
-                chosen[:] = given
-            self._rows.select(sources.astype(np.uint64), chosen)
-            self._held += forks - self._forks
-            self._forks = forks
+                named_streams = unsigned("stream", stream)
+                if named_streams.ndim:
+                    check_counts({"stream": len(named_streams)}, len(sources))
+                new_streams[:] = named_streams
+            self._rows.select(sources.astype(np.uint64), new_streams)
+            self._rows_ever_held += len(forks)
+            self._forks += len(forks)
 
     @untraced
     def add(
         self,
         config: Configs = None,
         *,
-        prompt: Any,
-        generated: Any = None,
-        seed: Any = None,
-        stream: Any = None,
-        max_new_tokens: Any = None,
+        prompt: ArrayLike,
+        generated: ArrayLike | None = None,
+        seed: Seed = None,
+        stream: int | ArrayLike | None = None,
+        max_new_tokens: int | ArrayLike | None = None,
         **settings: Any,
     ) -> None:
         """Let rows join the batch, after those that it has.
@@ -231,16 +258,22 @@ class Sampler:
         with self._lock:
             if max_new_tokens is None and self._limit != NO_LIMIT:
                 max_new_tokens = self._limit
-            config = self._config if config is None else config
-            noise = self._seed if seed is None else seed, stream
-            plan = RowPlan(config, settings, prompt, generated, *noise, None, max_new_tokens)
+            plan = RowPlan(
+                self._config if config is None else config,
+                settings,
+                prompt=prompt,
+                generated=generated,
+                seed=self._seed if seed is None else seed,
+                stream=stream,
+                max_new_tokens=max_new_tokens,
+            )
             if prompt is None:
                 raise TypeError("add needs a prompt for each new row; [[]] is an empty one.")
             count = plan.count or 0
             if seed is None and stream is None:
-                plan.stream = streams.of_joining(plan.prompts, count, self._held)
+                plan.stream = streams.of_joining(plan.prompts, count, self._rows_ever_held)
             plan.rows(count, after=self._rows)
-            self._held += count
+            self._rows_ever_held += count
 
     @property
     def generated(self) -> list[Array]:
@@ -261,9 +294,10 @@ class Sampler:
             seeds = numbers_of(self._rows)[:, SEED]
         return self._seed if (seeds == np.uint64(self._seed)).all() else seeds
 
-    def _indices(self, rows: Any) -> Array:
+    def _indices(self, rows: ArrayLike) -> Array:
+        """Read a `rows` argument, which holds indices or one boolean for each row."""
         count = len(self._rows)
-        flags = np.asarray(rows.tolist() if hasattr(rows, "tolist") else rows)
+        flags = np.asarray(plain(rows))
         if flags.dtype == np.bool_:
             check_counts({"rows": flags.size}, count)
             return np.flatnonzero(flags)
@@ -280,15 +314,14 @@ class Sampler:
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            states = list(map(user_stages.stored, self._rows.each_memory()))
             return {
                 "format_version": FORMAT_VERSION,
-                "states": states,
+                "states": [user_stages.stored(memory) for memory in self._rows.each_memory()],
                 "config": self._config,
                 "seed": self._seed,
                 "stream": self._stream,
                 "limit": self._limit,
-                "held": self._held,
+                "held": self._rows_ever_held,
                 "forks": self._forks,
                 **core.stored_rows(self._rows),
                 "generated": [row.tolist() for row in self._rows.each_generated()],
@@ -299,22 +332,42 @@ class Sampler:
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = without_version(state, FORMAT_VERSION, "this Sampler")
         with damaged("Sampler"):
-            rows, config = core.restored_rows(state, state["generated"]), state["config"]
-            count = len(rows)
-            lists = ("generated", "finished", "trails")
-            check_counts({name: len(state[name]) for name in lists}, count)
+            rows = core.restored_rows(state, state["generated"])
+            config = state["config"]
+            per_row = ("generated", "finished", "trails")
+            check_counts({name: len(state[name]) for name in per_row}, len(rows))
             if not isinstance(config, SamplingConfig):
                 raise TypeError("its config is no SamplingConfig")
-            rows.set_finished(state["finished"])
-            for row, trail in enumerate(state["trails"]):
-                rows.set_trail(row, trail)
-            rows.set_memories(list(map(user_stages.restored, state.get("states", [()] * count))))
-            numbers = {
-                f"_{name}": integer(name, state[name], count if name == "held" else 0, UINT64_MAX)
-                for name in ("seed", "limit", "held", "forks")
-            }
+            _restore_progress(rows, state)
+            seed = integer("seed", state["seed"], 0, UINT64_MAX)
+            limit = integer("limit", state["limit"], 0, UINT64_MAX)
+            rows_ever_held = integer("held", state["held"], len(rows), UINT64_MAX)
+            forks = integer("forks", state["forks"], 0, UINT64_MAX)
             stream = state["stream"]
-            stream = None if stream is None else integer("stream", stream, 0, UINT64_MAX)
-        self.__dict__.update(
-            numbers, _lock=lock_for(self), _rows=rows, _config=config, _stream=stream
-        )
+            if stream is not None:
+                stream = integer("stream", stream, 0, UINT64_MAX)
+        self._lock = lock_for(self)
+        self._rows = rows
+        self._rows_ever_held = rows_ever_held
+        self._forks = forks
+        self._config = config
+        self._seed = seed
+        self._stream = stream
+        self._limit = limit
+
+
+def _repeats(indices: Array) -> Array:
+    """Return the places of the indices that have occurred before."""
+    _, first_places = np.unique(indices, return_index=True)
+    is_repeat = np.ones(len(indices), bool)
+    is_repeat[first_places] = False
+    return np.flatnonzero(is_repeat)
+
+
+def _restore_progress(rows: _core.Rows, state: dict[str, Any]) -> None:
+    """Give restored rows what their tokens do not tell: who has ended, and their stages' state."""
+    rows.set_finished(state["finished"])
+    for row, trail in enumerate(state["trails"]):  # mirostat's or adaptive-p's state at each step
+        rows.set_trail(row, trail)
+    user_states = state.get("states", [()] * len(rows))
+    rows.set_memories([user_stages.restored(states) for states in user_states])

@@ -2,35 +2,37 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from pydecode import _core
+from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.arrays import Array, like, pending_or_array, untraced
 from pydecode._inputs.per_row import UINT64_MAX
 from pydecode._rows import core, streams
 from pydecode._rows.settings import Configs, all_compiled
+from pydecode._rows.streams import Seed
 from pydecode.config import SamplingConfig
 from pydecode.errors import explain_rows
 
-_NUMBERS = frozenset([int, float, bool, type(None)])
-_MOST_BARE_ROWS = 1024  # so that the plans which are kept stay small
+_SCALAR_TYPES = frozenset([int, float, bool, type(None)])
+_MOST_CACHED_ROWS = 1024  # so that the cache of row templates stays small
 
 
 def sample(
-    logits: Any,
+    logits: ArrayLike,
     config: Configs = None,
     *,
-    prompt: Any = None,
-    generated: Any = None,
-    mask: Any = None,
-    seed: Any = None,
-    stream: Any = None,
-    step: Any = None,
-    generator: Any = streams.NO_GENERATOR,
+    prompt: ArrayLike | None = None,
+    generated: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    seed: Seed = None,
+    stream: int | ArrayLike | None = None,
+    step: int | ArrayLike | None = None,
+    generator: object = streams.NO_GENERATOR,
     **settings: Any,
-) -> Any:
+) -> ArrayLike:
     """Draw one token for each row of logits.
 
     One seed, stream and step always give one noise, so a loop must not call
@@ -77,29 +79,39 @@ def sample(
     array([0, 2])
     """
     seed = streams.seed_or_generator(seed, generator, logits)
-    if (
-        prompt is generated is mask is stream is step is None
-        and (seed is None or (type(seed) is int and 0 <= seed <= UINT64_MAX))
-        and (config is None or (type(config) is SamplingConfig and config.order is None))
-        and _NUMBERS.issuperset(map(type, settings.values()))
-    ):
-        return _bare_sample(logits, config, settings, seed)
-    return _run("token", logits, mask, config, settings, prompt, generated, seed, stream, step)
+    has_row_arguments = not (
+        prompt is None and generated is None and mask is None and stream is None and step is None
+    )
+    fits_template = not has_row_arguments and _can_be_cached(config, settings)
+    if fits_template and (seed is None or (type(seed) is int and 0 <= seed <= UINT64_MAX)):
+        return _sample_from_template(logits, config, settings, seed)
+    return _single_step(
+        "tokens",
+        logits,
+        config,
+        settings,
+        prompt=prompt,
+        generated=generated,
+        mask=mask,
+        seed=seed,
+        stream=stream,
+        step=step,
+    )
 
 
 def probs(
-    logits: Any,
+    logits: ArrayLike,
     config: Configs = None,
     *,
-    prompt: Any = None,
-    generated: Any = None,
-    mask: Any = None,
-    seed: Any = None,
-    stream: Any = None,
-    step: Any = None,
-    generator: Any = streams.NO_GENERATOR,
+    prompt: ArrayLike | None = None,
+    generated: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    seed: Seed = None,
+    stream: int | ArrayLike | None = None,
+    step: int | ArrayLike | None = None,
+    generator: object = streams.NO_GENERATOR,
     **settings: Any,
-) -> Any:
+) -> ArrayLike:
     """Return the float32 distribution that `sample` draws from, given the same arguments.
 
     Examples
@@ -109,22 +121,33 @@ def probs(
     array([0.7311, 0.2689, 0.    ], dtype=float32)
     """
     seed = streams.seed_or_generator(seed, generator, logits)
-    return _run("probs", logits, mask, config, settings, prompt, generated, seed, stream, step)
+    return _single_step(
+        "probs",
+        logits,
+        config,
+        settings,
+        prompt=prompt,
+        generated=generated,
+        mask=mask,
+        seed=seed,
+        stream=stream,
+        step=step,
+    )
 
 
 def process(
-    logits: Any,
+    logits: ArrayLike,
     config: Configs = None,
     *,
-    prompt: Any = None,
-    generated: Any = None,
-    mask: Any = None,
-    seed: Any = None,
-    stream: Any = None,
-    step: Any = None,
-    generator: Any = streams.NO_GENERATOR,
+    prompt: ArrayLike | None = None,
+    generated: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    seed: Seed = None,
+    stream: int | ArrayLike | None = None,
+    step: int | ArrayLike | None = None,
+    generator: object = streams.NO_GENERATOR,
     **settings: Any,
-) -> Any:
+) -> ArrayLike:
     """Return the edited logits over the temperature, in float32, with -inf where removed.
 
     The arguments are those of `sample`, and the softmax of the result is `probs`. The row's maximum
@@ -137,38 +160,77 @@ def process(
     array([ 2. ,  1.5, -inf], dtype=float32)
     """
     seed = streams.seed_or_generator(seed, generator, logits)
-    return _run("logits", logits, mask, config, settings, prompt, generated, seed, stream, step)
+    return _single_step(
+        "logits",
+        logits,
+        config,
+        settings,
+        prompt=prompt,
+        generated=generated,
+        mask=mask,
+        seed=seed,
+        stream=stream,
+        step=step,
+    )
+
+
+def _can_be_cached(config: Configs, settings: dict[str, Any]) -> bool:
+    """Say whether the settings are the same for all rows, and hold no user's stage."""
+    is_simple = config is None or (type(config) is SamplingConfig and config.order is None)
+    return is_simple and _SCALAR_TYPES.issuperset(map(type, settings.values()))
+
+
+class _RowTemplate(NamedTuple):
+    """All that the core needs to make rows without history, but for their seed."""
+
+    settings: list[_core.Settings]  # one, which serves all rows
+    numbers: Array  # the table of `core.numbers_of`, flattened
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _row_template(count: int, config: Configs, /, **settings: Any) -> _RowTemplate:
+    rows = core.RowPlan(config, settings, seed=0).rows(count, stateless="a single step")
+    first_config = tuple(rows.each_config()[:1])
+    return _RowTemplate(list(all_compiled(first_config)), core.numbers_of(rows).reshape(-1))
 
 
 @untraced
-def _bare_sample(logits: Any, config: Any, settings: dict[str, Any], seed: int | None) -> Any:
-    """Do `sample` with a plan that is kept from call to call."""
+def _sample_from_template(
+    logits: ArrayLike, config: Configs, settings: dict[str, Any], seed: int | None
+) -> ArrayLike:
+    """Do `sample` by its fast path, where the settings are checked once for many calls."""
     array = pending_or_array(logits)
     count = math.prod(array.shape[:-1])
-    if count > _MOST_BARE_ROWS:
-        return _run("token", logits, None, config, settings, None, None, seed)
-    compiled, numbers = _bare_plan(count, config, **settings)
-    numbers, rows = numbers.copy(), _core.Rows()
-    numbers[core.SEED :: 4] = streams.fresh_seed() if seed is None else seed
-    rows.extend(compiled, (), (), numbers)
-    if array is logits and type(array) is np.ndarray:
+    if count > _MOST_CACHED_ROWS:
+        return _single_step("tokens", logits, config, settings, seed=seed)
+    template = _row_template(count, config, **settings)
+    numbers = template.numbers.copy()
+    numbers[core.SEED :: 4] = streams.fresh_seed() if seed is None else seed  # each row has 4
+    rows = _core.Rows()
+    rows.extend(template.settings, (), (), numbers)
+    if array is logits and type(array) is np.ndarray:  # nothing to convert, on the way in or out
         try:
-            return rows.draw(array, None, False)
+            return rows.draw(array, None, False)  # no mask, and the rows do not advance
         except _core.RowError as error:
             raise explain_rows(error, rows.each_config()) from None
     return like(logits, core.draw(rows, array, None, advance=False))
 
 
-@functools.lru_cache(maxsize=64, typed=True)
-def _bare_plan(count: int, config: Any, /, **settings: Any) -> tuple[list[_core.Settings], Array]:
-    rows = core.RowPlan(config, settings, seed=0).rows(count, stateless="a single step")
-    return list(all_compiled(tuple(rows.each_config()[:1]))), core.numbers_of(rows).reshape(-1)
-
-
 @untraced
-def _run(wanted: str, logits: Any, mask: Any, *described: Any) -> Any:
-    plan, array = core.RowPlan(*described), pending_or_array(logits)
+def _single_step(
+    output: Literal["tokens", "probs", "logits"],
+    logits: ArrayLike,
+    config: Configs,
+    settings: dict[str, Any],
+    *,
+    mask: ArrayLike | None = None,
+    **row_arguments: object,
+) -> ArrayLike:
+    """Make rows that last for one call, and run them. `row_arguments` go to `RowPlan`."""
+    plan = core.RowPlan(config, settings, **row_arguments)
+    array = pending_or_array(logits)
     rows = plan.rows(math.prod(array.shape[:-1]), stateless="a single step")
-    if wanted == "token":
+    if output == "tokens":
         return like(logits, core.draw(rows, array, mask, advance=False))
-    return like(logits, core.run(rows.write, array, mask, wanted == "probs"))
+    as_probs = output == "probs"
+    return like(logits, core.run(rows.write, array, mask, as_probs))

@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sized
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,16 +16,23 @@ from pydecode._inputs.scalars import boolean, choice, integer, plain, real, show
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
+TokenIds = tuple[int, ...]
+CoreFields = dict[str, Any]  # by their names in PD_SETTINGS, of csrc/decode/settings.h
+
 
 @dataclasses.dataclass(kw_only=True)
 class Spec:
-    """What is known about one field of a config."""
+    """What is known about one field of a config. Each kind of setting is a subclass.
+
+    A *clean* value is one that `clean` has returned: checked, hashable, and in one form however the
+    user wrote it. Its type depends on the kind.
+    """
 
     help: str
     default: Any = None
     stage: str | None = None  # the stage that reads it; None for an edit
     switches: bool = True  # any value but the default switches that stage on
-    name: str = ""
+    name: str = ""  # `specs` fills it in
 
     metavar = "VALUE"
     per_row = False  # a sequence given for it holds one value for each row
@@ -34,43 +41,48 @@ class Spec:
         """Return the dataclass field that this describes."""
         return dataclasses.field(default=self.default, metadata={"spec": self})
 
-    def clean(self, value: Any) -> Any:
+    def clean(self, value: object) -> Any:
         """Return a value in its one checked, hashable form. None gives the default."""
         return self.default if value is None else self.check(value)
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: object) -> Any:
         """Do the work of `clean` for a value that is not None."""
         raise NotImplementedError
 
-    def from_json(self, value: Any) -> Any:
+    def from_json(self, value: object) -> Any:
         """Undo what happens to values in files, such as quotes around numbers."""
         return unquote(value)
 
     def to_json(self, value: Any) -> Any:
         """Return a clean value as strict JSON can hold it."""
-        return [self.to_json(item) for item in value] if isinstance(value, tuple) else value
+        if isinstance(value, tuple):
+            return [self.to_json(item) for item in value]
+        return value
 
     def parse(self, text: str) -> Any:
         """Read the value of a command-line flag."""
-        return self.clean(None if text.lower() in ("none", "null") else self.from_json(text))
+        if text.lower() in ("none", "null"):
+            return self.clean(None)
+        return self.clean(self.from_json(text))
 
-    def to_core(self, value: Any) -> dict[str, Any]:
+    def to_core(self, value: Any) -> CoreFields:
         """Return the fields of the C settings that a clean value fills."""
         return {self.name: value or 0}
 
 
-def unquote(value: Any) -> Any:
+def unquote(value: object) -> Any:
     """Read numbers and JSON out of strings, at any depth. Other strings stay."""
     if isinstance(value, list | tuple):
         return [unquote(item) for item in value]
     if not isinstance(value, str):
         return value
-    for read in (int, float, json.loads):
+    for parse in (int, float, json.loads):
         try:
-            check_depth("a value", found := read(value))
+            parsed = parse(value)
+            check_depth("a value", parsed)
         except (ValueError, RecursionError):
             continue
-        return found
+        return parsed
     return value
 
 
@@ -92,28 +104,37 @@ class Number(Spec):
 
     low: float = -FLOAT32_MAX
     high: float = FLOAT32_MAX
-    above_low: bool = False
+    above_low: bool = False  # `low` itself is not allowed
 
     metavar = "X"
     per_row = True
 
-    def check(self, value: Any) -> float:
+    def check(self, value: object) -> float:
         number = real(self.name, value)
-        if self.low <= number <= self.high and not (self.above_low and number <= self.low):
-            return number + 0.0
-        hint = ""
+        reaches_low = number > self.low if self.above_low else number >= self.low
+        if reaches_low and number <= self.high:
+            return number + 0.0  # -0.0 becomes 0.0
+        allowed, hint = self._explain_range(number)
+        raise ValueError(f"{self.name} must be {allowed}, got {show(plain(value))}.{hint}")
+
+    def _explain_range(self, number: float) -> tuple[str, str]:
+        """Return the words for what is allowed, and any hint, for a number that is out of range."""
         if self.high <= 1:
             allowed = f"between {self.low:g} and {self.high:g}"
-            allowed += f", and not {self.low:g}" if self.above_low else ""
-            hint = f" For {number:g}%, pass {number / 100:g}." if 2 <= number <= 100 else ""
-        elif not math.isfinite(number) or number > self.high or self.low == -FLOAT32_MAX:
-            allowed = "a finite number" + " that float32 can hold" * (self.high == FLOAT32_MAX)
-        elif self.above_low:
-            allowed = "above 0"
-            hint = f" {self.default:g} switches it off." if self.switches and self.default else ""
-        else:
-            allowed = f"at least {self.low:g}"
-        raise ValueError(f"{self.name} must be {allowed}, got {show(plain(value))}.{hint}")
+            if self.above_low:
+                allowed += f", and not {self.low:g}"
+            if 2 <= number <= 100:
+                return allowed, f" For {number:g}%, pass {number / 100:g}."
+            return allowed, ""
+        if not math.isfinite(number) or number > self.high or self.low == -FLOAT32_MAX:
+            if self.high == FLOAT32_MAX:
+                return "a finite number that float32 can hold", ""
+            return "a finite number", ""
+        if not self.above_low:
+            return f"at least {self.low:g}", ""
+        if self.switches and self.default:
+            return "above 0", f" {self.default:g} switches it off."
+        return "above 0", ""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -130,18 +151,19 @@ class Count(Spec):
 
     low: int = 0
     high: int = 2**63 - 1
-    also_off: tuple[int, ...] = ()
-    fraction_hint: str = ""
+    also_off: tuple[int, ...] = ()  # numbers below `low` that stand for the default
+    fraction_hint: str = ""  # what to tell a user who passes a number between 0 and 1
 
     metavar = "N"
     per_row = True
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: object) -> Any:
         if self.fraction_hint and 0 < real(self.name, value) < 1:
             raise ValueError(
                 f"{self.name} must be a whole number, got {plain(value)}. {self.fraction_hint}"
             )
-        number = integer(self.name, value, min((self.low, *self.also_off)), self.high)
+        lowest = min((self.low, *self.also_off))
+        number = integer(self.name, value, lowest, self.high)
         return self.default if number in self.also_off else number
 
 
@@ -154,10 +176,10 @@ class Choice(Spec):
     def __post_init__(self) -> None:
         self.metavar = "|".join(self.choices)
 
-    def check(self, value: Any) -> str:
+    def check(self, value: object) -> str:
         return choice(self.name, value, self.choices)
 
-    def to_core(self, value: str) -> dict[str, Any]:
+    def to_core(self, value: str) -> CoreFields:
         return {self.name: self.choices.index(value)}
 
 
@@ -166,34 +188,35 @@ class Switch(Spec):
 
     per_row = True
 
-    def check(self, value: Any) -> bool:
+    def check(self, value: object) -> bool:
         return boolean(self.name, value)
 
-    def from_json(self, value: Any) -> Any:
+    def from_json(self, value: object) -> Any:
         return unquote(value.lower() if isinstance(value, str) else value)
 
-    def to_core(self, value: Any) -> dict[str, Any]:
+    def to_core(self, value: object) -> CoreFields:
         return {}
 
 
-def _listed(name: str, value: Any, what: str) -> list[Any]:
+def _as_list(name: str, value: object, expected: str) -> list[object]:
+    """Return the items of a list, an array or another iterable. Errors say what is `expected`."""
     value = plain(value)
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         hint = " Encode text with the tokenizer first." if isinstance(value, str) else ""
-        raise TypeError(f"{name} must be {what}, got {show(value)}.{hint}")
+        raise TypeError(f"{name} must be {expected}, got {show(value)}.{hint}")
     if isinstance(value, Sized) and len(value) > _core.MAX_VOCAB:
         raise ValueError(f"{name} can hold at most {_core.MAX_VOCAB} items, got {len(value)}.")
     return list(value)
 
 
-def token_ids(name: str, value: Any) -> tuple[int, ...]:
+def token_ids(name: str, value: object) -> TokenIds:
     """Return one token id, or a list of them, as a tuple."""
     value = plain(value)
-    items = [value] if isinstance(value, int | float) else _listed(name, value, "token ids")
+    items = [value] if isinstance(value, int | float) else _as_list(name, value, "token ids")
     return tuple(integer(f"a token id in {name}", item, 0, _core.MAX_VOCAB - 1) for item in items)
 
 
-def token_sequence(name: str, value: Any) -> tuple[int, ...]:
+def token_sequence(name: str, value: object) -> TokenIds:
     """Return the ids of a sequence that is not empty."""
     ids = token_ids(name, value)
     if not ids:
@@ -201,9 +224,9 @@ def token_sequence(name: str, value: Any) -> tuple[int, ...]:
     return ids
 
 
-def token_sequences(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
+def token_sequences(name: str, value: object) -> tuple[TokenIds, ...]:
     """Return a list of token sequences. A flat list could mean one or many, so it is refused."""
-    items = [plain(item) for item in _listed(name, value, "a list of token sequences")]
+    items = [plain(item) for item in _as_list(name, value, "a list of token sequences")]
     if any(isinstance(item, int) for item in items):
         raise TypeError(
             f"{name} must be a list of token sequences, got {show(items)}. Write [[1, 2]] for one "
@@ -212,7 +235,7 @@ def token_sequences(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
     return tuple(token_sequence(name, item) for item in items)
 
 
-def _split_ids(value: Any) -> Any:
+def _split_ids(value: object) -> Any:
     """Read "1,2", "1 2" or "(1, 2)" as a list."""
     value = unquote(value)
     if isinstance(value, str) and re.fullmatch(r"[\d\s,()]*\d[\d\s,()]*", value):
@@ -228,18 +251,20 @@ class Tokens(Spec):
 
     metavar = "ID,..."
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: object) -> int | TokenIds | None:
         ids = token_ids(self.name, value)
-        return ids[0] if self.bare and len(ids) == 1 else ids or None
+        if self.bare and len(ids) == 1:
+            return ids[0]
+        return ids or None
 
-    def from_json(self, value: Any) -> Any:
+    def from_json(self, value: object) -> Any:
         return _split_ids(value)
 
-    def to_core(self, value: Any) -> dict[str, Any]:
+    def to_core(self, value: int | TokenIds | None) -> CoreFields:
         return {self.name: as_ids(value)}
 
 
-def as_ids(value: int | Iterable[int] | None) -> tuple[int, ...]:
+def as_ids(value: int | Iterable[int] | None) -> TokenIds:
     """Return the clean value of a token field as a tuple."""
     return (value,) if isinstance(value, int) else tuple(value or ())
 
@@ -250,7 +275,7 @@ class OneToken(Tokens):
     metavar = "ID"
     per_row = True
 
-    def check(self, value: Any) -> int:
+    def check(self, value: object) -> int:
         return integer(self.name, value, 0, _core.MAX_VOCAB - 1)
 
 
@@ -259,10 +284,10 @@ class Sequences(Spec):
 
     metavar = "[[ID,...],...]"
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: object) -> tuple[TokenIds, ...] | None:
         return token_sequences(self.name, value) or None
 
-    def to_core(self, value: Any) -> dict[str, Any]:
+    def to_core(self, value: tuple[TokenIds, ...] | None) -> CoreFields:
         return {self.name: value or ()}
 
 
@@ -271,31 +296,36 @@ class Breakers(Spec):
 
     metavar = '["TEXT"|[ID,...],...]'
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: object) -> tuple[str | TokenIds, ...] | None:
         if isinstance(value, str):
             raise TypeError(f"{self.name} must be a list, such as [{json.dumps(value[:60])}].")
-        items = _listed(self.name, value, "a list of strings or token sequences")
+        items = _as_list(self.name, value, "a list of strings or token sequences")
         if any(isinstance(item, str) and not item for item in items):
             raise ValueError(f"{self.name} holds an empty string. Remove it.")
-        clean = (i if isinstance(i, str) else token_sequence(self.name, i) for i in items)
-        return tuple(clean) or None
+        breakers = tuple(
+            item if isinstance(item, str) else token_sequence(self.name, item) for item in items
+        )
+        return breakers or None
 
-    def from_json(self, value: Any) -> Any:
+    def from_json(self, value: object) -> Any:
         items = unquote(value) if isinstance(value, str) else value
         if not isinstance(items, list | tuple):
             return items
         return [item if isinstance(item, str) else unquote(item) for item in items]  # "1" is text
 
-    def to_core(self, value: Any) -> dict[str, Any]:
-        sequences = [item for item in value or () if not isinstance(item, str)]
+    def to_core(self, value: tuple[str | TokenIds, ...] | None) -> CoreFields:
+        sequences = [breaker for breaker in value or () if not isinstance(breaker, str)]
         return {
-            self.name: [item for item in sequences if len(item) > 1],
-            "dry_breaker_tokens": sorted(item[0] for item in sequences if len(item) == 1),
+            self.name: [ids for ids in sequences if len(ids) > 1],
+            "dry_breaker_tokens": sorted(ids[0] for ids in sequences if len(ids) == 1),
         }
 
 
-class FrozenDict(dict[Any, float]):
-    """A dict that can be a field of a hashable config."""
+class FrozenDict(dict[int | TokenIds, float]):
+    """The biases of a config, as a dict that is hashable and cannot change.
+
+    A pickle of ``config.logit_bias`` names this class and its module.
+    """
 
     def __hash__(self) -> int:  # type: ignore[override]
         return self._hash
@@ -305,14 +335,14 @@ class FrozenDict(dict[Any, float]):
         return hash(frozenset(self.items()))
 
     @functools.cached_property
-    def sequences(self) -> list[tuple[int, ...]]:
+    def sequences(self) -> list[TokenIds]:
         """The keys as the core takes them. Configs that differ elsewhere share this."""
         return list(map(as_ids, self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FrozenDict, (dict(self),)
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a config cannot change. Make a new one with config.replace(...).")
 
     __setitem__ = __delitem__ = __ior__ = _refuse
@@ -324,15 +354,20 @@ class Biases(Spec):
 
     metavar = '{"ID":X,...}'
 
-    def _pairs(self, value: Any) -> list[Any]:
-        what = "a dict from token ids to numbers"
-        pairs = value.items() if isinstance(value, Mapping) else _listed(self.name, value, what)
-        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
-            raise TypeError(f"{self.name} must be {what}, got {show(value)}.")
-        return list(pairs)
+    def _pairs(self, value: object) -> list[Sequence[object]]:
+        """Return the key and the bias of each entry of a dict, or of a list of pairs."""
+        if isinstance(value, Mapping):
+            return list(value.items())
+        expected = "a dict from token ids to numbers"
+        pairs: list[Sequence[object]] = []
+        for pair in _as_list(self.name, value, expected):
+            if not isinstance(pair, list | tuple) or len(pair) != 2:
+                raise TypeError(f"{self.name} must be {expected}, got {show(value)}.")
+            pairs.append(pair)
+        return pairs
 
-    def check(self, value: Any) -> FrozenDict | None:
-        biases: dict[tuple[int, ...], float] = {}
+    def check(self, value: object) -> FrozenDict | None:
+        biases: dict[TokenIds, float] = {}
         for key, bias in self._pairs(value):
             ids = token_sequence(self.name, _split_ids(key))
             if ids in biases:
@@ -340,21 +375,26 @@ class Biases(Spec):
             biases[ids] = real(f"{self.name}[{show(key)}]", bias)
             if math.isnan(biases[ids]):
                 raise ValueError(f"{self.name}[{show(key)}] is NaN. To ban a token, pass -inf.")
+        if not biases:
+            return None
         # The core adds up one token's biases in this order, which equal dicts then share.
         keys = sorted(biases, key=lambda ids: (ids[-1], len(ids), ids))
-        return FrozenDict({ids if len(ids) > 1 else ids[0]: biases[ids] for ids in keys}) or None
+        return FrozenDict({ids if len(ids) > 1 else ids[0]: biases[ids] for ids in keys})
 
-    def from_json(self, value: Any) -> Any:
+    def from_json(self, value: object) -> Any:
         return [(key, unquote(bias)) for key, bias in self._pairs(unquote(value))]
 
-    def to_json(self, value: Any) -> Any:
-        return value and {
-            ",".join(map(str, as_ids(key))): bias if math.isfinite(bias) else str(bias)
-            for key, bias in value.items()
-        }
+    def to_json(self, value: FrozenDict | None) -> dict[str, float | str] | None:
+        if value is None:
+            return None
+        as_json: dict[str, float | str] = {}
+        for key, bias in value.items():
+            ids = ",".join(map(str, as_ids(key)))
+            as_json[ids] = bias if math.isfinite(bias) else str(bias)  # JSON has no infinity
+        return as_json
 
-    def to_core(self, value: Any) -> dict[str, Any]:
-        biases = value or FrozenDict()
+    def to_core(self, value: FrozenDict | None) -> CoreFields:
+        biases = FrozenDict() if value is None else value
         with np.errstate(over="ignore"):
             values = np.array(list(biases.values()), np.float32)
         return {self.name: biases.sequences, "bias_values": values}
@@ -368,33 +408,34 @@ class Order(Spec):
 
     metavar = "STAGE,..."
 
-    def check(self, value: Any) -> tuple[Any, ...]:
+    def check(self, value: object) -> tuple[str | Callable[..., Any], ...]:
         if isinstance(value, str | set | frozenset):
             raise TypeError(f"order must be a list of stage names, got {show(value)}.")
-        items = _listed(self.name, value, "a list of stage names")
-        order = tuple(
+        order: list[str | Callable[..., Any]] = [
             item if callable(item) else choice("a stage in order", item, self.stages)
-            for item in items
-        )
+            for item in _as_list(self.name, value, "a list of stage names")
+        ]
         for stage in order:
             if not isinstance(stage, Hashable):
                 raise TypeError(f"a stage must be hashable. Wrap {show(stage)} in a function.")
             if isinstance(stage, str) and order.count(stage) > 1:
                 raise ValueError(f"order lists {stage!r} twice. Each stage runs once.")
-        return order
+        return tuple(order)
 
-    def from_json(self, value: Any) -> Any:
+    def from_json(self, value: object) -> Any:
         value = unquote(value)
         return value.replace(",", " ").split() if isinstance(value, str) else value
 
-    def to_core(self, value: Any) -> dict[str, Any]:
+    def to_core(self, value: object) -> CoreFields:
         return {}
 
 
 @functools.cache
-def specs(config_class: Any) -> dict[str, Spec]:
-    """Return the description of each field, by name."""
-    found = {field.name: field.metadata["spec"] for field in dataclasses.fields(config_class)}
-    for name, spec in found.items():
-        spec.name = name
-    return found
+def specs(config_class: type) -> dict[str, Spec]:
+    """Return the description of each field of a dataclass, by name."""
+    by_name = {}
+    for field in dataclasses.fields(config_class):
+        spec = field.metadata["spec"]
+        spec.name = field.name
+        by_name[field.name] = spec
+    return by_name

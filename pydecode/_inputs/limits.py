@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 MAX_SAMPLES = 2**16  # of one prompt
 MAX_CHARACTERS = 2**24  # in a prompt, a line of a prompt file, or a row of a CSV file
@@ -26,39 +25,46 @@ MAX_MULTIPLE = 100_000  # the digits of a multipleOf, without the zeros at their
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def leaves(name: str, value: Any) -> Iterator[Any]:
+def leaves(name: str, value: object) -> Iterator[object]:
     """Yield the keys and values at any depth, without the recursion that a deep one would break."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        nested = {}
+        containers = {}  # by identity, so that one which occurs many times is opened once
         for item in level:
             if isinstance(item, list | tuple | Mapping):
-                nested[id(item)] = item
+                containers[id(item)] = item
             else:
                 yield item
-        if not nested:
+        if not containers:
             return
-        level = [item for one in nested.values() for item in one]
-        level += [v for one in nested.values() if isinstance(one, Mapping) for v in one.values()]
+        level = []
+        for container in containers.values():
+            level.extend(container)  # of a mapping, these are the keys
+        for container in containers.values():
+            if isinstance(container, Mapping):
+                level.extend(container.values())
     raise ValueError(f"{name} is nested too deeply: the most is {MAX_DEPTH} levels.")
 
 
-def check_depth(name: str, value: Any) -> None:
+def check_depth(name: str, value: object) -> None:
     """Refuse lists and objects that are nested too deeply, or that hold themselves."""
     for _ in leaves(name, value):
         pass
 
 
-def check_text(name: str, value: Any) -> int:
+def check_text(name: str, value: object) -> int:
     """Refuse text that no tokenizer can read, in a value of any shape. Return its length."""
     length = 0
-    for text in leaves(name, value):
-        if isinstance(text, str):
-            if (length := length + len(text)) > MAX_CHARACTERS:
-                raise ValueError(f"{name} has more than {MAX_CHARACTERS} characters. Shorten it.")
-            if found := not text.isascii() and SURROGATE.search(text):
-                raise ValueError(
-                    f"{name} holds {found[0]!a}, half of a surrogate pair, which is no character. "
-                    "Remove it, or read the text's source in its right encoding."
-                )
+    for leaf in leaves(name, value):
+        if not isinstance(leaf, str):
+            continue
+        length += len(leaf)
+        if length > MAX_CHARACTERS:
+            raise ValueError(f"{name} has more than {MAX_CHARACTERS} characters. Shorten it.")
+        surrogate = None if leaf.isascii() else SURROGATE.search(leaf)
+        if surrogate:
+            raise ValueError(
+                f"{name} holds {surrogate[0]!a}, half of a surrogate pair, which is no character. "
+                "Remove it, or read the text's source in its right encoding."
+            )
     return length

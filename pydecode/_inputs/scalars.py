@@ -15,42 +15,42 @@ def show(value: object) -> str:
     return reprlib.repr(value)
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """Turn a NumPy, torch or JAX scalar or array into Python numbers and lists."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def real(name: str, value: Any) -> float:
+def real(name: str, value: object) -> float:
     """Return any real number as a float, which may be infinite or NaN."""
     if type(value) is float:
         return value
-    value = plain(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {show(value)}.")
+    number = plain(value)
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {show(number)}.")
     try:
-        return float(value)
+        return float(number)
     except OverflowError:
-        return -math.inf if value < 0 else math.inf
+        return -math.inf if number < 0 else math.inf
 
 
-def integer(name: str, value: Any, low: int, high: int) -> int:
+def integer(name: str, value: object, low: int, high: int) -> int:
     """Return a whole number, such as 50 or 50.0, that lies from `low` to `high`."""
     if type(value) is int and low <= value <= high:
         return value
-    value = plain(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be an integer, got {show(value)}.")
-    if value % 1 != 0:
-        raise ValueError(f"{name} must be a whole number, got {show(value)}.")
-    whole = int(math.floor(value))  # noqa: RUF046  (a Real's floor need not be an int)
+    number = plain(value)
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} must be an integer, got {show(number)}.")
+    if number % 1 != 0:
+        raise ValueError(f"{name} must be a whole number, got {show(number)}.")
+    whole = int(math.floor(number))  # noqa: RUF046  (a Real's floor need not be an int)
     if whole < low:
-        raise ValueError(f"{name} must be at least {low}, got {show(value)}.")
+        raise ValueError(f"{name} must be at least {low}, got {show(number)}.")
     if whole > high:
-        raise ValueError(f"{name} must be at most {high}, got {show(value)}.")
+        raise ValueError(f"{name} must be at most {high}, got {show(number)}.")
     return whole
 
 
-def boolean(name: str, value: Any) -> bool:
+def boolean(name: str, value: object) -> bool:
     """Return True or False; a string such as "false" is refused."""
     value = plain(value)
     if not isinstance(value, int) or value not in (0, 1):
@@ -58,13 +58,14 @@ def boolean(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def choice(name: str, value: Any, choices: Collection[str]) -> str:
+def choice(name: str, value: object, choices: Collection[str]) -> str:
     """Return one of a few strings."""
     if isinstance(value, str) and value in choices:
         return value
-    error = ValueError if isinstance(value, str) else TypeError
+    error_type = ValueError if isinstance(value, str) else TypeError
     allowed = ", ".join(map(repr, choices))
-    raise error(f"{name} must be one of {allowed}, got {show(value)}.{suggest(value, choices)}")
+    hint = suggest(value, choices)
+    raise error_type(f"{name} must be one of {allowed}, got {show(value)}.{hint}")
 
 
 def check_callable(name: str, value: object) -> None:
@@ -75,11 +76,11 @@ def check_callable(name: str, value: object) -> None:
 
 def nearest(word: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """Return the known name that a word most resembles, if any does."""
-    matches = difflib.get_close_matches(str(word)[:100].lower(), list(known), 1, cutoff)
+    matches = difflib.get_close_matches(str(word)[:100].lower(), list(known), n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """Return a sentence to add to a message, or nothing."""
+    """Return " Did you mean ...?" for a misspelt word, or "" if no known name is near."""
     match = nearest(word, known) if isinstance(word, str) else None
     return f" Did you mean {match!r}?" if match else ""

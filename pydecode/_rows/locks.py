@@ -3,19 +3,21 @@
 import os
 import threading
 import weakref
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
+# Every live object that has a lock, by its id, so that a forked child can look at each lock.
 _OWNERS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
-def lock_for(owner: Any) -> Any:
-    """Return a lock, which the owner must keep as `_lock`."""
+def lock_for(owner: object) -> AbstractContextManager[object]:
+    """Return a reentrant lock, which the owner must keep as `_lock`."""
     _OWNERS[id(owner)] = owner
     return threading.RLock()
 
 
-class _Abandoned:
-    """Stands for a lock whose thread the process does not have, and that nothing would release."""
+class _AbandonedLock:
+    """Stands for a lock that another thread held at a fork, and that the child can never get."""
 
     def acquire(self, blocking: bool) -> bool:
         return False
@@ -31,13 +33,15 @@ class _Abandoned:
 
 
 def _after_fork() -> None:
+    """Turn what would be a deadlock in the child into an error."""
     for owner in list(_OWNERS.values()):
-        if (lock := getattr(owner, "_lock", None)) is None:
+        lock = getattr(owner, "_lock", None)
+        if lock is None:  # the owner is still being made
             continue
         if lock.acquire(blocking=False):
             lock.release()
         else:
-            owner._lock = _Abandoned()
+            owner._lock = _AbandonedLock()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,51 +1,59 @@
-"""From a call's `config` and keywords to what each row does and reports."""
+"""From a call's `config` and keywords to each row's settings, as the core reads them."""
 
-import dataclasses
 import functools
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Protocol
 
 from pydecode import _core
 from pydecode._inputs.call_options import KINDS as KINDS
 from pydecode._inputs.fields import as_ids, specs
 from pydecode._inputs.per_row import check_counts, flatten, is_scalar
-from pydecode._inputs.scalars import boolean, choice, integer, show
+from pydecode._inputs.scalars import show
+from pydecode._rows.reporting import Reporting as Reporting  # RENAMED
+from pydecode._rows.reporting import Reports as Reports  # RENAMED
 from pydecode._rows.user_stages import for_core
 from pydecode.config import LAST_STAGES, STAGES, SamplingConfig, check_names
-from pydecode.results import Generation
 
 Configs = SamplingConfig | Sequence[SamplingConfig] | None
+# Checked values of some settings, as pairs of name and value, so that they can be a cache's key.
+_Changes = tuple[tuple[str, object], ...]
+# The same with a value for each row.
+_Columns = tuple[tuple[str, tuple[object, ...]], ...]
 
 PLAIN = SamplingConfig()
 FIELDS = specs(SamplingConfig)
 STAGE_FIELDS = frozenset(name for name, spec in FIELDS.items() if spec.stage)
-_PLAIN_IN_CORE = {k: v for spec in FIELDS.values() for k, v in spec.to_core(spec.default).items()}
 
 
 class RowSettings:
-    """A call's settings: `shared` by all rows, and what differs between them.
+    """A call's `config` and keywords. Either may be one for all rows, or one for each.
 
-    `counts` says how many values each per-row argument holds.
+    Attributes
+    ----------
+    columns : dict
+        The values of each keyword that was given row by row.
+    counts : dict
+        How many values each argument holds that was given row by row, `config` included.
     """
 
-    def __init__(self, config: Configs, keywords: Mapping[str, Any]) -> None:
+    def __init__(self, config: Configs, keywords: Mapping[str, object]) -> None:
         check_names(keywords)
         self.columns = {
-            name: flatten(value)
-            for name, value in keywords.items()
-            if FIELDS[name].per_row and not is_scalar(value)
+            name: flatten(value) for name, value in keywords.items() if _is_per_row(name, value)
         }
         self.counts = {name: len(column) for name, column in self.columns.items()}
-        scalars = {name: value for name, value in keywords.items() if name not in self.columns}
-        self._scalars = tuple((name, FIELDS[name].clean(value)) for name, value in scalars.items())
-        self._configs: Sequence[SamplingConfig] | None = None
-        self._base = PLAIN
+        self._changes_for_all: _Changes = tuple(
+            (name, FIELDS[name].clean(value))
+            for name, value in keywords.items()
+            if name not in self.columns
+        )
+        self._config_for_all = PLAIN
+        self._config_per_row: list[SamplingConfig] | None = None
         if isinstance(config, list | tuple):
-            self._configs = [PLAIN if item is None else _checked(item) for item in config]
+            self._config_per_row = [PLAIN if item is None else _checked(item) for item in config]
             self.counts["config"] = len(config)
         elif config is not None:
-            self._base = _checked(config)
+            self._config_for_all = _checked(config)
 
     @property
     def count(self) -> int | None:
@@ -55,16 +63,8 @@ class RowSettings:
     @property
     def shared(self) -> SamplingConfig:
         """The settings without those that differ from row to row."""
-        base = self._base
-        if self._configs:
-            first, *others = dict.fromkeys(self._configs)
-            differing = [
-                name
-                for name in first._changed
-                if any(getattr(other, name) != getattr(first, name) for other in others)
-            ]
-            base = first.replace(**dict.fromkeys(differing))
-        return _replaced(base, self._scalars)
+        base = _common_part(self._config_per_row) if self._config_per_row else self._config_for_all
+        return _replaced(base, self._changes_for_all)
 
     def each(self, count: int) -> list[SamplingConfig]:
         """Return one config for each row."""
@@ -76,9 +76,30 @@ class RowSettings:
         check_counts(self.counts, count)
         if not self.counts:
             return [self.shared]
-        bases = (self._base,) * count if self._configs is None else tuple(self._configs)
-        columns = tuple((k, tuple(map(FIELDS[k].clean, v))) for k, v in self.columns.items())
-        return list(_each_replaced(bases, self._scalars, columns))
+        if self._config_per_row is None:
+            bases = (self._config_for_all,) * count
+        else:
+            bases = tuple(self._config_per_row)
+        columns = tuple(
+            (name, tuple(map(FIELDS[name].clean, values))) for name, values in self.columns.items()
+        )
+        return list(_each_replaced(bases, self._changes_for_all, columns))
+
+
+def _is_per_row(name: str, value: object) -> bool:
+    """Say whether a keyword holds a value for each row. For some, a list is a single value."""
+    return FIELDS[name].per_row and not is_scalar(value)
+
+
+def _common_part(configs: Sequence[SamplingConfig]) -> SamplingConfig:
+    """Return the settings on which all configs agree, with the others at their defaults."""
+    first, *others = dict.fromkeys(configs)
+    differing = [
+        name
+        for name in first._changed
+        if any(getattr(other, name) != getattr(first, name) for other in others)
+    ]
+    return first.replace(**dict.fromkeys(differing, None))
 
 
 def _checked(config: object) -> SamplingConfig:
@@ -91,19 +112,20 @@ def _checked(config: object) -> SamplingConfig:
 
 
 @functools.lru_cache(maxsize=1024)
-def _replaced(config: SamplingConfig, changes: tuple[tuple[str, Any], ...]) -> SamplingConfig:
+def _replaced(config: SamplingConfig, changes: _Changes) -> SamplingConfig:
     return config._with(dict(changes)) if changes else config
 
 
 # A loop repeats its last batches, which may have more rows than the caches for single ones hold.
 @functools.lru_cache(maxsize=4)
 def _each_replaced(
-    bases: tuple[SamplingConfig, ...], shared: Any, columns: tuple[tuple[str, Any], ...]
+    bases: tuple[SamplingConfig, ...], changes_for_all: _Changes, columns: _Columns
 ) -> list[SamplingConfig]:
-    return [
-        _replaced(base, shared + tuple((name, column[row]) for name, column in columns))
-        for row, base in enumerate(bases)
-    ]
+    configs = []
+    for row, base in enumerate(bases):
+        changes_for_row = tuple((name, column[row]) for name, column in columns)
+        configs.append(_replaced(base, changes_for_all + changes_for_row))
+    return configs
 
 
 @functools.lru_cache(maxsize=4)
@@ -116,20 +138,39 @@ def all_compiled(configs: tuple[SamplingConfig, ...]) -> tuple[_core.Settings, .
 def compiled(config: SamplingConfig) -> _core.Settings:
     """Return a config as the core reads it."""
     _check_complete(config)
-    values = dict(_PLAIN_IN_CORE)
+    values = dict(_defaults_in_core())
     for name, value in config._changed.items():
         values |= FIELDS[name].to_core(value)
     if config.pad_token_id is None:
-        values["pad_token_id"] = (*as_ids(config.eos_token_id), -1)[0]
-    close = config.thinking_close_ids or config.thinking_end_ids
-    values["thinking_close_ids"] = () if config.thinking_budget is None else close
-    on = config._stages_on()
-    order = (
-        for_core(stage) if callable(stage) else stage
-        for stage in (*(config.order or STAGES), *LAST_STAGES)
-        if callable(stage) or stage in on
-    )
-    return _core.Settings(config, values, tuple(order))
+        eos_ids = as_ids(config.eos_token_id)
+        values["pad_token_id"] = eos_ids[0] if eos_ids else -1
+    if config.thinking_budget is None:
+        values["thinking_close_ids"] = ()
+    else:
+        values["thinking_close_ids"] = config.thinking_close_ids or config.thinking_end_ids
+    return _core.Settings(config, values, _stages_to_run(config))
+
+
+@functools.cache
+def _defaults_in_core() -> dict[str, Any]:
+    """Return the fields of the C settings for a config that changes nothing."""
+    values: dict[str, Any] = {}
+    for spec in FIELDS.values():
+        values |= spec.to_core(spec.default)
+    return values
+
+
+def _stages_to_run(config: SamplingConfig) -> tuple[object, ...]:
+    """Return the names of the stages that are on, and the user's functions, in their order."""
+    stages_on = config._stages_on()
+    order = config.order or STAGES
+    stages = []
+    for stage in (*order, *LAST_STAGES):
+        if callable(stage):
+            stages.append(for_core(stage))
+        elif stage in stages_on:
+            stages.append(stage)
+    return tuple(stages)
 
 
 def _check_complete(config: SamplingConfig) -> None:
@@ -137,9 +178,8 @@ def _check_complete(config: SamplingConfig) -> None:
     for name in ("min_new_tokens", "min_length"):
         if getattr(config, name) and config.eos_token_id is None:
             raise ValueError(f"{name} works by banning EOS, so it needs eos_token_id too.")
-    if config.thinking_budget is not None and not (
-        config.thinking_start_ids and config.thinking_end_ids
-    ):
+    has_markers = config.thinking_start_ids and config.thinking_end_ids
+    if config.thinking_budget is not None and not has_markers:
         raise ValueError("thinking_budget needs thinking_start_ids and thinking_end_ids too.")
     breakers = config.dry_sequence_breakers or ()
     if config.dry_multiplier and any(isinstance(breaker, str) for breaker in breakers):
@@ -160,8 +200,8 @@ def refuse_stateful(configs: Iterable[SamplingConfig], where: str, fix: str) -> 
             )
 
 
-def refuse_endless(settings: Mapping[str, Any], endless: bool) -> None:
-    """Refuse a keyword that could never act."""
+def refuse_endless(settings: Mapping[str, object], endless: bool) -> None:
+    """Refuse `forced_eos_token_id` if the call is `endless`: it has no length limit."""
     if endless and settings.get("forced_eos_token_id") is not None:
         raise ValueError(
             "forced_eos_token_id is forced at the last step, and this call has none. Use "
@@ -169,75 +209,47 @@ def refuse_endless(settings: Mapping[str, Any], endless: bool) -> None:
         )
 
 
-def stage_keyword(keywords: Mapping[str, Any]) -> str | None:
+def stage_keyword(keywords: Mapping[str, object]) -> str | None:
     """Name a keyword that switches a stage on, and so would be lost without sampling."""
     check_names(keywords)
     for name, value in keywords.items():
         spec = FIELDS[name]
-        values = flatten(value) if spec.per_row and not is_scalar(value) else [value]
+        values = flatten(value) if _is_per_row(name, value) else [value]
+        # A temperature of 0 asks for what a call without sampling does anyway.
         harmless = (spec.default, 0) if name == "temperature" else (spec.default,)
         if spec.stage is not None and any(spec.clean(item) not in harmless for item in values):
             return name
     return None
 
 
-def refuse_stage_keywords(keywords: Mapping[str, Any], why: str, beams: Any = None) -> None:
+class _BeamVariant(Protocol):
+    """The beam options that rule out sampling: those of diverse and of constrained search."""
+
+    @property
+    def num_beam_groups(self) -> int: ...
+
+    @property
+    def force_words_ids(self) -> object: ...
+
+
+def refuse_stage_keywords(
+    keywords: Mapping[str, object], why: str, beams: _BeamVariant | None = None
+) -> None:
     """Refuse a stage that is passed by keyword to a search that runs none."""
-    if (name := stage_keyword(keywords)) is not None:
-        is_special = beams and (beams.num_beam_groups > 1 or beams.force_words_ids)
-        may_sample = not (is_special or (beams and FIELDS[name].stage in LAST_STAGES))
-        fix = "Remove it" + ", or pass do_sample=True" * may_sample
-        raise ValueError(f"{name}={show(keywords[name])} has no effect {why}. {fix}.")
+    name = stage_keyword(keywords)
+    if name is None:
+        return
+    sampling_would_fail = beams is not None and (
+        beams.num_beam_groups > 1 or beams.force_words_ids or FIELDS[name].stage in LAST_STAGES
+    )
+    fix = "Remove it" if sampling_would_fail else "Remove it, or pass do_sample=True"
+    raise ValueError(f"{name}={show(keywords[name])} has no effect {why}. {fix}.")
 
 
 @functools.lru_cache(maxsize=1024)
 def without_stages(config: SamplingConfig, *, greedy: bool) -> SamplingConfig:
     """Return a config's edits alone: for a beam search, or to take the best token after them."""
-    return config.replace(**dict.fromkeys(STAGE_FIELDS) | {"temperature": 0 if greedy else None})
-
-
-@dataclasses.dataclass
-class Reports:
-    """What was found out about a sequence, with an item for each step where that was asked for."""
-
-    raw: list[float] = dataclasses.field(default_factory=list)
-    processed: list[float] = dataclasses.field(default_factory=list)
-    tops: list[dict[int, float]] = dataclasses.field(default_factory=list)
-    kept: list[Any] = dataclasses.field(default_factory=list)
-
-
-class Reporting(NamedTuple):
-    """The arguments `logprobs`, `top_logprobs` and `kept_tokens`."""
-
-    kind: str | None
-    top: int
-    kept: bool = False
-
-    @classmethod
-    def checked(
-        cls, logprobs: Any, top_logprobs: Any, kept_tokens: Any = False, *, beams: bool = False
-    ) -> Self:
-        top = integer("top_logprobs", top_logprobs, 0, _core.MAX_VOCAB)
-        if logprobs is None and top:
-            raise ValueError("top_logprobs needs logprobs='raw' or logprobs='processed'.")
-        if beams and top and logprobs == "processed":
-            raise ValueError("beam search reports top_logprobs only with logprobs='raw'.")
-        if (kept := boolean("kept_tokens", kept_tokens or False)) and beams:
-            raise ValueError("kept_tokens is for independent samples, with one beam. Leave it out.")
-        return cls(None if logprobs is None else choice("logprobs", logprobs, KINDS), top, kept)
-
-    def logprobs(self, reports: Reports) -> list[float]:
-        """Return those that `Generation.logprobs` holds."""
-        return reports.processed if self.kind == "processed" else reports.raw
-
-    def generation(self, bare: Generation, reports: Reports) -> Generation:
-        """Return a result with what was asked for."""
-        logprobs = self.logprobs(reports)
-        asked: Any = {"logprobs": logprobs, "logprob": math.fsum(logprobs)} if self.kind else {}
-        return dataclasses.replace(
-            bare,
-            **asked,
-            top_logprobs=reports.tops if self.top else None,
-            processed_logprobs=reports.processed if self.kind == "both" else None,
-            kept_tokens=reports.kept if self.kept else None,
-        )
+    switched_off: dict[str, int | None] = dict.fromkeys(STAGE_FIELDS, None)
+    if greedy:
+        switched_off["temperature"] = 0
+    return config.replace(**switched_off)

@@ -5,18 +5,23 @@ import os
 import secrets
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from pydecode import _core
+from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.arrays import Array, Pending, is_tensor, like
 from pydecode._inputs.per_row import UINT64_MAX, unsigned
 from pydecode._inputs.scalars import show
 
+# A `seed` argument. It may also be a torch generator or a JAX key.
+Seed: TypeAlias = "int | np.random.Generator | ArrayLike | None"
+
 
 class _NoGenerator:
+    """The default of `generator`, since an explicit None means torch's global generator."""
+
     def __repr__(self) -> str:
         return "<none>"
 
@@ -24,15 +29,13 @@ class _NoGenerator:
 NO_GENERATOR = _NoGenerator()
 
 
-def seed_or_generator(seed: Any, generator: Any, logits: Any) -> Any:
+def seed_or_generator(seed: Seed, generator: object, logits: object) -> Seed:
     """Return what `read_seed` takes, for a call that has both arguments."""
     if generator is NO_GENERATOR or (generator is None and seed is not None):
         return seed
-    torch = sys.modules.get("torch")
     if generator is None:
-        kind = like(logits, np.empty(0)) if isinstance(logits, Pending) else logits
-        return torch.default_generator if torch and is_tensor(kind) else None
-    if not isinstance(generator, (np.random.Generator, getattr(torch, "Generator", ()))):
+        return _global_generator(logits)
+    if not (isinstance(generator, np.random.Generator) or _is_torch_generator(generator)):
         raise TypeError(
             f"generator must be a torch.Generator or a numpy.random.Generator, got "
             f"{show(generator)}. A number goes in seed."
@@ -42,13 +45,28 @@ def seed_or_generator(seed: Any, generator: Any, logits: Any) -> Any:
     return generator
 
 
+def _global_generator(logits: object) -> object:
+    """Return torch's global generator if the logits are a tensor, or would be; otherwise None."""
+    if isinstance(logits, Pending):
+        logits = like(logits, np.empty(0))
+    return sys.modules["torch"].default_generator if is_tensor(logits) else None
+
+
+def _is_torch_generator(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Generator)
+
+
 def fresh_seed() -> int:
     """Draw a seed from the system's entropy."""
     return int.from_bytes(os.urandom(8))
 
 
-def read_seed(seed: Any) -> Array:
-    """Return the seed of a call as `unsigned` does, drawing one where there is none."""
+def read_seed(seed: object) -> Array:
+    """Return one seed as a 0-d uint64 array, or one for each row as a vector.
+
+    None draws a fresh seed, and a generator of NumPy or torch gives one and moves on.
+    """
     if seed is None:
         return np.array(fresh_seed(), np.uint64)
     if isinstance(seed, np.random.Generator):
@@ -61,17 +79,18 @@ def read_seed(seed: Any) -> Array:
     return unsigned("seed", _of_jax_keys(seed))
 
 
-def _of_jax_keys(value: Any) -> Any:
-    """Return one seed for each key, of either kind: s for the key of s. Other values pass."""
+def _of_jax_keys(value: object) -> object:
+    """Return the seed of each JAX key: s for ``jax.random.key(s)``. Other values pass."""
     jax = sys.modules.get("jax")
     if jax is None or not isinstance(value, jax.Array):
         return value
     if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    elif value.dtype != np.uint32 or value.shape[-1:] != (2,):
+        words = np.asarray(jax.random.key_data(value), np.uint64)
+    elif value.dtype == np.uint32 and value.shape[-1:] == (2,):  # the raw keys of PRNGKey
+        words = np.asarray(value, np.uint64)
+    else:
         return value
-    words = np.asarray(value, np.uint64)
-    if words.shape[-1] != 2:
+    if words.shape[-1] != 2:  # a key of more than 64 bits
         return np.apply_along_axis(lambda key: np.uint64(_hash(key)), -1, words)
     return words[..., 0] << np.uint64(32) | words[..., 1]
 
@@ -82,9 +101,11 @@ def short_seed() -> int:
 
 
 def later_seed(seed: Array, loops: int) -> Array:
-    """Return the seed of a call that has run this many loops already, each with other noise."""
-    later = [_hash([value, loops]) if loops else value for value in seed.reshape(-1).tolist()]
-    return np.array(later, np.uint64).reshape(seed.shape)
+    """Return the seed for a call's next decoding loop, so that no two of its loops share noise."""
+    seeds = seed.reshape(-1).tolist()
+    if loops:
+        seeds = [_hash([first_seed, loops]) for first_seed in seeds]
+    return np.array(seeds, np.uint64).reshape(seed.shape)
 
 
 def _hash(items: ArrayLike) -> int:
@@ -98,28 +119,39 @@ def of_batch(
     own_seeds: bool = False,
     seen: collections.Counter[int] | None = None,
 ) -> Array:
-    """Return the streams of a call's rows. Rows that share a seed and a prompt must differ.
+    """Return the streams of a call's `count` rows: the hash of each prompt, plus its repeats.
 
-    With no prompts, every row has the empty one. `seen` carries the count over several batches.
+    Rows that share a seed and a prompt must differ, so each repeat of a prompt adds 1, unless the
+    rows have a seed each. With no prompts, every row has the empty one, whose hash is 0. `seen`
+    counts the prompts by their hashes, and carries that count over several batches.
     """
     if not prompts:
         return np.zeros(count, np.uint64) if own_seeds else np.arange(count, dtype=np.uint64)
-    seen = collections.Counter() if seen is None else seen
+    if seen is None:
+        seen = collections.Counter()
     streams = []
-    for first in map(_hash, prompts):
-        streams.append((first + seen[first]) & UINT64_MAX)
-        seen[first] += not own_seeds
+    for prompt_hash in map(_hash, prompts):
+        streams.append((prompt_hash + seen[prompt_hash]) & UINT64_MAX)
+        if not own_seeds:
+            seen[prompt_hash] += 1
     return np.array(streams, np.uint64)
 
 
-def of_joining(prompts: Sequence[ArrayLike], count: int, held: int) -> Array:
-    """Return the streams of rows that join a sampler which has `held` this many before them."""
-    return of_batch(prompts, count, own_seeds=True) + np.arange(held, held + count, dtype=np.uint64)
+def of_joining(prompts: Sequence[ArrayLike], count: int, rows_before: int) -> Array:
+    """Return the streams of rows that join a sampler which has held so many rows before them."""
+    prompt_hashes = of_batch(prompts, count, own_seeds=True)
+    return prompt_hashes + np.arange(rows_before, rows_before + count, dtype=np.uint64)
 
 
 def of_item(name: str | int | None, copy: int | None, ids: ArrayLike) -> int:
-    """Return the stream of a run's prompt: by its id, or as this `copy` if it came without one."""
-    return _hash(list(str(name).encode())) if copy is None else (_hash(ids) + copy) & UINT64_MAX
+    """Return the stream of a run's prompt.
+
+    A prompt that came with an id, its `name`, has the hash of that, and `copy` is None. Any other
+    has the hash of its token `ids` plus `copy`, which tells equal prompts apart.
+    """
+    if copy is None:
+        return _hash(list(str(name).encode()))
+    return (_hash(ids) + copy) & UINT64_MAX
 
 
 def of_sample(stream: int, sample: int) -> int:

@@ -12,7 +12,8 @@ from pydecode._inputs.scalars import show
 
 Settings = dict[str, Any]  # keywords of a SamplingConfig
 Options = dict[str, Any]  # the other keywords of a call
-Specs = Mapping[str, Spec]
+Specs = Mapping[str, Spec]  # the fields of a SamplingConfig, by name
+ValueReader = Callable[[object], object]  # from a value as a library writes it, to pydecode's
 
 USE_A_MASK = "Remove it, and give the call json_schema, regex, choices or a mask_fn."
 
@@ -21,15 +22,15 @@ USE_A_MASK = "Remove it, and give the call json_schema, regex, choices or a mask
 class Lacking:
     """A key that asks for what pydecode cannot do."""
 
-    off: Any = None  # it does nothing at this value
-    fix: str = "Remove it."
-    keeps_best: bool = False  # so it does nothing at temperature 0 either
-    also_off: tuple[Any, ...] = ()
-    only_on: tuple[Any, ...] = ()  # if there are any, it does nothing at all other values
-    empty_is_off: bool = True
-    changes: str = "the sampling"
+    off: object = None  # it does nothing at this value
+    fix: str = "Remove it."  # how the error ends
+    keeps_best: bool = False  # it never removes the best token, so greedy decoding can ignore it
+    also_off: tuple[object, ...] = ()
+    only_on: tuple[object, ...] = ()  # if there are any, it does nothing at all other values
+    empty_is_off: bool = True  # whether "", [] and {} do nothing
+    changes: str = "the sampling"  # what the error says that it changes
 
-    def is_on(self, value: Any) -> bool:
+    def is_on(self, value: object) -> bool:
         """Say whether a value changes anything."""
         value = read_word(value)
         if self.only_on:
@@ -40,7 +41,7 @@ class Lacking:
             return False
         return value not in (self.off, *self.also_off)
 
-    def refuse_if_on(self, key: str, value: Any) -> None:
+    def refuse_if_on(self, key: str, value: object) -> None:
         """Refuse a value that changes anything."""
         if self.is_on(value):
             raise ValueError(
@@ -60,49 +61,63 @@ class Dialect:
     # Keys that only `finish` reads.
     special: tuple[str, ...] = ()
     # Settings that have forms of their own in this dialect, and what reads them.
-    readers: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
+    readers: Mapping[str, ValueReader] = dataclasses.field(default_factory=dict)
     # Seeds that ask for a random one.
     no_seed: tuple[int, ...] = ()
     # The keys of a model's generation config that the library's server fills in, and its names.
     from_model: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # The last step of a translation, which adds the library's defaults and order.
     finish: Callable[[Settings, Specs], Settings] = lambda settings, specs: settings
 
 
-def off_below(limit: float) -> Callable[[Any], Any]:
+def off_below(limit: float) -> ValueReader:
     """Return a reader for a setting that any number below `limit` switches off."""
 
-    def read(value: Any) -> Any:
-        value = unquote(value)
-        return None if type(value) in (int, float) and value < limit else value
+    def read(value: object) -> object:
+        number = unquote(value)
+        is_off = type(number) in (int, float) and number < limit
+        return None if is_off else number
 
     return read
 
 
-def off_above_one(value: Any) -> Any:
-    """Read a share that the library passes over above 1. From 2 on, it looks like a percentage."""
-    value = unquote(value)
-    return None if type(value) is float and 1 < value < 2 else value
+def off_above_one(value: object) -> object:
+    """Read a share that any number above 1 switches off.
+
+    From 2 on it looks like a percentage, so it is left for the setting's check to refuse.
+    """
+    number = unquote(value)
+    is_off = type(number) is float and 1 < number < 2
+    return None if is_off else number
 
 
 def is_greedy(settings: Mapping[str, Any]) -> bool:
     """Say whether some settings give the same token whatever the noise."""
-    earlier = itertools.takewhile(lambda stage: stage != "temperature", settings.get("order") or ())
-    by_chance = settings.get("xtc_probability") and "xtc" in earlier
-    return settings.get("temperature") == 0 and not (settings.get("dynatemp_range") or by_chance)
+    if settings.get("temperature") != 0 or settings.get("dynatemp_range"):
+        return False
+    if not settings.get("xtc_probability"):
+        return True
+    # XTC removes the best tokens by chance, unless temperature 0 has already left only one.
+    order = settings.get("order") or ()
+    before_temperature = itertools.takewhile(lambda stage: stage != "temperature", order)
+    return "xtc" not in before_temperature
 
 
 def switched_on(settings: Settings, specs: Specs) -> list[str]:
     """Return the stages that some settings switch on."""
-    on = (
-        spec.stage
-        for name, spec in specs.items()
-        if spec.switches and spec.clean(settings.get(name)) != spec.default
-    )
-    return [stage for stage in dict.fromkeys(on) if stage is not None]
+    stages = []
+    for name, spec in specs.items():
+        is_on = spec.switches and spec.clean(settings.get(name)) != spec.default
+        if is_on and spec.stage is not None and spec.stage not in stages:
+            stages.append(spec.stage)
+    return stages
 
 
 def with_order(settings: Settings, order: Iterable[str], specs: Specs) -> Settings:
     """Add a library's order. Stages that it lacks, and that are on, follow its own."""
-    last = ("mirostat", "adaptive_p")
-    others = (stage for stage in switched_on(settings, specs) if stage not in last)
-    return {"order": list(dict.fromkeys([*order, *others])), **settings}
+    stages = list(order)
+    for stage in switched_on(settings, specs):
+        always_runs_last = stage in ("mirostat", "adaptive_p")
+        if stage not in stages and not always_runs_last:
+            stages.append(stage)
+    return {"order": stages, **settings}

@@ -15,9 +15,11 @@ from pydecode.dialects._dialect import (
 from pydecode.dialects._keys import LACKING_IN_CALL, OF_TRANSFORMERS
 
 
-def _finish_transformers(given: Settings, specs: Specs) -> Settings:
-    settings: Settings = {"top_k": 50, "top_k_ties": "keep", **given}
-    if not boolean("do_sample", settings.pop("do_sample", False)):
+def _finish_transformers(requested: Settings, specs: Specs) -> Settings:
+    """Add transformers' top-k of 50, and make the settings greedy unless `do_sample` is on."""
+    settings: Settings = {"top_k": 50, "top_k_ties": "keep", **requested}
+    do_sample = boolean("do_sample", settings.pop("do_sample", False))
+    if not do_sample:
         settings["temperature"] = 0
         if not is_greedy(settings):
             settings |= {"dynatemp_range": None, "xtc_probability": None}
@@ -41,7 +43,10 @@ TRANSFORMERS = Dialect(
 
 
 def refuse_lacking(settings: Mapping[str, object], source: str, fix: str) -> None:
-    """Refuse a setting of transformers that only its own processor can apply."""
+    """Refuse a setting of transformers that only its own processor can apply.
+
+    `source` says where the settings are from, and a ``{}`` in `fix` stands for the setting's name.
+    """
     for name, lacking in TRANSFORMERS.lacking.items():
         if settings.get(name) is not None and lacking.is_on(settings[name]):
             raise ValueError(
@@ -50,14 +55,25 @@ def refuse_lacking(settings: Mapping[str, object], source: str, fix: str) -> Non
             )
 
 
-_ORDER = ("temperature", "min_p", "top_k", "top_p")
+_OPENAI_ORDER = ("temperature", "min_p", "top_k", "top_p")
 
 
 def _in_openai_order(settings: Settings, specs: Specs) -> Settings:
-    return with_order(settings, _ORDER, specs)
+    return with_order(settings, _OPENAI_ORDER, specs)
 
 
 OPENAI = Dialect(finish=_in_openai_order)
+
+_VLLM_TAKES_FROM_MODEL = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "skip_special_tokens",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 VLLM = Dialect(
     renamed={
@@ -67,12 +83,6 @@ VLLM = Dialect(
     },
     readers={"thinking_budget": off_below(0)},
     no_seed=(-1,),
-    from_model={
-        name: name
-        for name in (
-            *("temperature", "top_k", "top_p", "min_p", "skip_special_tokens"),
-            *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-        )
-    },
+    from_model={name: name for name in _VLLM_TAKES_FROM_MODEL},
     finish=_in_openai_order,
 )

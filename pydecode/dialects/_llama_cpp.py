@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
-from pydecode._inputs.fields import Spec, unquote
+from pydecode._inputs.fields import Spec, read_word, unquote
 from pydecode._inputs.scalars import choice, integer, show
 from pydecode.dialects._dialect import (
     Dialect,
@@ -13,7 +13,6 @@ from pydecode.dialects._dialect import (
     Specs,
     off_above_one,
     off_below,
-    read_word,
     switched_on,
     with_order,
 )
@@ -26,29 +25,40 @@ _DEFAULTS = {
     "penalty_window": 64,
     "frequency_scope": "all",
 }
-_BREAKERS = ("\n", ":", '"', "*")
+_DEFAULT_DRY_BREAKERS = ("\n", ":", '"', "*")
 
-# The default chain, and adaptive-p. Each sampler has a letter, and settings that switch it on.
+
+class _ChainSampler(NamedTuple):
+    """One of the samplers that the parameter `samplers` chains."""
+
+    letter: str  # its name in the short form, such as "kpt"
+    switches: tuple[str, ...]  # the settings that switch it on
+
+
+# The default chain, and adaptive-p.
 _SAMPLERS = {
-    "penalties": ("e", ("repetition_penalty", "frequency_penalty", "presence_penalty")),
-    "dry": ("d", ("dry_multiplier",)),
-    "top_n_sigma": ("s", ("top_n_sigma",)),
-    "top_k": ("k", ("top_k",)),
-    "typical_p": ("y", ("typical_p",)),
-    "top_p": ("p", ("top_p",)),
-    "min_p": ("m", ("min_p",)),
-    "xtc": ("x", ("xtc_probability",)),
-    "temperature": ("t", ("temperature", "dynatemp_range")),
-    "adaptive_p": ("a", ("adaptive_p_target",)),
+    "penalties": _ChainSampler(
+        "e", ("repetition_penalty", "frequency_penalty", "presence_penalty")
+    ),
+    "dry": _ChainSampler("d", ("dry_multiplier",)),
+    "top_n_sigma": _ChainSampler("s", ("top_n_sigma",)),
+    "top_k": _ChainSampler("k", ("top_k",)),
+    "typical_p": _ChainSampler("y", ("typical_p",)),
+    "top_p": _ChainSampler("p", ("top_p",)),
+    "min_p": _ChainSampler("m", ("min_p",)),
+    "xtc": _ChainSampler("x", ("xtc_probability",)),
+    "temperature": _ChainSampler("t", ("temperature", "dynatemp_range")),
+    "adaptive_p": _ChainSampler("a", ("adaptive_p_target",)),
 }
-_BY_LETTER = {letter: name for name, (letter, _) in _SAMPLERS.items()} | {"i": "infill"}
+_BY_LETTER = {sampler.letter: name for name, sampler in _SAMPLERS.items()} | {"i": "infill"}
 _ALIASES = {
     **dict.fromkeys(("typ_p", "typ", "typical"), "typical_p"),
     "temp": "temperature",
     "nucleus": "top_p",
 }
+# The samplers that are edits in pydecode, and how far back each looks.
 _WINDOWS = {"penalties": "penalty_window", "dry": "dry_window"}
-# The numbers that the server does not look at while a sampler is off.
+# For a setting that switches a sampler on, those that the server ignores while it is off.
 _TUNING = {
     "dry_multiplier": ("dry_allowed_length",),
     "xtc_probability": ("xtc_threshold",),
@@ -58,12 +68,18 @@ _TUNING = {
 }
 
 
-def _read_chain(value: Any) -> list[str]:
+def _split_chain(text: str) -> list[str]:
+    """Return the names in "top_k;top_p", or in its short form "kp"."""
+    words = re.findall(r"[^;,\s]+", text)
+    if len(words) == 1 and words[0] not in _ALIASES and set(words[0]) <= set(_BY_LETTER):
+        return [_BY_LETTER[letter] for letter in words[0]]
+    return words
+
+
+def _read_chain(value: object) -> list[str]:
     """Read `samplers`: a list of names, names with semicolons between, or a letter for each."""
     if isinstance(value, str):
-        value = re.findall(r"[^;,\s]+", value)
-        if len(value) == 1 and value[0] not in _ALIASES and set(value[0]) <= set(_BY_LETTER):
-            value = [_BY_LETTER[letter] for letter in value[0]]
+        value = _split_chain(value)
     if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
         raise TypeError(f"samplers must be a list of names, got {show(value)}.")
     names = [name.replace("-", "_") for name in value]
@@ -76,68 +92,90 @@ def _read_chain(value: Any) -> list[str]:
     return chain
 
 
-def _read_biases(value: Any) -> Any:
-    """Read pairs, a dict, or the records that the server reports. False bans a token."""
-    value = unquote(value)
-    if not isinstance(value, Mapping | list):
-        return value
-    pairs = []
-    for item in value.items() if isinstance(value, Mapping) else value:
-        pair = item
-        if isinstance(item, Mapping) and item.keys() == {"token", "bias"}:
-            pair = item["token"], False if item["bias"] is None else item["bias"]
-        if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise TypeError(f"logit_bias must hold [token, bias] pairs, got {show(item)}.")
-        token, bias = unquote(pair[0]), read_word(pair[1])
-        if isinstance(token, str):
-            raise ValueError(
-                f"logit_bias holds the text {show(token)}. Encode it, and give each of its token "
-                "ids that bias."
-            )
-        pairs.append((token, -math.inf if bias is False else bias))
-    return pairs
+def _read_biases(value: object) -> object:
+    """Read `logit_bias`: a dict, or a list of pairs or of the records that the server reports."""
+    biases = unquote(value)
+    if isinstance(biases, Mapping):
+        return [_read_bias(pair) for pair in biases.items()]
+    if isinstance(biases, list):
+        return [_read_bias(entry) for entry in biases]
+    return biases  # for the setting's own check to refuse
 
 
-def _read_temperature(value: Any) -> Any:
+def _read_bias(entry: object) -> tuple[object, object]:
+    """Return the token and the bias of one entry. False bans the token, as does a record's null."""
+    if isinstance(entry, Mapping) and entry.keys() == {"token", "bias"}:
+        token = entry["token"]
+        bias = False if entry["bias"] is None else entry["bias"]
+    elif isinstance(entry, list | tuple) and len(entry) == 2:
+        token, bias = entry
+    else:
+        raise TypeError(f"logit_bias must hold [token, bias] pairs, got {show(entry)}.")
+    token = unquote(token)
+    bias = read_word(bias)
+    if isinstance(token, str):
+        raise ValueError(
+            f"logit_bias holds the text {show(token)}. Encode it, and give each of its token "
+            "ids that bias."
+        )
+    return token, -math.inf if bias is False else bias
+
+
+def _read_temperature(value: object) -> object:
+    """Read a temperature. Below 0 it is greedy too."""
     temperature = off_below(0)(value)
     return 0 if temperature is None else temperature
 
 
-def _read_decay(value: Any) -> Any:
+def _read_decay(value: object) -> object:
+    """Read the decay of adaptive-p, which the server caps at 0.99."""
     decay = unquote(value)
     return min(decay, 0.99) if type(decay) in (int, float) and decay <= 1 else decay
 
 
-def _finish(given: Settings, specs: Specs) -> Settings:
-    settings: Settings = _DEFAULTS | given
+def _finish(requested: Settings, specs: Specs) -> Settings:
+    """Add the server's defaults and order, and drop the settings that it would not use."""
+    settings: Settings = _DEFAULTS | requested
     chain = _read_chain(settings.pop("samplers", list(_SAMPLERS)))
     running = set(chain)
     for sampler, window in _WINDOWS.items():
+        # -1 stands for the whole history, and 0 switches the sampler off.
         size = integer(_THEIR_NAMES[window], settings.get(window, -1), -1, 2**63 - 1)
         settings[window] = size if size > 0 else None
         if size == 0:
             running.discard(sampler)
-    unused: list[str] = []
     if specs["mirostat"].clean(settings.get("mirostat")):
-        chain, running = list(_SAMPLERS), {"temperature"}
-        unused = ["dynatemp_range", "min_tokens_to_keep"]
-    unused += [
-        name for key, (_, names) in _SAMPLERS.items() if key not in running for name in names
-    ]
-    for name in unused:
-        specs[name].clean(settings.pop(name, None))  # a wrong value is refused all the same
-    for switch, names in _TUNING.items():
-        for name in () if specs[switch].clean(settings.get(switch)) else names:
-            if type(settings.get(name)) in (int, float) and not _is_valid(
-                specs[name], settings[name]
-            ):
-                del settings[name]
+        # With mirostat the server ignores the chain, and runs only a fixed temperature before it.
+        chain = list(_SAMPLERS)
+        running = {"temperature"}
+        _drop(settings, ("dynatemp_range", "min_tokens_to_keep"), specs)
+    for name, chained in _SAMPLERS.items():
+        if name not in running:
+            _drop(settings, chained.switches, specs)
+    _drop_unread_tuning(settings, specs)
 
     _check_edits_come_first(chain, settings, specs)
     if settings.get("dry_multiplier"):
-        settings.setdefault("dry_sequence_breakers", _BREAKERS)
-    stages = [name for name in chain if name not in (*_WINDOWS, "adaptive_p")]
+        settings.setdefault("dry_sequence_breakers", _DEFAULT_DRY_BREAKERS)
+    stages = [name for name in chain if name not in _WINDOWS and name != "adaptive_p"]
     return with_order(settings, stages, specs)
+
+
+def _drop(settings: Settings, names: tuple[str, ...], specs: Specs) -> None:
+    """Remove settings that have no effect. A wrong value is refused all the same."""
+    for name in names:
+        specs[name].clean(settings.pop(name, None))
+
+
+def _drop_unread_tuning(settings: Settings, specs: Specs) -> None:
+    """Remove the numbers that are out of range, but only tune a sampler that is off."""
+    for switch, names in _TUNING.items():
+        if specs[switch].clean(settings.get(switch)):
+            continue
+        for name in names:
+            is_number = type(settings.get(name)) in (int, float)
+            if is_number and not _is_valid(specs[name], settings[name]):
+                del settings[name]
 
 
 def _is_valid(spec: Spec, value: float) -> bool:
@@ -149,19 +187,22 @@ def _is_valid(spec: Spec, value: float) -> bool:
 
 
 def _check_edits_come_first(chain: list[str], settings: Settings, specs: Specs) -> None:
-    on = {*switched_on(settings, specs)} - {"adaptive_p"}
-    for edit in _WINDOWS:
-        names = _SAMPLERS[edit][1]
-        if any(specs[name].clean(settings.get(name)) != specs[name].default for name in names):
-            on.add(edit)
-    active = [name for name in chain if name in on]
-    edits = [edit for edit in _WINDOWS if edit in on]
-    for ours, theirs in zip(edits, active, strict=False):
-        if ours != theirs:
+    """Refuse a chain whose samplers, of those that are on, do not start with penalties and DRY."""
+    stages_on = set(switched_on(settings, specs)) - {"adaptive_p"}
+    edits_on = [edit for edit in _WINDOWS if _is_on(_SAMPLERS[edit], settings, specs)]
+    chain_on = [name for name in chain if name in stages_on or name in edits_on]
+    for expected, actual in zip(edits_on, chain_on, strict=False):
+        if actual != expected:
             raise ValueError(
-                f"samplers runs {ours} after {theirs}, and pydecode always starts with penalties, "
-                "then dry. Move them to the front."
+                f"samplers runs {expected} after {actual}, and pydecode always starts with "
+                "penalties, then dry. Move them to the front."
             )
+
+
+def _is_on(sampler: _ChainSampler, settings: Settings, specs: Specs) -> bool:
+    return any(
+        specs[name].clean(settings.get(name)) != specs[name].default for name in sampler.switches
+    )
 
 
 _RENAMED = {
@@ -189,11 +230,17 @@ LLAMA_CPP = Dialect(
         "logit_bias": _read_biases,
     },
     no_seed=(-1, 2**32 - 1),
-    # What its converter copies from that file into the model's, which the server then reads.
+    # What its converter copies from a generation config into the GGUF file, for the server to read.
     from_model={
-        **{name: name for name in ("temperature", "top_k", "top_p", "min_p")},
-        **{name: name for name in ("xtc_probability", "xtc_threshold")},
-        **{name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")},
+        "temperature": "temperature",
+        "top_k": "top_k",
+        "top_p": "top_p",
+        "min_p": "min_p",
+        "xtc_probability": "xtc_probability",
+        "xtc_threshold": "xtc_threshold",
+        "mirostat": "mirostat",
+        "mirostat_tau": "mirostat_tau",
+        "mirostat_eta": "mirostat_eta",
         "sequence": "samplers",
         "penalty_last_n": "repeat_last_n",
         "penalty_repeat": "repeat_penalty",

@@ -98,7 +98,9 @@ def is_greedy(settings: Mapping[str, Any]) -> bool:
     if not settings.get("xtc_probability"):
         return True
     # XTC removes the best tokens by chance, unless temperature 0 has already left only one.
-    order = settings.get("order") or ()
+    order = settings.get("order")
+    if not isinstance(order, Iterable):  # the default order, or a value that the config will refuse
+        return True
     before_temperature = itertools.takewhile(lambda stage: stage != "temperature", order)
     return "xtc" not in before_temperature
 

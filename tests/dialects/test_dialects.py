@@ -217,6 +217,8 @@ def test_no_dialect_drops_a_sampling_key(dialect, given, message):
         ("llama.cpp", {"samplers": "kd", "dry_multiplier": 1}, "runs dry after top_k"),
         ("llama.cpp", {"mirostat": 1, "top_p": 90}, "top_p must be between"),
         ("llama.cpp", {"format_version": 1}, "Leave out dialect"),
+        ("openai", {"order": 1, "seed": 0}, "order must be a list"),
+        ("vllm", {"order": 1, "temperature": 0, "xtc_probability": 1, "n": 1}, "order must be"),
     ],
 )
 def test_what_cannot_mean_the_same_is_refused(dialect, given, message):

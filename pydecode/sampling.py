@@ -79,11 +79,13 @@ def sample(
     array([0, 2])
     """
     seed = streams.seed_or_generator(seed, generator, logits)
-    has_row_arguments = not (
-        prompt is None and generated is None and mask is None and stream is None and step is None
-    )
-    fits_template = not has_row_arguments and _can_be_cached(config, settings)
-    if fits_template and (seed is None or (type(seed) is int and 0 <= seed <= UINT64_MAX)):
+    # The fast path: no history or mask, and one seed and one set of settings for all rows.
+    if (
+        prompt is generated is mask is stream is step is None
+        and (seed is None or (type(seed) is int and 0 <= seed <= UINT64_MAX))
+        and (config is None or (type(config) is SamplingConfig and config.order is None))
+        and _SCALAR_TYPES.issuperset(map(type, settings.values()))
+    ):
         return _sample_from_template(logits, config, settings, seed)
     return _single_step(
         "tokens",
@@ -172,12 +174,6 @@ def process(
         stream=stream,
         step=step,
     )
-
-
-def _can_be_cached(config: Configs, settings: dict[str, Any]) -> bool:
-    """Say whether the settings are the same for all rows, and hold no user's stage."""
-    is_simple = config is None or (type(config) is SamplingConfig and config.order is None)
-    return is_simple and _SCALAR_TYPES.issuperset(map(type, settings.values()))
 
 
 class _RowTemplate(NamedTuple):

@@ -1,16 +1,20 @@
 """From a run's records to a table. docs/reports.md defines each figure."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.limits import MAX_SAMPLES
 from pydecode._inputs.scalars import integer
-from pydecode.evaluate._reports.answers import NEEDS_ANSWERS, Extract, Judge, Marker
+from pydecode.evaluate._reports.answers import NEEDS_ANSWERS, Judge, Marker
+from pydecode.evaluate._reports.extraction import Extract
 from pydecode.evaluate._reports.marked_run import MarkedRun
 
 if TYPE_CHECKING:
-    from pydecode.evaluate._reports.estimates import Figures
+    import pandas as pd  # type: ignore[import-untyped, unused-ignore]
+    from matplotlib.figure import Figure
+
+    from pydecode.evaluate._reports.estimates import Estimates
 
 
 def report(
@@ -22,7 +26,7 @@ def report(
     pass_at: int | Iterable[int] | None = None,
     choices: str | Sequence[str] | None = None,
     first_index: int | None = None,
-) -> Any:
+) -> "pd.DataFrame":
     """Return each config's figures, with their standard errors over prompts.
 
     It needs the ``report`` extra.
@@ -73,7 +77,7 @@ def report(
     0  default       0.5          0.5
     """
     marker = Marker(answer, extract, judge, choices, first_index)
-    return _figures(output, marker, _sizes(pass_at, marker)).table()
+    return _estimates(output, marker, _checked_pass_at(pass_at, marker)).table()
 
 
 def compare(
@@ -87,7 +91,7 @@ def compare(
     pass_at: int | Iterable[int] | None = None,
     choices: str | Sequence[str] | None = None,
     first_index: int | None = None,
-) -> Any:
+) -> "pd.DataFrame":
     """Return the paired difference of the configs named `a` and `b`, in each figure of `report`.
 
     Returns
@@ -111,7 +115,7 @@ def compare(
     2.0
     """
     marker = Marker(answer, extract, judge, choices, first_index)
-    return _figures(output, marker, _sizes(pass_at, marker)).difference(a, b)
+    return _estimates(output, marker, _checked_pass_at(pass_at, marker)).difference(a, b)
 
 
 def texts(output: FilePath, config: str | None = None) -> list[str | None]:
@@ -136,7 +140,7 @@ def texts(output: FilePath, config: str | None = None) -> list[str | None]:
     return MarkedRun(output, Marker()).texts(config)
 
 
-def plot_report(table: Any) -> Any:
+def plot_report(table: "pd.DataFrame") -> "Figure":
     """Draw the figures of `report`, or of some of its rows and columns, with 95% intervals.
 
     Returns
@@ -156,17 +160,23 @@ def plot_report(table: Any) -> Any:
     return draw(table)
 
 
-def _sizes(pass_at: int | Iterable[int] | None, marker: Marker) -> list[int]:
+def _checked_pass_at(pass_at: int | Iterable[int] | None, marker: Marker) -> list[int]:
+    """Return each k once, in rising order."""
     if pass_at is None:
         return []
-    given = pass_at if isinstance(pass_at, Iterable) else [pass_at]
-    sizes = sorted({integer("pass_at", k, 1, MAX_SAMPLES) for k in given})
-    if sizes and not marker.is_on:
+    values = pass_at if isinstance(pass_at, Iterable) else [pass_at]
+    checked = sorted({integer("pass_at", k, 1, MAX_SAMPLES) for k in values})
+    if checked and not marker.knows_what_is_right:
         raise ValueError(f"pass_at {NEEDS_ANSWERS}")
-    return sizes
+    return checked
 
 
-def _figures(output: FilePath, marker: Marker, sizes: list[int]) -> "Figures":
-    from pydecode.evaluate._reports.estimates import Figures
+def _estimates(output: FilePath, marker: Marker, pass_at: list[int]) -> "Estimates":
+    """Read and mark a run. Only from here on are pandas and SciPy needed."""
+    from pydecode.evaluate._reports.estimates import Estimates
 
-    return Figures(MarkedRun(output, marker), sizes if marker.is_on else None)
+    return Estimates(MarkedRun(output, marker), pass_at)
+
+
+_sizes = _checked_pass_at  # RENAMED
+_figures = _estimates  # RENAMED

@@ -1,42 +1,40 @@
-"""What a reply's answer is, whether it is the right one, and which answers vote together."""
+"""Marking a run's samples as right or wrong."""
 
-import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from decimal import Decimal
-from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
-from pydecode._inputs.scalars import plain, show, suggest
-from pydecode._rows.user_stages import name_of
-from pydecode.evaluate._prompts.fields import field_of, listed
-from pydecode.evaluate._records.files import Record
-from pydecode.evaluate._reports.choices import AnswerKey, IndexWatch, is_text_of, place_named
-from pydecode.evaluate._reports.final_number import expected_number, final_number, whole_number
-from pydecode.evaluate._reports.formulas import Formulas
-from pydecode.evaluate._reports.latex import expected_formula, final_formula
-from pydecode.evaluate._reports.patterns import expected_reading, last_answer, may_have_unit
+from pydecode._inputs.scalars import plain, show
+from pydecode.evaluate._records.schema import Record
+from pydecode.evaluate._reports.answer_key import AnswerKey
+from pydecode.evaluate._reports.boxes import boxed
+from pydecode.evaluate._reports.choice_mismatch import ChoiceMismatch
+from pydecode.evaluate._reports.choices import Choice, is_text_of, position_by_name
+from pydecode.evaluate._reports.extraction import (
+    Extract,
+    answer_of_reply,
+    answer_of_right_text,
+    call_user_function,
+    checked_extract,
+    number_or_text,
+)
+from pydecode.evaluate._reports.final_formula import expected_formula
+from pydecode.evaluate._reports.formulas import FormulaChecker
+from pydecode.evaluate._reports.marks import Answer, Mark, as_answer
+from pydecode.evaluate._reports.patterns import expected_reading
+from pydecode.evaluate._reports.prompt_fields import right_values
 from pydecode.evaluate._reports.quantities import Quantity
-from pydecode.evaluate._reports.statements import boxed
+from pydecode.evaluate._reports.votes import are_equal, with_one_spelling
 
-Extract = str | re.Pattern[str] | Callable[[str], Any]
-Judge = Callable[[Record], bool]
-Answer = Quantity | str
+Judge = Callable[[dict[str, Any]], bool]
 NEEDS_ANSWERS = "has no effect without the right answers. Name their field (answer, or --answer)."
-_NAMED = ("exact", "number", "math")
-_GSM8K_ANSWER = re.compile(r"^#### (.+)\s*\Z", re.MULTILINE)
-
-
-class Mark(NamedTuple):
-    """A sample's answer, if it has one. All that match one right answer have that as theirs."""
-
-    answer: Answer | None = None
-    is_right: bool = False
-    is_timed_out: bool = False
 
 
 class Marker:
-    """Marks one run's records against a field of their prompts, or by the user's `judge`."""
+    """Marks one run's records against a field of their prompts, or by the user's `judge`.
+
+    The arguments are those of `report`. Call `survey`, then `mark` for each record, then `finish`.
+    """
 
     def __init__(
         self,
@@ -52,274 +50,170 @@ class Marker:
             raise TypeError(f"judge must be a function of a record, got {show(judge)}.")
         if field is not None and judge is not None:
             raise ValueError("answer and judge both say what is right. Keep one.")
-        self.is_on = field is not None or judge is not None
-        if extract is not None and not self.is_on:
+        self.knows_what_is_right = field is not None or judge is not None
+        if extract is not None and not self.knows_what_is_right:
             raise ValueError(f"extract {NEEDS_ANSWERS}")
-        has_indices = choices is not None or first_index is not None
-        if has_indices and field is None:
-            raise ValueError(f"{'first_index' if choices is None else 'choices'} {NEEDS_ANSWERS}")
+        if choices is not None and field is None:
+            raise ValueError(f"choices {NEEDS_ANSWERS}")
+        if first_index is not None and field is None:
+            raise ValueError(f"first_index {NEEDS_ANSWERS}")
+
+        self._field = field
+        self._judge = judge
+        self._extract = checked_extract(extract)
+        is_multiple_choice = choices is not None or first_index is not None
+        self._answer_key = AnswerKey(choices, first_index) if is_multiple_choice else None
+        self._formulas = FormulaChecker() if self._extract == "math" else None
         # A judge says what is right, but not what a text's answer is.
         self.has_votes = field is not None or extract is not None
-        self._field, self._judge = field, judge
-        self._extract = _checked("exact" if extract is None else extract)
-        self._key = AnswerKey(choices, first_index) if has_indices else None
-        self._watch = IndexWatch(field or "", needs_choices=self._extract in ("number", "math"))
-        self._formulas = Formulas() if self._extract == "math" else None
         self.has_time_limit = self._formulas is not None
-        self._expected_cache: dict[str, Answer | None] = {}
-        self._boxed_formulas: list[str] = []
-        self._unreadable: set[Answer] = set()
+
+        self._expected_by_text: dict[str, Answer | None] = {}
+        # What marking finds out, for `finish`.
+        self._choice_mismatch = ChoiceMismatch(
+            field or "", needs_choices=self._extract in ("number", "math")
+        )
+        self._boxes_without_number: list[str] = []
+        self._unreadable_right_answers: set[Answer] = set()
 
     def survey(self, read_records: Callable[[], Iterable[Record]]) -> None:
-        """Settle what only the whole run can tell, before any record is marked."""
-        key, field = self._key, self._field
-        if key is not None and field is not None and key.may_be_texts:
-            key.survey(
-                (record, value, key.choices(record, _looked_up))
-                for record in read_records()
-                for value in _right_answers(record, field)
-            )
+        """Settle what only the whole run can tell. The records are read only if there is such."""
+        if self._field is None or self._answer_key is None:
+            return
+        if self._answer_key.may_be_texts:
+            self._answer_key.survey(read_records(), self._field)
 
     def mark(self, record: Record, reply: str | None) -> Mark:
         """Mark a record by its reply. One that failed, or that only thought, has none."""
         if self._judge is not None:
-            return Mark() if reply is None else self._judged(self._judge, record, reply)
-        assert self._field is not None
-        values = _right_answers(record, self._field)
-        if self._key is not None:
-            return self._mark_choice(self._key, record, reply, values)
-        expected = self._expected(record, values)
-        if reply is None:
+            return Mark() if reply is None else self._mark_by_judge(self._judge, record, reply)
+        if self._field is None:
             return Mark()
-        found = self._found(record, reply, any(isinstance(one, Quantity) for one in expected))
-        self._watch.add(record, values[0], reply if found is None else found)
-        if found is None:
-            return Mark()
-        verdicts = [self._are_equal(one, found) for one in expected]
-        if True in verdicts:
-            return Mark(expected[verdicts.index(True)], is_right=True)
-        self._check_wrong_mark(record, values, expected, found)
-        return Mark(found, is_timed_out=None in verdicts)
+        values = right_values(record, self._field)
+        if self._answer_key is not None:
+            return self._mark_choice(self._answer_key, record, reply, values)
+        return self._mark_open_answer(record, reply, values)
 
-    def pooled(self, marks: Sequence[Mark]) -> list[Mark]:
+    def pool_votes(self, marks: Sequence[Mark]) -> list[Mark]:
         """Return the marks of one prompt's samples, with one spelling for equal answers."""
-        is_open = [not (one.is_timed_out or (one.is_right and self._field)) for one in marks]
-        answers = {one.answer for one, check in zip(marks, is_open, strict=True) if check}
-        numbers = sorted(one for one in answers if isinstance(one, Quantity))
-        # Plain numbers that differ are not equal, and nor are texts that are no formulas.
-        leaders: list[Answer] = [one for one in numbers if not one.is_percent]
-        others: list[Answer] = [one for one in numbers if one.is_percent]
-        if self._formulas is not None:
-            others += sorted(one for one in answers if isinstance(one, str))
-        changes: dict[Answer | None, Record] = {}
-        for answer in others:
-            for leader in leaders:
-                verdict = self._are_equal(leader, answer)
-                if verdict is not False:
-                    changes[answer] = {"answer": leader} if verdict else {"is_timed_out": True}
-                    break
-            else:
-                if self._formulas and len(answers) > 1 and self._formulas.is_too_slow(answer):
-                    changes[answer] = {"is_timed_out": True}
-                else:
-                    leaders.append(answer)
-        return [
-            one._replace(**changes.get(one.answer, {})) if check else one
-            for one, check in zip(marks, is_open, strict=True)
-        ]
+        return with_one_spelling(marks, self._formulas, skip_right=self._field is not None)
 
-    def check(self) -> list[str]:
-        """Refuse marks that the whole run shows to be meaningless. Return what else is of note."""
-        self._watch.check()
+    def finish(self) -> list[str]:
+        """Refuse marks that the whole run shows to be meaningless. Return what to warn of."""
+        self._choice_mismatch.check()
         notes = []
-        if boxes := self._boxed_formulas:
+        if boxes := self._boxes_without_number:
             notes.append(
                 f"{len(boxes)} samples have a box that holds no plain number, like "
                 f"{show(boxes[0])}, and count as wrong. To work out formulas, use --extract math."
             )
-        if self._unreadable:
+        if unreadable := self._unreadable_right_answers:
             notes.append(
-                f"math-verify cannot read {len(self._unreadable)} right answers, like "
-                f"{show(min(map(str, self._unreadable)))}. Only the same text matches those."
+                f"math-verify cannot read {len(unreadable)} right answers, like "
+                f"{show(min(map(str, unreadable)))}. Only the same text matches those."
             )
         return notes
 
-    def _judged(self, judge: Judge, record: Record, reply: str) -> Mark:
-        verdict = plain(_called(judge, record | {"reply": reply}, record))
+    def _mark_by_judge(self, judge: Judge, record: Record, reply: str) -> Mark:
+        judged: dict[str, Any] = {**record, "reply": reply}
+        verdict = plain(call_user_function(judge, judged, record))
         if verdict not in (True, False):
             raise TypeError(
                 f"the judge must return True or False, and gave {show(verdict)} for "
                 f"{record['id']!r}."
             )
-        return Mark(self._found(record, reply) if self.has_votes else None, bool(verdict))
+        answer = answer_of_reply(self._extract, reply, record) if self.has_votes else None
+        return Mark(answer, is_right=bool(verdict))
 
     def _mark_choice(
-        self, key: AnswerKey, record: Record, reply: str | None, values: list[Any]
+        self, key: AnswerKey, record: Record, reply: str | None, values: list[object]
     ) -> Mark:
-        choices = key.choices(record, _looked_up)
-        right = [key.place(value, choices, record) for value in values]
-        found = None if reply is None else self._found(record, reply)
-        if found is None:
+        """Find the choice that a reply names: by its letter or label, its text, or its number."""
+        choices = key.choices_of(record)
+        right_positions = [key.right_position(value, choices, record) for value in values]
+        answer = None if reply is None else answer_of_reply(self._extract, reply, record)
+        if answer is None:
             return Mark()
-        place = place_named(found, choices)
-        if place is not None:
-            return Mark(f"choice {place}", place in right)
-        verdicts: list[bool | None] = [is_text_of(found, choice) for choice in choices]
-        if self._formulas is not None and True not in verdicts:
-            formulas = [expected_formula(choice.text) for choice in choices]
-            verdicts = [one is not None and self._are_equal(one, found) for one in formulas]
-        # Two choices may have the same text.
-        place = next((at for at in [*right, *range(len(choices))] if verdicts[at]), None)
-        if place is None:
-            place = key.place_numbered(found, choices, values[0])
-        if place is None:
-            return Mark(found, is_timed_out=None in verdicts)
-        return Mark(f"choice {place}", place in right)
+        position = position_by_name(answer, choices)
+        if position is None:
+            verdicts = self._compare_with_choices(answer, choices)
+            # Two choices may have the same text, so the right ones are tried first.
+            equal = [index for index in [*right_positions, *range(len(choices))] if verdicts[index]]
+            position = equal[0] if equal else key.position_by_number(answer, choices, values[0])
+            if position is None:
+                return Mark(answer, is_timed_out=None in verdicts)
+        return Mark(f"choice {position}", is_right=position in right_positions)
 
-    def _found(self, record: Record, reply: str, is_numeric: bool = False) -> Answer | None:
-        """Return a reply's answer. `is_numeric` says that a right one is a number."""
-        how = self._extract
-        if how == "math":
-            return final_formula(reply)
-        if how == "number":
-            number = final_number(reply)
-            if number is None and (boxes := boxed(reply)):
-                if self._field is not None and self._key is None:
-                    self._boxed_formulas.append(boxes[-1])
-                return ", ".join(boxes)
-            return number
-        if isinstance(how, re.Pattern):
-            answer = _comparable(last_answer(how, reply))
-        else:
-            answer = _comparable(_called(how, reply, record) if callable(how) else reply)
-        if isinstance(answer, str) and (is_numeric or how != "exact"):
-            units = is_numeric and how != "exact" and may_have_unit(answer)
-            return _number_or_text(answer, units=units)
-        return answer
+    def _compare_with_choices(self, answer: Answer, choices: Sequence[Choice]) -> list[bool | None]:
+        """Say for each choice whether the answer is its text, or else equals it as a formula."""
+        verdicts: list[bool | None] = [is_text_of(answer, choice) for choice in choices]
+        if self._formulas is None or any(verdicts):
+            return verdicts
+        formulas = [expected_formula(choice.text) for choice in choices]
+        return [
+            False if formula is None else self._formulas.are_equal(formula, answer)
+            for formula in formulas
+        ]
 
-    def _expected(self, record: Record, values: list[Any]) -> list[Answer]:
-        """Return the answers that count as right."""
+    def _mark_open_answer(self, record: Record, reply: str | None, values: list[object]) -> Mark:
+        """Compare a reply's answer with each right one."""
+        right_answers = self._right_answers(record, values)
+        if reply is None:
+            return Mark()
+        expects_number = any(isinstance(right, Quantity) for right in right_answers)
+        answer = answer_of_reply(self._extract, reply, record, expects_number=expects_number)
+        self._choice_mismatch.add(record, values[0], reply if answer is None else answer)
+        if answer is None:
+            return Mark()
+        if self._extract == "number" and isinstance(answer, str) and (boxes := boxed(reply)):
+            self._boxes_without_number.append(boxes[-1])
+
+        verdicts = [are_equal(right, answer, self._formulas) for right in right_answers]
+        if True in verdicts:
+            return Mark(right_answers[verdicts.index(True)], is_right=True)
+        # The fault may be in how the right answers were read.
+        if self._formulas is not None:
+            unreadable = filter(self._formulas.is_unreadable, right_answers)
+            self._unreadable_right_answers.update(unreadable)
+        if isinstance(self._extract, re.Pattern):
+            _refuse_doubtful_mark(self._extract, record, values, answer)
+        return Mark(answer, is_timed_out=None in verdicts)
+
+    def _right_answers(self, record: Record, values: list[object]) -> list[Answer]:
+        """Return the answers that count as right, from the values in the prompt's row."""
         answers = []
         for value in values:
-            answer = _comparable(value)
+            answer = as_answer(value)
             if isinstance(answer, str):
-                if answer not in self._expected_cache:
-                    self._expected_cache[answer] = self._read_expected(answer)
-                answer = self._expected_cache[answer]
+                if answer not in self._expected_by_text:
+                    self._expected_by_text[answer] = answer_of_right_text(self._extract, answer)
+                answer = self._expected_by_text[answer]
             if answer is None:
-                kind, fix = "answer", "Name another field"
                 if self._extract == "number":
-                    kind, fix = "plain number", "For formulas, use --extract math"
+                    lacking, fix = "plain number", "For formulas, use --extract math"
+                else:
+                    lacking, fix = "answer", "Name another field"
                 raise ValueError(
-                    f"the {self._field!r} of the prompt {record['id']!r} holds no {kind}: "
+                    f"the {self._field!r} of the prompt {record['id']!r} holds no {lacking}: "
                     f"{show(value)}. {fix}, or give a judge."
                 )
             answers.append(answer)
-            if isinstance(value, bool):
+            if isinstance(value, bool):  # "true" is as right as "True"
                 answers.append(str(value).lower())
         return answers
 
-    def _read_expected(self, text: str) -> Answer | None:
-        how = self._extract
-        if how == "exact":
-            return text
-        if how == "number":
-            return expected_number(text)
-        if how == "math":
-            return expected_formula(text)
-        answer = expected_reading(how, text).answer if isinstance(how, re.Pattern) else text
-        if answer == text and (result := _GSM8K_ANSWER.search(text)):
-            answer = result[1]
-        return _number_or_text(answer.strip())
 
-    def _are_equal(self, expected: Answer, found: Answer) -> bool | None:
-        if self._formulas is not None:
-            return self._formulas.are_equal(expected, found)
-        if isinstance(expected, Quantity) and isinstance(found, Quantity):
-            return expected.matches(found)
-        return expected == found
-
-    def _check_wrong_mark(
-        self, record: Record, values: list[Any], expected: list[Answer], found: Answer
-    ) -> None:
-        """Look for a fault in how the right answers were read."""
-        if self._formulas is not None:
-            self._unreadable.update(filter(self._formulas.is_unreadable, expected))
-        if not isinstance(self._extract, re.Pattern):
-            return
-        for value in (value for value in values if isinstance(value, str)):
-            part = expected_reading(self._extract, value.strip()).doubtful
-            if part is not None and self._are_equal(_number_or_text(part.strip()), found):
-                raise ValueError(
-                    f"the pattern of extract also matches within {show(value)}, the right answer "
-                    f"of the prompt {record['id']!r}, and a text answers {show(part)}. Put more of "
-                    "the texts' marker in the pattern, to tell whether that part is the answer."
-                )
-
-
-def _checked(extract: Any) -> Extract:
-    if callable(extract) or isinstance(extract, re.Pattern) or extract in _NAMED:
-        return extract  # type: ignore[no-any-return]
-    ways = "'exact', 'number', 'math', a regular expression or a function"
-    if not isinstance(extract, str):
-        raise TypeError(f"extract must be {ways}, got {show(extract)}.")
-    if re.fullmatch(r"[\w -]*", extract):  # which could find nothing but itself
-        raise ValueError(f"extract must be {ways}, got {show(extract)}.{suggest(extract, _NAMED)}")
-    try:
-        return re.compile(extract)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"extract is no valid regular expression: {error}.") from None
-
-
-def _right_answers(record: Record, field: str) -> list[Any]:
-    """Return the values that count as right, as the prompt's row has them."""
-    value = _looked_up(record, field)
-    if isinstance(value, list) and (turn := record.get("turn")):
-        value = value[turn - 1] if turn <= len(value) else None
-    given: Iterable[Any] = value if isinstance(value, list) else [value]
-    values = [one for one in given if not isinstance(one, dict | list)]
-    if values := [one for one in values if _comparable(one) is not None]:
-        return values
-    fix = "Name another field"
-    if isinstance(value, dict):
-        fix = f"Name a part of it, like '{field}.{next(iter(value), 'text')}'"
-    raise ValueError(
-        f"the {field!r} of the prompt {record['id']!r} holds no answer: {show(value)}. {fix}, or "
-        "give a judge."
-    )
-
-
-def _looked_up(record: Record, field: str) -> Any:
-    def missing(name: str, names: list[str]) -> ValueError:
-        return ValueError(
-            f"the prompt {record['id']!r} has no {field!r}, but {listed(names)}."
-            f"{suggest(name, names) or ' Name a field that every prompt has.'}"
-        )
-
-    return field_of(record["metadata"], field, missing)
-
-
-def _called(function: Callable[[Any], Any], argument: Any, record: Record) -> Any:
-    try:
-        return function(argument)
-    except Exception as error:
-        raise ValueError(
-            f"your function {name_of(function)} failed on sample {record['sample']} of "
-            f"{record['id']!r}: {type(error).__name__}: {error}"
-        ) from error
-
-
-def _comparable(value: Any) -> Answer | None:
-    """Return a number as one and all else as text, or None if it is empty or not finite."""
-    value = plain(value)
-    if isinstance(value, int | Fraction) and not isinstance(value, bool):
-        return Quantity(Fraction(value))
-    if isinstance(value, float | Decimal):
-        return whole_number(str(value))
-    if isinstance(value, dict | list):
-        return json.dumps(value, sort_keys=True, default=str)
-    return None if value is None else str(value).strip() or None
-
-
-def _number_or_text(text: str, *, units: bool = False) -> Answer:
-    return whole_number(text, units=units) or text
+def _refuse_doubtful_mark(
+    pattern: re.Pattern[str], record: Record, values: list[object], answer: Answer
+) -> None:
+    """Raise if a wrong answer would be right, had the pattern been allowed to cut a right one."""
+    for value in values:
+        if not isinstance(value, str):
+            continue
+        part = expected_reading(pattern, value.strip()).doubtful_part
+        if part is not None and are_equal(number_or_text(part.strip()), answer, formulas=None):
+            raise ValueError(
+                f"the pattern of extract also matches within {show(value)}, the right answer "
+                f"of the prompt {record['id']!r}, and a text answers {show(part)}. Put more of "
+                "the texts' marker in the pattern, to tell whether that part is the answer."
+            )

@@ -3,118 +3,176 @@
 import dataclasses
 import warnings
 from bisect import bisect_left
+from collections.abc import Mapping
 from pathlib import Path
 
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.scalars import show
 from pydecode.evaluate._prompts.items import first_turn
-from pydecode.evaluate._records.files import (
-    CUT_OFF,
-    Record,
-    config_named,
-    read_ranges,
-    read_run,
-    reply_of,
-    run_path,
-)
+from pydecode.evaluate._records.config_names import config_named
+from pydecode.evaluate._records.files import read_ranges, read_run, run_path
+from pydecode.evaluate._records.replies import reply_of
 from pydecode.evaluate._records.saved import records_in
-from pydecode.evaluate._reports.answers import Mark, Marker
-from pydecode.evaluate._reports.measures import Marked
+from pydecode.evaluate._records.schema import CUT_OFF, Record, StoredConfig
+from pydecode.evaluate._reports.answers import Marker
+from pydecode.evaluate._reports.measures import MarkedSample
 
 
 @dataclasses.dataclass
-class Asked:
-    """A prompt under one config. `row` is the id of its first turn."""
+class MarkedPrompt:
+    """The samples of one prompt under one config, by number. Each turn of a chat is a prompt."""
 
-    row: str
-    place: tuple[int, int]  # its index and its turn
-    wanted: int  # how many samples the run makes of it
-    samples: dict[int, Marked] = dataclasses.field(default_factory=dict)
+    conversation: str  # the id of its first turn
+    index: int
+    turn: int
+    samples_wanted: int
+    samples: dict[int, MarkedSample] = dataclasses.field(default_factory=dict)
+
+
+PromptsById = dict[str, MarkedPrompt]
 
 
 class MarkedRun:
-    """`configs` holds each config's prompts by id, and `stored` its settings, if they are known."""
+    """All samples of a run, with their marks.
+
+    `configs` holds the prompts of each config that has any records. `stored_configs` holds the
+    configs' settings, if the run's own record lies beside the output.
+    """
 
     def __init__(self, output: FilePath, marker: Marker) -> None:
-        self.path = path = Path(output)
-        if path.is_dir() or not path.exists():
-            raise FileNotFoundError(f"there is no file {path}. Name the output of a run.")
-        # The records are often passed on without the file beside them.
-        run = read_run(path) if run_path(path).exists() else {}
+        self.path = Path(output)
         self.marker = marker
-        self.stored: dict[str, Record] = run.get("configs", {})
-        self._order = read_ranges(run.get("indices", ""))
-        found: dict[str, dict[str, Asked]] = {name: {} for name in self.stored}
-        marker.survey(lambda: records_in(path))
-        for record in records_in(path):
-            self._add(found.setdefault(record["config"], {}), record, run)
-        notes = marker.check()
-        if marker.has_votes:
-            for asked in (one for prompts in found.values() for one in prompts.values()):
-                self._pool_votes(asked.samples)
-        self.configs = {name: prompts for name, prompts in found.items() if prompts}
+        if self.path.is_dir() or not self.path.exists():
+            raise FileNotFoundError(f"there is no file {self.path}. Name the output of a run.")
+        # The records are often passed on without the file beside them.
+        self._run = read_run(self.path) if run_path(self.path).exists() else None
+        self.stored_configs: dict[str, StoredConfig] = {}
+        self._indices_in_order: list[range] = []
+        totals: dict[str, int] = {}
+        if self._run is not None:
+            self.stored_configs = self._run.get("configs", {})
+            self._indices_in_order = read_ranges(self._run.get("indices", ""))
+            totals = self._run.get("totals", {})
+
+        all_configs: dict[str, PromptsById] = {name: {} for name in self.stored_configs}
+        marker.survey(lambda: records_in(self.path))
+        for record in records_in(self.path):
+            self._add(record, all_configs.setdefault(record["config"], {}))
+        notes = marker.finish()
+        self.configs = {name: prompts for name, prompts in all_configs.items() if prompts}
         if not self.configs:
-            raise ValueError(f"{path} holds no records. Name the output of a run, as it wrote it.")
-        self._warn_if_unfinished(found, run.get("totals", {}))
+            raise ValueError(
+                f"{self.path} holds no records. Name the output of a run, as it wrote it."
+            )
+        if marker.has_votes:
+            self._pool_votes()
+        self._warn_if_unfinished(all_configs, totals)
         for note in notes:
             warnings.warn(note, stacklevel=4)
 
-    def _add(self, prompts: dict[str, Asked], record: Record, run: Record) -> None:
-        key, sample, turn = str(record["id"]), record["sample"], record.get("turn")
-        text = record["text"] if record["error"] is None else None
-        reply = None if text is None else reply_of(record, run)
-        settings = self.stored.get(record["config"], {}) | record["settings"]
-        wanted = settings.get("num_return_sequences") or 1
-        new = Asked(first_turn(key, turn), (record["index"], turn or 1), wanted)
-        if sample in (samples := prompts.setdefault(key, new).samples):
-            raise ValueError(f"{self.path} holds sample {sample} of {key!r} twice. Delete one.")
-        is_cut_off = record.get("finish_reason") in CUT_OFF
-        mark = self.marker.mark(record, reply) if self.marker.is_on else Mark()
-        samples[sample] = Marked(text, reply, len(record["tokens"]), is_cut_off, mark)
-
-    def _pool_votes(self, samples: dict[int, Marked]) -> None:
-        marks = self.marker.pooled([one.mark for one in samples.values()])
-        for (number, one), mark in zip(list(samples.items()), marks, strict=True):
-            samples[number] = one._replace(mark=mark)
-
-    def _warn_if_unfinished(self, configs: dict[str, dict[str, Asked]], totals: Record) -> None:
-        every = {key: one for prompts in configs.values() for key, one in prompts.items()}
-        places = {one.place[0] for one in every.values()}
-        skipped = max(places) + 1 - len(places)  # an index is never passed over
-        short = []
-        for name, prompts in configs.items():
-            has = sum(len(one.samples) for one in prompts.values())
-            # For a run that has stored no totals, the other records show some of what is missing.
-            least = (
-                sum(one.wanted for one in prompts.values()) + len(every) - len(prompts) + skipped
+    def _add(self, record: Record, prompts: PromptsById) -> None:
+        """Mark a record, and put it with the `prompts` of its config."""
+        prompt_id = str(record["id"])
+        if prompt_id not in prompts:
+            settings = self.stored_configs.get(record["config"], {}) | record["settings"]
+            prompts[prompt_id] = MarkedPrompt(
+                conversation=first_turn(prompt_id, record.get("turn")),
+                index=record["index"],
+                turn=record.get("turn") or 1,
+                samples_wanted=settings.get("num_return_sequences") or 1,
             )
-            if has < (total := totals.get(name, least)):
-                short.append(
-                    f"{show(name)} has {has} of {'at least ' * (name not in totals)}{total} records"
-                )
-        if short:
-            others = f", and {len(short) - 1} more configs lack some" * (len(short) > 1)
-            message = f"{self.path} is not finished: {short[0]}{others}. The run's command goes on."
-            warnings.warn(message, stacklevel=4)
+        samples = prompts[prompt_id].samples
+        number = record["sample"]
+        if number in samples:
+            raise ValueError(
+                f"{self.path} holds sample {number} of {prompt_id!r} twice. Delete one."
+            )
+        text = record["text"] if record["error"] is None else None
+        reply = None if text is None else reply_of(record, self._run)
+        samples[number] = MarkedSample(
+            text=text,
+            reply=reply,
+            length=len(record["tokens"]),
+            is_cut_off=record.get("finish_reason") in CUT_OFF,
+            mark=self.marker.mark(record, reply),
+        )
 
-    def samples(self, *names: str) -> list[Marked]:
-        """Return all samples of these configs, or of every one."""
-        prompts = (one for name in names or self.configs for one in self.configs[name].values())
-        return [sample for one in prompts for sample in one.samples.values()]
+    def _pool_votes(self) -> None:
+        """Give one spelling to those answers of each prompt that are equal."""
+        for prompts in self.configs.values():
+            for prompt in prompts.values():
+                samples = prompt.samples
+                marks = self.marker.pool_votes([sample.mark for sample in samples.values()])
+                for number, mark in zip(list(samples), marks, strict=True):
+                    samples[number] = samples[number]._replace(mark=mark)
 
-    def config(self, name: str | None) -> str:
-        """Return the name that a config has here."""
+    def _warn_if_unfinished(
+        self, configs: Mapping[str, PromptsById], totals: Mapping[str, int]
+    ) -> None:
+        """Warn if a config has fewer records than its total.
+
+        Where the run has stored no total, the other records show some of what is missing.
+        """
+        prompts_of_any_config: PromptsById = {}
+        for prompts in configs.values():
+            prompts_of_any_config |= prompts
+        # A run's indices have no gaps, so each one that is missing is a prompt.
+        indices = {prompt.index for prompt in prompts_of_any_config.values()}
+        least_prompts = len(prompts_of_any_config) + (max(indices) + 1 - len(indices))
+
+        shortfalls = []
+        for name, prompts in configs.items():
+            count = sum(len(prompt.samples) for prompt in prompts.values())
+            if name in totals:
+                total = totals[name]
+                total_text = str(total)
+            else:
+                missing_prompts = least_prompts - len(prompts)
+                total = sum(prompt.samples_wanted for prompt in prompts.values()) + missing_prompts
+                total_text = f"at least {total}"
+            if count < total:
+                shortfalls.append(f"{show(name)} has {count} of {total_text} records")
+        if not shortfalls:
+            return
+        summary = shortfalls[0]
+        if len(shortfalls) > 1:
+            summary += f", and {len(shortfalls) - 1} more configs lack some"
+        warnings.warn(
+            f"{self.path} is not finished: {summary}. The run's command goes on.", stacklevel=4
+        )
+
+    def samples(self, config: str | None = None) -> list[MarkedSample]:
+        """Return all samples of a config, or of every one."""
+        samples: list[MarkedSample] = []
+        for name in self.configs if config is None else [config]:
+            for prompt in self.configs[name].values():
+                samples += prompt.samples.values()
+        return samples
+
+    def config_name(self, name: str | None) -> str:
+        """Return the name that a config has here, given a user's spelling of it."""
         return config_named(name, list(self.configs), self.path)
 
-    def texts(self, name: str | None) -> list[str | None]:
+    def texts(self, config: str | None) -> list[str | None]:
         """Return a config's replies in the order of prompts, turns and samples."""
-        prompts = sorted(self.configs[self.config(name)].values(), key=lambda one: one.place)
-        indices = [one.place[0] for one in prompts]
-        moved = (
-            place
-            for part in self._order
-            for place in range(bisect_left(indices, part.start), bisect_left(indices, part.stop))
-        )
-        in_order = (prompts[place] for place in dict.fromkeys([*moved, *range(len(prompts))]))
-        samples = (one.samples[number] for one in in_order for number in sorted(one.samples))
-        return [None if one.text is None else one.reply or "" for one in samples]
+        replies: list[str | None] = []
+        for prompt in self._in_file_order(self.configs[self.config_name(config)]):
+            for number in sorted(prompt.samples):
+                sample = prompt.samples[number]
+                has_failed = sample.text is None
+                replies.append(None if has_failed else (sample.reply or ""))
+        return replies
+
+    def _in_file_order(self, prompts: PromptsById) -> list[MarkedPrompt]:
+        """Order prompts as the prompt file last had them, followed by any that it no longer had.
+
+        A prompt keeps its index when the file is edited, so the run stores the indices' order.
+        """
+        by_index = sorted(prompts.values(), key=lambda prompt: (prompt.index, prompt.turn))
+        indices = [prompt.index for prompt in by_index]
+        positions: list[int] = []
+        for stretch in self._indices_in_order:
+            first = bisect_left(indices, stretch.start)
+            positions += range(first, bisect_left(indices, stretch.stop))
+        positions += range(len(by_index))
+        return [by_index[position] for position in dict.fromkeys(positions)]  # each one once

@@ -1,4 +1,4 @@
-"""The figures of one prompt, from its samples."""
+"""The figures of one prompt, from its samples. docs/reports.md defines each."""
 
 import collections
 import math
@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from pydecode.evaluate._reports.answers import Mark
+from pydecode.evaluate._reports.marks import Mark
 
 OF_TEXTS = ("distinct_1", "distinct_2", "repetition", "length", "cut_off")
 IN_TOKENS = "length"  # every other figure is a share
-_REPEATED = 4  # words in a row
+_REPETITION_NGRAM = 4
 
 
-class Marked(NamedTuple):
+class MarkedSample(NamedTuple):
     """A record, as far as a report reads it. One that failed has no text and no reply."""
 
     text: str | None
@@ -23,42 +23,56 @@ class Marked(NamedTuple):
     mark: Mark
 
 
-def of_answers(samples: Sequence[Mark], pass_at: Sequence[int]) -> dict[str, float]:
-    """Return how often the samples are right: one, and any of k."""
-    count, wrong = len(samples), sum(not one.is_right for one in samples)
-    figures = {"accuracy": (count - wrong) / count}
+def of_answers(marks: Sequence[Mark], pass_at: Sequence[int]) -> dict[str, float]:
+    """Return the accuracy, and pass@k for each k. That is NaN with fewer than k samples."""
+    total = len(marks)
+    right = sum(mark.is_right for mark in marks)
+    figures = {"accuracy": right / total}
     for k in pass_at:
-        # The chance that k of them, drawn without replacement, are all wrong (Chen et al. 2021).
-        missed = math.comb(wrong, k) / math.comb(count, k) if k <= count else math.nan
-        figures[f"pass@{k}"] = 1 - missed
+        if k > total:
+            figures[f"pass@{k}"] = math.nan
+        else:
+            # The chance that k of them, drawn without replacement, are wrong (Chen et al. 2021).
+            all_wrong = math.comb(total - right, k) / math.comb(total, k)
+            figures[f"pass@{k}"] = 1 - all_wrong
     return figures
 
 
-def majority(samples: Sequence[Mark]) -> float:
-    """Return whether the answer that most samples give is right."""
-    votes = collections.Counter(one.answer for one in samples if one.answer is not None)
-    most = max(votes.values(), default=None)
-    # A tie counts as the chance of a right pick from it.
-    leaders = {answer for answer, count in votes.items() if count == most}
-    winners = [one.is_right for one in samples if one.answer in leaders]
-    return fmean(winners or [0])
+def majority(marks: Sequence[Mark]) -> float:
+    """Return 1 if the commonest answer is right. A tie counts as the chance of a right pick."""
+    votes = collections.Counter(mark.answer for mark in marks if mark.answer is not None)
+    if not votes:
+        return 0.0
+    most_votes = max(votes.values())
+    commonest = {answer for answer, count in votes.items() if count == most_votes}
+    return fmean(mark.is_right for mark in marks if mark.answer in commonest)
 
 
-def of_texts(samples: Sequence[Marked]) -> dict[str, float]:
+def of_texts(samples: Sequence[MarkedSample]) -> dict[str, float]:
     """Return `OF_TEXTS`, of the samples that did not fail. With none, they are NaN."""
-    if not (made := [one for one in samples if one.text is not None]):
+    succeeded = [sample for sample in samples if sample.text is not None]
+    if not succeeded:
         return dict.fromkeys(OF_TEXTS, math.nan)
-    texts = [(one.text or "").split() for one in made]
-    repeats = (1 - _distinct([words], _REPEATED) for words in texts)
+    texts = [sample.text.split() for sample in samples if sample.text is not None]
     return {
-        "distinct_1": _distinct(texts, 1),
-        "distinct_2": _distinct(texts, 2),
-        "repetition": fmean(0 if math.isnan(share) else share for share in repeats),
-        "length": fmean(one.length for one in made),
-        "cut_off": fmean(one.is_cut_off for one in made),
+        "distinct_1": _distinct_share(texts, 1),
+        "distinct_2": _distinct_share(texts, 2),
+        "repetition": fmean(map(_repetition, texts)),
+        "length": fmean(sample.length for sample in succeeded),
+        "cut_off": fmean(sample.is_cut_off for sample in succeeded),
     }
 
 
-def _distinct(texts: Sequence[Sequence[str]], size: int) -> float:
-    grams = [tuple(words[at : at + size]) for words in texts for at in range(len(words) - size + 1)]
-    return len(set(grams)) / len(grams) if grams else math.nan
+def _repetition(words: Sequence[str]) -> float:
+    """Return the share of a text's n-grams that it has had before."""
+    if len(words) < _REPETITION_NGRAM:
+        return 0.0
+    return 1 - _distinct_share([words], _REPETITION_NGRAM)
+
+
+def _distinct_share(texts: Sequence[Sequence[str]], n: int) -> float:
+    """Return the share of distinct n-grams among all those of some lists of words."""
+    ngrams = []
+    for words in texts:
+        ngrams += [tuple(words[start : start + n]) for start in range(len(words) - n + 1)]
+    return len(set(ngrams)) / len(ngrams) if ngrams else math.nan

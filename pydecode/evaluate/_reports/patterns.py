@@ -1,27 +1,40 @@
-"""The answer that a user's regular expression finds, in a text and in a right answer."""
+"""The answer that a user's regular expression finds, in a reply and in a right answer.
+
+A pattern's *marker* is what it matches outside its group: the "Answer: " of 'Answer: (.+)'.
+"""
 
 import re
 from typing import NamedTuple
 
-from pydecode.evaluate._reports.final_number import sole_number, whole_number
+from pydecode.evaluate._reports.lone_number import exact_number, sole_number
 
+_DIGITS = r"-?[\d,.]*\d"
 _REST_OF_A_NUMBER = re.compile(
-    r"\d*(?:,\d{3}(?!\d))*(?:\.\d+)?(?:[eE][-+]?\d+|(?: \d+(?=/\d))?(?:[/:]\d+)+)?"
+    r"""\d* (?: ,\d{3}(?!\d) )* (?: \.\d+ )?  # 2,000.5
+    (?: [eE][-+]?\d+  # e-3
+        | (?: \ \d+(?=/\d) )? (?: [/:]\d+ )+  # the rest of 1/2, 2 1/2 or 10:30
+    )?""",
+    re.VERBOSE,
 )
-_START_OF_A_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*[.,/:])?\d*\Z")
-_MEASURES = (
+_START_OF_A_NUMBER = re.compile(
+    r"""(?: (?<![\w)])- )?  # a sign, but no hyphen or subtraction
+    (?: \d+ (?:,\d{3})* [.,/:] )?  # the start of 1,200.5, 1/2 or 10:30
+    \d* \Z""",
+    re.VERBOSE,
+)
+_CAPITALISED_UNITS = (
     "Dollars|Euros?|Cents|Degrees|Percent|Years|Days|Hours|Minutes|Seconds|Miles|Met(?:er|re)s"
 )
-_NAME_AFTER_A_NUMBER = re.compile(rf"[\w*] (?!(?:{_MEASURES})\b)[A-Z][a-z]{{2,}}")
-_AROUND = " \t\r\n()[]*$."
-_TELLING_MARKER = 4  # with so many characters, it is not in a right answer by chance
+_NAME_AFTER_A_NUMBER = re.compile(rf"[\w*] (?!(?:{_CAPITALISED_UNITS})\b)[A-Z][a-z]{{2,}}")
+_DECORATION = " \t\r\n()[]*$."
+_UNMISTAKABLE_MARKER_LENGTH = 4  # with so many characters, it is not in a right answer by chance
 
 
-class Reading(NamedTuple):
+class ExpectedReading(NamedTuple):
     """What a right answer says, and the part that it may also mean, if that cannot be told."""
 
     answer: str
-    doubtful: str | None = None
+    doubtful_part: str | None = None
 
 
 def last_answer(pattern: re.Pattern[str], text: str) -> str | None:
@@ -30,23 +43,30 @@ def last_answer(pattern: re.Pattern[str], text: str) -> str | None:
     return None if match is None else _answer_in(match)
 
 
-def expected_reading(pattern: re.Pattern[str], text: str) -> Reading:
-    """Cut a right answer only where it has the texts' marker. ':(.+)' is none in "10:30"."""
+def expected_reading(pattern: re.Pattern[str], text: str) -> ExpectedReading:
+    """Read a right answer, which the pattern cuts only if it truly has the replies' marker.
+
+    '#### (.+)' cuts a solution of GSM8K, but ':(.+)' must leave "10:30" whole.
+    """
     match = _last_match(pattern, text)
-    if match is None or whole_number(text) is not None:
-        return Reading(text)
-    inner = _answer_in(match)
-    before, after = text[: match.start()], text[match.end() :]
-    if not before.strip(_AROUND) and not after.strip(_AROUND):
-        return Reading(inner)
-    marker = "".join(match[0].replace(match[_group(match)], "", 1).split())
+    if match is None or exact_number(text) is not None:
+        return ExpectedReading(text)
+    part = _answer_in(match)
+    before = text[: match.start()]
+    after = text[match.end() :]
+    if not before.strip(_DECORATION) and not after.strip(_DECORATION):
+        return ExpectedReading(part)
+
+    outside_the_group = match[0].replace(match[_answer_group(match)], "", 1)
+    marker = "".join(outside_the_group.split())
     if not marker or before[-1:].isdigit():
-        return Reading(text)
-    follows_a_solution = re.search(r"\n|[.!?]\s", before.lstrip())
-    is_its_number = whole_number(inner) is not None and whole_number(inner) == sole_number(text)
-    if len(marker) >= _TELLING_MARKER or follows_a_solution or is_its_number:
-        return Reading(inner)
-    return Reading(text, inner)
+        return ExpectedReading(text)
+    follows_a_sentence = re.search(r"\n|[.!?]\s", before.lstrip()) is not None
+    number = exact_number(part)
+    is_its_only_number = number is not None and number == sole_number(text)
+    if len(marker) >= _UNMISTAKABLE_MARKER_LENGTH or follows_a_sentence or is_its_only_number:
+        return ExpectedReading(part)
+    return ExpectedReading(text, doubtful_part=part)
 
 
 def may_have_unit(answer: str) -> bool:
@@ -55,25 +75,34 @@ def may_have_unit(answer: str) -> bool:
 
 
 def _last_match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
-    *_, last = None, *pattern.finditer(text)
-    return last
+    matches = list(pattern.finditer(text))
+    return matches[-1] if matches else None
 
 
-def _group(match: re.Match[str]) -> int:
-    return next((place for place, part in enumerate(match.groups(), 1) if part is not None), 0)
+def _answer_group(match: re.Match[str]) -> int:
+    """Return the number of the first group that took part, or 0 for the whole match."""
+    for number, group in enumerate(match.groups(), 1):
+        if group is not None:
+            return number
+    return 0
 
 
 def _answer_in(match: re.Match[str]) -> str:
-    """Return the answer, with the rest of a number such as -1,200.5 that the match ends within."""
-    text, (start, end) = match.string, match.span(_group(match))
-    if re.fullmatch(r"-?[\d,.]*\d,", text[start:end]):  # the comma is the sentence's
-        return text[start : end - 1]
-    if not re.fullmatch(r"-?[\d,.]*\d", text[start:end]):
-        return text[start:end]
-    if end == match.end() and (rest := _REST_OF_A_NUMBER.match(text, end)):
-        end = rest.end()
-    if start == match.start() and (
-        head := _START_OF_A_NUMBER.search(text, max(start - 40, 0), start)
-    ):
-        start = head.start()
+    """Return the answer, with the rest of a number such as -1,200.5 that the match lies within."""
+    text = match.string
+    start, end = match.span(_answer_group(match))
+    answer = text[start:end]
+    if re.fullmatch(rf"{_DIGITS},", answer):  # the comma is the sentence's
+        return answer.removesuffix(",")
+    if not re.fullmatch(_DIGITS, answer):
+        return answer
+    # The number grows only on a side where the pattern has no marker.
+    if end == match.end():
+        rest = _REST_OF_A_NUMBER.match(text, end)
+        if rest is not None:
+            end = rest.end()
+    if start == match.start():
+        head = _START_OF_A_NUMBER.search(text, max(start - 40, 0), start)
+        if head is not None:
+            start = head.start()
     return text[start:end]

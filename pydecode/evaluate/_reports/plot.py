@@ -1,61 +1,90 @@
 """A report as a chart. This module needs the ``report`` extra."""
 
-import math
-from typing import Any
+from __future__ import annotations
 
-from pydecode._display.figures import LITERAL, drawable, pyplot, ticker
+import math
+from typing import TYPE_CHECKING
+
+from pydecode._display.figures import LITERAL, Axes, Figure, drawable, pyplot, ticker
 from pydecode._display.wording import shortened
 from pydecode.evaluate._reports.estimates import half_width, measures_in
 from pydecode.evaluate._reports.measures import IN_TOKENS
 
-_MOST_CONFIGS = 200
-_MOST_ACROSS = 5
+if TYPE_CHECKING:
+    import pandas as pd  # type: ignore[import-untyped, unused-ignore]
+
+_MAX_CONFIGS = 200
+_MAX_PANELS_IN_A_ROW = 5
 
 
-def draw(table: Any) -> Any:
-    """Draw a panel for each figure, with a line for each config."""
-    measures = measures_in(getattr(table, "columns", ()))
-    if not (measures and {"config", "prompts"} <= {*table.columns}):
+def draw(table: pd.DataFrame) -> Figure:
+    """Draw a panel for each measure, with a line for each config."""
+    columns = getattr(table, "columns", ())
+    measures = measures_in(columns)
+    if not measures or "config" not in columns or "prompts" not in columns:
         raise ValueError("a plot needs the columns config and prompts, and a figure with its _se.")
-    if not 0 < len(table) <= _MOST_CONFIGS:
+    if not 0 < len(table) <= _MAX_CONFIGS:
         raise ValueError(
-            f"a plot shows 1 to {_MOST_CONFIGS} configs, got {len(table)}. Give some of the rows "
+            f"a plot shows 1 to {_MAX_CONFIGS} configs, got {len(table)}. Give some of the rows "
             "to pydecode.evaluate.plot_report."
         )
-    names = [shortened(drawable(str(name)), 60) for name in table["config"]]
-    down = math.ceil(len(measures) / _MOST_ACROSS)
-    across = math.ceil(len(measures) / down)
-    width = 0.3 + 0.075 * max(map(len, names)) + max(2.1 * across, 4)
-    figure = pyplot.figure(
-        figsize=(width, 0.3 + down * (0.7 + 0.27 * len(names))), layout="constrained"
-    )
-    figure.get_layout_engine().set(w_pad=0.08, h_pad=0.08)  # type: ignore[union-attr, call-arg]
-    panels = figure.subplots(down, across, sharey=True, squeeze=False).ravel()
-    for panel, measure in zip(panels, measures, strict=False):
+    labels = [shortened(drawable(str(name)), 60) for name in table["config"]]
+    figure = _new_figure(len(measures), labels)
+    for panel, measure in zip(figure.axes, measures, strict=True):
         _draw_panel(panel, table, measure)
-    for unused in panels[len(measures) :]:
-        unused.remove()
-    panels[0].set_yticks(range(len(names)), names)
-    panels[0].set_ylim(len(names) - 0.4, -0.6)
-    for label in (label for panel in figure.axes for label in panel.get_yticklabels()):
-        label.set(fontsize=9, **LITERAL)
+    _list_configs(figure, labels)
+    caption = "Means over prompts, with 95% intervals."
     failed = int(table["failed"].sum()) if "failed" in table else 0
-    note = "Means over prompts, with 95% intervals." + f" {failed:,} samples failed." * bool(failed)
-    figure.supxlabel(note, fontsize=8)
+    if failed:
+        caption += f" {failed:,} samples failed."
+    figure.supxlabel(caption, fontsize=8)
     return figure
 
 
-def _draw_panel(panel: Any, table: Any, measure: str) -> None:
-    reach = half_width(table[f"{measure}_se"], table["prompts"])
-    style = {"fmt": "o", "color": "#2a78d6", "markersize": 5, "capsize": 2}
-    panel.errorbar(table[measure], range(len(table)), xerr=reach, **style)
-    most, (low, high) = math.inf if measure == IN_TOKENS else 1, panel.get_xlim()
-    edge = 0.04 * (high - low)
-    panel.set_xlim(max(low, -edge), min(high, most + edge))
+def _new_figure(panel_count: int, labels: list[str]) -> Figure:
+    """Make a grid of panels that share their y axis. Sizes are in inches."""
+    rows = math.ceil(panel_count / _MAX_PANELS_IN_A_ROW)
+    columns = math.ceil(panel_count / rows)
+    width = 0.3 + 0.075 * max(map(len, labels)) + max(2.1 * columns, 4)
+    height = 0.3 + rows * (0.7 + 0.27 * len(labels))
+    figure = pyplot.figure(figsize=(width, height))
+    figure.set_layout_engine("constrained", w_pad=0.08, h_pad=0.08)
+    panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
+    for unused in panels[panel_count:]:
+        unused.remove()
+    return figure
+
+
+def _list_configs(figure: Figure, labels: list[str]) -> None:
+    """Name the configs on the shared y axis, from the top down."""
+    figure.axes[0].set_yticks(range(len(labels)), labels)
+    figure.axes[0].set_ylim(len(labels) - 0.4, -0.6)
+    for panel in figure.axes:
+        for label in panel.get_yticklabels():
+            label.set(fontsize=9, **LITERAL)
+
+
+def _draw_panel(panel: Axes, table: pd.DataFrame, measure: str) -> None:
+    """Draw each config's mean of one measure, with its 95% interval."""
+    panel.errorbar(
+        table[measure],
+        range(len(table)),
+        xerr=half_width(table[f"{measure}_se"], table["prompts"]),
+        fmt="o",
+        color="#2a78d6",
+        markersize=5,
+        capsize=2,
+    )
+    # An interval may reach below 0 or past 100%, but the axis stops just beyond those.
+    is_share = measure != IN_TOKENS
+    highest_possible = 1 if is_share else math.inf
+    left, right = panel.get_xlim()
+    margin = 0.04 * (right - left)
+    panel.set_xlim(max(left, -margin), min(right, highest_possible + margin))
     panel.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
-    if measure != IN_TOKENS:
+    if is_share:
         panel.xaxis.set_major_formatter(ticker.FuncFormatter(lambda x, _: f"{100 * x:.4g}%"))
-    title = f"{measure} (tokens)" if measure == IN_TOKENS else measure
+    title = measure if is_share else f"{measure} (tokens)"
     panel.set_title(title, loc="left", fontsize=10, fontweight="bold", **LITERAL)
     panel.grid(axis="y", color="#88888833")
     panel.tick_params(axis="y", length=0)

@@ -1,4 +1,4 @@
-"""A number as it is written: its value, and whether what is around it makes it a mere piece.
+"""A number as it is written, and its exact value.
 
 The patterns are for text that `simplified` has been through.
 """
@@ -8,98 +8,33 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-from pydecode.evaluate._reports.notation import SCALES, SYMBOLS, UNITS
-from pydecode.evaluate._reports.statements import FUNCTIONS
+from pydecode.evaluate._reports.numerals import SCALES
+from pydecode.evaluate._reports.surroundings import standalone_sign
 
-_MOST_DIGITS = 4000  # the cost of a fraction grows with their square
-_CONTEXT = 60  # the characters on each side that say whether a number stands by itself
+_MAX_DIGITS = 4000  # the cost of a fraction grows with their square
+_BITS_PER_DIGIT = 3.4  # a little over log2(10)
 _SCALES = SCALES | {"万": 10**4, "亿": 10**8}
-_DECIMAL = r"(?: \d+ (?:\.\d+)? | (?<![\w.]) \.\d+ )"
-_ARGUMENT = r"(?: \d | \{ \ ? -? \ ? (?: \d+ (?:\.\d+)? | \.\d+ ) \ ? \} )"
-_EXPONENT = r"(?: [-+]?\d+ (?!\.?\d) | \{ \ ? [-+]?\d+ \ ? \} | \( [-+]?\d+ \) )"
+_ANY_SCALE = "|".join(_SCALES)
+_DECIMAL = r"(?: \d+ (?:\.\d+)? | (?<![\w.]) \.\d+ )"  # 12, 1.5, .5
+_FRAC_ARGUMENT = r"(?: \d | \{ \ ? -? \ ? (?: \d+ (?:\.\d+)? | \.\d+ ) \ ? \} )"  # 1, {-1.5}
+_EXPONENT = r"(?: [-+]?\d+ (?!\.?\d) | \{ \ ? [-+]?\d+ \ ? \} | \( [-+]?\d+ \) )"  # -3, {-3}, (-3)
+# A number without its sign, which only the text before it can tell from a dash.
 NUMBER = re.compile(
     rf"""(?:
+        # A fraction in LaTeX or with a slash, perhaps mixed: 3/4, 2 1/2, 2 and 1/2
         (?: (?P<whole> \d+ ) (?: \ and\  | \ ? (?=\\) | \  ) )?
-        (?: \\frac \ ? (?P<top> {_ARGUMENT} ) \ ? (?P<bottom> {_ARGUMENT} )
+        (?: \\frac \ ? (?P<top> {_FRAC_ARGUMENT} ) \ ? (?P<bottom> {_FRAC_ARGUMENT} )
             | (?P<numerator> {_DECIMAL} ) \ ?/\ ? (?P<denominator> {_DECIMAL} ) )
-        | (?P<start> \d* \. \d* ) \\(?:overline|bar) \ ? (?P<repeated> \d | \{{\d+\}} )
-        | (?P<base> {_DECIMAL} ) \ ?\^\ ? (?P<power> {_EXPONENT} )
-        | (?P<digits> {_DECIMAL} ) (?: [eE] (?P<e> [-+]?\d+ ) )?
+        # A decimal with a bar over the digits that repeat
+        | (?P<fixed> \d* \. \d* ) \\(?:overline|bar) \ ? (?P<repeating> \d | \{{\d+\}} )
+        # A power: 2^10
+        | (?P<base> {_DECIMAL} ) \ ?\^\ ? (?P<exponent> {_EXPONENT} )
+        # A decimal: 1.5, 1.5e-3
+        | (?P<decimal> {_DECIMAL} ) (?: [eE] (?P<e_exponent> [-+]?\d+ ) )?
     )
-    (?: \ ? (?: \\times | [x*] ) \ ? 10 \ ?\^\ ? (?P<tens> {_EXPONENT} ) )?
-    (?P<scales> (?: \ ? (?i: {"|".join(_SCALES)} ) s? (?![a-z]) )* )
+    (?: \ ? (?: \\times | [x*] ) \ ? 10 \ ?\^\ ? (?P<power_of_ten> {_EXPONENT} ) )?  # x 10^3
+    (?P<scales> (?: \ ? (?i: {_ANY_SCALE} ) s? (?![a-z]) )* )  # hundred thousand
     (?P<percent> \ ?% )?""",
-    re.VERBOSE,
-)
-
-_GREEK = "\N{GREEK SMALL LETTER ALPHA}-\N{GREEK SMALL LETTER OMEGA}∞"
-_GREEK_TEXT = r"[\u0370-\u03ff]"  # three of these in a row are a word, and no product
-_OPERAND_ENDS = rf"""(?: [\d)\]}}%°!] | (?<!{_GREEK_TEXT}{{2}})[{_GREEK}] | (?<![a-zA-Z'])[a-zA-Z]
-    | \\[a-zA-Z]+ | \bpi )"""
-_UNIT_IN_BRACKETS = (
-    rf"\( (?: {UNITS} | [a-zA-Z]{{3,}} (?:\ [a-z]{{2,}})* | (?:(?=[^\W\d])[\u0400-\ud7ff])+ ) \)"
-)
-_OPERAND_STARTS = rf"(?: [\d\\√{_GREEK}] | [a-zA-Z](?![a-zA-Z']|\ [a-z]{{2}}) | (?:{FUNCTIONS})\b )"
-# The commands after which a value starts.
-_LEADS_TO = r"\\(?: approx | sim | simeq | to | implies | therefore | [a-zA-Z]*arrow )"
-_MONTH = (
-    r"\b(?: (?:Jan|Febr?)(?:uary)? | Mar(?:ch)? | Apr(?:il)? | May | June? | July? | Aug(?:ust)?"
-    r"| (?:Sept?|Nov|Dec)(?:ember)? | Oct(?:ober)? ) \.?"
-)
-# A dash with a space after it is a sign only where a value starts. Elsewhere it is punctuation.
-_SIGN = re.compile(r"(?: (?<=[=(\[]) | (?<==\ ) | (?<=\bis\ ) | \A ) [-+]\ \Z | [-+]\Z", re.VERBOSE)
-_MAKES_THE_SIGN_AN_OPERATOR = re.compile(
-    rf"(?: (?! {_LEADS_TO} | a\ ) {_OPERAND_ENDS} \ ? | - ) \Z", re.VERBOSE
-)
-_OPERATOR_WORD = r"(?: plus | minus | times | divided\ by | over | mod | choose )"
-# In these two, each line is one way to be a piece, and its example's number is the 2.
-_CONTINUES_WHAT_IS_BEFORE = re.compile(
-    rf"""(?: [\da-zA-Z{_GREEK}万亿}}] | [)\]] \(?  # x2, (x + 1)2
-        | \d[.:] | \d\ :\ | \d\ x\  # 1.3.2, 3:2, 3 x 2
-        | [\^_√∛±∓≤≥≠] \ ?[({{]?\ ?  # x^2
-        | (?: (?!{_LEADS_TO}) \\[a-zA-Z]+ | \b(?:{FUNCTIONS}) ) (?: _\S+ )? \ ?[({{\[]?\ ?  # log 2
-        | [}}\]] \ ?\{{ \ ? | [\da-zA-Z]\( | \\\{{ \ ?  # a second argument, f(2), a set
-        | \S \ ?[+*/÷] \ ?\(?\ ?  # total / 2
-        | {_OPERAND_ENDS} \ ? (?: - | [<>!]= | [<>] ) \ ?\(?\ ? | (?<!\w)-\(  # x - 2, x > 2
-        | {_OPERAND_ENDS} \ (?: {_OPERATOR_WORD} | out\ of )\  # x plus 2
-        | \b(?: root\ of | than | between\ \d[\d.]*%?\ and )\  # between 1 and 2
-        | (?<!from\ )(?<!by\ )(?<![\d.]) \d[\d.]*%? \ to\  # 1 to 2, but not: it grew by 1 to 2
-        | \d\ (?: thousand | [a-z]+illion )\  # 1 million 2 thousand
-        | {_MONTH} \ \d\d?(?:st|nd|rd|th)?,?\  | \d(?:st|nd|rd|th)?\ {_MONTH} ,?\  # a date's year
-    ) \Z""",
-    re.VERBOSE,
-)
-_CONTINUED_BY_WHAT_IS_AFTER = re.compile(
-    rf"""(?!(?:{UNITS})\b) [a-zA-Z] | \d | (?!{_UNIT_IN_BRACKETS}) \(  # 2x, 2(x + y)
-    | [.:]\d | \ :\ \d | \ x\ \d  # 2:30, 2 x 3
-    | \ ?(?: [\^_√∛±∓≤≥≠] | (?!μ[a-zA-Z]|{_GREEK_TEXT}{{3}})[{_GREEK}] )  # 2^x, 2π
-    | \ ?(?: {FUNCTIONS} | squared | cubed )\b  # 2 sin x
-    | \ ?(?!{_LEADS_TO}|\\end|\\checkmark|\\Omega) \\[a-zA-Z]  # 2 and a LaTeX command
-    | \ [a-z] (?![a-zA-Z'.]|\ [a-zA-Z]{{2}}|\.[a-z]|-[a-z]{{3}})  # 2 x, but not 2 a day, 2 t-shirts
-    | \ [a-z]\.(?![a-z])  # 2 x at the end of a sentence
-    | \ (?: xyz? | yz | xz | abc? | bc | ac | pq | mn )\b  # 2 xy
-    | \ ?[-+*/÷<>]=? \ ?[(-]? {_OPERAND_STARTS}  # 2 - x, but not 2/day
-    | \ {_OPERATOR_WORD} \ {_OPERAND_STARTS} | \ to\ \d  # 2 plus x, 2 to 3""",
-    re.VERBOSE,
-)
-# In prose, these are units. In a box they may as well be variables.
-_PROSE_UNIT = re.compile(
-    rf"""(?: [ /]?[mgshlL] | [{SYMBOLS}] ) (?![a-zA-Z\d^_(] | \ ?[-+*=\\]\ ?\w)
-    | (?!{FUNCTIONS}) (?: [a-z]{{4,}} | [A-Z][a-z]+ ) \b""",
-    re.VERBOSE,
-)
-_LARGE_UNIT = (
-    r"(?: hours? | hrs? | h | minutes? | feet | foot | ft | dollars? | pounds? | lbs? | [°'] )"
-)
-_SMALL_UNIT = r"""(?: min | sec | inch | in\b | cents? | ounces? | oz | ['"] )"""
-# This is of the text on both sides, with # for the number: one in a point, between bars, in a date,
-# or in a measure like 3 feet 2 inches.
-_ONE_OF_SEVERAL = re.compile(
-    rf"""{_OPERAND_ENDS} \ ?[,;]\ ? \# \ ?\\?[)\]}}] | [(\[] \ ? \# \ ?[,;]\ ?-? {_OPERAND_STARTS}
-    | \| \ ?\# \| | \|\# \ ?\|
-    | {_MONTH} \ \# (?!\ [a-z]) | \# (?:st|nd|rd|th)? \ {_MONTH} (?![a-z])
-    | \d\ ?{_LARGE_UNIT} ,?\ ?(?:and\ )? \# \ ?{_SMALL_UNIT}
-    | \# \ ?{_LARGE_UNIT} ,?\ ?(?:and\ )? \d+ \ ?{_SMALL_UNIT}""",
     re.VERBOSE,
 )
 
@@ -125,70 +60,66 @@ class Quantity(NamedTuple):
         return f"{self.value}%" if self.is_percent else str(self.value)
 
 
-def _are_same(one: Fraction, other: Fraction) -> bool:
-    """Let 1/3 be what it becomes when it is stored as a float."""
-    if one == other:
+def _are_same(first: Fraction, second: Fraction) -> bool:
+    """Let 1/3 equal what it becomes when it is stored as a float."""
+    if first == second:
         return True
-    return all(1e-300 < abs(value) < 1e9 for value in (one, other)) and float(one) == float(other)
-
-
-def text_before(match: re.Match[str]) -> str:
-    """Return what stands just before a number."""
-    return match.string[max(match.start() - _CONTEXT, 0) : match.start()]
+    # Outside this range, rounding to a float could also join numbers that do differ.
+    are_moderate = 1e-300 < abs(first) < 1e9 and 1e-300 < abs(second) < 1e9
+    return are_moderate and float(first) == float(second)
 
 
 def read_number(match: re.Match[str], *, is_prose: bool = True) -> Quantity | None:
-    """Return a number with its sign, unless it is a piece of a formula, range, time or date."""
-    before, after = text_before(match), match.string[match.end() : match.end() + _CONTEXT]
-    is_negative = False
-    if sign := _SIGN.search(before):
-        before, is_negative = before[: sign.start()], "-" in sign[0]
-        if _MAKES_THE_SIGN_AN_OPERATOR.search(before):
-            return None
-    has_unit = is_prose and _PROSE_UNIT.match(after)
-    if (
-        _CONTINUES_WHAT_IS_BEFORE.search(before)
-        or (not has_unit and _CONTINUED_BY_WHAT_IS_AFTER.match(after))
-        or _ONE_OF_SEVERAL.search(f"{before.replace('#', '')}#{after.replace('#', '')}")
-    ):
+    """Return a match of `NUMBER` with its sign.
+
+    That is None for a piece of a formula, range, time or date, and for what has no value or too
+    many digits. Only in prose is the m of "2m" a unit.
+    """
+    sign = standalone_sign(match, is_prose=is_prose)
+    if sign is None:
         return None
     try:
-        size = _size(match)
+        value = _scaled_value(match)
     except (ZeroDivisionError, OverflowError):
         return None
-    return Quantity(-size if is_negative else size, match["percent"] is not None)
+    return Quantity(-value if sign == "-" else value, is_percent=match["percent"] is not None)
 
 
-def _size(match: re.Match[str]) -> Fraction:
-    if len(match[0]) > _MOST_DIGITS:
+def _scaled_value(match: re.Match[str]) -> Fraction:
+    """Return the value with its power of ten and its words of scale, as in "1.5 million"."""
+    if len(match[0]) > _MAX_DIGITS:
         raise OverflowError
-    if match["repeated"]:
-        digits, places = match["repeated"].strip("{}"), len(match["start"].partition(".")[2])
-        tail = Fraction(int(digits), (10 ** len(digits) - 1) * 10**places)
-        size = _fraction(f"0{match['start']}") + tail
-    elif match["base"]:
-        size = _power(match["base"], match["power"])
-    elif match["digits"]:
-        size = _fraction(match["digits"]) * _power("10", match["e"] or "0")
-    else:
-        top, bottom = match["top"] or match["numerator"], match["bottom"] or match["denominator"]
-        size = _fraction(top) / _fraction(bottom)
-        if match["whole"]:
-            size += int(match["whole"])
-    size *= _power("10", match["tens"] or "0")
-    for scale in re.findall("|".join(_SCALES), match["scales"].lower()):
-        size *= _SCALES[scale]
-    if max(size.numerator, size.denominator).bit_length() > 3.4 * _MOST_DIGITS:
+    value = _unscaled_value(match) * _power("10", match["power_of_ten"] or "0")
+    for scale in re.findall(_ANY_SCALE, match["scales"].lower()):
+        value *= _SCALES[scale]
+    if max(value.numerator, value.denominator).bit_length() > _BITS_PER_DIGIT * _MAX_DIGITS:
         raise OverflowError
-    return size
+    return value
 
 
-def _fraction(written: str) -> Fraction:
-    return Fraction(Decimal(re.sub(r"[ {}()]", "", written)))
+def _unscaled_value(match: re.Match[str]) -> Fraction:
+    if match["repeating"]:
+        # 0.1 with 23 repeating is 0.1 + 23/990.
+        period = match["repeating"].strip("{}")
+        fixed_decimals = match["fixed"].partition(".")[2]
+        tail = Fraction(int(period), (10 ** len(period) - 1) * 10 ** len(fixed_decimals))
+        return _exact(f"0{match['fixed']}") + tail
+    if match["base"]:
+        return _power(match["base"], match["exponent"])
+    if match["decimal"]:
+        return _exact(match["decimal"]) * _power("10", match["e_exponent"] or "0")
+    numerator = _exact(match["top"] or match["numerator"])
+    denominator = _exact(match["bottom"] or match["denominator"])
+    return int(match["whole"] or "0") + numerator / denominator
+
+
+def _exact(decimal: str) -> Fraction:
+    """Return the value of a decimal, which may stand in brackets."""
+    return Fraction(Decimal(re.sub(r"[ {}()]", "", decimal)))
 
 
 def _power(base: str, exponent: str) -> Fraction:
-    power = int(_fraction(exponent))
-    if len(base) * abs(power) > _MOST_DIGITS:
+    power = int(_exact(exponent))
+    if len(base) * abs(power) > _MAX_DIGITS:
         raise OverflowError
-    return _fraction(base) ** power
+    return _exact(base) ** power

@@ -9,7 +9,7 @@ import warnings
 import pytest
 
 from pydecode import evaluate
-from pydecode.evaluate._reports.formulas import FormulaProcess
+from pydecode.evaluate._reports.formula_process import FormulaProcess
 from tests.evaluate import runs
 from tests.evaluate.reports.test_reporting import record, write
 from tests.fresh_process import not_in_c
@@ -250,7 +250,8 @@ def test_the_lines_above_a_replys_last_number_are_not_rewritten(out, monkeypatch
         read.append(text)
         return text
 
-    monkeypatch.setattr("pydecode.evaluate._reports.final_number.simplified", simplified)
+    for module in ("final_number", "lone_number"):
+        monkeypatch.setattr(f"pydecode.evaluate._reports.{module}.simplified", simplified)
     text = "She has 7 eggs.\n" * 50 + "She makes 18.\nThat is all."
     assert table_of(out, [(18, text)], extract="number").accuracy[0] == 1
     assert not any("eggs" in part for part in read)
@@ -379,7 +380,7 @@ def test_answers_that_differ_vote_without_a_symbolic_comparison(out, monkeypatch
 def test_a_formula_that_is_slow_to_compare_is_stopped_and_counted(out, monkeypatch):
     """In a thread, where no alarm can be set, and with a power that C computes in one call."""
     pytest.importorskip("math_verify")
-    monkeypatch.setattr("pydecode.evaluate._reports.formulas.MOST_SECONDS", 1.0)
+    monkeypatch.setattr("pydecode.evaluate._reports.formula_process.MAX_SECONDS", 1.0)
     texts = [rf"\boxed{{{one}}}" for one in ("9^{9^{9^9}}", r"\sqrt4", "9^{9^{9^9}}", "2")]
     tables = []
     thread = threading.Thread(

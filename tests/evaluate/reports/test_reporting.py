@@ -116,7 +116,7 @@ def test_the_95_percent_intervals_cover_the_truth_as_often_as_they_say(out):
         chances = rng.random((30, 1))
         right = {"a": rng.random((30, 3)) < chances, "b": rng.random((30, 3)) < chances**2}
         write(out, {k: v.astype(str).tolist() for k, v in right.items()}, ["True"] * 30)
-        figures = reporting._figures(out, _answers.Marker("answer"), [2])
+        figures = reporting._estimates(out, _answers.Marker("answer"), [2])
         row, gaps = figures.table().iloc[0], figures.difference("a", "b").to_dict("records")
         covered += [
             abs(row.accuracy - accuracy) <= _statistics.half_width(row.accuracy_se, row.prompts),

@@ -1,136 +1,112 @@
 """The options of a call that give each request a constraint, guidance or an end to its loops."""
 
 import dataclasses
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from pydecode._engine.constraints.grammar import Grammar
 from pydecode._engine.constraints.healing import healing_of
-from pydecode._engine.constraints.reply_grammar import ReplyGrammar, Spelling
 from pydecode._engine.endings import Loops
-from pydecode._engine.masks import Constraint
+from pydecode._engine.grammar_binding import AskedGrammar, ReplyBinder
 from pydecode._engine.request import Guidance, Request
 from pydecode._engine.runner import check_ids, refuse_empty
-from pydecode._engine.thinking import THINK, Markers, Thinking
-from pydecode._engine.thinking_tokens import ThinkingTokens
-from pydecode._inputs.call_options import GRAMMARS, READERS, one_grammar
+from pydecode._inputs.arrays import Array
+from pydecode._inputs.call_options import GRAMMARS, OPTIONS, one_grammar, switched_on
 from pydecode._inputs.per_row import check_counts, flatten, is_scalar, token_rows
 from pydecode._inputs.scalars import plain
-from pydecode._inputs.spelling import check_tokenizer
+from pydecode._inputs.tokenizer import Tokenizer, check_tokenizer
 
-# `replacement` chooses the search, which is for `resolve` to do.
-NAMES = ("tokenizer", *(name for name in READERS if name != "replacement"))
-_NEGATED_CLASS = re.compile(r"\[\^[^\]]*\]")
+_Value = TypeVar("_Value")
+# A model's generation config may switch these on. A call switches them off with None.
+_OF_THE_MODEL = ("guidance_scale", "token_healing")
 
 
-def with_methods(requests: list[Request], options: Mapping[str, Any]) -> list[Request]:
-    """Return the requests with these of `NAMES`, none of which is None."""
-    if not options:
+def with_methods(
+    requests: list[Request], options: Mapping[str, object], model_settings: Mapping[str, Any]
+) -> list[Request]:
+    """Return the requests under a call's methods, and with its other options in `options`."""
+    asked = {name: model_settings.get(name) for name in _OF_THE_MODEL} | dict(options)
+    unused = {name: value for name, value in asked.items() if value is not None}
+    if not unused:
         return requests
-    grammars = _grammar_of_each(len(requests), options)
-    if any(grammars) or any(request.prompt.reader for request in requests):
-        name = next((grammar[0] for grammar in grammars if grammar), "text")
-        replies = _Replies(_tokenizer(name, options))
-        requests = list(map(replies.bound, requests, grammars))
-    if READERS["token_healing"](options.get("token_healing", False)):
-        tokenizer = _tokenizer("token_healing", options)
-        requests = [_healed(request, tokenizer) for request in requests]
-    if sizes := READERS["repetition_detection"](options.get("repetition_detection", {})):
-        requests = [dataclasses.replace(request, loops=Loops(**sizes)) for request in requests]
-    return _with_guidance(requests, options)
+    tokenizer = unused.pop("tokenizer", None)
+
+    grammar_options = {name: unused.pop(name) for name in GRAMMARS if name in unused}
+    requests = _with_grammars(requests, grammar_options, tokenizer)
+
+    if OPTIONS["token_healing"].check(unused.pop("token_healing", False)):
+        checked_tokenizer = _needed_tokenizer("token_healing", tokenizer)
+        requests = [_healed(request, checked_tokenizer) for request in requests]
+
+    loop_sizes = OPTIONS["repetition_detection"].check(unused.pop("repetition_detection", {}))
+    if loop_sizes:
+        loops = Loops(**loop_sizes)
+        requests = [dataclasses.replace(request, loops=loops) for request in requests]
+
+    scale = unused.pop("guidance_scale", None)
+    negative_prompt = unused.pop("negative_prompt", None)
+    if scale is not None:
+        requests = _with_guidance(requests, scale, negative_prompt)
+    elif negative_prompt is not None:
+        raise ValueError("negative_prompt has no effect without guidance_scale. Try 1.5.")
+
+    others = switched_on({name: OPTIONS[name].check(value) for name, value in unused.items()})
+    if others:
+        requests = [dataclasses.replace(request, options=others) for request in requests]
+    return requests
 
 
-def _tokenizer(name: str, options: Mapping[str, Any]) -> Any:
-    if "tokenizer" not in options:
-        raise ValueError(f"{name} works on text, so it needs tokenizer= too.")
-    return check_tokenizer(options["tokenizer"])
+def _needed_tokenizer(needed_by: str, tokenizer: object) -> Tokenizer:
+    if tokenizer is None:
+        raise ValueError(f"{needed_by} works on text, so it needs tokenizer= too.")
+    return check_tokenizer(tokenizer)
 
 
-def _each(name: str, value: Any, count: int, *, is_several: bool) -> Sequence[Any]:
-    if is_several:
-        check_counts({name: len(value)}, count)
-    return value if is_several else [value] * count
+def _one_per_request(name: str, values: Sequence[_Value], count: int) -> Sequence[_Value]:
+    check_counts({name: len(values)}, count)
+    return values
 
 
-def _grammar_of_each(count: int, options: Mapping[str, Any]) -> list[tuple[str, Any] | None]:
-    """Return the name and the value of each request's grammar, if it has one."""
-    columns = {}
-    for name in filter(options.__contains__, GRAMMARS):
-        value = plain(options[name])
-        is_several = isinstance(value, list | tuple) and (
-            name != "choices" or any(item is None or not is_scalar(item) for item in value)
-        )
-        columns[name] = _each(name, value, count, is_several=is_several)
-    grammars: list[tuple[str, Any] | None] = []
-    for place in range(count):
-        given = {name: column[place] for name, column in columns.items()}
-        chosen = one_grammar(given)
-        grammars.append(None if chosen is None else (chosen, given[chosen]))
+def _with_grammars(
+    requests: list[Request], options: Mapping[str, object], tokenizer: object
+) -> list[Request]:
+    """Bind each request by its grammar. One that is read as text also learns of its thinking."""
+    grammars = _grammar_of_each(options, len(requests))
+    names = [grammar.option for grammar in grammars if grammar is not None]
+    if not names and all(request.prompt.reader is None for request in requests):
+        return requests
+    binder = ReplyBinder(_needed_tokenizer(names[0] if names else "text", tokenizer))
+    return list(map(binder.bound, requests, grammars))
+
+
+def _grammar_of_each(options: Mapping[str, object], count: int) -> list[AskedGrammar | None]:
+    """Return each request's grammar, given options that have one for all or one for each."""
+    columns: dict[str, Sequence[object]] = {}
+    for name, given in options.items():
+        value = plain(given)
+        if _is_a_list_of_grammars(name, value):
+            columns[name] = _one_per_request(name, value, count)
+        else:
+            columns[name] = [value] * count
+    grammars: list[AskedGrammar | None] = []
+    for row in range(count):
+        values = {name: column[row] for name, column in columns.items()}
+        chosen = one_grammar(values)
+        grammars.append(None if chosen is None else AskedGrammar(chosen, values[chosen]))
     return grammars
 
 
-class _Replies:
-    """Finds where the replies of a call's requests begin, and binds them by their grammars."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokens = ThinkingTokens(tokenizer)
-        self._grammars: dict[tuple[str, int, bool], Grammar] = {}
-        self._spellings: dict[Markers, Spelling] = {}
-
-    def bound(self, request: Request, given: tuple[str, Any] | None) -> Request:
-        """Return a request that knows of its thinking, under the grammar that it was `given`."""
-        prompt, config = request.prompt, request.config
-        thinking = self._tokens.after(prompt, config)
-        if given is None:
-            return dataclasses.replace(request, thinking=thinking)
-        # What follows special tokens alone is decoded as the start of a text.
-        continues = prompt.continues and not self._tokens.special.issuperset(
-            prompt.history.tolist()
-        )
-        grammar = self._grammar(*given, continues=continues)
-        if config.eos_token_id is None:
-            config = config.replace(eos_token_id=grammar.own_eos)
-        markers = thinking.opened or self._tokens.opening(prompt, config)
-        constraint: Constraint = grammar
-        if not _spells_the_thinking(*given, (*filter(None, [markers]), *thinking.own, THINK)):
-            # A marker counts only where the grammar leaves room for one.
-            own = () if markers is None else (markers,)
-            thinking = Thinking(own, thinking.opened, has_grammar=True)
-            if markers is not None:
-                constraint = ReplyGrammar(
-                    at_once=grammar,
-                    later=self._grammar(*given, continues=True),
-                    spelling=self._spelling(markers),
-                    is_open=thinking.opened is not None,
-                    vocab=prompt.vocab,
-                )
-        return dataclasses.replace(request, config=config, constraint=constraint, thinking=thinking)
-
-    def _grammar(self, name: str, value: Any, *, continues: bool) -> Grammar:
-        key = name, id(value), continues
-        if key not in self._grammars:
-            checked, tokenizer = READERS[name](value), self._tokens.tokenizer
-            self._grammars[key] = Grammar(name, checked, tokenizer, continues=continues)
-        return self._grammars[key]
-
-    def _spelling(self, markers: Markers) -> Spelling:
-        if markers not in self._spellings:
-            self._spellings[markers] = Spelling(markers, self._tokens)
-        return self._spellings[markers]
-
-
-def _spells_the_thinking(name: str, value: Any, families: Iterable[Markers]) -> bool:
-    """Say whether a regex or choices close the thinking themselves, and so bind the whole text."""
-    if name == "json_schema":
+def _is_a_list_of_grammars(name: str, value: object) -> bool:
+    if not isinstance(value, list | tuple):
         return False
-    source = _NEGATED_CLASS.sub("", str(value)).replace("\\", "")
-    return any(markers.end in source for markers in families)
+    if name == "choices":  # a list of texts is one grammar
+        return any(item is None or not is_scalar(item) for item in value)
+    return True
 
 
-def _healed(request: Request, tokenizer: Any) -> Request:
+def _healed(request: Request, tokenizer: Tokenizer) -> Request:
+    """Take the last token off a prompt, and have the first new token begin with its text."""
     prompt = request.prompt
     if request.constraint is not None:
         raise ValueError(
@@ -140,35 +116,44 @@ def _healed(request: Request, tokenizer: Any) -> Request:
         raise ValueError("token_healing needs a model that continues its prompt. Leave it out.")
     if len(prompt.ids) < 2 or not prompt.continues:
         return request
-    if (healing := healing_of(tokenizer, last := int(prompt.ids[-1]))) is None:
+    last_token = int(prompt.ids[-1])
+    healing = healing_of(tokenizer, last_token)
+    if healing is None:
         return request
-    reader = prompt.reader and prompt.reader.healed(prompt.ids.tolist())
-    prompt = dataclasses.replace(prompt, ids=prompt.ids[:-1], healed=last, reader=reader)
+    reader = None if prompt.reader is None else prompt.reader.healed(prompt.ids.tolist())
+    prompt = dataclasses.replace(prompt, ids=prompt.ids[:-1], healed=last_token, reader=reader)
     return dataclasses.replace(request, prompt=prompt, constraint=healing)
 
 
-def _with_guidance(requests: list[Request], options: Mapping[str, Any]) -> list[Request]:
-    if "guidance_scale" not in options:
-        if "negative_prompt" in options:
-            raise ValueError("negative_prompt has no effect without guidance_scale. Try 1.5.")
-        return requests
-    count, given = len(requests), options["guidance_scale"]
-    given = given if is_scalar(given) else flatten(given)
-    scales = _each("guidance_scale", given, count, is_several=not is_scalar(given))
-    negatives: Sequence[Any] = [request.prompt.ids[-1:] for request in requests]
-    if "negative_prompt" in options:
-        rows = token_rows("negative_prompt", options["negative_prompt"]) or [np.empty(0, np.int64)]
-        several = len(rows) > 1
-        negatives = _each(
-            "negative_prompt", rows if several else rows[0], count, is_several=several
-        )
+def _with_guidance(
+    requests: list[Request], guidance_scale: object, negative_prompt: object
+) -> list[Request]:
+    """Return the requests with classifier-free guidance. Both options may be one per prompt."""
+    scales: Sequence[object]
+    if is_scalar(guidance_scale):
+        scales = [guidance_scale] * len(requests)
+    else:
+        scales = _one_per_request("guidance_scale", flatten(guidance_scale), len(requests))
+    negatives = _negative_prompts(requests, negative_prompt)
+
     guided = []
-    for request, value, negative in zip(requests, scales, negatives, strict=True):
+    for request, given_scale, negative in zip(requests, scales, negatives, strict=True):
+        scale = 1 if given_scale is None else OPTIONS["guidance_scale"].check(given_scale)
         guidance = None
-        if (scale := READERS["guidance_scale"](1 if value is None else value)) != 1:
+        if scale != 1:
+            prompt = request.prompt
             refuse_empty("negative_prompt", negative)
-            limits = request.prompt.vocab, request.prompt.context
-            check_ids(negative, "negative_prompt", *limits, " Shorten it.")
+            check_ids(negative, "negative_prompt", prompt.vocab, prompt.context, " Shorten it.")
             guidance = Guidance(scale, negative)
         guided.append(dataclasses.replace(request, guidance=guidance))
     return guided
+
+
+def _negative_prompts(requests: list[Request], negative_prompt: object) -> Sequence[Array]:
+    """Return the ids that each request is guided away from: by default, its last token."""
+    if negative_prompt is None:
+        return [request.prompt.ids[-1:] for request in requests]
+    rows = token_rows("negative_prompt", negative_prompt) or [np.empty(0, np.int64)]
+    if len(rows) == 1:
+        return rows * len(requests)
+    return _one_per_request("negative_prompt", rows, len(requests))

@@ -1,20 +1,20 @@
 """From a call's keywords to its requests. docs/settings.md says where settings come from."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pydecode import _core
-from pydecode._engine import methods
 from pydecode._engine.endings import Endings
-from pydecode._engine.request import MaskFn, Prompt, Request
+from pydecode._engine.methods import with_methods
+from pydecode._engine.request import Prompt, Request
+from pydecode._inputs.call_options import BEAM_ONLY, OPTIONS, options_taken_by
 from pydecode._inputs.fields import as_ids, token_sequences
-from pydecode._inputs.limits import MAX_SAMPLES
+from pydecode._inputs.option_kinds import TakenBy
 from pydecode._inputs.per_row import unsigned
-from pydecode._inputs.scalars import boolean, check_callable, integer, plain, show
-from pydecode._rows.beam_options import BEAM_ONLY, BeamOptions
+from pydecode._inputs.scalars import integer, plain, show
+from pydecode._rows.beam_options import BeamOptions
 from pydecode._rows.core import LIMIT, SEED, STREAM, RowPlan
 from pydecode._rows.settings import (
     FIELDS,
@@ -31,76 +31,148 @@ from pydecode.dialects._call import PLACEHOLDER_MAX_LENGTH
 from pydecode.dialects._dialect import is_greedy
 from pydecode.dialects._libraries import refuse_lacking
 from pydecode.errors import unknown_setting
-from pydecode.results import StopFn, Token
 
 DEFAULT_MAX_NEW_TOKENS = 256
+_ACCEPTED = options_taken_by(TakenBy.GENERATE)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Defaults:
-    """How an entry point fills in what a call leaves out. As it stands, that of `generate`."""
+    """How an entry point fills in what a call leaves out. As it stands, that of `generate`.
 
-    # A model's generation config. It gives the length limit, and stands in for a missing config.
+    Attributes
+    ----------
+    stored : dict, optional
+        A model's generation config. It gives the length limit, and stands in for a missing config.
+    eos : tuple of int
+        These join the EOS ids of each config.
+    to_tokens : function
+        Turns the settings of a config that are text into token ids.
+    seed : int, optional
+        For a call without one. Unlike a call's seed, it does not turn sampling on.
+    as_transformers : bool
+        No keyword but ``do_sample`` turns sampling on, and `stored` counts beside a config too.
+    forgiving : bool
+        ``do_sample=True`` on a greedy config is only a warning.
+    """
+
     stored: Mapping[str, Any] | None = None
-    eos: tuple[int, ...] = ()  # these join the ids of each config
+    eos: tuple[int, ...] = ()
     to_tokens: Callable[[SamplingConfig], SamplingConfig] = lambda config: config
-    seed: int | None = None  # unlike a call's own, it does not turn sampling on
-    as_transformers: bool = False  # nor does any keyword but do_sample
-    forgiving: bool = False  # do_sample=True on a greedy config is only a warning
+    seed: int | None = None
+    as_transformers: bool = False
+    forgiving: bool = False
 
-    def own(self, config: Configs) -> Mapping[str, Any]:
-        """Return the model's settings, if they count in a call with this config."""
-        return self.stored or {} if config is None or self.as_transformers else {}
+    def model_settings(self, config: Configs) -> Mapping[str, Any]:
+        """Return the model's generation config, if it counts in a call with this config."""
+        if self.stored is None or (config is not None and not self.as_transformers):
+            return {}
+        return self.stored
 
-    def num_beams(self, config: Configs, given: Any) -> int:
-        """Return the call's number of beams, or else the model's."""
-        beams = (self.own(config).get("num_beams") or 1) if given is None else given
-        return integer("num_beams", beams, 1, _core.MAX_BEAMS)
+    own = model_settings  # RENAMED
 
-    def samples(self, config: Configs, keywords: Mapping[str, Any]) -> bool:
+    def num_beams(self, config: Configs, asked: object) -> int:
+        """Return the number of beams that a call has asked for, or else the model's."""
+        if asked is None:
+            asked = self.model_settings(config).get("num_beams") or 1
+        num_beams: int = OPTIONS["num_beams"].check(asked)
+        return num_beams
+
+    def samples(self, config: Configs, keywords: Mapping[str, object]) -> bool:
         """Decide whether a call samples, or takes the best tokens."""
         if keywords.get("do_sample") is not None:
-            return boolean("do_sample", keywords["do_sample"])
-        asked = keywords.get("num_beams")
-        beams = self.num_beams(config, asked) > 1
-        own = bool(self.own(config).get("do_sample"))
+            return bool(OPTIONS["do_sample"].check(keywords["do_sample"]))
+        has_beams = self.num_beams(config, keywords.get("num_beams")) > 1
+        model_samples = bool(self.model_settings(config).get("do_sample"))
         if self.as_transformers:
-            return own or (config is not None and not beams)
+            return model_samples or (config is not None and not has_beams)
         if config is not None or self.stored is None:
-            return not beams
-        if beams and (asked is not None or plain(keywords.get("temperature")) == 0):
-            return False
-        own |= keywords.get("replacement") is False
-        return own or any(keywords.get(name) is not None for name in ("seed", *STAGE_FIELDS))
+            return not has_beams
 
-    def max_new_tokens(self, history_length: int) -> int:
+        # The call goes by the model's generation config, unless a keyword says otherwise.
+        asks_for_beams = keywords.get("num_beams") is not None
+        if has_beams and (asks_for_beams or plain(keywords.get("temperature")) == 0):
+            return False
+        if model_samples or keywords.get("replacement") is False:
+            return True
+        return any(keywords.get(name) is not None for name in ("seed", *STAGE_FIELDS))
+
+    def max_new_tokens(self, prompt_length: int) -> int:
         """Return the length limit of a call that gives none."""
         stored = self.stored or {}
         if "max_new_tokens" in stored:
             return int(stored["max_new_tokens"])
-        total = int(stored.get("max_length", 0))
-        if total != PLACEHOLDER_MAX_LENGTH and total > history_length:
-            return total - history_length
+        max_length = int(stored.get("max_length", 0))
+        if max_length != PLACEHOLDER_MAX_LENGTH and max_length > prompt_length:
+            return max_length - prompt_length
         return DEFAULT_MAX_NEW_TOKENS
 
-    def base(self, config: Any, samples: bool, beams: bool) -> Any:
-        """Return the config, or the list of them, that a call's keywords are laid over."""
+    def base_configs(self, config: Configs, *, do_sample: bool, has_beams: bool) -> Configs:
+        """Return the config, or the list of them, that a call's settings are laid over."""
         if self.stored is None:
             return config
-        if isinstance(config, list | tuple):
-            configs = (SamplingConfig() if item is None else item for item in config)
-            return [self.base(item, samples, beams) for item in configs]
         if config is None:
-            own = {k: v for k, v in self.stored.items() if not (beams and k in BEAM_ONLY)}
-            fix = "Give your settings as a config or a preset, or in Python pass {}=None"
-            own.pop("guidance_scale", None)  # it goes to the call
-            refuse_lacking(own, "the model's generation config", fix)
-            own.setdefault("top_k", 0)  # which transformers would read as 50
-            config = SamplingConfig.from_dict(own | {"do_sample": samples}, "transformers")
+            config = _config_of_model(self.stored, do_sample=do_sample, has_beams=has_beams)
+        if isinstance(config, list | tuple):
+            return [self._adapted(SamplingConfig() if item is None else item) for item in config]
+        return self._adapted(config)
+
+    def _adapted(self, config: Any) -> Any:
+        """Return a config with the model's EOS ids, and with token ids in place of any text."""
         if not isinstance(config, SamplingConfig):
-            return config  # refused with the keywords
+            return config  # `RowSettings` refuses it
         eos = tuple(dict.fromkeys(as_ids(config.eos_token_id) + self.eos))
         return self.to_tokens(config).replace(eos_token_id=eos or None)
+
+
+def _config_of_model(
+    generation_config: Mapping[str, Any], *, do_sample: bool, has_beams: bool
+) -> SamplingConfig:
+    settings = dict(generation_config)
+    # These are options of the call, which `resolve` takes from the generation config itself.
+    settings.pop("guidance_scale", None)
+    if has_beams:
+        for name in BEAM_ONLY:
+            settings.pop(name, None)
+    fix = "Give your settings as a config or a preset, or in Python pass {}=None"
+    refuse_lacking(settings, "the model's generation config", fix)
+    settings.setdefault("top_k", 0)  # transformers would read a missing one as 50
+    return SamplingConfig.from_dict(settings | {"do_sample": do_sample}, "transformers")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _SearchChoice:
+    """The kind of search that a call asks for."""
+
+    do_sample: bool
+    is_explicit: bool  # the call has `do_sample` itself
+    num_beams: int
+    num_return_sequences: int
+    replacement: bool
+    beam_keywords: Mapping[str, Any]  # of `BEAM_ONLY`: the call's, over the model's
+
+    @property
+    def is_distinct(self) -> bool:
+        """Whether it draws several samples without replacement, by stochastic beam search."""
+        return not self.replacement and self.num_return_sequences > 1
+
+    @property
+    def has_beams(self) -> bool:
+        """Whether it is a beam search of either kind."""
+        return self.num_beams > 1 or self.is_distinct
+
+    def beam_options(self, stop: Sequence[Sequence[int]]) -> BeamOptions | None:
+        """Return the checked options of its beam search, if it is one."""
+        if not self.has_beams:
+            return None
+        return BeamOptions(
+            num_beams=self.num_return_sequences if self.is_distinct else self.num_beams,
+            num_return_sequences=self.num_return_sequences,
+            do_sample=self.do_sample,
+            replacement=self.replacement,
+            stop=stop,
+            **({} if self.is_distinct else self.beam_keywords),
+        )
 
 
 def resolve(
@@ -108,129 +180,181 @@ def resolve(
     config: Configs = None,
     defaults: Defaults = Defaults(),
     /,
-    *,
-    max_new_tokens: Any = None,
-    num_beams: Any = None,
-    do_sample: Any = None,
-    num_return_sequences: Any = 1,
-    seed: Any = None,
-    stream: Any = None,
-    stop: Any = None,
-    stop_fn: StopFn | None = None,
-    mask_fn: MaskFn | None = None,
-    on_token: Callable[[Token], object] | None = None,
-    logprobs: str | None = None,
-    top_logprobs: int = 0,
-    kept_tokens: bool = False,
-    replacement: Any = None,
-    **settings: Any,
+    **keywords: object,
 ) -> list[Request]:
-    """Check a call, and return a request for each prompt. `generate` describes the keywords."""
-    callbacks: Any = {"stop_fn": stop_fn, "mask_fn": mask_fn, "on_token": on_token}
-    for name, function in callbacks.items():
-        check_callable(name, function)
-    count, chosen = len(prompts), _take_methods(settings, defaults.own(config))
-    if max_new_tokens is None and defaults.stored is not None:
-        max_new_tokens = [defaults.max_new_tokens(len(prompt.history)) for prompt in prompts]
-    limits = unsigned("max_new_tokens", max_new_tokens)
-    ids, noise = [one.identity for one in prompts], defaults.seed if seed is None else seed
-    plan = RowPlan(None, {}, ids, seed=noise, stream=stream, max_new_tokens=limits)
-    numbers = plan.numbers(count).tolist()
-    stop = () if stop is None else token_sequences("stop", stop)
-    wanted = integer("num_return_sequences", num_return_sequences, 1, MAX_SAMPLES)
+    """Check a call, and return a request for each prompt. `generate` describes the keywords.
 
-    replacement = replacement is None or boolean("replacement", replacement)
-    if not replacement:
-        _check_distinct(settings | {"num_beams": num_beams}, wanted)
-        num_beams = 1
-    asked = {"do_sample": do_sample, "num_beams": num_beams, "seed": seed}
-    samples = defaults.samples(config, settings | asked | {"replacement": replacement})
-    width = defaults.num_beams(config, num_beams)
-    search = _take_beam_options(settings, defaults.own(config) if width > 1 else None)
-    configs = RowSettings(defaults.base(config, samples, width > 1), settings).each(count)
-    if not replacement and wanted > 1:
-        if not samples or (configs and all(is_greedy(one._changed) for one in configs)):
-            raise ValueError(
-                "replacement=False needs sampling, as greedy search has only one result. Pass a "
-                "temperature above 0, and no do_sample=False."
-            )
-        width, search = wanted, {"replacement": False}
-    reporting = Reporting.checked(logprobs, top_logprobs, kept_tokens, beams=width > 1)
-    beams = None
-    if width > 1:
-        beams = BeamOptions(
-            num_beams=width, num_return_sequences=wanted, do_sample=samples, stop=stop, **search
+    Each step takes the options that it uses out of `options`. One that no step takes is checked
+    as it is declared, and ends up in `Request.options`.
+    """
+    settings, options = _settings_and_options(keywords)
+    stop_fn = OPTIONS["stop_fn"].check(options.pop("stop_fn", None))
+    mask_fn = OPTIONS["mask_fn"].check(options.pop("mask_fn", None))
+    on_token = OPTIONS["on_token"].check(options.pop("on_token", None))
+    numbers = _take_seeds_and_limits(options, prompts, defaults)
+    given_stop = options.pop("stop", None)
+    stop = () if given_stop is None else token_sequences("stop", given_stop)
+
+    search = _take_search(options, keywords, config, defaults)
+    base = defaults.base_configs(config, do_sample=search.do_sample, has_beams=search.num_beams > 1)
+    configs = RowSettings(base, settings).each(len(prompts))
+    if search.is_distinct and (not search.do_sample or _are_all_greedy(configs)):
+        raise ValueError(
+            "replacement=False needs sampling, as greedy search has only one result. Pass a "
+            "temperature above 0, and no do_sample=False."
         )
-        if on_token is not None:
-            raise cannot_stream("on_token", "Leave out on_token", beams)
+    reporting = Reporting.checked(
+        options.pop("logprobs", None),
+        options.pop("top_logprobs", 0),
+        options.pop("kept_tokens", False),
+        beams=search.has_beams,
+    )
+    beams = search.beam_options(stop)
+    if beams is not None and on_token is not None:
+        raise cannot_stream("on_token", "Leave out on_token", beams)
 
-    if not samples:
+    if not search.do_sample:
         refuse_stage_keywords(settings, "in beam search" if beams else "in greedy search", beams)
         # A model that is greedy by itself has said so in its config, which a run's record holds.
-        if beams is None and do_sample is not None:
-            configs = [without_stages(one, greedy=True) for one in configs]
-    elif do_sample and "temperature" not in settings:
-        _refuse_greedy(configs, defaults.forgiving)
-    request = functools.partial(Request, samples=range(wanted), beams=beams, reporting=reporting)
-    request = functools.partial(request, stop=Endings(stop), **callbacks)
+        if beams is None and search.is_explicit:
+            configs = [without_stages(row_config, greedy=True) for row_config in configs]
+    elif search.is_explicit and "temperature" not in settings and _are_all_greedy(configs):
+        _object_to_greedy_config(defaults)
+
+    endings = Endings(stop)
     requests = [
-        request(index, prompts[index], configs[index], row[SEED], row[STREAM], row[LIMIT])
+        Request(
+            index=index,
+            prompt=prompts[index],
+            config=configs[index],
+            seed=row[SEED],
+            stream=row[STREAM],
+            max_new_tokens=row[LIMIT],
+            samples=range(search.num_return_sequences),
+            beams=beams,
+            reporting=reporting,
+            stop=endings,
+            stop_fn=stop_fn,
+            mask_fn=mask_fn,
+            on_token=on_token,
+        )
         for index, row in enumerate(numbers)
     ]
-    requests = methods.with_methods(requests, chosen)
-    for one in {request.config for request in requests if request.limit}:
-        compiled(one)  # which refuses an incomplete one
+    requests = with_methods(requests, options, defaults.model_settings(config))
+    for row_config in {request.config for request in requests if request.limit}:
+        compiled(row_config)  # which refuses an incomplete one
     return requests
 
 
 def cannot_stream(what: str, fix: str, beams: BeamOptions) -> ValueError:
     """Return the error for a call that wants a beam search's tokens as they come."""
-    option = "num_beams above 1" if beams.replacement else "replacement=False"
+    if beams.replacement:
+        cause, switched_off = "num_beams above 1", "num_beams=1"
+    else:
+        cause, switched_off = "replacement=False", "replacement=True"
     return ValueError(
-        f"{what} does not work with {option}: beam search knows its tokens only at the end. "
-        f"{fix}, or pass {'num_beams=1' if beams.replacement else 'replacement=True'}."
+        f"{what} does not work with {cause}: beam search knows its tokens only at the end. "
+        f"{fix}, or pass {switched_off}."
     )
 
 
-def _take_methods(settings: dict[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Move those of `methods.NAMES` over the model's `own` guidance and healing."""
-    known = [*FIELDS, *BEAM_ONLY, *methods.NAMES, "replacement", "kept_tokens"]
-    for name in (name for name in settings if name not in known):
-        raise unknown_setting(name, known)
-    taken = {name: settings.pop(name) for name in methods.NAMES if name in settings}
-    taken = {name: own.get(name) for name in ("guidance_scale", "token_healing")} | taken
-    return {name: value for name, value in taken.items() if value is not None}
+def _settings_and_options(keywords: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split a call's keywords into the fields of `SamplingConfig` and the options of the call."""
+    settings, options = {}, {}
+    for name, value in keywords.items():
+        if name in FIELDS:
+            settings[name] = value
+        elif name in _ACCEPTED:
+            options[name] = value
+        elif name in ("max_length", "max_tokens"):
+            raise unknown_setting(name, FIELDS)  # which then says what the length limit is called
+        else:
+            raise unknown_setting(name, [*FIELDS, *_ACCEPTED])
+    return settings, options
 
 
-def _check_distinct(options: Mapping[str, Any], wanted: int) -> None:
-    for name, off in {"num_beams": 1, **BEAM_ONLY}.items():
-        if plain(options.get(name)) not in (None, off):
+def _take_seeds_and_limits(
+    options: dict[str, Any], prompts: Sequence[Prompt], defaults: Defaults
+) -> list[list[int]]:
+    """Return a row for each prompt, with its `SEED`, its `STREAM` and its `LIMIT`."""
+    max_new_tokens = options.pop("max_new_tokens", None)
+    if max_new_tokens is None and defaults.stored is not None:
+        max_new_tokens = [defaults.max_new_tokens(len(prompt.history)) for prompt in prompts]
+    seed = options.pop("seed", None)
+    plan = RowPlan(
+        None,
+        {},
+        [prompt.identity for prompt in prompts],
+        seed=defaults.seed if seed is None else seed,
+        stream=options.pop("stream", None),
+        max_new_tokens=unsigned("max_new_tokens", max_new_tokens),
+    )
+    numbers: list[list[int]] = plan.numbers(len(prompts)).tolist()
+    return numbers
+
+
+def _take_search(
+    options: dict[str, Any], keywords: Mapping[str, object], config: Configs, defaults: Defaults
+) -> _SearchChoice:
+    """Decide between sampling, greedy search and beam search. `keywords` are all of the call's."""
+    num_results = OPTIONS["num_return_sequences"].check(options.pop("num_return_sequences", 1))
+    is_explicit = options.pop("do_sample", None) is not None
+    asked_beams = options.pop("num_beams", None)
+    beam_keywords = {name: plain(options.pop(name, None)) for name in BEAM_ONLY}
+    beam_keywords = {name: value for name, value in beam_keywords.items() if value is not None}
+    replacement = options.pop("replacement", None)
+    replacement = True if replacement is None else OPTIONS["replacement"].check(replacement)
+    if not replacement:
+        _check_without_replacement({"num_beams": plain(asked_beams), **beam_keywords}, num_results)
+        asked_beams = 1  # in place of the model's
+
+    checked = {**keywords, "num_beams": asked_beams, "replacement": replacement}
+    do_sample = defaults.samples(config, checked)
+    num_beams = defaults.num_beams(config, asked_beams)
+    if num_beams > 1:
+        model_settings = defaults.model_settings(config)
+        of_model = {name: model_settings[name] for name in BEAM_ONLY if name in model_settings}
+        beam_keywords = of_model | beam_keywords
+    else:
+        _refuse_beam_keywords(beam_keywords)
+    return _SearchChoice(
+        do_sample=do_sample,
+        is_explicit=is_explicit,
+        num_beams=num_beams,
+        num_return_sequences=num_results,
+        replacement=replacement,
+        beam_keywords=beam_keywords,
+    )
+
+
+def _check_without_replacement(beam_keywords: Mapping[str, object], num_results: int) -> None:
+    for name, value in beam_keywords.items():
+        if OPTIONS[name].is_on(value):
             raise ValueError(
                 "replacement=False is a search of its own, with one beam for each of "
                 f"num_return_sequences. Leave out {name}."
             )
-    integer("num_return_sequences with replacement=False", wanted, 1, _core.MAX_BEAMS)
+    integer("num_return_sequences with replacement=False", num_results, 1, _core.MAX_BEAMS)
 
 
-def _take_beam_options(settings: dict[str, Any], own: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Move the options of beam search over the model's `own`, which is None with one beam."""
-    taken = {name: plain(settings.pop(name)) for name in BEAM_ONLY if name in settings}
-    options = {name: value for name, value in taken.items() if value is not None}
-    for name, value in options.items():
-        if own is None and value != BEAM_ONLY[name]:
+def _refuse_beam_keywords(beam_keywords: Mapping[str, object]) -> None:
+    for name, value in beam_keywords.items():
+        if OPTIONS[name].is_on(value):
             raise ValueError(
                 f"{name}={show(value)} is for beam search. Leave it out, or pass num_beams above "
                 "1, outside a stream."
             )
-    return {name: value for name, value in (own or {}).items() if name in BEAM_ONLY} | options
 
 
-def _refuse_greedy(configs: Sequence[SamplingConfig], forgiving: bool) -> None:
-    if configs and all(is_greedy(config._changed) for config in configs):
-        message = (
-            "do_sample=True, but config has temperature 0, as a model's generation config does "
-            "when its sampling is off. Pass a temperature too."
-        )
-        if not forgiving:
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=1)
+def _are_all_greedy(configs: Sequence[SamplingConfig]) -> bool:
+    return bool(configs) and all(is_greedy(config._changed) for config in configs)
+
+
+def _object_to_greedy_config(defaults: Defaults) -> None:
+    message = (
+        "do_sample=True, but config has temperature 0, as a model's generation config does "
+        "when its sampling is off. Pass a temperature too."
+    )
+    if not defaults.forgiving:
+        raise ValueError(message)
+    warnings.warn(message, stacklevel=1)

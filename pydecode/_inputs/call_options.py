@@ -1,187 +1,379 @@
-"""The options of a call that are no settings, each checked into the form that a record holds."""
+"""Every option of a call that is no field of `SamplingConfig`, declared once.
 
-import json
-from collections.abc import Callable, Iterable, Mapping
+From a declaration follow its check, its flag, what a config file, a sweep, a row of prompts and the
+stand-in accept, and its place in a run's record. docs/architecture.md shows how to add one.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 from pydecode import _core
-from pydecode._inputs import json_files
-from pydecode._inputs.fields import FLOAT32_MAX, unquote
-from pydecode._inputs.limits import check_text
-from pydecode._inputs.scalars import boolean, choice, integer, plain, real, show, suggest
+from pydecode._inputs import special_options as special
+from pydecode._inputs.limits import MAX_SAMPLES
+from pydecode._inputs.option_kinds import (
+    CallbackOption,
+    CallOption,
+    FlagSyntax,
+    IntegerOption,
+    SwitchOption,
+    TakenBy,
+    TextOption,
+    Topic,
+    WordOption,
+    parse_count,
+    parse_index,
+)
 
 KINDS = ("raw", "processed", "both")  # of logprobs
-GRAMMARS = ("json_schema", "regex", "choices")
-_SIZES = ("max_pattern_size", "min_pattern_size", "min_count")
-_WRAPPER = {"name", "description", "schema", "strict"}  # of OpenAI's, around a schema
+
+# An option without GENERATE is read by a call on text, before its prompts are resolved.
+# One without STAND_IN is refused there, or is an option of transformers too and is left to it.
+_GENERATE, _STAND_IN, _RUN = TakenBy.GENERATE, TakenBy.STAND_IN, TakenBy.RUN
+_SWEEP, _COLUMN = TakenBy.SWEEP, TakenBy.COLUMN
+
+# The command's help has the flags of a topic in this order.
+_DECLARATIONS = (
+    IntegerOption(
+        "max_new_tokens",
+        low=1,
+        high_in_files=2**63 - 1,
+        help="default: the model's limit, or 256",
+        topic=Topic.GENERATION,
+        taken_by=_GENERATE | _RUN | _SWEEP | _COLUMN,
+        syntax=FlagSyntax(parse_count, "N"),
+    ),
+    IntegerOption("max_length", low=1, topic=Topic.GENERATION, taken_by=_RUN),
+    special.StopOption(
+        "stop",
+        off=[],
+        help="end before this; may repeat",
+        topic=Topic.GENERATION,
+        taken_by=_GENERATE | _RUN | _SWEEP | _COLUMN,
+        checked_at_use=True,
+    ),
+    IntegerOption(
+        "stop_after",
+        high=_core.MAX_HISTORY,
+        off=0,
+        topic=Topic.GENERATION,
+        taken_by=_RUN | _SWEEP | _COLUMN,
+        checked_at_use=True,
+    ),
+    special.SeedOption(
+        "seed",
+        help="repeat a run; turns sampling on",
+        topic=Topic.GENERATION,
+        taken_by=_GENERATE | _STAND_IN | _RUN | _SWEEP | _COLUMN,
+    ),
+    CallOption("stream", topic=Topic.GENERATION, taken_by=_GENERATE | _STAND_IN),
+    SwitchOption(
+        "do_sample",
+        help="sample, or take the best token (default: as the model and the other flags say)",
+        topic=Topic.GENERATION,
+        taken_by=_GENERATE | _RUN | _SWEEP | _COLUMN,
+    ),
+    SwitchOption(
+        "skip_special_tokens", off=True, topic=Topic.GENERATION, taken_by=_RUN | _SWEEP | _COLUMN
+    ),
+    IntegerOption(
+        "decoder_start_token_id",
+        high_in_files=_core.MAX_VOCAB - 1,
+        help="the token that an encoder-decoder model's text follows, such as mBART's language",
+        topic=Topic.GENERATION,
+        taken_by=_RUN | _SWEEP | _COLUMN,
+        syntax=FlagSyntax(parse_index, "ID"),
+    ),
+    IntegerOption(
+        "encoder_no_repeat_ngram_size",
+        high=_core.MAX_HISTORY,
+        high_in_files=2**20,
+        off=0,
+        topic=Topic.GENERATION,
+        taken_by=_RUN | _SWEEP,
+        checked_at_use=True,
+    ),
+    TextOption(
+        "thinking_start",
+        help="what opens the model's thinking (default: the tokenizer's, like <think>)",
+        topic=Topic.GENERATION,
+        taken_by=_RUN | _SWEEP,
+        syntax=FlagSyntax(metavar="TEXT"),
+        checked_at_use=True,
+        blank_is_absent=True,
+    ),
+    TextOption(
+        "thinking_end",
+        help="what closes it (default: the tokenizer's, like </think>)",
+        topic=Topic.GENERATION,
+        taken_by=_RUN | _SWEEP,
+        syntax=FlagSyntax(metavar="TEXT"),
+        checked_at_use=True,
+        blank_is_absent=True,
+    ),
+    TextOption(
+        "thinking_close",
+        help="forced when the budget is spent; it ends with --thinking-end",
+        topic=Topic.GENERATION,
+        taken_by=_RUN | _SWEEP,
+        syntax=FlagSyntax(metavar="TEXT"),
+        checked_at_use=True,
+        blank_is_absent=True,
+    ),
+    CallbackOption("stop_fn", topic=Topic.GENERATION, taken_by=_GENERATE),
+    CallbackOption("mask_fn", topic=Topic.GENERATION, taken_by=_GENERATE),
+    CallbackOption("on_token", topic=Topic.GENERATION, taken_by=_GENERATE),
+    CallOption("tokenizer", topic=Topic.GENERATION, taken_by=_GENERATE),
+    # Structured output.
+    special.JsonSchemaOption(
+        "json_schema",
+        help="the text is JSON that fits this schema: a file, or the JSON itself",
+        topic=Topic.GRAMMAR,
+    ),
+    special.RegexOption(
+        "regex", help="the whole text matches this", topic=Topic.GRAMMAR, may_be_data=True
+    ),
+    special.ChoicesOption(
+        "choices",
+        help="the text is one of these",
+        topic=Topic.GRAMMAR,
+        blank_is_absent=True,
+        may_be_data=True,
+    ),
+    # Other methods.
+    special.GuidanceScaleOption(
+        "guidance_scale",
+        off=1,
+        help="classifier-free guidance; 1 is off",
+        topic=Topic.GUIDANCE,
+        taken_by=_GENERATE | _RUN | _SWEEP,
+        blank_is_absent=True,
+    ),
+    special.PromptOption(
+        "negative_prompt",
+        help="what guidance moves away from (default: the prompt's last token)",
+        topic=Topic.GUIDANCE,
+        taken_by=_GENERATE | _RUN | _SWEEP,
+        may_be_data=True,
+    ),
+    SwitchOption(
+        "replacement",
+        off=True,
+        help="--no-replacement makes a prompt's samples differ in their tokens",
+        taken_by=_GENERATE | _RUN | _SWEEP,
+        blank_is_absent=True,
+        may_be_data=True,
+    ),
+    SwitchOption(
+        "token_healing",
+        off=False,
+        help="choose the prompt's last token again",
+        taken_by=_GENERATE | _RUN | _SWEEP,
+        blank_is_absent=True,
+        may_be_data=True,
+    ),
+    special.RepetitionOption(
+        "repetition_detection",
+        off={},
+        help="""end a text that loops, like '{"max_pattern_size": 20, "min_count": 3}'""",
+        blank_is_absent=True,
+    ),
+    # Beam search. `BeamOptions` checks these together.
+    IntegerOption(
+        "num_beams",
+        low=1,
+        high=_core.MAX_BEAMS,
+        off=1,
+        help="more than 1 runs a beam search",
+        topic=Topic.SEARCH,
+        taken_by=_GENERATE | _RUN | _SWEEP | _COLUMN,
+        syntax=FlagSyntax(int, "N"),
+    ),
+    IntegerOption(
+        "num_return_sequences",
+        low=1,
+        high=MAX_SAMPLES,
+        help="results for each prompt",
+        topic=Topic.SEARCH,
+        taken_by=_GENERATE | _RUN | _SWEEP | _COLUMN,
+        syntax=FlagSyntax(int, "N"),
+    ),
+    special.BeamPenaltyOption(
+        "length_penalty",
+        off=1.0,
+        help="a score is the sum over length ** X",
+        topic=Topic.BEAM,
+        taken_by=_GENERATE | _RUN | _SWEEP | _COLUMN,
+        checked_at_use=True,
+    ),
+    special.LengthNormOption(
+        "length_norm",
+        words=("power", "gnmt"),
+        off="power",
+        help="gnmt uses (5 + length) / 6 as the length",
+        topic=Topic.BEAM,
+        taken_by=_GENERATE | _STAND_IN | _RUN | _SWEEP | _COLUMN,
+        checked_at_use=True,
+    ),
+    special.EarlyStoppingOption(
+        "early_stopping",
+        off=False,
+        help="true stops once enough sequences are finished; never, once none can beat them",
+        topic=Topic.BEAM,
+        taken_by=_GENERATE | _RUN | _SWEEP | _COLUMN,
+        checked_at_use=True,
+    ),
+    SwitchOption(
+        "renormalize_logits",
+        off=False,
+        help="normalise each row again after the edits",
+        topic=Topic.BEAM,
+        taken_by=_GENERATE | _RUN | _SWEEP | _COLUMN,
+        checked_at_use=True,
+    ),
+    IntegerOption(
+        "num_beam_groups",
+        low=1,
+        high_in_files=_core.MAX_BEAMS,
+        off=1,
+        help="diverse search with this many groups",
+        topic=Topic.BEAM,
+        taken_by=_GENERATE | _RUN | _SWEEP | _COLUMN,
+        syntax=FlagSyntax(int, "N"),
+        checked_at_use=True,
+    ),
+    special.BeamPenaltyOption(
+        "diversity_penalty",
+        off=0.0,
+        help="the cost of another group's token",
+        topic=Topic.BEAM,
+        taken_by=_GENERATE | _RUN | _SWEEP | _COLUMN,
+        checked_at_use=True,
+    ),
+    special.ForcedWordsOption(
+        "force_words",
+        help="the text must hold this word or phrase, or one of these; may repeat",
+        topic=Topic.BEAM,
+        taken_by=_RUN | _SWEEP | _COLUMN,
+        checked_at_use=True,
+    ),
+    special.ForcedIdsOption(
+        "force_words_ids",
+        help="the same, like '[[1, 2], [3]]'",
+        topic=Topic.BEAM,
+        taken_by=_GENERATE | _RUN | _SWEEP | _COLUMN,
+        checked_at_use=True,
+    ),
+    # The chat template.
+    SwitchOption(
+        "chat",
+        help="send the prompt as a user's message (default: if the model has a chat template)",
+        topic=Topic.CHAT,
+        taken_by=_RUN,
+        may_be_data=True,
+    ),
+    TextOption(
+        "system",
+        help="a system message to put first",
+        topic=Topic.CHAT,
+        taken_by=_RUN,
+        syntax=FlagSyntax(metavar="TEXT"),
+        blank_is_absent=True,
+    ),
+    special.TemplateKwargsOption(
+        "chat_template_kwargs",
+        help="""options of the chat template, like '{"enable_thinking": false}'""",
+        topic=Topic.CHAT,
+        taken_by=_RUN | _COLUMN,
+    ),
+    # What is reported.
+    WordOption(
+        "logprobs",
+        words=KINDS,
+        help="default: the model's, raw",
+        topic=Topic.REPORT,
+        taken_by=_GENERATE | _RUN,
+        syntax=FlagSyntax(choices=KINDS, default="raw"),
+        may_be_data=True,
+    ),
+    IntegerOption(
+        "top_logprobs",
+        high=_core.MAX_VOCAB,
+        off=0,
+        help="the N best a step",
+        topic=Topic.REPORT,
+        taken_by=_GENERATE | _RUN,
+        syntax=FlagSyntax(parse_count, "N", default=0),
+        may_be_data=True,
+    ),
+    SwitchOption(
+        "kept_tokens",
+        off=False,
+        help="the ids that could be drawn at each step",
+        topic=Topic.REPORT,
+        taken_by=_GENERATE | _RUN,
+        syntax=FlagSyntax(action="store_true"),
+        may_be_data=True,
+    ),
+)
+
+OPTIONS: Mapping[str, CallOption] = {option.name: option for option in _DECLARATIONS}
 
 
-def _json_schema(value: Any) -> dict[str, Any]:
-    if hasattr(value, "model_json_schema"):  # a pydantic model
-        value = value.model_json_schema()
-    if isinstance(value, str):
-        with json_files.blame("json_schema"):
-            value = json_files.parse(value.encode(errors="replace"))
-    if isinstance(value, Mapping) and "schema" in value and value.keys() <= _WRAPPER:
-        value = value["schema"]  # as a schema, it would allow anything
-    if not (value is True or isinstance(value, Mapping)):
-        raise TypeError(
-            f"json_schema must be a dict, its JSON text or a pydantic model, got {show(value)}."
-        )
-    check_text("json_schema", value)
-    try:
-        return {} if value is True else dict(json.loads(json.dumps(dict(value), allow_nan=False)))
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"json_schema must hold only JSON: {error}.") from None
+def options_about(*topics: Topic) -> dict[str, CallOption]:
+    """Return the options of some topics, by name."""
+    return {name: option for name, option in OPTIONS.items() if option.topic in topics}
 
 
-def _regex(value: Any) -> str:
-    if not isinstance(value, str):
-        hint = " Pass its .pattern, with any flags inside, like (?i)." * hasattr(value, "pattern")
-        raise TypeError(f"regex must be text, got {show(value)}.{hint}")
-    check_text("regex", value)
-    return value
+def options_taken_by(place: TakenBy) -> dict[str, CallOption]:
+    """Return the options that can be given in a place, by name."""
+    return {name: option for name, option in OPTIONS.items() if place in option.taken_by}
 
 
-def _choices(value: Any) -> list[str]:
-    is_list = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
-    items = list(plain(value)) if is_list else []
-    if not is_list or not all(isinstance(item, str) for item in items):
-        raise TypeError(f'choices must be a list of texts, like ["yes", "no"], got {show(value)}.')
-    if not items:
-        raise ValueError("choices is empty, so no text could fit. Give at least one.")
-    check_text("choices", items)
-    return sorted(items) if isinstance(value, set | frozenset) else items
-
-
-def _guidance_scale(value: Any) -> float:
-    if not abs(scale := real("guidance_scale", value)) <= FLOAT32_MAX:
-        raise ValueError(f"guidance_scale must be a finite number, got {scale}. 1 switches it off.")
-    return scale
-
-
-def _negative_prompt(value: Any) -> Any:
-    is_chat = isinstance(value, list | tuple) and all(isinstance(one, Mapping) for one in value)
-    if not (isinstance(value, str) or (is_chat and value)):
-        raise TypeError(f"negative_prompt must be text or chat messages, got {show(value)}.")
-    check_text("negative_prompt", value)
-    return value if isinstance(value, str) else list(map(dict, value))
-
-
-def _repetition_detection(value: Any) -> dict[str, int]:
-    name = "repetition_detection"
-    if all(hasattr(value, key) for key in _SIZES):  # vLLM's own object
-        value = {key: getattr(value, key) for key in _SIZES}
-    if not isinstance(value, Mapping):
-        example = '{"max_pattern_size": 20, "min_count": 3}'
-        raise TypeError(f"{name} must be a dict like {example}, got {show(value)}.")
-    for key in value.keys() - set(_SIZES):
-        raise ValueError(
-            f"{name} takes {', '.join(_SIZES)}, got {show(key)}.{suggest(key, _SIZES)}"
-        )
-    most, least, count = (
-        integer(f"{key} of {name}", unquote(value.get(key) or 0), 0, _core.MAX_HISTORY)
-        for key in _SIZES
-    )
-    if (least or count) and most < max(least, 1):
-        raise ValueError(f"{name} needs a max_pattern_size of at least {max(least, 1)}.")
-    if most and count < 2:
-        raise ValueError(f"{name} needs a min_count of at least 2: one pattern is no repetition.")
-    return dict(zip(_SIZES, (most, max(least, 1), count), strict=True)) if most else {}
-
-
-READERS: dict[str, Callable[[Any], Any]] = {
-    "json_schema": _json_schema,
-    "regex": _regex,
-    "choices": _choices,
-    "guidance_scale": _guidance_scale,
-    "negative_prompt": _negative_prompt,
-    "replacement": lambda value: boolean("replacement", value),
-    "token_healing": lambda value: boolean("token_healing", value),
-    "repetition_detection": _repetition_detection,
-}
-
-
-def _system(value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"system must be text, got {show(value)}.")
-    check_text("system", value)
-    return value
-
-
-def _template_kwargs(value: Any) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        example = '{"enable_thinking": false}'
-        raise TypeError(f"chat_template_kwargs must be a dict like {example}, got {show(value)}.")
-    check_text("chat_template_kwargs", value)
-    return dict(value)
-
-
-# How a prompt becomes ids, and what is reported of each step.
-CHAT = ("chat", "system", "chat_template_kwargs")
-REPORTED = ("logprobs", "top_logprobs", "kept_tokens")
-TEXT_READERS: dict[str, Callable[[Any], Any]] = {
-    "chat": lambda value: boolean("chat", value),
-    "system": _system,
-    "chat_template_kwargs": _template_kwargs,
-    "logprobs": lambda value: choice("logprobs", value, KINDS),
-    "top_logprobs": lambda value: integer("top_logprobs", value, 0, _core.MAX_VOCAB),
-    "kept_tokens": lambda value: boolean("kept_tokens", value),
-}
-
+GRAMMARS = tuple(options_about(Topic.GRAMMAR))
+METHODS = tuple(options_about(Topic.GRAMMAR, Topic.GUIDANCE, Topic.METHOD))
+CHAT = tuple(options_about(Topic.CHAT))
+REPORTED = tuple(options_about(Topic.REPORT))
 # What `generate` passes on only to a beam search, with the value at which each does nothing.
 BEAM_ONLY: dict[str, Any] = {
-    "length_penalty": 1.0,
-    "length_norm": "power",
-    "early_stopping": False,
-    "renormalize_logits": False,
-    "num_beam_groups": 1,
-    "diversity_penalty": 0.0,
-    "force_words_ids": None,
+    name: option.off
+    for name, option in options_about(Topic.BEAM).items()
+    if TakenBy.GENERATE in option.taken_by
 }
-# The values, besides None, at which options do nothing.
-OFF = {
-    **BEAM_ONLY,
-    "num_beams": 1,
-    "guidance_scale": 1,
-    "replacement": True,
-    "token_healing": False,
-    "repetition_detection": {},
-    "stop": [],
-    "stop_after": 0,
-    "skip_special_tokens": True,
-    "encoder_no_repeat_ngram_size": 0,
-    "kept_tokens": False,
-}
+
+READERS = {name: OPTIONS[name].check for name in METHODS}  # RENAMED
+TEXT_READERS = {name: OPTIONS[name].check for name in (*CHAT, *REPORTED)}  # RENAMED
+OFF = {name: option.off for name, option in OPTIONS.items()}  # RENAMED
 
 
 def switched_on(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options that do not just restate a default."""
-    return {name: value for name, value in options.items() if value != OFF.get(name)}
+    """Return those of some checked options that do anything."""
+    return {name: value for name, value in options.items() if OPTIONS[name].is_on(value)}
 
 
 def one_grammar(options: Mapping[str, Any]) -> str | None:
     """Name the option that says what the text must fit, if there is one."""
-    given = [name for name in GRAMMARS if options.get(name) is not None]
-    if len(given) > 1:
-        raise ValueError(f"{' and '.join(given)} each say what the whole text must be. Keep one.")
-    return given[0] if given else None
+    names = [name for name in GRAMMARS if options.get(name) is not None]
+    if len(names) > 1:
+        raise ValueError(f"{' and '.join(names)} each say what the whole text must be. Keep one.")
+    return names[0] if names else None
 
 
-def laid_over(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Return one call's options under another's.
+def laid_over(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords of a call, with some overrides.
 
     A grammar or a length limit replaces one of any kind, and one beam replaces a whole beam
-    search. The options of the chat template are replaced one by one.
+    search. The variables of the chat template are replaced one by one.
     """
     replaced: list[str] = []
-    if one_grammar(own):
+    if one_grammar(overrides):
         replaced += GRAMMARS
-    if "max_new_tokens" in own or "max_length" in own:
+    if "max_new_tokens" in overrides or "max_length" in overrides:
         replaced += ["max_new_tokens", "max_length"]
-    if own.get("num_beams") == 1 and base.get("num_beams", 1) > 1:
-        replaced += [*BEAM_ONLY, "force_words"]
-    options = {name: value for name, value in base.items() if name not in replaced} | dict(own)
-    if (name := "chat_template_kwargs") in base and name in own:
-        options[name] = base[name] | own[name]
-    return options
+    if overrides.get("num_beams") == 1 and base.get("num_beams", 1) > 1:
+        replaced += options_about(Topic.BEAM)
+    keywords = {name: value for name, value in base.items() if name not in replaced}
+    keywords.update(overrides)
+    template = "chat_template_kwargs"
+    if template in base and template in overrides:
+        keywords[template] = base[template] | overrides[template]
+    return keywords

@@ -6,20 +6,26 @@ from collections.abc import Iterable
 from typing import Any
 
 from pydecode import _core
-from pydecode._inputs.call_options import BEAM_ONLY as BEAM_ONLY
+from pydecode._inputs.call_options import BEAM_ONLY as BEAM_ONLY  # RENAMED
+from pydecode._inputs.call_options import OPTIONS
 from pydecode._inputs.fields import as_ids, token_sequence, token_sequences
 from pydecode._inputs.per_row import is_scalar
-from pydecode._inputs.scalars import boolean, choice, integer, plain, real, show
+from pydecode._inputs.scalars import integer, show
+from pydecode._inputs.special_options import EARLY_STOPPING
 from pydecode._rows.settings import refuse_stateful, without_stages
 from pydecode.config import SamplingConfig
 
 Phrase = tuple[int, ...]
-EARLY_STOPPING = (False, True, "never")
+ForcedWord = tuple[Phrase, ...]  # its alternatives, of which the text must hold one
 
 
 @dataclasses.dataclass(kw_only=True, unsafe_hash=True)
 class BeamOptions:
-    """`BeamSearch` describes all but the last two, which the transformers adapter sets."""
+    """The options of one search. `BeamSearch` describes all but the last two, the stand-in's.
+
+    `stop` and `force_words_ids` are given in any form that a call takes, and become tuples. A
+    pickled search holds these fields by name.
+    """
 
     num_beams: int
     num_return_sequences: int = 1
@@ -39,27 +45,20 @@ class BeamOptions:
     admit_by_sum: bool = False
 
     def __post_init__(self) -> None:
-        self.num_beams = integer("num_beams", self.num_beams, 1, _core.MAX_BEAMS)
-        for name in ("num_return_sequences", "num_beam_groups"):
-            setattr(self, name, integer(name, getattr(self, name), 1, 2**31))
-        for name in ("length_penalty", "diversity_penalty"):
-            setattr(self, name, real(name, getattr(self, name)))
-            if not abs(getattr(self, name)) < 1e30:
-                raise ValueError(f"{name} must be a finite number, got {getattr(self, name)}.")
-        for name in ("renormalize_logits", "do_sample", "replacement"):
-            setattr(self, name, boolean(name, getattr(self, name)))
-        choice("length_norm", self.length_norm, ("power", "gnmt"))
-        self.early_stopping = plain(self.early_stopping)
-        if self.early_stopping not in EARLY_STOPPING:
-            raise ValueError(
-                f"early_stopping must be True, False or 'never', got {show(self.early_stopping)}."
-            )
-        self.stop = () if self.stop is None else token_sequences("stop", self.stop)
+        self.num_beams = OPTIONS["num_beams"].check(self.num_beams)
+        # Its limit is the number of beams, which has a message of its own.
+        self.num_return_sequences = integer(
+            "num_return_sequences", self.num_return_sequences, 1, 2**31
+        )
         self.words_as_given = self.force_words_ids  # the form in a run's record
-        self.force_words_ids = _read_words(self.force_words_ids)
-        self._check_together()
+        for name in (*BEAM_ONLY, "do_sample", "replacement"):
+            setattr(self, name, OPTIONS[name].check(getattr(self, name)))
+        self.stop = () if self.stop is None else token_sequences("stop", self.stop)
+        self.force_words_ids = _read_words(self.words_as_given)
+        self._check_sizes()
+        self._check_kind_of_search()
 
-    def _check_together(self) -> None:
+    def _check_sizes(self) -> None:
         beams, groups = self.num_beams, self.num_beam_groups
         if self.num_return_sequences > beams:
             raise ValueError(
@@ -75,18 +74,25 @@ class BeamOptions:
             )
         if groups == 1 and self.diversity_penalty:
             raise ValueError("diversity_penalty works between groups: pass num_beam_groups too.")
-        modes = {
+
+    def _check_kind_of_search(self) -> None:
+        """Refuse options that ask for two of the sampled, diverse and constrained searches."""
+        is_asked_for = {
             "do_sample": self.do_sample,
-            "num_beam_groups": groups > 1,
-            "force_words_ids": self.force_words_ids,
+            "num_beam_groups": self.num_beam_groups > 1,
+            "force_words_ids": bool(self.force_words_ids),
         }
-        if len(chosen := [name for name, on in modes.items() if on]) > 1:
-            fix = "Pass do_sample=False" if len(chosen) == 2 and self.do_sample else "Keep one"
-            raise ValueError(f"{' and '.join(chosen)} are different searches. {fix}.")
-        if not (self.replacement or self.do_sample):
+        searches = [name for name, is_on in is_asked_for.items() if is_on]
+        if len(searches) > 1:
+            fix = "Pass do_sample=False" if len(searches) == 2 and self.do_sample else "Keep one"
+            raise ValueError(f"{' and '.join(searches)} are different searches. {fix}.")
+        if self.replacement:
+            return
+        if not self.do_sample:
             raise ValueError("replacement=False is a way to sample. Pass do_sample=True too.")
-        for name, off in () if self.replacement else BEAM_ONLY.items():
-            if (getattr(self, name) or None) != (off or None):
+        for name in BEAM_ONLY:
+            value = getattr(self, name)
+            if value != () and OPTIONS[name].is_on(value):  # () is no forced words
                 raise ValueError(f"{name} has no effect with replacement=False. Leave it out.")
 
     def applied(self, config: SamplingConfig) -> SamplingConfig:
@@ -106,29 +112,35 @@ class BeamOptions:
             raise ValueError(
                 f"max_new_tokens must be between 1 and {_core.MAX_HISTORY}, got {limit}."
             )
-        words: tuple[tuple[Phrase, ...], ...] = self.force_words_ids
-        for phrase in (phrase for word in words for phrase in word):
-            if set(phrase) & set(as_ids(config.eos_token_id)):
-                raise ValueError(
-                    f"force_words_ids holds an EOS token, in {list(phrase)}. Encode the words with "
-                    "add_special_tokens=False."
-                )
-        # Words may overlap, so this is a lower bound.
-        required = {token for word in words if len(word) == 1 for token in word[0]}
-        needed = max([len(required), *(min(map(len, word)) for word in words)])
+        self._check_words_fit(limit, set(as_ids(config.eos_token_id)))
+        try:
+            overflows = math.pow(limit, abs(self.length_penalty)) >= 1e290
+        except OverflowError:
+            overflows = True
+        if overflows:
+            raise ValueError(
+                f"length_penalty={self.length_penalty:g} overflows at {limit} tokens. Usual values "
+                "lie between -1 and 3."
+            )
+
+    def _check_words_fit(self, limit: int, eos: set[int]) -> None:
+        words: tuple[ForcedWord, ...] = self.force_words_ids
+        for word in words:
+            for phrase in word:
+                if not eos.isdisjoint(phrase):
+                    raise ValueError(
+                        f"force_words_ids holds an EOS token, in {list(phrase)}. Encode the words "
+                        "with add_special_tokens=False."
+                    )
+        # Words may overlap, so two lower bounds are all that is known: the distinct tokens of the
+        # words that have no alternative, and each word's shortest alternative.
+        required_tokens = {token for word in words if len(word) == 1 for token in word[0]}
+        shortest_phrases = [min(map(len, word)) for word in words]
+        needed = max([len(required_tokens), *shortest_phrases])
         if needed > limit:
             raise ValueError(
                 f"force_words_ids needs at least {needed} tokens, but max_new_tokens allows "
                 f"{limit}: no sequence fits. Raise it."
-            )
-        try:
-            fits = math.pow(max(limit, 1), abs(self.length_penalty)) < 1e290
-        except OverflowError:
-            fits = False
-        if not fits:
-            raise ValueError(
-                f"length_penalty={self.length_penalty:g} overflows at {limit} tokens. Usual values "
-                "lie between -1 and 3."
             )
 
     def to_core(self) -> dict[str, Any]:
@@ -157,8 +169,8 @@ def candidates_per_beam(eos: int | Iterable[int] | None) -> int:
     return max(2, 1 + len(as_ids(eos)))
 
 
-def _read_words(value: Any) -> tuple[tuple[Phrase, ...], ...]:
-    """Return each forced word as its alternatives."""
+def _read_words(value: Any) -> tuple[ForcedWord, ...]:
+    """Return each forced word as its alternatives, and each only once."""
     name = "force_words_ids"
     if value is None:
         return ()
@@ -167,10 +179,11 @@ def _read_words(value: Any) -> tuple[tuple[Phrase, ...], ...]:
             f"{name} must be a list of words, each a list of token ids or a list of alternatives "
             f"like [[1, 2], [3]]; got {show(value)}."
         )
-    words = (
-        token_sequences(name, word)
-        if len(word) and not is_scalar(word[0])
-        else (token_sequence(name, word),)
-        for word in value
-    )
+    words = []
+    for word in value:
+        has_alternatives = len(word) > 0 and not is_scalar(word[0])
+        if has_alternatives:
+            words.append(token_sequences(name, word))
+        else:
+            words.append((token_sequence(name, word),))
     return tuple(dict.fromkeys(words))

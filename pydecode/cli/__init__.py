@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pydecode._rows.user_stages import message_of
 from pydecode._version import __version__
 from pydecode.cli import _explain, _generate, _info, _lm_eval, _report, _run
-from pydecode.cli._flags import Parser, UsageError
+from pydecode.cli._parser import Parser, UsageError
 from pydecode.cli._terminal import say, with_flags
 
 __all__ = ["main"]

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from pydecode.cli import _arguments, _flags
+from pydecode.cli._parser import UsageError
 from pydecode.runtime import info
 
 HELP = "Show the version, instruction set, OpenBLAS build and threads in use, and a model's runner."
@@ -24,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
         choice = _arguments.load(arguments).runner._route().choice
         facts |= {"runner": choice.name, "kernels": choice.kernels, "reason": choice.reason}
     elif idle := _flags.model_options_given(arguments):
-        raise _flags.UsageError(f"{idle[0]} has no effect without --model.")
+        raise UsageError(f"{idle[0]} has no effect without --model.")
     if arguments.json:
         print(json.dumps(facts))
         return

@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from pydecode.cli._flags import opening
+from pydecode.cli._parser import example_section
 
 HELP = "Run lm-evaluation-harness with the pydecode model. It takes the harness's arguments."
 EXAMPLE = "pydecode lm-eval --model_args pretrained=distilbert/distilgpt2 --tasks lambada_openai"
@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     """Register the model, and hand over to the harness."""
     given = list(arguments.harness_arguments) or ["--help"]
     if given in (["--help"], ["-h"]):
-        print(opening(EXAMPLE), end="")
+        print(example_section(EXAMPLE), end="")
     importlib.import_module("pydecode.evaluate.harness")
     if given[0] not in _WITHOUT_MODEL:
         # The user's own --model comes later, and so wins.

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 from pathlib import Path
 
-from pydecode.cli._flags import UsageError, flag
+from pydecode.cli._parser import UsageError, flag
 from pydecode.evaluate._records.files import run_path
 
 

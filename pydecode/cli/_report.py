@@ -13,7 +13,7 @@ from pydecode._display import tables
 from pydecode._display.tables import Cell, Table
 from pydecode._inputs import json_files
 from pydecode.cli import _flags, _outputs, _stages
-from pydecode.cli._flags import UsageError, usage
+from pydecode.cli._parser import UsageError, usage
 from pydecode.cli._terminal import allow_any_character
 from pydecode.evaluate import reporting
 from pydecode.evaluate._reports.answers import Marker

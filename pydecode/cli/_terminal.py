@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection
 
 from pydecode._display.wording import escaped
-from pydecode.cli._flags import flag
+from pydecode.cli._parser import flag
 
 _OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _ADVICE = re.compile(r"(?<=[Pp]ass )(\w+)(?:=('[\w.]+'|\w+(?:\.\d+)?))?")

@@ -4,52 +4,37 @@ They are those of transformers' generation config, and of requests to OpenAI, vL
 A key that is in no table here, and that no dialect renames, is refused as unknown.
 """
 
-from pydecode import _core
-from pydecode._inputs.call_options import READERS
-from pydecode._inputs.limits import MAX_SAMPLES
+from pydecode._inputs.call_options import options_taken_by
+from pydecode._inputs.option_kinds import TakenBy
 from pydecode.dialects import _readers as read
 from pydecode.dialects._dialect import USE_A_MASK, Lacking
 from pydecode.dialects._structure import STRUCTURE, structure_of
 
-_LENGTH = read.count("max_new_tokens", 1, 2**63 - 1)
-_SAMPLES = read.count("num_return_sequences", 1, MAX_SAMPLES)
-
-# These give the call's options in any dialect, and beside the prompt in a row of prompts too.
-BASIC: dict[str, read.Reader] = {
-    "seed": read.seed,
-    **dict.fromkeys(("max_new_tokens", "max_tokens", "n_predict"), _LENGTH),
-    **dict.fromkeys(("max_completion_tokens", "max_output_tokens"), _LENGTH),
-    **dict.fromkeys(("num_return_sequences", "n", "n_cmpl"), _SAMPLES),
-    **dict.fromkeys(("stop", "stop_strings"), read.stop),
-    "stop_after": read.count("stop_after", 0, _core.MAX_HISTORY),
-    **dict.fromkeys(("do_sample", "skip_special_tokens"), read.switch),
-    "decoder_start_token_id": read.count("decoder_start_token_id", 0, _core.MAX_VOCAB - 1),
-    "chat_template_kwargs": read.template_kwargs,
-    "num_beams": read.count("num_beams", 1, _core.MAX_BEAMS),
-    "num_beam_groups": read.count("num_beam_groups", 1, _core.MAX_BEAMS),
-    **dict.fromkeys(("length_penalty", "diversity_penalty"), read.number),
-    **dict.fromkeys(("length_norm", "early_stopping"), read.literal),
-    "renormalize_logits": read.switch,
-    **dict.fromkeys(("force_words", "force_words_ids"), read.forced_words),
+# Other libraries' names for an option, and ours.
+_ALIASES = {
+    "max_tokens": "max_new_tokens",
+    "n_predict": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "max_output_tokens": "max_new_tokens",
+    "n": "num_return_sequences",
+    "n_cmpl": "num_return_sequences",
+    "stop_strings": "stop",
+    "reasoning_budget_start_tag": "thinking_start",
+    "reasoning_budget_end_tag": "thinking_end",
+    "instructions": "system",
 }
+_OPTION_OF_KEY = {name: name for name in options_taken_by(TakenBy.RUN)} | _ALIASES
 
+# The keys that give options of the call, in any dialect, and what reads each.
 ACTING: dict[str, read.Reader] = {
-    **BASIC,
-    "max_length": read.count("max_length", 1, 2**31),
-    "encoder_no_repeat_ngram_size": read.count("encoder_no_repeat_ngram_size", 0, 2**20),
+    **{key: read.declared(name, key) for key, name in _OPTION_OF_KEY.items()},
     **dict.fromkeys(STRUCTURE, structure_of),
-    **dict.fromkeys(READERS, read.method),
-    **{name: read.text(name) for name in ("thinking_start", "thinking_end", "thinking_close")},
-    "reasoning_budget_start_tag": read.text("thinking_start"),
-    "reasoning_budget_end_tag": read.text("thinking_end"),
-    # What is reported.
+    # What is reported. Requests have more forms for the first two than pydecode's calls have.
     "logprobs": read.logprobs,
-    **dict.fromkeys(("top_logprobs", "n_probs"), read.top_logprobs),
+    "top_logprobs": read.top_logprobs,
+    "n_probs": read.top_logprobs,
     "post_sampling_probs": read.post_sampling_probs,
-    "kept_tokens": read.switch,
     # What the chat template reads.
-    "chat": read.switch,
-    **dict.fromkeys(("system", "instructions"), read.text("system")),
     **dict.fromkeys(("tools", "functions"), read.tools),
     "documents": read.documents,
     "reasoning": read.reasoning,
@@ -57,6 +42,11 @@ ACTING: dict[str, read.Reader] = {
     **dict.fromkeys(("add_generation_prompt", "continue_final_message"), read.template_switch),
     "enable_thinking": read.template_switch,
 }
+
+# Those that act beside the prompt in a row of prompts too.
+COLUMN_KEYS = frozenset(
+    key for key, name in _OPTION_OF_KEY.items() if name in options_taken_by(TakenBy.COLUMN)
+)
 
 # Only transformers' own loop applies these. The first two are options of a call on text too.
 OF_TRANSFORMERS = {

@@ -1,43 +1,54 @@
 """How requests to other libraries ask for structured output."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
-from pydecode._inputs.call_options import READERS
-from pydecode._inputs.fields import unquote
+from pydecode._inputs.call_options import OPTIONS
+from pydecode._inputs.fields import is_empty, read_word, unquote
 from pydecode._inputs.scalars import show
-from pydecode.dialects._dialect import USE_A_MASK, Options, is_empty, read_word
+from pydecode.dialects._dialect import USE_A_MASK, Options
 
 _ANY_OBJECT = {"type": "object"}
 _OF_VLLM = {"json": "json_schema", "regex": "regex", "choice": "choices"}
 # pydecode adds no white space of its own accord, and has one engine.
-_HARMLESS = ("disable_any_whitespace", "disable_fallback", "backend", "_backend")
+_HARMLESS = (
+    "disable_any_whitespace",
+    "disable_fallback",
+    "backend",
+    "_backend",
+    "_backend_was_auto",
+)
 
 
-def _unsupported(key: str, value: Any) -> ValueError:
+def _unsupported(key: str, value: object) -> ValueError:
     return ValueError(f"{key}={show(value)} is no schema, regex or list of choices. {USE_A_MASK}")
 
 
-def _response_format(key: str, value: Any) -> Options:
-    kind = value.get("type") if isinstance(value, Mapping) else None
-    if is_empty(value) or kind == "text":
+def _response_format(key: str, value: object) -> Options:
+    """Read OpenAI's object, which has its schema in ``json_schema``, or beside the type."""
+    if is_empty(value):
+        return {}
+    if not isinstance(value, Mapping):
+        raise _unsupported(key, value)
+    kind = value.get("type")
+    if kind == "text":
         return {}
     if kind not in ("json_object", "json_schema"):
         raise _unsupported(key, value)
-    named = value.get("json_schema")
-    schema = (named if isinstance(named, Mapping) else value).get("schema")
+    wrapper = value.get("json_schema")
+    schema = wrapper.get("schema") if isinstance(wrapper, Mapping) else value.get("schema")
     if schema is None and kind == "json_schema":
         raise ValueError(f"{key} asks for a json_schema, but holds no 'schema'. Add one.")
     return {"json_schema": _ANY_OBJECT if schema is None else schema}
 
 
-def _text(key: str, value: Any) -> Options:
+def _text(key: str, value: object) -> Options:
     """Read a request to the Responses API."""
     inner = value.get("format") if isinstance(value, Mapping) else None
     return _response_format(f"{key}.format", inner or {})
 
 
-def _structured_outputs(key: str, value: Any) -> Options:
+def _structured_outputs(key: str, value: object) -> Options:
+    """Read vLLM's object, in which the fields that are not used may be null or false."""
     if not isinstance(value, Mapping):
         raise _unsupported(key, value)
     options = {}
@@ -46,16 +57,16 @@ def _structured_outputs(key: str, value: Any) -> Options:
             options[_OF_VLLM[name]] = item
         elif name == "json_object" and read_word(item):
             options["json_schema"] = _ANY_OBJECT
-        elif read_word(item) and name not in (*_HARMLESS, "_backend_was_auto"):
+        elif read_word(item) and name not in _HARMLESS:
             raise _unsupported(f"{key}.{name}", item)
     return options
 
 
-def _named(name: str) -> Callable[[str, Any], Options]:
+def _named(name: str) -> Callable[[str, object], Options]:
     return lambda key, value: {name: value}
 
 
-STRUCTURE: dict[str, Callable[[str, Any], Options]] = {
+STRUCTURE: dict[str, Callable[[str, object], Options]] = {
     "response_format": _response_format,
     "text": _text,
     **dict.fromkeys(("structured_outputs", "guided_decoding"), _structured_outputs),
@@ -63,9 +74,11 @@ STRUCTURE: dict[str, Callable[[str, Any], Options]] = {
 }
 
 
-def structure_of(key: str, value: Any) -> Options:
+def structure_of(key: str, value: object) -> Options:
     """Return the schema, the regex or the choices that one of these keys asks for, if any."""
     if isinstance(value, str) and key not in ("guided_regex", "text"):
         value = unquote(value)
-    given = {} if is_empty(value) else STRUCTURE[key](key, value)
-    return {name: READERS[name](item) for name, item in given.items()}
+    if is_empty(value):
+        return {}
+    grammars = STRUCTURE[key](key, value)
+    return {name: OPTIONS[name].check(grammar) for name, grammar in grammars.items()}

@@ -1,22 +1,22 @@
 """The body of a request in OpenAI's batch format, rewritten as the fields of a plain row."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pydecode._inputs import json_files
 from pydecode._inputs.call_options import switched_on
+from pydecode._inputs.fields import read_word
 from pydecode._inputs.scalars import show
 from pydecode._rows.settings import FIELDS
 from pydecode.dialects._call import left_blank, read_call
-from pydecode.dialects._dialect import read_word
 from pydecode.dialects._keys import ACTING
 from pydecode.dialects._libraries import VLLM
 from pydecode.dialects._structure import STRUCTURE
 from pydecode.dialects._translate import entries, refuse_unknown
-from pydecode.evaluate._prompts.row_options import SETTINGS, acts_by_its_form
+from pydecode.evaluate._prompts.row_options import SETTINGS, acts_by_its_form, put_once
 
 Message = dict[str, Any]
+# These go in the row's settings even when they are off.
 _NEVER_METADATA = (*STRUCTURE, "json_schema", "repetition_detection")
 _RENAMED = {
     "instructions": "system",
@@ -24,7 +24,7 @@ _RENAMED = {
 }
 
 
-def fields_of_body(body: Any) -> dict[str, Any]:
+def fields_of_body(body: object) -> dict[str, Any]:
     """Return a row's fields, `settings` among them. No key of a request is taken for data."""
     if not isinstance(body, Mapping):
         raise TypeError(f"body must be an object, got {show(body)}.")
@@ -34,28 +34,31 @@ def fields_of_body(body: Any) -> dict[str, Any]:
 
     fields: dict[str, Any] = {}
     settings: dict[str, Any] = {}
-    for key, value in entries(body):
-        if key == "text" and not isinstance(value, Mapping):
-            raise TypeError(f"text must be an object with a format, got {show(value)}.")
-        is_setting = _belongs_in_settings(key, value) and key not in left_blank(options)
-        place = settings if is_setting else fields
+    blank = left_blank(options)
+    for key, given in entries(body):
+        if key == "text" and not isinstance(given, Mapping):
+            raise TypeError(f"text must be an object with a format, got {show(given)}.")
         name = _RENAMED.get(key, key)
-        read = VLLM.readers[name](value) if key == "thinking_token_budget" else value
-        if place.setdefault(name, read) is not read and place[name] != read:
-            raise json_files.given_twice(name)
-    if read_word(fields.get("best_of")) == options.get("num_return_sequences", 1) > 1:
+        value = VLLM.readers[name](given) if key == "thinking_token_budget" else given
+        if _belongs_in_settings(key, given) and key not in blank:
+            put_once(settings, name, value)
+        else:
+            put_once(fields, name, value)
+
+    num_samples = options.get("num_return_sequences", 1)
+    if num_samples > 1 and read_word(fields.get("best_of")) == num_samples:
         del fields["best_of"]  # it keeps all the samples
     if "stop_after" in options:  # as vLLM's min_tokens implies
         fields["stop_after"] = options["stop_after"]
     if "input" in fields:
         if "prompt" in fields:
             raise ValueError("it has both 'input' and 'prompt'. Write all of it in 'input'.")
-        given = fields.pop("input")
-        fields["prompt"] = _messages(given) if isinstance(given, list | tuple) else given
+        content = fields.pop("input")
+        fields["prompt"] = _messages(content) if isinstance(content, list | tuple) else content
     return fields | {"settings": settings}
 
 
-def _belongs_in_settings(key: str, value: Any) -> bool:
+def _belongs_in_settings(key: str, value: object) -> bool:
     """Say whether a key would be data beside the prompt, or be refused there."""
     if key in _NEVER_METADATA:
         return True
@@ -68,7 +71,7 @@ def _belongs_in_settings(key: str, value: Any) -> bool:
     return bool(switched_on(ACTING[key](key, value)))
 
 
-def _refuse_hosted_tools(tools: Any) -> None:
+def _refuse_hosted_tools(tools: Iterable[object]) -> None:
     for tool in tools:
         if isinstance(tool, Mapping) and tool.get("type", "function") != "function":
             raise ValueError(
@@ -77,28 +80,23 @@ def _refuse_hosted_tools(tools: Any) -> None:
             )
 
 
-def _messages(items: Any) -> list[Any]:
-    """Return the input items of the Responses API as chat messages."""
+def _messages(items: Iterable[Any]) -> list[Any]:
+    """Return the input items of the Responses API as chat messages, which are checked later."""
     messages: list[Any] = []
-    names = {}
+    function_of_call: dict[str, object] = {}  # by the call's id, for its output to name
     for item in items:
-        kind = (item.get("type") or "message") if isinstance(item, Mapping) else "message"
-        if kind == "message":
+        kind = item.get("type") if isinstance(item, Mapping) else None
+        if not kind or kind == "message":
             messages.append(item)
         elif kind == "function_call":
-            identifier, name, arguments = _required(item, "call_id", "name", "arguments")
-            names[str(identifier)] = name
-            call = {"id": identifier, **_tool_call(name, arguments)}
-            last = messages[-1] if messages else {}
-            if isinstance(last, Mapping) and last.get("role") == "assistant":
-                messages[-1] = {**last, "tool_calls": [*(last.get("tool_calls") or ()), call]}
-            else:
-                messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+            call_id, name, arguments = _required(item, "call_id", "name", "arguments")
+            function_of_call[str(call_id)] = name
+            _add_tool_call(messages, {"id": call_id, **_tool_call(name, arguments)})
         elif kind == "function_call_output":
-            identifier, output = _required(item, "call_id", "output")
-            message = {"role": "tool", "tool_call_id": identifier, "content": _text_of(output)}
-            if str(identifier) in names:
-                message["name"] = names[str(identifier)]
+            call_id, output = _required(item, "call_id", "output")
+            message = {"role": "tool", "tool_call_id": call_id, "content": _text_of(output)}
+            if str(call_id) in function_of_call:
+                message["name"] = function_of_call[str(call_id)]
             messages.append(message)
         else:
             raise ValueError(
@@ -108,14 +106,26 @@ def _messages(items: Any) -> list[Any]:
     return messages
 
 
+def _add_tool_call(messages: list[Any], call: Message) -> None:
+    """Add a call to the last message if that is the assistant's, and else in a new one."""
+    last = messages[-1] if messages else None
+    if isinstance(last, Mapping) and last.get("role") == "assistant":
+        earlier_calls = last.get("tool_calls") or ()
+        messages[-1] = {**last, "tool_calls": [*earlier_calls, call]}
+    else:
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+
+
 def _required(item: Mapping[str, Any], *keys: str) -> list[Any]:
+    """Return the values of an input item's keys, each of which it must have."""
     for key in keys:
-        if item.get(key) is None or (key, item[key]) == ("name", ""):
+        is_nameless = key == "name" and item.get(key) == ""
+        if item.get(key) is None or is_nameless:
             raise ValueError(f"an input item of the type {item['type']!r} needs {key!r}. Add it.")
     return [item[key] for key in keys]
 
 
-def _text_of(output: Any) -> str:
+def _text_of(output: object) -> str:
     """Return a function's output, which is a text or a list of parts."""
     if isinstance(output, str):
         return output
@@ -125,17 +135,17 @@ def _text_of(output: Any) -> str:
     return "\n".join(part["text"] for part in parts)
 
 
-def _tool_call(name: str, arguments: Any) -> Message:
+def _tool_call(name: str, arguments: object) -> Message:
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def message_of_calls(value: Any) -> Message:
+def message_of_calls(value: object) -> Message:
     """Return the message of ShareGPT's speaker ``function_call``: one call or a list, as JSON."""
     try:
-        calls = json.loads(value) if isinstance(value, str) else value
+        parsed = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
-        calls = None
-    calls = calls if isinstance(calls, list) and calls else [calls]
+        parsed = None  # refused below, as an empty list is
+    calls: list[Any] = parsed if isinstance(parsed, list) and parsed else [parsed]
     if not all(isinstance(call, Mapping) and isinstance(call.get("name"), str) for call in calls):
         raise ValueError(
             'what function_call says must be JSON like {"name": "f", "arguments": {}}, got '

@@ -3,49 +3,44 @@
 import dataclasses
 import datetime
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from pydecode import _core
 from pydecode._engine.constraints.grammar import check_grammar
-from pydecode._inputs.call_options import READERS, TEXT_READERS, laid_over
-from pydecode._inputs.limits import MAX_CONFIGS, MAX_SAMPLES, check_text
+from pydecode._inputs.call_options import OPTIONS, laid_over, options_taken_by
+from pydecode._inputs.limits import MAX_CONFIGS, check_text
+from pydecode._inputs.option_kinds import TakenBy
 from pydecode._inputs.runner_options import read_cache_mib, read_runner
-from pydecode._inputs.scalars import boolean, integer, plain, show
-from pydecode._rows.beam_options import BEAM_ONLY
+from pydecode._inputs.scalars import integer, plain, show
 from pydecode._rows.settings import FIELDS, Reporting
 from pydecode._rows.streams import read_seed
 from pydecode.config import SamplingConfig
 from pydecode.contrastive import Contrastive
 from pydecode.dialects._libraries import TRANSFORMERS
 from pydecode.errors import unknown_setting
-from pydecode.evaluate._records import fingerprints as _fingerprints
-from pydecode.evaluate._records import sweeps as _sweeps
+from pydecode.evaluate._records import fingerprints, sweeps
 
 LOADING = ("revision", "device", "dtype", "trust_remote_code")
 CONTRASTIVE = ("amateur", "contrastive_alpha", "contrastive_beta")  # these are for loading too
-_COUNTS = {
-    "max_new_tokens": 2**31,
-    "max_length": 2**31,
-    "num_return_sequences": MAX_SAMPLES,
-    "num_beams": _core.MAX_BEAMS,
+_ACCEPTED = options_taken_by(TakenBy.RUN)
+# The options that `run` has as parameters, at its defaults. Its record holds them once.
+_RUN_WIDE_DEFAULTS: Mapping[str, object] = {
+    "chat": None,
+    "system": None,
+    "chat_template_kwargs": {},
+    "logprobs": "raw",
+    "top_logprobs": 0,
+    "kept_tokens": False,
 }
-_OPTIONS = (
-    *("config", "seed", "stop", "do_sample", "force_words", *_COUNTS, *BEAM_ONLY),
-    *("thinking_start", "thinking_end", "thinking_close"),
-    *("stop_after", "skip_special_tokens", "decoder_start_token_id", *TRANSFORMERS.lacking),
-    *READERS,
-    *TEXT_READERS,
-)
 
 
 @dataclasses.dataclass
 class RunSpec:
     """All that a worker needs. Each of `configs` holds keywords of `pydecode.hf.complete`."""
 
-    model: Any
+    model: Any  # a name or a folder, or any model that `complete` takes
     tokenizer: Any
-    loading: dict[str, Any]
+    loading: dict[str, Any]  # those of `LOADING` and `CONTRASTIVE` that were given
     configs: dict[str, dict[str, Any]]
     chat: bool | None
     system: str | None
@@ -67,81 +62,121 @@ class RunSpec:
     def __post_init__(self) -> None:
         self.batch_size = integer("batch_size", self.batch_size, 1, 2**20)
         self.cache_mib = read_cache_mib(self.cache_mib)
-        if self.runner is not None or isinstance(self.model, str | os.PathLike):
-            self.runner = read_runner(self.runner)  # in this process, and not in a worker's
-        reporting = Reporting.checked(self.logprobs, self.top_logprobs, self.kept_tokens)
-        self.top_logprobs, self.kept_tokens = reporting.top, reporting.kept
-        if self.chat is not None:
-            self.chat = boolean("chat", self.chat)
-        if not isinstance(self.system, str | None):
-            raise TypeError(f"system must be text, got {show(self.system)}.")
-        check_text("system", self.system)
-        check_text("chat_template_kwargs", self.chat_template_kwargs)
-        for options in self.configs.values():
-            check_chat(laid_over(options, self.own_options()))
-        if isinstance(self.model, str | os.PathLike):
+        is_named = isinstance(self.model, str | os.PathLike)
+        if self.runner is not None or is_named:
+            self.runner = read_runner(self.runner)  # by this process's environment, not a worker's
+        self._check_run_wide_options()
+        if is_named:
             self.model = os.fspath(self.model)
             if "amateur" in self.loading:
                 self.loading["amateur"] = os.fspath(self.loading["amateur"])
-        elif self.loading:
+        else:
+            self._check_loaded_model()
+        # The fingerprints of users' stages are made here, since a worker may not have the source.
+        self.stages = {stage: fingerprints.of_stage(stage) for stage in self._user_stages()}
+
+    def _check_run_wide_options(self) -> None:
+        reporting = Reporting.checked(self.logprobs, self.top_logprobs, self.kept_tokens)
+        self.top_logprobs = reporting.top
+        self.kept_tokens = reporting.kept
+        if self.chat is not None:
+            self.chat = OPTIONS["chat"].check(self.chat)
+        if self.system is not None:
+            self.system = OPTIONS["system"].check(self.system)
+        check_text("chat_template_kwargs", self.chat_template_kwargs)
+        for options in self.configs.values():
+            check_chat(laid_over(options, self.run_wide_options()))
+
+    def _check_loaded_model(self) -> None:
+        if self.loading:
             raise ValueError(f"{next(iter(self.loading))} has no effect on a loaded model.")
-        elif self.tokenizer is None:
+        if self.tokenizer is None:
             raise TypeError("model must be a name, a folder, or a loaded model with tokenizer=...")
-        elif any(getattr(part, "training", False) for part in _parts(self.model)):
+        if _is_training(self.model):
             raise ValueError("model is in training mode, whose dropout is random. Call .eval().")
-        # Here, since a worker may not have the source files.
-        orders = (_order_of(options) for options in self.configs.values())
-        self.stages = {
-            stage: _fingerprints.of_stage(stage)
-            for stage in dict.fromkeys(s for order in orders for s in order if callable(s))
-        }
 
-    def own_options(self) -> dict[str, Any]:
-        """Return those of `TEXT_READERS` that the run was given. They override each config's."""
-        unset = {"chat_template_kwargs": {}, "logprobs": "raw", "top_logprobs": 0}
-        unset |= {"kept_tokens": False, "chat": None, "system": None}
-        given = {name: getattr(self, name) for name in TEXT_READERS}
-        return {name: value for name, value in given.items() if value != unset[name]}
+    def _user_stages(self) -> list[Any]:
+        """Return each function that is in some config's order, once."""
+        stages = []
+        for options in self.configs.values():
+            order_of_config = getattr(options.get("config"), "order", None)
+            order = options.get("order", order_of_config) or ()
+            stages += [stage for stage in order if callable(stage)]
+        return list(dict.fromkeys(stages))
+
+    def run_wide_values(self) -> dict[str, Any]:
+        """Return the options of the chat template and of reporting, as the run has them."""
+        return {name: getattr(self, name) for name in _RUN_WIDE_DEFAULTS}
+
+    def run_wide_options(self) -> dict[str, Any]:
+        """Return those of `run_wide_values` that were given. They override each config's."""
+        values = self.run_wide_values().items()
+        return {name: value for name, value in values if value != _RUN_WIDE_DEFAULTS[name]}
+
+    own_options = run_wide_options  # RENAMED
 
 
-def check_chat(options: Mapping[str, Any]) -> None:
+def check_chat(options: Mapping[str, object]) -> None:
     """Refuse a system message that no prompt would get."""
     if options.get("chat") is False and options.get("system") is not None:
         raise ValueError("system has no effect with chat=False. Drop one.")
 
 
-def _parts(model: Any) -> list[Any]:
+def _is_training(model: object) -> bool:
+    """Say whether a model, or the transformers model inside it, is in training mode."""
     if isinstance(model, Contrastive):
-        return [*_parts(model.expert), *_parts(model.amateur)]
-    return [getattr(getattr(model, "_architecture", None), "model", model)]
-
-
-def _order_of(options: Mapping[str, Any]) -> Any:
-    return options.get("order", getattr(options.get("config"), "order", None)) or ()
+        return _is_training(model.expert) or _is_training(model.amateur)
+    architecture = getattr(model, "_architecture", None)  # of a `pydecode.hf.Model`
+    return bool(getattr(getattr(architecture, "model", model), "training", False))
 
 
 def named_configs(
-    config: Any, keywords: Mapping[str, Any], sweep: Any = None
+    config: object, keywords: Mapping[str, object], sweep: Any = None
 ) -> dict[str, dict[str, Any]]:
-    """Return each config's name and its keywords, with the call's own and a sweep's over them."""
-    if isinstance(config, list | tuple):
-        config = {f"config-{index}": item for index, item in enumerate(config)}
-    elif not isinstance(config, Mapping):
-        config = {_sweeps.DEFAULT_CONFIG: config}
-    if not config:
-        raise ValueError("config is empty. For the model's own settings, pass None.")
+    """Return each config's name and its keywords, with the call's and a sweep's laid over them."""
+    by_name = _by_name(config)
     shared = _checked(keywords)
-    grid = list(_sweeps.points({} if sweep is None else sweep, shared))
-    if len(config) * len(grid) > MAX_CONFIGS:
-        raise ValueError(
-            f"a run can have at most {MAX_CONFIGS} configs, and this one has "
-            f"{len(config) * len(grid)}. Give fewer configs or swept values, or split the run."
-        )
-    for name in {*TEXT_READERS, "max_length"}.intersection(sweep or ()):
-        raise ValueError(f"{name} cannot be swept. Give several configs, each with its own.")
-    points = {label: shared | _checked(point) for label, point in grid}
+    grid = list(sweeps.points({} if sweep is None else sweep, shared))
+    _check_sweep(sweep or {}, num_configs=len(by_name) * len(grid))
+    overrides = {label: shared | _checked(point) for label, point in grid}
+
+    is_unnamed = list(by_name) == [sweeps.DEFAULT_CONFIG]
     named = {}
-    for name, item in config.items():
+    for name, config_keywords in _keywords_of_each(by_name):
+        for label, override in overrides.items():
+            options = laid_over(config_keywords, override)
+            _check_together(options, name)
+            named[_name_in_sweep(name, label, is_unnamed=is_unnamed)] = options
+    return named
+
+
+def _by_name(config: object) -> Mapping[Any, object]:
+    by_name: Mapping[Any, object]
+    if isinstance(config, list | tuple):
+        by_name = {f"config-{index}": item for index, item in enumerate(config)}
+    elif isinstance(config, Mapping):
+        by_name = config
+    else:
+        by_name = {sweeps.DEFAULT_CONFIG: config}
+    if not by_name:
+        raise ValueError("config is empty. For the model's own settings, pass None.")
+    return by_name
+
+
+def _check_sweep(swept_names: Iterable[str], num_configs: int) -> None:
+    if num_configs > MAX_CONFIGS:
+        raise ValueError(
+            f"a run can have at most {MAX_CONFIGS} configs, and this one has {num_configs}. Give "
+            "fewer configs or swept values, or split the run."
+        )
+    for name in swept_names:
+        if name in _ACCEPTED and TakenBy.SWEEP not in _ACCEPTED[name].taken_by:
+            raise ValueError(f"{name} cannot be swept. Give several configs, each with its own.")
+
+
+def _keywords_of_each(by_name: Mapping[Any, object]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each config's name, and the config as checked keywords."""
+    for name, item in by_name.items():
         if not isinstance(name, str):
             raise TypeError(f"a config's name must be text, got {show(name)}.")
         if not isinstance(item, SamplingConfig | Mapping | None):
@@ -149,46 +184,51 @@ def named_configs(
                 "config must be a SamplingConfig, or a list or a dict by name of those or of "
                 f"dicts of keywords, got {show(item)} for {name!r}."
             )
-        own = _checked(item if isinstance(item, Mapping) else {"config": item})
-        for label, point in points.items():
-            is_lone = label and list(config) == [_sweeps.DEFAULT_CONFIG]
-            full = label if is_lone else ",".join(filter(None, [name, label]))
-            named[full] = options = laid_over(own, point)
-            check_grammar(options)
-            if {"max_length", "max_new_tokens"} <= options.keys():
-                raise ValueError("max_length and max_new_tokens both limit the length. Keep one.")
-            base = options.get("config") or SamplingConfig()
-            if not isinstance(base, SamplingConfig):
-                raise TypeError(f"config must be a SamplingConfig, got {show(base)} for {name!r}.")
-            base.replace(**{key: value for key, value in options.items() if key in FIELDS})
-    return named
+        yield name, _checked(item if isinstance(item, Mapping) else {"config": item})
 
 
-def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    options: dict[str, Any] = {}
+def _name_in_sweep(name: str, label: str, *, is_unnamed: bool) -> str:
+    """Return a config's name at a point of a sweep. Without a sweep, the label is empty."""
+    if not label:
+        return name
+    if is_unnamed or not name:
+        return label
+    return f"{name},{label}"
+
+
+def _check_together(options: Mapping[str, Any], config_name: str) -> None:
+    """Refuse a config whose keywords are each valid, and yet cannot run."""
+    check_grammar(options)
+    if "max_length" in options and "max_new_tokens" in options:
+        raise ValueError("max_length and max_new_tokens both limit the length. Keep one.")
+    base = options.get("config") or SamplingConfig()
+    if not isinstance(base, SamplingConfig):
+        raise TypeError(f"config must be a SamplingConfig, got {show(base)} for {config_name!r}.")
+    base.replace(**{name: value for name, value in options.items() if name in FIELDS})
+
+
+def _checked(keywords: Mapping[str, object]) -> dict[str, Any]:
+    """Return a config's keywords, each checked by itself. An option that is None is left out."""
+    checked: dict[str, Any] = {}
     for name, value in keywords.items():
         if name in FIELDS:
-            options[name] = FIELDS[name].clean(value)
-        elif name not in _OPTIONS:
-            raise unknown_setting(name, [*FIELDS, *_OPTIONS])
-        elif value is None and name not in TRANSFORMERS.lacking:
-            continue
-        elif name in READERS and value is not None:
-            options[name] = READERS[name](value)
-        elif name in TEXT_READERS:
-            options[name] = TEXT_READERS[name](value)
-        elif name in _COUNTS:
-            options[name] = integer(name, value, 1, _COUNTS[name])
+            checked[name] = FIELDS[name].clean(value)
+        elif name not in _ACCEPTED and name not in ("config", *TRANSFORMERS.lacking):
+            raise unknown_setting(name, [*FIELDS, *_ACCEPTED, "config", *TRANSFORMERS.lacking])
+        elif value is None:
+            if name in TRANSFORMERS.lacking:  # here, None switches off what the model has
+                checked[name] = None
         elif name == "seed":
-            if (seeds := read_seed(value)).ndim:
-                raise TypeError(
-                    "seed must be one number. A prompt's own seed goes with the prompt."
-                )
-            options[name] = int(seeds)
-        elif name == "decoder_start_token_id":
-            options[name] = integer(name, value, 0, 2**31)
-        elif name in ("do_sample", "skip_special_tokens"):
-            options[name] = boolean(name, value)
+            checked[name] = _one_seed(value)
+        elif name in _ACCEPTED and not _ACCEPTED[name].checked_at_use:
+            checked[name] = _ACCEPTED[name].check(value)
         else:
-            options[name] = plain(value)
-    return options
+            checked[name] = plain(value)
+    return checked
+
+
+def _one_seed(seed: object) -> int:
+    seeds = read_seed(seed)
+    if seeds.ndim:
+        raise TypeError("seed must be one number. A prompt's own seed goes with the prompt.")
+    return int(seeds)

@@ -1,7 +1,7 @@
-"""The arguments that transformers lacks, taken out of a call."""
+"""The arguments that transformers lacks, taken out of a call of the stand-in."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,12 @@ import torch
 from transformers import GenerationConfig
 
 from pydecode._inputs.arrays import Array
-from pydecode._inputs.call_options import GRAMMARS
+from pydecode._inputs.call_options import OPTIONS, options_taken_by
+from pydecode._inputs.option_kinds import TakenBy
 from pydecode._inputs.per_row import flatten, is_scalar, unsigned
 from pydecode._inputs.runner_options import read_runner
 from pydecode._inputs.scalars import boolean, plain
+from pydecode._inputs.tokenizer import Tokenizer
 from pydecode._rows import streams
 from pydecode._rows.settings import (
     FIELDS,
@@ -28,30 +30,26 @@ from pydecode.hf._text.settings import resolve_breakers
 STOCK_FIELDS = frozenset(vars(GenerationConfig()))  # type: ignore[no-untyped-call]
 # transformers needs these to prepare the call, so they always go to it.
 _SPECIAL_IDS = ("eos_token_id", "pad_token_id")
-_METHODS = (*GRAMMARS, "repetition_detection")
-ARGUMENTS = ("seed", "stream", "config", "penalize_padding", "length_norm", "runner", *_METHODS)
+# `Extras` reads these itself. It hands the other declared options on as they are.
+_READ_HERE = ("seed", "stream", "config", "penalize_padding", "length_norm", "runner")
+_HANDED_ON = tuple(name for name in options_taken_by(TakenBy.STAND_IN) if name not in _READ_HERE)
+ARGUMENTS = (*_READ_HERE, *_HANDED_ON)
+_ONLY_IN_COMPLETE = ("replacement", "draft")
 
 
 class PerPrompt(list[Any]):
     """The value of a setting for each prompt."""
 
 
-def _beyond_stock(config: Any, reserved: Collection[str]) -> dict[str, Any]:
-    """Return what a generation config holds for pydecode, and transformers would pass over."""
-    held: Mapping[str, Any] = getattr(config, "__dict__", {})
-    names = (name for name in (*FIELDS, *ARGUMENTS) if held.get(name) is not None)
-    return {name: held[name] for name in names if not (name in STOCK_FIELDS or name in reserved)}
-
-
-def _same(one: Any, other: Any) -> bool:
-    return type(one) is type(other) and plain(one) == plain(other)
-
-
-def replaced_by(config: Any) -> set[str]:
+def replaced_by(config: object) -> set[str]:
     """Return the settings of a generation config that don't count beside `config`."""
-    configs = config if isinstance(config, list | tuple) else [config]
-    names = {name for one in configs if isinstance(one, SamplingConfig) for name in one._changed}
-    return names if config is None else names | STAGE_FIELDS
+    if config is None:
+        return set()
+    names = set(STAGE_FIELDS)
+    for row_config in config if isinstance(config, list | tuple) else [config]:
+        if isinstance(row_config, SamplingConfig):
+            names.update(row_config._changed)
+    return names
 
 
 class Extras:
@@ -59,111 +57,132 @@ class Extras:
 
     Arguments in `reserved` have a meaning of the model's own, as Whisper's temperature has. Those
     in `implied` are an entry point's defaults, which a call that is handed back can do without.
+
+    Attributes
+    ----------
+    keywords : dict
+        The settings that transformers is not to see, from the call or a generation config.
+    methods : dict
+        The declared options that go to `resolve` as they are.
+    limits : array or None
+        ``max_new_tokens``, if the call has one for each prompt.
+    asked : list of str
+        What the call asks for that transformers' own loop could not do, for an error to list.
     """
 
     def __init__(
-        self, model: Any, args: Any, kwargs: dict[str, Any], reserved: Collection[str], implied: Any
+        self,
+        model: torch.nn.Module,
+        args: Sequence[object],
+        kwargs: dict[str, Any],
+        reserved: Collection[str],
+        implied: Mapping[str, Any],
     ) -> None:
         free = [name for name in kwargs if name not in reserved]
-        for name in {"replacement", "draft"}.intersection(free):
-            raise ValueError(f"generate() has no {name}. Use pydecode.hf.complete for it.")
-        stored = _beyond_stock(getattr(model, "generation_config", None), reserved)
-        positional = next((one for one in args if isinstance(one, GenerationConfig)), None)
-        carried = _beyond_stock(kwargs.get("generation_config", positional), reserved)
-        # Pipelines pass a copy of the model's own, whose seed would give each call one noise.
-        carried = {k: v for k, v in carried.items() if not _same(v, stored.get(k))}
-        taken = {name: carried.pop(name) for name in ARGUMENTS if name in carried}
-        taken |= {name: kwargs.pop(name) for name in free if name in ARGUMENTS}
-        asked = {name: value for name, value in taken.items() if value is not None}
-        given = implied | asked
-        self._seed = streams.read_seed(given["seed"]) if "seed" in given else None
-        self._draws = 0
-        self.stream = unsigned("stream", given["stream"]) if "stream" in given else None
-        self.penalize_padding = boolean("penalize_padding", given.get("penalize_padding", True))
-        self.length_norm = given.get("length_norm", "power")
-        self.config = given.get("config")
-        self.methods = {name: given[name] for name in _METHODS if name in given}
-        runner = given.get("runner")
-        asked.pop("runner", None)
-        # The harness model gives its batches one route.
-        self.runner = runner if isinstance(runner, Route) else read_runner(runner)
-        self.keywords = {name: kwargs.pop(name) for name in free if self._is_own(name, kwargs)}
-        self._typed, self._may_skip_stages = dict(self.keywords), False
-        inherited = {k: v for k, v in (stored | carried).items() if k in FIELDS}
-        replaced = replaced_by(self.config)
-        for name in inherited.keys() - replaced - self.keywords.keys():
-            self.keywords[name] = FIELDS[name].from_json(inherited[name])
+        for name in _ONLY_IN_COMPLETE:
+            if name in free:
+                raise ValueError(f"generate() has no {name}. Use pydecode.hf.complete for it.")
+        of_model = _beyond_stock(getattr(model, "generation_config", None), reserved)
+        passed = _in_passed_generation_config(args, kwargs, reserved, of_model)
+
+        arguments = {name: passed.pop(name) for name in ARGUMENTS if name in passed}
+        arguments |= {name: kwargs.pop(name) for name in free if name in ARGUMENTS}
+        arguments = {name: value for name, value in arguments.items() if value is not None}
+        self._read_arguments({**implied, **arguments})
+
+        self._typed = {name: kwargs.pop(name) for name in free if self._takes(name, kwargs)}
+        self.keywords = self._typed | self._inherited(of_model | passed)
+        self._may_skip_stages = False
         if "temperature" in reserved:
             self._follow_own_temperatures(kwargs)
-        if STAGE_FIELDS & self.keywords.keys():
-            # These two can stay outside the core's stages, and would then lose their turn.
-            if "temperature" in free and kwargs.get("temperature") == 0:
-                self.keywords["temperature"] = kwargs.pop("temperature")
-            if kwargs.get("top_h") is not None:
-                self.keywords["top_h"] = self._typed["top_h"] = kwargs.pop("top_h")
+        if not STAGE_FIELDS.isdisjoint(self.keywords):
+            self._take_stock_stages(kwargs, free)
         self._settings = RowSettings(self.config, self.keywords)
-        self._configs = self._settings.configs(self._settings.count or 1)
-        named = (carried | self._typed).items()
-        self.asked = [*asked, *(name for name, value in named if value is not None)]
-        self.asked += ["runner='packed'"] * (self.runner == "packed")
+        configs = self._settings.configs(self._settings.count or 1)
+        self.limits = _take_limits_per_prompt(kwargs)
+        _pass_special_ids(configs, kwargs)
 
-        self.limits: Array | None = None
-        if not is_scalar(limits := kwargs.get("max_new_tokens")):
-            self.limits = unsigned("max_new_tokens", limits, 2**31).astype(np.int64)
-            if not self.limits.size or not self.limits.all():
-                raise ValueError(f"each max_new_tokens must be at least 1, got {limits}.")
-            kwargs["max_new_tokens"] = int(self.limits.max())
+        self.asked = [name for name in arguments if name != "runner"]
+        self.asked += [name for name, value in (passed | self._typed).items() if value is not None]
+        if self.runner == "packed":
+            self.asked.append("runner='packed'")
+        if self.limits is not None:
             self.asked.append("max_new_tokens for each prompt")
-        self._pass_special_ids(kwargs)
+
+    def _read_arguments(self, arguments: Mapping[str, Any]) -> None:
+        """Check and keep those of `ARGUMENTS` that the call has."""
+        self._seed = streams.read_seed(arguments["seed"]) if "seed" in arguments else None
+        self._loops_begun = 0
+        self.stream = unsigned("stream", arguments["stream"]) if "stream" in arguments else None
+        self.penalize_padding = boolean("penalize_padding", arguments.get("penalize_padding", True))
+        self.length_norm = arguments.get("length_norm", OPTIONS["length_norm"].off)
+        self.config = arguments.get("config")
+        self.methods = {name: arguments[name] for name in _HANDED_ON if name in arguments}
+        runner = arguments.get("runner")
+        # The harness model gives its batches one route.
+        self.runner = runner if isinstance(runner, Route) else read_runner(runner)
+
+    def _takes(self, name: str, kwargs: Mapping[str, object]) -> bool:
+        """Say whether a keyword is a setting that transformers is not to see."""
+        if name not in FIELDS or name in _SPECIAL_IDS:
+            return False
+        is_per_prompt = FIELDS[name].per_row and not is_scalar(kwargs[name])
+        return is_per_prompt or self.config is not None or name not in STOCK_FIELDS
+
+    def _inherited(self, in_generation_configs: Mapping[str, object]) -> dict[str, Any]:
+        """Return those of their settings that no keyword and no `config` of the call replaces."""
+        replaced = replaced_by(self.config).union(self._typed)
+        return {
+            name: FIELDS[name].from_json(value)
+            for name, value in in_generation_configs.items()
+            if name in FIELDS and name not in replaced
+        }
 
     def _follow_own_temperatures(self, kwargs: dict[str, Any]) -> None:
         """Whisper samples in the passes whose temperature is above 0, whatever `do_sample` says."""
-        if (
-            kwargs.get("do_sample")
-            and kwargs.get("temperature") is None
-            and stage_keyword(self.keywords)
-        ):
+        do_sample = kwargs.get("do_sample")
+        if do_sample and kwargs.get("temperature") is None and stage_keyword(self.keywords):
             kwargs["temperature"] = 1.0
-        if kwargs.get("do_sample") or any(flatten([kwargs.get("temperature")])):
+        if do_sample or any(flatten([kwargs.get("temperature")])):
             self._may_skip_stages = True
+
+    def _take_stock_stages(self, kwargs: dict[str, Any], free: Collection[str]) -> None:
+        """Take the two stages that could stay outside the core's, and so lose their turn."""
+        if "temperature" in free and kwargs.get("temperature") == 0:
+            self.keywords["temperature"] = kwargs.pop("temperature")
+        if kwargs.get("top_h") is not None:
+            self.keywords["top_h"] = self._typed["top_h"] = kwargs.pop("top_h")
 
     def refuse_stages(self) -> None:
         """Refuse the stages that are passed by keyword, in a search that runs none."""
         if not self._may_skip_stages:
             refuse_stage_keywords(self._typed, "without sampling")
 
-    def _is_own(self, name: str, kwargs: dict[str, Any]) -> bool:
-        if name not in FIELDS or name in _SPECIAL_IDS:
-            return False
-        per_row = FIELDS[name].per_row and not is_scalar(kwargs[name])
-        return per_row or self.config is not None or name not in STOCK_FIELDS
-
-    def _pass_special_ids(self, kwargs: dict[str, Any]) -> None:
-        for name in _SPECIAL_IDS:
-            values = {getattr(config, name) for config in self._configs}
-            if name in kwargs or values <= {None}:
-                continue
-            if len(values) > 1:
-                raise ValueError(f"all configs of one call must have the same {name}.")
-            value = values.pop()
-            kwargs[name] = list(value) if isinstance(value, tuple) else value
-
     @functools.cached_property
     def names(self) -> frozenset[str]:
         """The settings for which the model's generation config does not count."""
-        names = replaced_by(self.config)
-        return frozenset(names.union(self.keywords).difference(_SPECIAL_IDS))
+        names = replaced_by(self.config).union(self.keywords)
+        return frozenset(names.difference(_SPECIAL_IDS))
 
-    def settings(self, prompts: int, tokenizer: Any, vocab: int) -> dict[str, Any]:
+    def settings(self, prompts: int, tokenizer: Tokenizer | None, vocab: int) -> dict[str, Any]:
         """Return the settings that are switched on for some prompt."""
         configs = self._settings.each(prompts)
         if tokenizer is not None and "dry_sequence_breakers" in self.names:
-            spelt = {one: resolve_breakers(one, tokenizer, vocab_size=vocab) for one in {*configs}}
-            configs = [spelt[config] for config in configs]
-        on = {name for config in configs for name in config._changed}.union(self.keywords)
-        own = {k: PerPrompt(getattr(one, k) for one in configs) for k in on - {*_SPECIAL_IDS}}
-        # As a keyword, top_k keeps the meaning that it has in transformers.
-        return {"top_k_ties": "keep", **own} if "top_k" in own and self.config is None else own
+            in_tokens = {
+                config: resolve_breakers(config, tokenizer, vocab_size=vocab)
+                for config in set(configs)
+            }
+            configs = [in_tokens[config] for config in configs]
+        switched_on = set(self.keywords)
+        for config in configs:
+            switched_on.update(config._changed)
+        settings: dict[str, Any] = {
+            name: PerPrompt(getattr(config, name) for config in configs)
+            for name in switched_on.difference(_SPECIAL_IDS)
+        }
+        if "top_k" in settings and self.config is None:
+            settings.setdefault("top_k_ties", "keep")  # a keyword means what transformers means
+        return settings
 
     def next_seed(self) -> Array:
         """Return the seed of a sampling loop.
@@ -172,5 +191,58 @@ class Extras:
         noise.
         """
         seed = streams.read_seed(torch.default_generator) if self._seed is None else self._seed
-        self._draws += 1
-        return streams.later_seed(seed, self._draws - 1)
+        self._loops_begun += 1
+        return streams.later_seed(seed, self._loops_begun - 1)
+
+
+def _beyond_stock(generation_config: object, reserved: Collection[str]) -> dict[str, Any]:
+    """Return what a generation config holds for pydecode, and transformers would pass over."""
+    attributes: Mapping[str, Any] = getattr(generation_config, "__dict__", {})
+    return {
+        name: attributes[name]
+        for name in (*FIELDS, *ARGUMENTS)
+        if attributes.get(name) is not None and name not in STOCK_FIELDS and name not in reserved
+    }
+
+
+def _in_passed_generation_config(
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    reserved: Collection[str],
+    of_model: Mapping[str, object],
+) -> dict[str, Any]:
+    """Return what the call's generation config holds for pydecode, and the model's does not.
+
+    Pipelines pass a copy of the model's own, whose seed would give every call the same noise.
+    """
+    positional = next((arg for arg in args if isinstance(arg, GenerationConfig)), None)
+    passed = _beyond_stock(kwargs.get("generation_config", positional), reserved)
+    return {name: value for name, value in passed.items() if not _same(value, of_model.get(name))}
+
+
+def _same(first: object, second: object) -> bool:
+    return type(first) is type(second) and plain(first) == plain(second)
+
+
+def _take_limits_per_prompt(kwargs: dict[str, Any]) -> Array | None:
+    """Return ``max_new_tokens`` if it is one for each prompt, and give transformers the largest."""
+    given = kwargs.get("max_new_tokens")
+    if is_scalar(given):
+        return None
+    limits = unsigned("max_new_tokens", given, 2**31).astype(np.int64)
+    if not limits.size or not limits.all():
+        raise ValueError(f"each max_new_tokens must be at least 1, got {given}.")
+    kwargs["max_new_tokens"] = int(limits.max())
+    return limits
+
+
+def _pass_special_ids(configs: Sequence[SamplingConfig], kwargs: dict[str, Any]) -> None:
+    """Give transformers the EOS and pad ids of the configs, unless the call has its own."""
+    for name in _SPECIAL_IDS:
+        values = {getattr(config, name) for config in configs}
+        if name in kwargs or values <= {None}:
+            continue
+        if len(values) > 1:
+            raise ValueError(f"all configs of one call must have the same {name}.")
+        value = values.pop()
+        kwargs[name] = list(value) if isinstance(value, tuple) else value

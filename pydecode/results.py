@@ -12,6 +12,10 @@ FinishReason = Literal["eos", "stop", "length", "context", "repetition"]
 # Given a prompt's index and the generated tokens, says whether the sequence ends there.
 StopFn = Callable[[int, list[int]], bool]
 
+# Where a Generation keeps the function that gives a token's text. That holds a tokenizer and is no
+# part of the value, so it is in a slot, which `vars`, copies and pickles leave out.
+_TOKEN_TEXT_SLOT = "_token_text"
+
 
 class Step(NamedTuple):
     """One step's tokens and their logprobs, and each row's best tokens with theirs."""
@@ -60,9 +64,7 @@ class Generation:
         one that ends inside its thinking has no reply.
     """
 
-    # `_token_text` gives a token's text to `to_html`. It holds a tokenizer and is no part of the
-    # value, so it has a slot, which `vars`, copies and pickles leave out.
-    __slots__ = ("__dict__", "__weakref__", "_token_text")
+    __slots__ = ("__dict__", "__weakref__", _TOKEN_TEXT_SLOT)
 
     tokens: list[int]
     finish_reason: FinishReason
@@ -85,7 +87,7 @@ class Generation:
         >>> 'title="#7: 50.0%"' in Generation([7], "length", logprobs=[-0.69315]).to_html()
         True
         """
-        token_text = getattr(self, "_token_text", None)
+        token_text = getattr(self, _TOKEN_TEXT_SLOT, None)
         spans = colours.of_tokens(self.tokens, self.logprobs, self.top_logprobs, token_text)
         notes = [f"finish reason: {self.finish_reason}"]
         if token_text is None and self.text is not None:  # the spans show only ids
@@ -100,7 +102,7 @@ class Generation:
 
     def _spelt_by(self, token_text: colours.TokenSpeller) -> Self:
         """Let `to_html` show each token's text in place of its id."""
-        object.__setattr__(self, "_token_text", token_text)
+        object.__setattr__(self, _TOKEN_TEXT_SLOT, token_text)
         return self
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,19 +4,21 @@ import array
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Callable, Collection, Iterable, MutableSequence, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from pydecode import _core
-from pydecode._inputs.arrays import Array, copied, like, read_logits, unguided, untraced
+from pydecode._inputs.arrays import Array, like, read_logits, untraced
 from pydecode._inputs.json_files import damaged, without_version
+from pydecode._inputs.logits import Logits
 from pydecode._inputs.scalars import check_callable, show
 from pydecode._rows import core, user_stages
 from pydecode._rows.beam_options import BeamOptions
 from pydecode._rows.locks import lock_for
-from pydecode._rows.settings import Configs, Reporting, Reports, compiled, refuse_stage_keywords
+from pydecode._rows.reporting import Reporting, Reports
+from pydecode._rows.settings import Configs, compiled, refuse_stage_keywords
 from pydecode.logprobs import top_logprobs as best_logprobs
 from pydecode.results import FinishReason, Generation, StopFn
 from pydecode.runtime import open_blas
@@ -180,7 +182,7 @@ class BeamSearch:
         self, logits: Any, mask: Any, stops: Any = None, names: Sequence[int] = ()
     ) -> tuple[Array, Array]:
         """Advance. `stops`, given each candidate's row and token, says which of them end."""
-        tops = [self._best_of(unguided(logits) or logits)] if self._reporting.top else []
+        tops = [self._best_of(logits)] if self._reporting.top else []
         if self._asks_candidates:
             stops = self._with_own_stops(stops)
         memories = list(self._memories)
@@ -201,7 +203,9 @@ class BeamSearch:
         return self._known[1]
 
     def _best_of(self, logits: Any) -> list[dict[int, float]]:
-        top, rows = self._reporting.top, read_logits(copied(logits))
+        if isinstance(logits, Logits):
+            logits = (logits if logits.unguided is None else logits.unguided).gathered()
+        top, rows = self._reporting.top, read_logits(logits)
         best = (part.reshape(-1, top).tolist() for part in best_logprobs(rows, top))
         return [dict(zip(*row, strict=True)) for row in zip(*best, strict=True)]
 
@@ -237,13 +241,34 @@ class BeamSearch:
         """Return the nodes from a sequence's first generated token to this one."""
         return np.frombuffer(self._tree.path(node), _NODE)
 
-    def _finished(self) -> list[list[tuple[float, FinishReason, Array]]]:
-        """Return the score, reason and nodes of each prompt's best finished sequences."""
+    @property
+    def _steps_taken(self) -> int:
+        return self._tree.standings()[0]
+
+    def _keep_prompts(self, prompts: Collection[int], their_rows: list[int]) -> None:
+        """End the search of all other prompts, after a first step. Change no list in place."""
+        steps, standings = self._tree.standings()
+        groups = self._options.num_beam_groups
+        kept = [
+            (live if index // groups in prompts else b"", finished)
+            for index, (live, finished) in enumerate(standings)
+        ]
+        tree = _core.BeamState(self._origins, **self._options.to_core())
+        tree.restore(self._tree.nodes(), self._tree.keys(), steps, kept)
+        self._tree = tree
+        self._memories = [self._memories[row] for row in their_rows]
+        self._tops = list(self._tops)
+        self._known = -1, []
+
+    def _finished(self, prompts: Iterable[int]) -> list[list[tuple[float, FinishReason, Array]]]:
+        """Return the score, reason and nodes of these prompts' best finished sequences."""
         standings, groups = self._tree.standings()[1], self._options.num_beam_groups
         results = []
-        for first in range(0, len(standings), groups):
-            merged = b"".join(finished for _, finished in standings[first : first + groups])
-            entries = np.frombuffer(merged, _ENTRY).tolist()
+        for prompt in prompts:
+            of_prompt = standings[prompt * groups : (prompt + 1) * groups]
+            entries = np.frombuffer(
+                b"".join(finished for _, finished in of_prompt), _ENTRY
+            ).tolist()
             if groups > 1:
                 entries.sort(key=lambda entry: -entry[0])
             best = entries[: self._options.num_return_sequences]
@@ -267,17 +292,24 @@ class BeamSearch:
         There are fewer than `num_return_sequences` if bans or forced words left no more. A prompt
         that is done without a sequence that holds the forced words gives a RuntimeWarning.
         """
+        return self._results_of(range(len(self._prompts)))
+
+    def _results_of(self, prompts: Sequence[int]) -> list[list[Generation]]:
         with self._lock:
-            results = [[self._generation(*one) for one in best] for best in self._finished()]
-            live = set(self.prompt_indices().tolist())
-        empty = [self._name(i) for i, best in enumerate(results) if not best and i not in live]
+            finished = self._finished(prompts)
+            results = [[self._generation(*sequence) for sequence in best] for best in finished]
+            without_any = [
+                prompt for prompt, best in zip(prompts, results, strict=True) if not best
+            ]
+            live = set(self.prompt_indices().tolist()) if without_any else set()
+        empty = [self._name(prompt) for prompt in without_any if prompt not in live]
         if empty and self._options.force_words_ids:
             warnings.warn(
                 f"no sequence that holds all of force_words_ids fits in max_new_tokens, for "
                 f"prompts {show(empty)}: they have no results. Raise max_new_tokens, and check "
                 "that no ban or stop rules the words out.",
                 RuntimeWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
         return results
 

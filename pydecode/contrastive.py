@@ -1,17 +1,28 @@
 """Contrastive decoding: a model that favours what an expert knows and an amateur does not."""
 
-import copy
-from collections.abc import Callable
-from importlib import import_module
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from pydecode._engine.runner import as_runner, check_logits, is_stepped, opened
-from pydecode._inputs.arrays import Array, HostBuffer, copied, picked
+from pydecode._engine.runner import Runner
+from pydecode._engine.runners.combined import CombinedRunner, Contrast
+from pydecode._inputs.arrays import Array, HostBuffer
 from pydecode._inputs.fields import Number, Share
-from pydecode.logprobs import guide
-from pydecode.sampling import process
+from pydecode._inputs.logits import checked_output
+from pydecode._models import (
+    AnyModel,
+    BuiltInModel,
+    CacheNeed,
+    ModelPair,
+    as_stepped,
+    check_model,
+    decoder_prompts_of,
+    is_stepped,
+    limits_of,
+    open_runner,
+    shared_budget,
+    steps_of,
+)
 
 ALPHA = Share(
     name="alpha", default=0.1, help="the share of the expert's best probability that a token needs"
@@ -19,7 +30,7 @@ ALPHA = Share(
 BETA = Number(name="beta", default=0.5, low=0, help="how strongly the amateur counts")
 
 
-class Contrastive:
+class Contrastive(ModelPair):
     """A model whose logits are ``(1 + beta) * e - beta * a`` (O'Brien and Lewis 2023).
 
     e and a are the log-softmaxes of two models with one vocabulary. A token with less than `alpha`
@@ -51,70 +62,83 @@ class Contrastive:
     def __init__(
         self, expert: Any, amateur: Any, alpha: float = ALPHA.default, beta: float = BETA.default
     ) -> None:
-        self.alpha, self.beta = ALPHA.check(alpha), BETA.check(beta)
-        self.expert, self.amateur = _stepped(expert), _stepped(amateur)
+        self.alpha = ALPHA.check(alpha)
+        self.beta = BETA.check(beta)
+        self.expert = _as_model(expert)
+        self.amateur = _as_model(amateur)
         if is_stepped(self.expert) and self.expert is self.amateur:
             raise ValueError("expert and amateur are one object, which holds one set of rows.")
-        self._runners = [as_runner(self.expert), as_runner(self.amateur)]
-        self._buffers = HostBuffer(), HostBuffer()
-        self.vocab_size, self.context_length = map(self._least, ("vocab_size", "context_length"))
-        if (self._starts(self.expert, []) is None) != (self._starts(self.amateur, []) is None):
+        is_expert_causal = decoder_prompts_of(self.expert, []) is None
+        is_amateur_causal = decoder_prompts_of(self.amateur, []) is None
+        if is_expert_causal != is_amateur_causal:
             raise ValueError("expert and amateur must both be causal, or both encoder-decoders.")
-        if any(hasattr(runner, "_pads_rows") for runner in self._runners):
+
+        # Stored runs hold a hash of a subclass's attributes, so these keep their names and values.
+        models = self.expert, self.amateur
+        self._runners: list[Any] = [as_stepped(model) for model in models]
+        self._buffers = HostBuffer(), HostBuffer()
+        if any(getattr(model, "_pads_rows", False) for model in models):
             self._pads_rows = True
-
-    def _least(self, name: str) -> int | None:
-        limits = (getattr(runner, name, None) for runner in self._runners)
-        return min((limit for limit in limits if limit is not None), default=None)
-
-    @staticmethod
-    def _starts(model: Any, prompts: Any) -> Any:
-        return model.decoder_prompts(prompts) if hasattr(model, "decoder_prompts") else None
-
-    def _for_one_call(self) -> Self:
-        fresh = copy.copy(self)
-        fresh._runners = [opened(as_runner(model)) for model in (self.expert, self.amateur)]
-        fresh._buffers = HostBuffer(), HostBuffer()
-        return fresh
+        expert_vocab, expert_context = limits_of(self._runners[0])
+        amateur_vocab, amateur_context = limits_of(self._runners[1])
+        self.vocab_size = _lower_limit(expert_vocab, amateur_vocab)
+        self.context_length = _lower_limit(expert_context, amateur_context)
 
     def decoder_prompts(self, prompts: Any) -> Any:
         """Return what the expert's decoder starts from for each prompt; None for a causal model."""
-        return self._starts(self.expert, prompts)
+        return decoder_prompts_of(self.expert, prompts)
 
     def start(self, prompts: Any, /, **starts: Any) -> Array:
         """Have both models read the prompts, and return the logits of each one's next token."""
         rows = list(prompts)
-        return self._both([one.start(rows, **starts) for one in self._runners], len(rows))
+        self._times_started += 1
+        return self._contrasted([model.start(rows, **starts) for model in self._runners], len(rows))
 
     def advance(self, tokens: Any, parents: Any, /) -> Array:
         """Continue row ``parents[r]`` with ``tokens[r]``, and return the new rows' logits."""
-        rows = np.asarray(tokens), np.asarray(parents)
-        return self._both([one.advance(*rows) for one in self._runners], len(tokens))
+        tokens, parents = np.asarray(tokens), np.asarray(parents)
+        outputs = [model.advance(tokens, parents) for model in self._runners]
+        return self._contrasted(outputs, len(tokens))
 
-    def _both(self, outputs: list[Any], rows: int) -> Array:
-        pairs = zip(self._buffers, outputs, strict=True)
-        expert, amateur = (on_host(check_logits(logits, rows)) for on_host, logits in pairs)
-        if expert.shape != amateur.shape:
-            raise ValueError(
-                f"the expert has {expert.shape[-1]} logits and the amateur {amateur.shape[-1]}. "
-                "They need one tokenizer. If only their padding differs, call "
-                "resize_token_embeddings(len(tokenizer)) on both."
-            )
-        self._contrasted = expert, amateur
-        return guide(expert, amateur, [1 + self.beta] * rows, self.alpha)
+    def _contrasted(self, outputs: list[object], rows: int) -> Array:
+        expert, amateur = (
+            checked_output(output, rows).on_host(buffer)
+            for buffer, output in zip(self._buffers, outputs, strict=True)
+        )
+        return Contrast(self.alpha, self.beta).applied(expert, amateur)
 
-    @property
-    def _within(self) -> Callable[[Array, Any], Array] | None:
-        """If it bans tokens: what makes some of the last rows again, for a search with a mask."""
-        return self._among_allowed if self.alpha else None
+    def _with_models(self, expert: AnyModel, amateur: AnyModel) -> "Contrastive":
+        return Contrastive(expert, amateur, self.alpha, self.beta)
 
-    def _among_allowed(self, rows: Array, mask: Any) -> Array:
-        """Count from the best token that the mask allows, or none might be left."""
-        expert, amateur = (picked(logits, rows) for logits in self._contrasted)
-        allowed = process(copied(expert), mask=mask)
-        return guide(allowed, amateur, [1 + self.beta] * len(rows), self.alpha)
+    def _cache_needs(self) -> list[CacheNeed]:
+        needs: list[CacheNeed] = []
+        for model in (self.expert, self.amateur):
+            if isinstance(model, BuiltInModel):
+                needs += model._cache_needs()
+        return needs
+
+    def _open_runner(self, budget: int | None) -> Runner[Any] | None:
+        if steps_of(self) != _OWN_STEPS:
+            return None
+        needs = self._cache_needs() if budget is None else []
+        if needs:
+            budget = shared_budget(needs)
+        expert = open_runner(self.expert, budget=budget)
+        amateur = open_runner(self.amateur, budget=budget)
+        return CombinedRunner(expert, amateur, Contrast(self.alpha, self.beta))
 
 
-def _stepped(model: Any) -> Any:
-    is_transformers = hasattr(model, "generation_config") and not is_stepped(model)
-    return import_module("pydecode.hf").Model(model) if is_transformers else model
+_OWN_STEPS = Contrastive.start, Contrastive.advance
+
+
+def _as_model(model: Any) -> AnyModel:
+    """Check a model, and wrap one from transformers."""
+    if hasattr(model, "generation_config") and not is_stepped(model):
+        from pydecode.hf import Model  # only now, since it needs torch
+
+        return Model(model)
+    return check_model(model)
+
+
+def _lower_limit(first: int | None, second: int | None) -> int | None:
+    return min((limit for limit in (first, second) if limit is not None), default=None)

@@ -58,6 +58,37 @@ def own_fault(error: ValueError) -> KernelError:
     )
 
 
+# An error that comes from some rows of a step carries their places under this name, beside the
+# core's report if it has one. csrc/python/settings.c sets it too, for a user's stage.
+_BLAME = "_pydecode_blame"
+
+
+def blame_rows(error: Exception, places: Iterable[int]) -> None:
+    """Note that an error comes from the rows at these places, and would not occur without them."""
+    vars(error)[_BLAME] = list(places), None
+
+
+def clear_blame(error: Exception) -> None:
+    """Have an error name no row."""
+    vars(error).pop(_BLAME, None)
+
+
+def blamed_rows(error: Exception) -> list[int]:
+    """Return the places of the rows that an error comes from, as far as that is known."""
+    places, _ = vars(error).get(_BLAME, ((), None))
+    return list(places)
+
+
+def as_if_alone(error: Exception, places: range, config: object, masked: bool) -> Exception:
+    """Return an error of `explain_rows` as it would read if the batch had only these rows."""
+    _, report = vars(error).get(_BLAME, ((), None))
+    if report is None:
+        return error
+    failures, vocab = report
+    theirs = [(row - places.start, *rest) for row, *rest in failures if row in places]
+    return explain_rows(_core.RowError(theirs, vocab), [config] * len(places), masked)
+
+
 def explain_rows(
     error: _core.RowError,
     configs: Sequence[Any] = (),
@@ -65,6 +96,15 @@ def explain_rows(
     names: Sequence[int] = (),
 ) -> Exception:
     """Return the exception that users see for rows that failed, whom they know by `names`."""
+    explained = _explained(error, configs, masked, names)
+    failures, _ = error.args
+    vars(explained)[_BLAME] = [row for row, *_ in failures], error.args
+    return explained
+
+
+def _explained(
+    error: _core.RowError, configs: Sequence[Any], masked: bool, names: Sequence[int]
+) -> Exception:
     failures, vocab = error.args
     failed = [names[row] if names else row for row, *_ in failures]
     # A wrong argument comes first: it may be why other rows failed.

@@ -13,7 +13,6 @@ import numpy as np
 from pydecode import _core
 from pydecode._inputs.arrays import (
     Array,
-    core_logits,
     is_tensor,
     like,
     read_integers,
@@ -22,6 +21,7 @@ from pydecode._inputs.arrays import (
     untraced,
 )
 from pydecode._inputs.call_options import READERS
+from pydecode._inputs.logits import Logits, core_logits
 from pydecode._inputs.per_row import check_counts, flatten, is_scalar
 from pydecode._inputs.scalars import integer, real
 from pydecode.errors import explain_rows
@@ -149,21 +149,16 @@ def guided_logits(logits: Any, negative_logits: Any, guidance_scale: Any) -> Any
     return like(logits, guide(array, negative, scales))
 
 
-def guide(logits: Any, negative: Any, scales: list[float], least: float = 0.0) -> Array:
+def guide(
+    logits: Logits | Array, negative: Logits | Array, scales: list[float], least: float = 0.0
+) -> Array:
     """Do `guided_logits`, and ban the tokens with under `least` of the best one's probability."""
-    given = core_logits(logits), core_logits(negative), np.array(scales, np.float32)
     try:
-        return _core.guide(*given, least)
+        return _core.guide(
+            core_logits(logits), core_logits(negative), np.array(scales, np.float32), least
+        )
     except _core.RowError as error:
         raise explain_rows(error) from None
-
-
-def raw_logprobs(logits: Any, tokens: Array, top: int) -> tuple[Array, Array, Array]:
-    """Return what a draw reports of these tokens and of the best, for logits that may be picked."""
-    array = core_logits(logits)
-    none = np.empty((len(tokens), 0))
-    best = _run(_core.top_logprobs, array, 1.0, top) if top else (none, none)
-    return _run(_core.token_logprobs, array, 1.0, tokens), *best
 
 
 def read_targets(tokens: Any, shape: tuple[int, ...], vocab: int) -> Array:

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pydecode._engine import scheduler
+from pydecode import _calls
 from pydecode._engine.request import MaskFn as MaskFn
 from pydecode._engine.resolve import cannot_stream, resolve
-from pydecode._engine.runner import Runner, as_runner, read_prompts
 from pydecode._inputs.per_row import token_rows
+from pydecode._models import AnyModel, check_model, read_prompts
 from pydecode._rows.settings import Configs
 from pydecode.results import Generation, Token
 
 
 def generate(
-    model: Runner | Callable[..., Any],
+    model: AnyModel,
     prompts: Any,
     config: Configs = None,
     *,
@@ -98,13 +98,13 @@ def generate(
     >>> [(result.tokens, result.finish_reason) for [result] in results]
     [([1, 2, 3], 'length'), ([4], 'eos')]
     """
-    runner, read = as_runner(model), read_prompts(model, token_rows("prompts", prompts))
-    requests = resolve(read, config, max_new_tokens=max_new_tokens, on_token=on_token, **options)
-    return scheduler.results(runner, requests, batch_size, draft)
+    checked = read_prompts(check_model(model), token_rows("prompts", prompts))
+    requests = resolve(checked, config, max_new_tokens=max_new_tokens, on_token=on_token, **options)
+    return _calls.results(model, requests, batch_size, draft)
 
 
 def stream(
-    model: Runner | Callable[..., Any],
+    model: AnyModel,
     prompts: Any,
     config: Configs = None,
     *,
@@ -127,8 +127,8 @@ def stream(
     1 None
     2 length
     """
-    runner, read = as_runner(model), read_prompts(model, token_rows("prompts", prompts))
-    requests = resolve(read, config, max_new_tokens=max_new_tokens, **options)
+    checked = read_prompts(check_model(model), token_rows("prompts", prompts))
+    requests = resolve(checked, config, max_new_tokens=max_new_tokens, **options)
     if requests and requests[0].beams:
         raise cannot_stream("stream", "Use generate", requests[0].beams)
-    return scheduler.events(runner, requests, batch_size, draft)
+    return _calls.events(model, requests, batch_size, draft)

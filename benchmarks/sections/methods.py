@@ -23,7 +23,7 @@ from benchmarks.options import Options
 from benchmarks.report import Row, Target, duration, multiple
 from benchmarks.sections import end_to_end
 from benchmarks.timing import Contender
-from pydecode._engine import searches
+from pydecode._engine import samples
 from pydecode._engine.constraints import grammar
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -119,7 +119,7 @@ def _masks() -> tuple[float, float]:
     call |= {"tokenizer": tokenizer, "num_return_sequences": 4, "progress": False}
     with (
         tempfile.TemporaryDirectory() as folder,
-        timed(searches, "mask_of"),
+        timed(samples, "mask_of"),
         timed(grammar.InGrammar, "after"),
         timed(grammar.Grammar, "start"),
         timed(grammar.Grammar, "__init__"),

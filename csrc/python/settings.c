@@ -68,6 +68,22 @@ static PyObject *result_of(PyObject *stage, PyObject *ids, PyObject *values,
                                 : PyObject_CallFunctionObjArgs(stage, ids, values, NULL);
 }
 
+/* Has the pending exception name the row whose stage raised it: see blame_rows in errors.py. */
+static void blame_row(const py_place *place)
+{
+    PyObject *type;
+    PyObject *error;
+    PyObject *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    PyObject *blame = Py_BuildValue("([n]O)", place->row, Py_None);
+    if (!blame || PyObject_SetAttrString(error, "_pydecode_blame", blame) < 0) {
+        PyErr_Clear(); /* it then names no row */
+    }
+    Py_XDECREF(blame);
+    PyErr_Restore(type, error, traceback);
+}
+
 /* function(ids, values) returns booleans that keep, or new values, one for each and with no NaN. */
 static bool call_stage(void *function, pd_survivors *survivors)
 {
@@ -79,6 +95,9 @@ static bool call_stage(void *function, pd_survivors *survivors)
                survivors->count * sizeof(double));
     }
     PyObject *result = values ? result_of(function, ids, values, survivors) : NULL;
+    if (values && !result) {
+        blame_row(survivors->caller);
+    }
     PyArrayObject *array = result ? py_vector(result, NPY_FLOAT64, count) : NULL;
     if (array) {
         survivors->replaced = !PyArray_Check(result) || !PyArray_ISBOOL((PyArrayObject *)result);

@@ -1,11 +1,18 @@
-"""The mask of a step: what each row's own constraint allows, within the caller's mask."""
+"""The mask of a step: what each row's own constraint allows, within the user's mask.
 
+A bitmask has one bit for each token, 32 to a uint32 word. A token past its end is banned.
+"""
+
+import math
 from collections.abc import Collection, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from pydecode._inputs.arrays import Array, read_mask
+from pydecode._inputs.arrays import Array
+from pydecode.errors import blame_rows
+
+_ALL_ALLOWED = 2**32 - 1
 
 
 class Cursor(Protocol):
@@ -28,13 +35,14 @@ class Constraint(Protocol):
     def name(self) -> str:
         """The option that asked for it."""
 
-    def start(self, eos: Collection[int], free: int) -> Cursor:
+    def start(self, eos: Collection[int], free: int, /) -> Cursor:
         """Return where a row stands that ends with one of `eos`, and has `free` tokens first."""
 
 
 def has_token(words: Array, token: int) -> bool:
     """Say whether a bitmask allows a token."""
-    return token // 32 < len(words) and bool(int(words[token // 32]) >> token % 32 & 1)
+    word, bit = divmod(token, 32)
+    return word < len(words) and bool(int(words[word]) >> bit & 1)
 
 
 def with_bits(words: Array, tokens: Collection[int], *, allowed: bool) -> Array:
@@ -42,34 +50,51 @@ def with_bits(words: Array, tokens: Collection[int], *, allowed: bool) -> Array:
     changed = np.zeros(max(len(words), max(tokens, default=0) // 32 + 1), np.uint32)
     changed[: len(words)] = words
     for token in tokens:
-        place, bit = token // 32, np.uint32(1 << token % 32)
-        changed[place] = changed[place] | bit if allowed else changed[place] & ~bit
+        word, bit = divmod(token, 32)
+        if allowed:
+            changed[word] |= np.uint32(1 << bit)
+        else:
+            changed[word] &= ~np.uint32(1 << bit)
     return changed
 
 
-def mask_of(cursors: Sequence[Cursor | None], given: Any, shape: tuple[int, ...]) -> Any:
-    """Return the mask for logits of this shape, with a row for each cursor."""
+def mask_of(
+    cursors: Sequence[Cursor | None], users_mask: Array | None, shape: tuple[int, ...]
+) -> Array | None:
+    """Return the mask for logits of this shape, with a row for each cursor.
+
+    `users_mask` is from `read_mask`.
+    """
     if not any(cursors):
-        return given
-    words = np.full((len(cursors), -(-shape[-1] // 32)), 2**32 - 1, np.uint32)
-    if (given := read_mask(given, shape)) is not None:
-        if given.dtype == np.bool_:
-            given = np.pad(given, [(0, 0), (0, -shape[-1] % 32)])
-            given = np.packbits(given, axis=-1, bitorder="little")
-        _narrow(words, np.ascontiguousarray(given).view(np.uint32))
-    for row, cursor in zip(words, cursors, strict=True):
-        if cursor is not None and (own := cursor.allowed()) is not None:
-            _narrow(row, own)
+        return users_mask
+    vocab = shape[-1]
+    words = np.full((len(cursors), math.ceil(vocab / 32)), _ALL_ALLOWED, np.uint32)
+    if users_mask is not None:
+        if users_mask.dtype == np.bool_:
+            whole_words = np.pad(users_mask, [(0, 0), (0, -vocab % 32)])
+            users_mask = np.packbits(whole_words, axis=-1, bitorder="little")
+        _narrow(words, np.ascontiguousarray(users_mask).view(np.uint32))
+    for row, cursor in enumerate(cursors):
+        try:
+            allowed = None if cursor is None else cursor.allowed()
+        except Exception as error:
+            blame_rows(error, [row])
+            raise
+        if allowed is not None:
+            _narrow(words[row], allowed)
     return words
 
 
 def _narrow(words: Array, others: Array) -> None:
+    """Ban, in place, what another bitmask bans."""
     length = min(words.shape[-1], others.shape[-1])
     words[..., :length] &= others[..., :length]
     words[..., length:] = 0
 
 
-def children(cursors: Sequence[Cursor | None], tokens: Array, parents: Array) -> list[Any]:
+def children(
+    cursors: Sequence[Cursor | None], tokens: Array, parents: Array
+) -> list[Cursor | None]:
     """Return the cursor of each row that continues row ``parents[r]`` with ``tokens[r]``.
 
     A row's last child takes its cursor over, as a fork of a grammar's costs the text's length.

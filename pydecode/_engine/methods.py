@@ -9,8 +9,7 @@ import numpy as np
 from pydecode._engine.constraints.healing import healing_of
 from pydecode._engine.endings import Loops
 from pydecode._engine.grammar_binding import AskedGrammar, ReplyBinder
-from pydecode._engine.request import Guidance, Request
-from pydecode._engine.runner import check_ids, refuse_empty
+from pydecode._engine.request import Guidance, Request, check_ids, refuse_empty
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.call_options import GRAMMARS, OPTIONS, one_grammar, switched_on
 from pydecode._inputs.per_row import check_counts, flatten, is_scalar, token_rows

@@ -1,25 +1,31 @@
 """Taking a model and a sampler to step k of one generation."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from pydecode._engine.guided import Guided
+from pydecode._engine.masks import mask_of
 from pydecode._engine.request import Request
-from pydecode._engine.runner import Runner
-from pydecode._engine.scheduler import drive
-from pydecode._engine.searches import NO_ROWS, Samples
-from pydecode._explain.call import next_step
+from pydecode._engine.runner import ModelStep, NewSequences, SequenceGroup
+from pydecode._engine.runners.combined import ContrastedLogits, GuidedLogits, with_guidance
+from pydecode._engine.samples import Sample
+from pydecode._engine.team import torchs_team
+from pydecode._explain.call import rows_of_next_step
 from pydecode._explain.trace import Reshaping, Trace, trace
-from pydecode._inputs.arrays import Array, copied, read_logits, unguided
+from pydecode._inputs.arrays import Array, read_logits
+from pydecode._inputs.logits import Logits
+from pydecode._models import AnyModel, open_runner
 from pydecode.config import LAST_STAGES
 from pydecode.sampler import Sampler
 from pydecode.sampling import process
 
 
-class Position(Samples):
+def _only_row(logits: Logits) -> Array:
+    row: Array = read_logits(logits.gathered())[0]
+    return row
+
+
+class Position:
     """A request's first sample, stopped after `step` tokens: drawn ones, or those `recorded`.
 
     `sampler` is about to draw from `logits`. `strayed` is the first step at which a stage's state
@@ -27,68 +33,90 @@ class Position(Samples):
     text may then end first.
     """
 
+    logits: Array
+
     def __init__(
         self,
-        runner: Runner,
+        model: AnyModel,
         request: Request,
         step: int,
         recorded: Sequence[int] = (),
         watch: Callable[["Position"], None] | None = None,
     ) -> None:
-        super().__init__([dataclasses.replace(request, samples=[0])])
-        noise = {"seed": request.seed, "stream": request.stream, "max_new_tokens": request.limit}
-        self.sampler = Sampler(request.core_config, prompt=[request.prompt.history], **noise)
-        self.logits: Any = None
+        self.request = request
+        self.sampler = Sampler(
+            request.core_config,
+            prompt=[request.prompt.history],
+            seed=request.seed,
+            stream=request.stream,
+            max_new_tokens=request.limit,
+        )
         self.strayed: int | None = None
-        self._step, self._done, self._recorded = step, 0, recorded
-        self._runner: Any = runner
+        self._sample = Sample(SequenceGroup(request, [0]), 0)
+        self._recorded = recorded
         self._watch = watch
-        guided = runner if request.guidance is None else Guided(runner, self.requests)
-        for _ in drive(guided, self) if request.limit else ():
-            self._done += 1
-        if self.logits is None:
-            raise ValueError(f"there is no step {step}: the text ends after {self._done} tokens.")
+        if request.limit > 0:
+            with torchs_team():
+                has_arrived = self._walk(model, step)
+            if has_arrived or watch is not None:
+                return
+        length = len(self._sample.tokens)
+        raise ValueError(f"there is no step {step}: the text ends after {length} tokens.")
 
-    def answer(self, logits: Any, /) -> tuple[Array, Array]:
-        if self._done < self._step:
-            return super().answer(logits)
-        if (mask := self.mask(logits)) is not None and self._within:
-            logits = self._within(np.arange(1), mask)
-        self._look_at(logits, mask)
-        return NO_ROWS
+    def _walk(self, model: AnyModel, step: int) -> bool:
+        """Decode up to the step, and say whether the text is that long."""
+        request, sample = self.request, self._sample
+        runner = with_guidance(open_runner(model))
+        new = NewSequences(request.prompt, guidance=request.guidance, name="prompt 0")
+        sequences = runner.add(new)
+        while True:
+            self._step_logits = runner.step(ModelStep(sequences))
+            self._mask = mask_of([sample.cursor], None, self._step_logits.shape)
+            self.logits = _only_row(self._step_logits.final(self._mask))
+            if len(sample.tokens) == step:
+                return True
+            if self._watch is not None:
+                self._watch(self)
+            token = self._next_token()
+            if sample.add(token).finish_reason is not None:
+                return False
+            sequences = runner.extend(sequences, np.array([token]), np.array([0]))
 
-    def _look_at(self, logits: Any, mask: Any) -> None:
-        self.logits, self._own, self._mask = read_logits(copied(logits))[0], unguided(logits), mask
+    def _next_token(self) -> int:
+        """Move the sampler on by the token that it draws, or by the recorded one."""
+        step = len(self._sample.tokens)
+        # Only a draw moves the state of mirostat or adaptive-p on.
+        drawn = int(self.sampler.step(self.logits[None], self._mask)[0])
+        if not self._recorded or drawn == self._recorded[step]:
+            return drawn
+        memories = self.sampler._rows.each_memory()  # a function's does not depend on the draw
+        self.sampler.rewind(1)
+        self.sampler.accept([self._recorded[step]])
+        self.sampler._rows.set_memories(memories)
+        has_state = not set(LAST_STAGES).isdisjoint(self.request.config._stages_on())
+        if has_state and self.strayed is None:
+            self.strayed = step
+        return self._recorded[step]
 
     def traced(self, sampler: Sampler) -> Trace:
         """Return what this sampler, or a changed copy of it, does at the step."""
-        [request], runner, earlier = self.requests, self._runner, []
+        request = self.request
         mask = None if self._mask is None else self._mask[0]
-        name = request.constraint.name if request.constraint else "mask"
-        if contrasted := getattr(runner, "_contrasted", None):
-            expert = read_logits(copied(contrasted[0]))[0]
-            if mask is not None and self._within:
-                earlier.append(Reshaping(name, {}, expert))
+        mask_name = request.constraint.name if request.constraint else "mask"
+        of_model = self._step_logits
+        if isinstance(of_model, GuidedLogits):
+            of_model = of_model.positive
+
+        earlier = []
+        if isinstance(of_model, ContrastedLogits):
+            expert = _only_row(of_model.expert.final(None))
+            if mask is not None and of_model.contrast.alpha > 0:  # it counts from what is allowed
+                earlier.append(Reshaping(mask_name, {}, expert))
                 expert, mask = process(expert, mask=mask), None
-            settings = {"alpha": runner.alpha, "beta": runner.beta}
+            settings = {"alpha": of_model.contrast.alpha, "beta": of_model.contrast.beta}
             earlier.append(Reshaping("contrastive", settings, expert))
         if request.guidance is not None:
             settings = {"guidance_scale": request.guidance.scale}
-            earlier.append(Reshaping("guidance_scale", settings, read_logits(copied(self._own))[0]))
-        return trace(next_step(sampler, 1, 0, {}, {}), self.logits, mask, 0, name, earlier)
-
-    def _draw(self, logits: Any, mask: Any, names: Sequence[int], places: Sequence[int]) -> Array:
-        if self._watch is not None:
-            self._look_at(logits, mask)
-            self._watch(self)
-        # Only a draw moves the state of mirostat or adaptive-p on.
-        token = int(self.sampler.step(copied(logits), mask)[0])
-        if self._recorded and token != self._recorded[self._done]:
-            token = self._recorded[self._done]
-            memories = self.sampler._rows.each_memory()  # a function's does not depend on the draw
-            self.sampler.rewind(1)
-            self.sampler.accept([token])
-            self.sampler._rows.set_memories(memories)
-            stateful = not set(LAST_STAGES).isdisjoint(self.requests[0].config._stages_on())
-            self.strayed = self._done if stateful and self.strayed is None else self.strayed
-        return np.array([token])
+            earlier.append(Reshaping("guidance_scale", settings, _only_row(of_model.final(None))))
+        rows = rows_of_next_step(sampler, 1, 0, {})
+        return trace(rows, self.logits, mask, 0, mask_name, earlier)

@@ -1,7 +1,6 @@
 """NumPy, torch, JAX and DLPack arrays in; the caller's kind out."""
 
 import contextlib
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -40,6 +39,10 @@ class Pending:
 
     def computed(self) -> Any:
         """Return the logits."""
+        raise NotImplementedError
+
+    def __getitem__(self, rows: Any) -> Any:
+        """Return some rows, which are still pending if they can be."""
         raise NotImplementedError
 
 
@@ -221,65 +224,23 @@ def like(source: Any, result: Any) -> Any:
     return result[()] if result.ndim == 0 else result
 
 
-@dataclasses.dataclass(frozen=True)
-class Picked:
-    """Stands for ``logits[rows]``, which the core reads without that copy."""
-
-    logits: Any  # [n, vocab]
-    rows: Array
-    own: "Picked | None" = None  # under guidance, the model's own logits for the same rows
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """That of the copy."""
-        return len(self.rows), self.logits.shape[-1]
-
-    def __getitem__(self, places: slice | Array) -> "Picked":
-        return Picked(self.logits, self.rows[places], self.own and self.own[places])
-
-
-def picked(logits: Any, rows: Array) -> Picked:
-    """Return these rows of logits, which may be picked already."""
-    return logits[rows] if isinstance(logits, Picked) else Picked(logits, rows)
-
-
-def unguided(logits: Any) -> Picked | None:
-    """Return the model's own logits, if these are guided ones."""
-    return logits.own if isinstance(logits, Picked) else None
-
-
-def core_logits(logits: Any) -> Any:
-    """Return logits as the core takes them: an array, or one with the rows that are picked."""
-    if isinstance(logits, Picked):
-        return read_logits(logits.logits), np.array(logits.rows, np.int64)
-    return read_logits(logits)
-
-
-def copied(logits: Any) -> Any:
-    """Return the logits that a `Picked` stands for. Others pass."""
-    if not isinstance(logits, Picked):
-        return logits
-    return logits.logits[logits.rows.tolist() if is_tensor(logits.logits) else logits.rows]
-
-
 class HostBuffer:
     """Brings each step's logits from a GPU into one pinned buffer, which the next step reuses."""
 
     _buffer: Any = None
 
-    def __call__(self, logits: Any) -> Any:
-        if isinstance(logits, Picked):
-            return dataclasses.replace(logits, logits=self(logits.logits))
-        if not is_tensor(logits) or logits.is_cpu:
-            return logits
-        if not logits.is_cuda:
-            return logits.cpu()
-        if self._buffer is None or len(self._buffer) < logits.nbytes:
+    def __call__(self, output: Any) -> Any:
+        """Return a model's output in the host's memory. Only a tensor can lie elsewhere."""
+        if not is_tensor(output) or output.is_cpu:
+            return output
+        if not output.is_cuda:
+            return output.cpu()
+        if self._buffer is None or len(self._buffer) < output.nbytes:
             torch = sys.modules["torch"]
             with torch.inference_mode(False):
-                self._buffer = torch.empty(logits.nbytes, dtype=torch.uint8, pin_memory=True)
-        room = self._buffer[: logits.nbytes].view(logits.dtype).view(logits.shape)
-        return room.copy_(logits.detach())
+                self._buffer = torch.empty(output.nbytes, dtype=torch.uint8, pin_memory=True)
+        room = self._buffer[: output.nbytes].view(output.dtype).view(output.shape)
+        return room.copy_(output.detach())
 
 
 def refuse_gradient(function: str, name: str, value: Any) -> None:

@@ -1,13 +1,14 @@
 """Making the core's rows, running them on logits, and wording their failures."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pydecode import _core
-from pydecode._inputs.arrays import Array, Picked, copied, core_logits, read_mask
+from pydecode._inputs.arrays import Array, read_mask
+from pydecode._inputs.logits import Logits, core_logits
 from pydecode._inputs.per_row import UINT64_MAX, check_counts, token_rows, unsigned
 from pydecode._rows import streams, user_stages
 from pydecode._rows.settings import (
@@ -20,6 +21,7 @@ from pydecode._rows.settings import (
 from pydecode._rows.sketch import HeadLogits
 from pydecode.config import SamplingConfig
 from pydecode.errors import explain_rows
+from pydecode.runtime import open_blas
 
 # The columns of the numbers that the core keeps for each row.
 SEED, STREAM, FIRST_STEP, LIMIT = range(4)
@@ -71,29 +73,98 @@ def keep(rows: _core.Rows, places: ArrayLike) -> None:
     rows.select(sources, numbers_of(rows)[sources, STREAM])
 
 
-def run(method: Any, logits: Any, mask: Any, *how: Any, names: Sequence[int] = ()) -> Any:
+def run(method: Any, logits: object, mask: object, *how: object, names: Sequence[int] = ()) -> Any:
     """Call a method of the core on logits. Errors call the rows by `names`, if there are any."""
-    given = core_logits(logits)
-    shape = logits.shape if isinstance(logits, Picked) else given.shape
+    for_core = core_logits(logits)
+    if isinstance(for_core, tuple):
+        array, rows = for_core
+        shape: tuple[int, ...] = (len(rows), array.shape[-1])
+    else:
+        shape = for_core.shape
     try:
-        return method(given, read_mask(mask, shape), *how)
+        return method(for_core, read_mask(mask, shape), *how)
     except _core.RowError as error:
         owner = method.__self__  # a beam never fails for having no token left: it dies
         configs = owner.each_config() if isinstance(owner, _core.Rows) else ()
         raise explain_rows(error, configs, mask is not None, names) from None
 
 
-def draw(rows: _core.Rows, logits: Any, mask: Any, advance: bool, names: Sequence[int] = ()) -> Any:
+def draw(
+    rows: _core.Rows, logits: object, mask: object, advance: bool, names: Sequence[int] = ()
+) -> Array:
     """Return the rows' tokens. Logits that are pending are computed only as far as need be."""
-    # Many rows that share their logits are quicker with all of them.
-    may_pick = isinstance(logits, Picked) and isinstance(logits.logits, HeadLogits)
-    is_few = may_pick and len(logits.rows) <= 2 * len(logits.logits)
-    pending = copied(logits) if is_few and not logits.logits.is_computed else logits
-    if isinstance(pending, HeadLogits) and not pending.is_computed:
+    pending = _still_pending(logits)
+    tokens: Array | None = None
+    if pending is not None:
         tokens = pending.layer.draw(rows, pending, mask, advance)
-        if tokens is not None:
-            return tokens
-    return run(rows.draw, logits, mask, advance, names=names)
+    if tokens is None:
+        tokens = run(rows.draw, logits, mask, advance, names=names)
+    return tokens
+
+
+def _still_pending(logits: object) -> HeadLogits | None:
+    """Return logits as pending ones, if they are, and if a draw would gain by that."""
+    source = logits.source if isinstance(logits, Logits) else logits
+    if not isinstance(source, HeadLogits) or source.is_computed:
+        return None
+    if not isinstance(logits, Logits):
+        return source
+    if len(logits) > 2 * len(source):  # many rows that share their logits are quicker with all
+        return None
+    pending: HeadLogits = logits.gathered()
+    return pending
+
+
+class RowLogprobs(NamedTuple):
+    """For each row, the logprob of its token, and the best tokens with theirs."""
+
+    chosen: Array
+    top_tokens: Array
+    top_logprobs: Array
+
+    def top_of(self, row: int) -> dict[int, float]:
+        """Return a row's best tokens, with their logprobs."""
+        return dict(
+            zip(self.top_tokens[row].tolist(), self.top_logprobs[row].tolist(), strict=True)
+        )
+
+
+class ReportedDraw(NamedTuple):
+    """A token for each row, with what was asked to be known of it."""
+
+    tokens: Array
+    logprobs: RowLogprobs
+    kept: list[Array] | None  # the tokens that could have been drawn
+
+
+def draw_and_report(
+    rows: _core.Rows,
+    logits: object,
+    mask: object,
+    *,
+    top: int,
+    processed: bool,
+    kept: bool,
+    names: Sequence[int] = (),
+) -> ReportedDraw:
+    """Draw and advance. The logprobs are `processed` ones, or else those of the logits as given."""
+    tokens, chosen, top_tokens, top_logprobs, kept_tokens = run(
+        rows.draw, logits, mask, True, top, processed, kept, names=names
+    )
+    return ReportedDraw(tokens, RowLogprobs(chosen, top_tokens, top_logprobs), kept_tokens)
+
+
+def raw_logprobs(logits: Logits, tokens: Array, top: int) -> RowLogprobs:
+    """Return what a draw reports of these tokens and of the `top` best, for logits as they are."""
+    for_core = core_logits(logits)
+    top_tokens = top_logprobs = np.empty((len(tokens), 0))
+    open_blas()
+    try:
+        if top:
+            top_tokens, top_logprobs = _core.top_logprobs(for_core, 1.0, top)
+        return RowLogprobs(_core.token_logprobs(for_core, 1.0, tokens), top_tokens, top_logprobs)
+    except _core.RowError as error:
+        raise explain_rows(error) from None
 
 
 class RowPlan:

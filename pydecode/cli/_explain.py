@@ -25,7 +25,7 @@ from pydecode.cli import _arguments, _flags, _outputs
 from pydecode.cli._flags import UsageError, flag
 from pydecode.cli._terminal import allow_any_character
 from pydecode.config import SamplingConfig
-from pydecode.evaluate._records.files import replay
+from pydecode.evaluate._records.replay import replay
 from pydecode.evaluate._running.spec import CONTRASTIVE
 
 if TYPE_CHECKING:
@@ -161,7 +161,7 @@ def _every_step(found: Subject, arguments: argparse.Namespace) -> list[str]:
 
 
 def _walked(found: Subject, step: int, watch: Steps | None = None) -> Position:
-    position = Position(found.text.runner, found.request, step, found.recorded, watch)
+    position = Position(found.text.model, found.request, step, found.recorded, watch)
     if position.strayed is not None:
         warnings.warn(
             f"step {position.strayed} did not draw the recorded token, so the state of mirostat or "
@@ -224,7 +224,7 @@ def _of_record(arguments: argparse.Namespace) -> Subject:
             raise UsageError("--amateur: this record was made without one.")
         loading |= {"amateur": arguments.amateur, "amateur_revision": None}
     text = _arguments.load(arguments, **loading)
-    request = record.request(text.runner, text.tokenizer)
+    request = record.request(text.model, text.tokenizer)
     return Subject(text, request, record.config, record.generated, not record.is_distinct)
 
 
@@ -234,7 +234,7 @@ def _columns(position: Position, base: Any, arguments: Any, text: TextModel) -> 
     for changes in arguments.compare:
         sampler = copy.copy(position.sampler)
         config = text.to_tokens(base.replace(**changes), {})
-        config = dataclasses.replace(position.requests[0], config=config).core_config
+        config = dataclasses.replace(position.request, config=config).core_config
         sampler.update(**{name: getattr(config, name) for name in FIELDS})
         name = describe("", changes)
         columns[f"{name} ({len(columns)})" if name in columns else name] = sampler

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pydecode import _calls
 from pydecode._display import colours
-from pydecode._engine import scheduler
 from pydecode._engine.request import Request
 from pydecode._inputs.call_options import REPORTED
 from pydecode.cli import _arguments, _flags
@@ -52,11 +52,11 @@ def run(arguments: argparse.Namespace) -> None:
             "".join(_coloured(request, _steps_of(one)))
             if arguments.color
             else shown(one.text or "")
-            for one in scheduler.results(text.runner, [request], draft=text.draft)[0]
+            for one in _calls.results(text.model, [request], draft=text.draft)[0]
         )
         pieces = [_listed(list(texts), len(request.samples))]
     elif arguments.color:
-        events = scheduler.events(text.runner, [request], draft=text.draft, read_by_user=False)
+        events = _calls.events(text.model, [request], draft=text.draft, read_by_user=False)
         steps = ((one.token, one.logprob) for one in events if one.finish_reason != "eos")
         pieces = _coloured(request, steps)
     unseeded = "none (beam search)" if request.beams else "none (greedy decoding)"

@@ -22,7 +22,9 @@ def run(arguments: argparse.Namespace) -> None:
     """Print `pydecode.info`."""
     facts: dict[str, Any] = dict(info())
     if arguments.model is not None:
-        choice = _arguments.load(arguments).runner._route().choice
+        model = _arguments.load(arguments).lead
+        assert model is not None
+        choice = model._route().choice
         facts |= {"runner": choice.name, "kernels": choice.kernels, "reason": choice.reason}
     elif idle := _flags.model_options_given(arguments):
         raise UsageError(f"{idle[0]} has no effect without --model.")

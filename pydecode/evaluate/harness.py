@@ -10,7 +10,7 @@ import numpy as np
 
 from pydecode._engine.request import Prompt
 from pydecode._engine.resolve import Defaults
-from pydecode._engine.scheduler import scores
+from pydecode._engine.scoring import ScoredText
 from pydecode._imports import needs_extra
 from pydecode._inputs.call_options import GRAMMARS
 from pydecode._inputs.fields import as_ids
@@ -30,7 +30,7 @@ with needs_extra("harness", "the harness model", *_PACKAGES):
     from pydecode.hf._dropin.stopping import StopStrings
     from pydecode.hf._model.architecture import Architecture
     from pydecode.hf._model.route import Route
-    from pydecode.hf._model.scorer import scorer_for
+    from pydecode.hf._model.scorer import score_texts, scorer_for
     from pydecode.hf._text.detokenize import Detokenizer, stop_strings
     from pydecode.hf._text.joining import prompt_length
 
@@ -176,7 +176,8 @@ class PydecodeLM(huggingface.HFLM):  # type: ignore[misc]
         with self._autocast(), tqdm(desc="Scoring", total=len(pairs), disable=hidden) as bar:
             scorer = scorer_for(self._new_route())
             for places, size in self._parts(requests, override_bs):
-                for index, logprobs, is_greedy in scores(scorer, [pairs[p] for p in places], size):
+                texts = [pairs[place] for place in places]
+                for index, (logprobs, is_greedy) in score_texts(scorer, texts, size):
                     answers[places[index]] = answer = (sum(logprobs, 0.0), is_greedy)
                     if (key := requests[places[index]][0]) is not None:  # a rolling window has none
                         self.cache_hook.add_partial("loglikelihood", key, answer)
@@ -196,7 +197,7 @@ class PydecodeLM(huggingface.HFLM):  # type: ignore[misc]
                 return
             yield order[first : first + each], found
 
-    def _truncated(self, context: list[int], tokens: list[int]) -> Prompt:
+    def _truncated(self, context: list[int], tokens: list[int]) -> ScoredText:
         """Drop the start of a context that is too long. The last token is never read."""
         room = self.max_length + 1 - len(tokens)
         if room < 1:
@@ -208,7 +209,7 @@ class PydecodeLM(huggingface.HFLM):  # type: ignore[misc]
                 f"some requests exceed max_length={self.max_length}, and lose their first tokens.",
                 stacklevel=1,
             )
-        return Prompt(np.array(context[-room:] or [self.prefix_token_id]), given=list(tokens))
+        return ScoredText(Prompt(np.array(context[-room:] or [self.prefix_token_id])), list(tokens))
 
     def _autocast(self) -> torch.autocast:
         dtype = getattr(self, "mixed_precision_dtype", None)

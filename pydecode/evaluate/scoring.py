@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from pydecode import _core
-from pydecode._engine.request import Prompt
-from pydecode._engine.scheduler import scores
+from pydecode._engine.scoring import ScoredText
 from pydecode._inputs.scalars import boolean, integer
 from pydecode._inputs.spelling import check_tokenizer
 from pydecode.logprobs import read_temperature
@@ -108,13 +107,13 @@ def score(
     from pydecode.evaluate._pairs import matched
     from pydecode.hf._model.architecture import Architecture
     from pydecode.hf._model.route import Route
-    from pydecode.hf._model.scorer import scorer_for
+    from pydecode.hf._model.scorer import score_texts, scorer_for
     from pydecode.hf._text.joining import Ids, apart, decoder_opening, joined
-    from pydecode.hf._text.prompts import Encoder
+    from pydecode.hf._text.prompts import PromptEncoder
 
     batch_size = integer("batch_size", batch_size, 1, 2**31)
     architecture, (texts, places) = Architecture(model), matched(prompts, continuations)
-    encoder = Encoder(check_tokenizer(tokenizer), boolean("chat", chat), chat_template_kwargs)
+    encoder = PromptEncoder(check_tokenizer(tokenizer), boolean("chat", chat), chat_template_kwargs)
     encoder.context = architecture.context_length
     if (chat or chat_template_kwargs) and any(isinstance(prompt, Ids) for prompt, _ in texts):
         raise ValueError("chat and chat_template_kwargs have no effect on token ids. Drop them.")
@@ -134,24 +133,24 @@ def score(
         _check_readable(architecture, index, pair)
     scorer = scorer_for(Route(architecture, runner, cache_mib), read_temperature(temperature))
     found = {
-        index: Score(pairs[index].given or [], logprobs, math.fsum(logprobs), is_greedy)
-        for index, logprobs, is_greedy in scores(scorer, pairs, batch_size)
+        index: Score(pairs[index].continuation, logprobs, math.fsum(logprobs), is_greedy)
+        for index, (logprobs, is_greedy) in score_texts(scorer, pairs, batch_size)
     }
     return [found[at] if isinstance(at, int) else [found[i] for i in at] for at in places]
 
 
-def _check_readable(architecture: Architecture, index: int, pair: Prompt) -> None:
+def _check_readable(architecture: Architecture, index: int, pair: ScoredText) -> None:
     limit = architecture.context_length
-    if limit is not None and (length := max(map(len, pair.read))) > limit:
+    if limit is not None and (length := max(len(pair.decoder_ids), len(pair.encoder_ids))) > limit:
         raise ValueError(
             f"pair {index} needs the model to read {length} tokens, but it reads at most {limit}. "
             "Shorten the prompt, or score the text in pieces."
         )
-    if architecture.is_encoder_decoder and not len(pair.ids):
+    if architecture.is_encoder_decoder and not len(pair.prompt.ids):
         raise ValueError(f"prompt {index} is empty. The encoder needs at least one token.")
-    decoded = [*pair.history.tolist(), *(pair.given or ())]
+    decoded = [*pair.prompt.history.tolist(), *pair.continuation]
     for ids, vocab in (
-        (pair.ids.tolist(), architecture.vocab_size),
+        (pair.prompt.ids.tolist(), architecture.vocab_size),
         (decoded, architecture.target_vocab_size),
     ):
         if vocab is not None and (token := max(ids)) >= vocab:

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from pydecode._engine.runner import refuse_empty
-from pydecode._engine.runners.packed import PackedRunner
+from pydecode._engine.request import refuse_empty
+from pydecode._engine.runner import Runner
+from pydecode._engine.runners.static import StaticRunner
 from pydecode._inputs.runner_options import read_cache_mib, read_runner
+from pydecode._models import BuiltInModel, CacheNeed, steps_of
 from pydecode.hf._model import runners
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.route import Route, RunnerChoice
 
 
-class Model:
+class Model(BuiltInModel):
     """Step a causal or encoder-decoder transformers model, with a KV cache.
 
     Each row gets the logits that it would get alone, up to rounding. `which_runner` says how
@@ -57,7 +59,7 @@ class Model:
     """
 
     _batch: Any = None
-    _times_started, _pads_rows = 0, True
+    _pads_rows = True
     _runner: str | None = None
     _cache_mib: float | None = None
 
@@ -73,19 +75,25 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(self._batch, runners.PackedRows):  # a copy reads the rows again
-            return vars(self) | {"_batch": self._batch.runner.sequences()}
+            return vars(self) | {"_batch": [row.tolist() for row in self._batch.sequences]}
         return vars(self)
 
     def _route(self) -> Route:
         return Route(self._architecture, self._runner, self._cache_mib)
 
-    def _for_one_call(self) -> "PackedRunner | Model":
-        """Give a call rows of its own, unless something has replaced `start` or `advance`."""
-        if _steps_of(self) != _OWN_STEPS:
-            return self
-        fresh = object.__new__(type(self))
-        vars(fresh).update(vars(self), _batch=None)
-        return self._route().packed or fresh
+    def _cache_needs(self) -> list[CacheNeed]:
+        route = self._route()
+        return [route.cache_need()] if route.is_packed else []
+
+    def _open_runner(self, budget: int | None) -> Runner[Any] | None:
+        if steps_of(self) != _OWN_STEPS:
+            return None
+        route = self._route()
+        if route.is_packed:
+            return route.packed_runner(route.budget if budget is None else budget)
+        without_rows = object.__new__(type(self))
+        vars(without_rows).update(vars(self), _batch=None)
+        return StaticRunner(without_rows, pads=True)
 
     def decoder_prompts(self, prompts: Iterable[Any]) -> list[list[int]] | None:
         """Return the ids that the decoder starts from for each prompt; None for a causal model."""
@@ -180,14 +188,9 @@ class Model:
 _OWN_STEPS = Model.start, Model.advance
 
 
-def _steps_of(model: Any) -> tuple[Any, ...]:
-    steps = (getattr(model, name, None) for name in ("start", "advance"))
-    return tuple(getattr(step, "__func__", None) for step in steps)
-
-
 def _is_plain(model: Any) -> bool:
     """Say whether this is a `Model` with no `start` or `advance` of its own."""
-    return _steps_of(model) == (Model.start, Model.advance)
+    return steps_of(model) == (Model.start, Model.advance)
 
 
 def which_runner(model: Any, runner: str | None = None) -> RunnerChoice:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pydecode._engine import scheduler
+from pydecode import _calls
 from pydecode._engine.resolve import cannot_stream
 from pydecode.config import SamplingConfig
 from pydecode.hf._text.calls import TextModel
@@ -92,7 +92,7 @@ def complete(
     encoded = [encoder.encode(prompt, f"prompt {index}") for index, prompt in enumerate(batch)]
     options |= {"max_new_tokens": max_new_tokens, "skip_special_tokens": skip_special_tokens}
     requests = text.requests(encoded, config, stop=stop, **options)
-    return scheduler.results(text.runner, requests, batch_size, text.draft)
+    return _calls.results(text.model, requests, batch_size, text.draft)
 
 
 def stream_text(

@@ -1,260 +1,268 @@
-"""The runner whose rows have no padding, and share the slots of their common prefixes."""
+"""The packed runner: continuous batching with no padding, and with common prefixes stored once.
 
-import contextlib
+The model's KV cache is a pool of slots, one for each token. `tree.py` decides which slots a
+sequence has, and `packing.py` sends the tokens of the unwritten ones through the model. This
+module ties them to the runner's contract, and keeps the cache within its budget.
+"""
+
+import dataclasses
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from pydecode._engine.request import Prompt, Request
-from pydecode._engine.runners.tree import NO_SLOTS, PooledModel, PrefixTree, Slots, last_slot
-from pydecode._inputs.arrays import Array, Pending, Picked, copied, picked
+from pydecode._engine.request import Request, refuse_empty
+from pydecode._engine.runner import ModelStep, NewSequences, Purpose, SequenceGroup
+from pydecode._engine.runners import queue_order
+from pydecode._engine.runners.last_prompt import LastPrompt
+from pydecode._engine.runners.packing import PooledModel, Wanted, read_packed
+from pydecode._engine.runners.read_ahead import (
+    MOST_TOKENS_WITH_DRAFTS,
+    KnownLogits,
+    known_from_call,
+    logits_at_hand,
+)
+from pydecode._engine.runners.tree import NO_SLOTS, PrefixTree, Slots, last_slot
+from pydecode._inputs.arrays import Array, Pending
+from pydecode._inputs.logits import Logits
 
-# Given tokens are held until they fill about so many pieces.
-_PIECES_HELD = 4
+# To guess whether a whole call fits in the cache at once, each sample counts as so many tokens.
+_TOKENS_PER_SAMPLE = 8
 
 
-def _common_length(one: Array, other: Array) -> int:
-    length = min(len(one), len(other))
-    differing = np.flatnonzero(one[:length] != other[:length])
-    return int(differing[0]) if len(differing) else length
+@dataclasses.dataclass(eq=False, slots=True)
+class PackedSequence:
+    """The tokens in `slots`, which it holds in the tree, and then `new_token` if there is one.
 
+    A new token gets its slot only at the next step. By then the scheduler has made room for it, so
+    no slot past the budget is handed out.
+    """
 
-def _is_only_thread() -> bool:
-    """Say whether no other thread could change a model. A progress bar leaves one that cannot."""
-    homes = (type(thread).__module__ for thread in threading.enumerate())
-    return sum(not home.startswith("tqdm.") for home in homes) == 1
+    slots: Slots
+    new_token: int | None = None
+    known: KnownLogits | None = None
+    has_been_stepped: bool = True
 
 
 class PackedRunner:
-    """Rows that others can join at any step.
+    """A runner that sequences can join at any step.
 
-    Beyond its rows, it keeps only the last prompt, whose beginning the next one may share. So
-    prompts that come in sorted order are read once. `budget` is the number of slots that `has_room`
-    allows, and `warning` is given when it first holds more. After a failure, it has no rows.
+    `budget` is the number of slots that it allows. The scheduler runs one group even if that needs
+    more, and then `over_budget_warning` is given, once.
 
-    Once the model has changed, live rows keep their keys and values, as in transformers' cache.
-    Nothing else that was computed before is used again.
+    When the user changes the model in mid-call, running sequences keep their keys and values, as in
+    transformers' cache. Nothing else that was computed before is used again.
     """
 
-    reads_whole_rows = False  # if its model does, each drafted token is a row of the batch
+    def __init__(
+        self, model: PooledModel, budget: int, over_budget_warning: str | None = None
+    ) -> None:
+        self._model = model
+        self._budget = budget
+        self._over_budget_warning = over_budget_warning
+        # Whether another thread existed when the model was last checked, and so may change it.
+        self._has_other_threads = True
+        self._start_empty()
 
-    def __init__(self, model: PooledModel, budget: int, warning: str | None = None) -> None:
-        self._model, self._budget, self._warning = model, budget, warning
-        self._expects_user_code = True
-        self._is_settled = False  # nothing can have changed the model since it was last checked
-        self._reset()
-
-    def _reset(self) -> None:
+    def _start_empty(self) -> None:
         self._tree = PrefixTree()
-        self._rows: dict[int, Slots] = {}
-        self._joining: set[int] = set()  # the rows that were added since the last step
-        self._last, self._last_tokens, self._last_logits = NO_SLOTS, NO_SLOTS, None
-        self._drafts: list[Slots] = []
-        self._drafted: dict[int, int] = {}  # for each of their slots, its row of `_draft_logits`
-        self._draft_logits: Any = None
+        self._last_prompt = LastPrompt(self._tree)
+        self._new_token_count = 0  # of the sequences whose `new_token` has no slot yet
+        self._draft_slots: list[
+            Slots
+        ] = []  # each sequence with its draft, from the last model call
 
-    def defer(self, *, on: bool) -> None:
-        """Say whether logits may be pending, as only tokens will be drawn from them."""
-        self._model.defer(on=on)
-        if isinstance(self._last_logits, Pending):
-            self._last_logits = None
+    def clear(self) -> None:
+        """Free all sequences. After an error, the tree may count on slots that were not written."""
+        self._start_empty()
+        self._model.clear()
 
-    def after_user_code(self) -> None:
-        """Forget the sketch and the last prompt's logits, as an edit may have left no trace."""
-        self._model.drop_sketch()
-        self._last_logits = None
-        self._expects_user_code, self._is_settled = True, False
+    # What fits
 
-    def expect_no_user_code(self) -> None:
-        """Promise that this thread runs none between steps, until `start` or `after_user_code`."""
-        self._expects_user_code = False
+    def queue(self, requests: Sequence[Request], batch_size: int | None) -> list[SequenceGroup]:
+        """Let each sample start by itself. If some must wait, put common prefixes side by side."""
+        tokens = sum(
+            len(request.prompt.history) + _TOKENS_PER_SAMPLE * len(request.samples)
+            for request in requests
+        )
+        if batch_size is not None or self._slots_needed() + tokens > self._budget:
+            requests = queue_order.by_shared_prefix(requests, batch_size)
+        return queue_order.in_groups(requests, most_samples=1)
 
-    def _refresh(self) -> bool:
-        """Catch up with the model, and say whether it has changed."""
-        if self._is_settled:
-            return False
-        self._is_settled = not self._expects_user_code and _is_only_thread()
-        if not self._model.refresh():
-            return False
-        self._drop_drafts()
-        self._cut_last(NO_SLOTS)
-        self._tree.stop_sharing()
-        prompts = {row: self._tree.tokens(self._rows[row]) for row in sorted(self._joining)}
-        for row in prompts:
-            self._tree.release(self._rows[row])
-        for row, tokens in prompts.items():
-            self._rows[row] = self._tree.hold(NO_SLOTS, tokens)
-        return True
+    def can_add(self, new: NewSequences, spare_tokens: int) -> bool:
+        """Say whether these fit in the budget. A prefix that is in the cache costs nothing."""
+        self._free_drafts()
+        first, *others = new.generated
+        new_slots = self._last_prompt.new_slots_for(np.concatenate([new.prompt.history, first]))
+        new_slots += sum(map(len, others))  # at most, since beams share much
+        return self._slots_needed() + new_slots + spare_tokens <= self._budget
 
-    def start(self, prompts: Sequence[Any], /) -> Any:
-        """Drop all rows, and return the logits of each prompt's next token."""
-        self.keep(NO_SLOTS)
-        self._last_logits = None
-        self._expects_user_code, self._is_settled = True, False
-        return self.move_to(prompts)
+    def has_room(self, spare_tokens: int) -> bool:
+        """Say whether so many more tokens fit in the budget, once all that can go has gone."""
+        self._free_drafts()
+        if self._slots_needed() + spare_tokens > self._budget:
+            self._last_prompt.free_unshared()
+        return self._slots_needed() + spare_tokens <= self._budget
 
-    def move_to(self, prompts: Sequence[Any], /) -> Any:
-        """Do `start`, but hold the rows for so long that what they share is not read again."""
-        parents = np.array([self.add(np.asarray(prompt)) for prompt in prompts])
-        return self.advance(np.array([prompt[-1] for prompt in prompts]), parents)
+    def most_tokens_with_drafts(self, batch_size: int | None) -> int:
+        """Return a fixed number. A drafted token is no row, so the batch size does not count."""
+        return MOST_TOKENS_WITH_DRAFTS
 
-    def sequences(self) -> list[list[int]]:
-        """Return the tokens of each row."""
-        return list(map(self._tree.tokens, self._rows.values()))
+    def _slots_needed(self) -> int:
+        return len(self._tree) + self._new_token_count
 
-    def keep(self, rows: Array) -> None:
-        """Free the other rows and all drafts now, and not only at the next step."""
-        self._drop_drafts()
-        for row in self._rows.keys() - set(rows.tolist()):
-            self._tree.release(self._rows.pop(row))
-            self._joining.discard(row)
+    def _free_drafts(self) -> None:
+        """Free the slots of drafted tokens, but for those that a sequence has taken over."""
+        while self._draft_slots:
+            self._tree.release(self._draft_slots.pop())
 
-    def _drop_drafts(self) -> None:
-        while self._drafts:
-            self._tree.release(self._drafts.pop())
-        self._drafted, self._draft_logits = {}, None
+    # Adding, extending and dropping sequences
 
-    def has_room(self, slots: int, prompt: Array = NO_SLOTS) -> bool:
-        """Say whether so many more slots fit, and this prompt, which is the next to come."""
-        if len(prompt):
-            self._cut_last(prompt)
-        elif len(self._tree) + slots > self._budget:
-            self._cut_last(self._last_tokens[: self._tree.shared(self._last)])
-        rest = prompt[len(self._last) :].tolist()
-        slots += len(rest) - self._tree.known(self._last, rest)
-        return len(self._tree) + slots <= self._budget
+    def add(self, new: NewSequences) -> list[PackedSequence]:
+        """Give sequences their slots. The next step prefills those that are not written yet."""
+        refuse_empty(new.name, new.prompt.history)
+        sequences = []
+        for generated in new.generated:
+            self._last_prompt.replace(np.concatenate([new.prompt.history, generated]))
+            slots = self._tree.hold(self._last_prompt.slots)
+            sequences.append(PackedSequence(slots, has_been_stepped=False))
+        return sequences
 
-    def add(self, prompt: Array) -> int:
-        """Add a row of all but a prompt's last token, and return its number as a parent."""
-        self._make_last(prompt)
-        row = next(reversed(self._rows), -1) + 1
-        self._rows[row] = self._tree.hold(self._last[:-1])
-        self._joining.add(row)
-        return row
+    def extend(
+        self, sequences: Sequence[PackedSequence], tokens: Array, parents: Array
+    ) -> list[PackedSequence]:
+        """Replace sequences by their continuations, which share their parents' slots."""
+        continuations = []
+        for token, place in zip(tokens.tolist(), parents.tolist(), strict=True):
+            parent = sequences[place]
+            known = None if parent.known is None else parent.known.after(token)
+            continuations.append(PackedSequence(self._tree.hold(parent.slots), token, known))
+        self._new_token_count += len(continuations)
+        self.drop(sequences)
+        return continuations
 
-    def add_of(self, request: Request, sequence: Array) -> int:
-        """Do `add` for one of a request's sequences."""
-        return self.add(sequence)
+    def drop(self, sequences: Sequence[PackedSequence]) -> None:
+        """Free the slots that only these sequences hold."""
+        for sequence in sequences:
+            self._tree.release(sequence.slots)
+            sequence.known = None
+            if sequence.new_token is not None:
+                self._new_token_count -= 1
 
-    def _make_last(self, prompt: Array) -> None:
-        self._cut_last(prompt)
-        self._set_last(self._last, prompt[len(self._last) :].tolist(), prompt)
+    def with_logits(self, sequences: Sequence[PackedSequence]) -> list[int]:
+        """Return the places of those whose logits are known from the last call of the model."""
+        return [place for place, sequence in enumerate(sequences) if sequence.known is not None]
 
-    def _cut_last(self, prompt: Array) -> None:
-        length = _common_length(self._last_tokens, prompt)
-        self._set_last(self._last[:length], (), prompt[:length])
+    # Stepping
 
-    def _set_last(self, slots: Slots, more: Sequence[int], tokens: Array) -> None:
-        if more or len(slots) < len(self._last):
-            before, self._last = self._last, self._tree.hold(slots, more)
-            self._last_tokens, self._last_logits = tokens.copy(), None
-            self._tree.release(before)
+    def step(self, step: ModelStep[PackedSequence]) -> Logits:
+        """Return the next-token logits of the step's sequences."""
+        model_has_changed = self._catch_up_with_model(step)
+        if model_has_changed:
+            self._stop_reusing(step.sequences)
+        for sequence in step.sequences:
+            self._give_slot_to_new_token(sequence)
+            sequence.has_been_stepped = True
 
-    def advance(self, tokens: Array, parents: Array, /) -> Any:
-        """Continue row ``parents[r]`` with ``tokens[r]``, and return the new rows' logits."""
-        return copied(self.advance_shared(tokens, parents))
+        at_hand = logits_at_hand([sequence.known for sequence in step.sequences])
+        if at_hand is not None:
+            return at_hand
+        self._free_drafts()
+        return self._run_model(step)
 
-    def advance_shared(
-        self, tokens: Array, parents: Array, drafts: Sequence[list[int]] = (), /
-    ) -> Any:
-        """Do `advance`, but let equal rows share their logits. Also read each new row's draft."""
-        with self._reading():
-            self.keep(parents)
-            self._refresh()
-            pairs = zip(parents.tolist(), tokens.tolist(), strict=True)
-            rows = [self._tree.hold(self._rows[parent], [token]) for parent, token in pairs]
-            self.keep(NO_SLOTS)
-            self._rows = dict(enumerate(rows))
-            return self._with_drafts(rows, drafts) if any(drafts) else self._next_logits(rows)
+    def _give_slot_to_new_token(self, sequence: PackedSequence) -> None:
+        """Extend a sequence in the tree. If its draft had this token, the slot is written."""
+        if sequence.new_token is not None:
+            without_token = sequence.slots
+            sequence.slots = self._tree.hold(without_token, [sequence.new_token])
+            self._tree.release(without_token)
+            sequence.new_token = None
+            self._new_token_count -= 1
 
-    def _with_drafts(self, rows: list[Slots], drafts: Sequence[list[int]]) -> Picked:
-        self._drafts = list(map(self._tree.hold, rows, drafts))
-        further = [
-            whole[: end + 1]
-            for row, whole in zip(rows, self._drafts, strict=True)
-            for end in range(len(row), len(whole))
-        ]
-        self._draft_logits = self._next_logits(rows + further)
-        self._drafted = {last_slot(slots): row for row, slots in enumerate(further, len(rows))}
-        return picked(self._draft_logits, np.arange(len(rows)))
-
-    def drafted(self, tokens: Array, rows: Array) -> list[int]:
-        """Return the places of the tokens that follow their rows as a draft did."""
-        pairs = enumerate(zip(rows.tolist(), tokens.tolist(), strict=True) if self._drafted else ())
-        return [at for at, (r, t) in pairs if self._tree.after(self._rows[r], t) in self._drafted]
-
-    def follow(self, tokens: Array, rows: Array) -> Any:
-        """Add such tokens to their rows, and return the logits that were read. Others stay."""
-        with self._reading():
-            has_changed = self._refresh()
-            for row, token in zip(rows.tolist(), tokens.tolist(), strict=True):
-                before = self._rows[row]
-                self._rows[row] = self._tree.hold(before, [token])
-                self._tree.release(before)
-            longer = [self._rows[row] for row in rows.tolist()]
-            if has_changed:
-                return self._next_logits(longer)
-        places = [self._drafted[last_slot(slots)] for slots in longer]
-        return picked(self._draft_logits, np.array(places))
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:  # the tree counts on slots that were never written
-            self._reset()
-            self._model.clear()
-            raise
-
-    def _read(self, sequences: list[tuple[Slots, int]]) -> tuple[Array, Iterator[Any]]:
-        if self._warning and len(self._tree) > self._budget:
-            warning, self._warning = self._warning, None
+    def _run_model(self, step: ModelStep[PackedSequence]) -> Logits:
+        """Compute the logits after each sequence, and after each token of its draft."""
+        prefixes = [sequence.slots for sequence in step.sequences]
+        for sequence, draft in zip(step.sequences, step.drafts, strict=False):
+            with_draft = self._tree.hold(sequence.slots, draft)
+            self._draft_slots.append(with_draft)
+            prefixes += [
+                with_draft[: end + 1] for end in range(len(sequence.slots), len(with_draft))
+            ]
+        if self._over_budget_warning is not None and len(self._tree) > self._budget:
+            warning, self._over_budget_warning = self._over_budget_warning, None
             warnings.warn(warning, stacklevel=1)
-        return self._tree.read(self._model, sequences)
 
-    def _next_logits(self, rows: list[Slots]) -> Any:
-        """Keep those of the last prompt, for more of its samples that may join later."""
-        at_last = np.array(list(map(last_slot, rows))) == last_slot(self._last)
-        known = at_last & (self._last_logits is not None)
-        order = np.full(len(rows), -1)
-        order[~known], parts = self._read([(rows[row], 1) for row in np.flatnonzero(~known)])
-        found: list[Any] = [*parts, *[self._last_logits] * bool(known.any())]
-        logits = found[0] if len(found) == 1 else self._model.join(found)
-        del found
-        if at_last.any():
-            self._last_logits = logits[[int(order[at_last.argmax()])]]
-        in_order = not known.any() and np.array_equal(order, np.arange(len(logits)))
-        return logits if in_order else Picked(logits, order % len(logits))
+        may_be_pending = step.purpose is not Purpose.ANYTHING
+        self._model.defer(on=may_be_pending)
+        if not may_be_pending and isinstance(self._last_prompt.logits, Pending):
+            self._last_prompt.logits = None
+        logits = self._logits_after(prefixes)
 
-    def logits_before(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Any, Array, Array]]:
-        """Yield logits, the numbers of the given tokens that follow some, and each one's row.
+        count = len(step.sequences)
+        for sequence, known in zip(
+            step.sequences, known_from_call(logits, count, step.drafts), strict=True
+        ):
+            sequence.known = known
+        return logits if len(prefixes) == count else logits.select(np.arange(count))
 
-        The numbers count through all prompts' given tokens.
-        """
-        held: list[tuple[Slots, int]] = []
-        first, most = 0, _PIECES_HELD * self._model.most_tokens
-        with self._reading():
-            self._refresh()
-            for prompt in prompts:
-                tokens = np.array(prompt.read[0])
-                if held and (self._tree.unread >= most or not self.has_room(0, tokens)):
-                    yield from self._scored(held, first)
-                    held, first = [], first + sum(count for _, count in held)
-                self._make_last(tokens)
-                held.append((self._tree.hold(self._last), len(prompt.given or ())))
-            yield from self._scored(held, first)
+    def _logits_after(self, prefixes: list[Slots]) -> Logits:
+        """Return a row for each prefix. Keep the last prompt's, for samples that join late."""
+        last_prompt = self._last_prompt
+        is_last_prompt = np.array(list(map(last_slot, prefixes))) == last_slot(last_prompt.slots)
+        kept_logits = last_prompt.logits if is_last_prompt.any() else None
+        needs_model = np.ones(len(prefixes), bool) if kept_logits is None else ~is_last_prompt
 
-    def _scored(
-        self, held: list[tuple[Slots, int]], first: int
-    ) -> Iterator[tuple[Any, Array, Array]]:
-        rows, parts = self._read(held)
-        for logits in parts:
-            numbers = np.flatnonzero((rows >= 0) & (rows < len(logits)))
-            yield logits, first + numbers, rows[numbers]
-            rows -= len(logits)
-            del logits
-        for slots, _ in held:
-            self._tree.release(slots)
+        wanted = [Wanted(prefixes[place], 1) for place in np.flatnonzero(needs_model).tolist()]
+        packed = read_packed(self._model, self._tree, wanted)
+        chunks = list(packed.chunks)
+        if kept_logits is not None:
+            chunks.append(kept_logits)
+        output = chunks[0] if len(chunks) == 1 else self._model.join(chunks)
+
+        rows = np.full(len(prefixes), output.shape[0] - 1)  # where the kept row is, if there is one
+        rows[needs_model] = packed.rows
+        logits = Logits(output, rows)
+        if kept_logits is None and is_last_prompt.any():
+            last_prompt.logits = logits.select(np.flatnonzero(is_last_prompt)[:1]).gathered()
+        is_in_order = np.array_equal(rows, np.arange(output.shape[0]))
+        return Logits(output) if is_in_order else logits
+
+    # When the user changes the model
+
+    def _catch_up_with_model(self, step: ModelStep[PackedSequence]) -> bool:
+        """Check the model if anything could have changed it, and say whether something has."""
+        if step.after_user_code and step.purpose is not Purpose.GUESS:
+            # An edit of the weights in place may leave no trace that `refresh` could find.
+            self._model.drop_sketch()
+            self._last_prompt.logits = None
+        if not (step.after_user_code or self._has_other_threads):
+            return False
+        self._has_other_threads = _other_threads_exist()
+        return self._model.refresh()
+
+    def _stop_reusing(self, sequences: Sequence[PackedSequence]) -> None:
+        """Keep what the old model computed from all but the running sequences that hold it."""
+        self._free_drafts()
+        self._last_prompt.forget()
+        self._tree.stop_sharing()
+        for sequence in sequences:
+            sequence.known = None
+        # Those that were just added may share slots that the old model wrote. All let go before
+        # any takes new ones, so that the cache does not grow.
+        joining = [sequence for sequence in sequences if not sequence.has_been_stepped]
+        tokens_of_each = [self._tree.tokens(sequence.slots) for sequence in joining]
+        for sequence in joining:
+            self._tree.release(sequence.slots)
+        for sequence, tokens in zip(joining, tokens_of_each, strict=True):
+            sequence.slots = self._tree.hold(NO_SLOTS, tokens)
+
+
+def _other_threads_exist() -> bool:
+    """Say whether another thread could change a model. A progress bar leaves one that cannot."""
+    threads = [
+        thread
+        for thread in threading.enumerate()
+        if not type(thread).__module__.startswith("tqdm.")
+    ]
+    return len(threads) > 1

@@ -20,7 +20,7 @@ from pydecode.evaluate._records import fingerprints
 from pydecode.evaluate._records.hashing.weights import hash_sample_of_weights
 from pydecode.hf import Model, _internals
 from pydecode.hf._model import identity
-from pydecode.hf._text.calls import _runner_of
+from pydecode.hf._text.calls import with_runner_options
 from pydecode.hf._text.generation_config import named_settings
 from pydecode.hf.model import _is_plain
 
@@ -38,7 +38,7 @@ _TOKENS_TRIED = 2**13
 
 def describe_loaded(model: Any) -> dict[str, Any]:
     """Describe a model that came loaded. A worker's copy may lack its hooks' source files."""
-    runner = _runner_of(model, None, None)
+    runner = with_runner_options(model, None, None)
     if not _is_own(runner):
         return describe_runner(runner, None, {})
     inside: list[Any] = []

@@ -9,11 +9,11 @@ import numpy as np
 
 from pydecode._engine.request import Request
 from pydecode._engine.resolve import resolve
-from pydecode._engine.runner import read_prompts
 from pydecode._inputs.call_options import READERS
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.per_row import token_rows
 from pydecode._inputs.scalars import show
+from pydecode._models import read_prompts
 from pydecode._rows.settings import FIELDS
 from pydecode._rows.user_stages import Function, name_of
 from pydecode.config import SamplingConfig

@@ -10,13 +10,14 @@ from typing import Any
 
 from pydecode import _core
 from pydecode._engine.constraints.reply_grammar import ReplyGrammar
+from pydecode._engine.isolation import decode_isolated
 from pydecode._engine.request import Request
-from pydecode._engine.runner import check_prompt, opened
-from pydecode._engine.scheduler import schedule
+from pydecode._engine.scheduler import Scheduler
 from pydecode._engine.total_length import within
 from pydecode._inputs.call_options import CHAT, OFF, READERS, TEXT_READERS, laid_over
 from pydecode._inputs.fields import as_ids
 from pydecode._inputs.json_files import blame
+from pydecode._models import check_prompt, open_drafter, open_runner
 from pydecode._rows import streams
 from pydecode._rows.beam_options import BEAM_ONLY
 from pydecode._rows.settings import without_stages
@@ -29,7 +30,7 @@ from pydecode.evaluate._running.ledger import Task, hash_of
 from pydecode.evaluate._running.spec import RunSpec, check_chat
 from pydecode.hf._model import loading
 from pydecode.hf._text.calls import TextModel
-from pydecode.hf._text.prompts import EncodedPrompt, Encoder
+from pydecode.hf._text.prompts import EncodedPrompt, PromptEncoder
 from pydecode.results import Generation
 
 # Prompts that differ only in these are resolved in one call.
@@ -55,9 +56,9 @@ class Worker:
         self._text = TextModel(model, tokenizer, spec.runner, spec.cache_mib, draft, seed=seed)
         if spec.default_top_k is not None:
             self._text.give_default("top_k", spec.default_top_k)
-        self._runner = opened(self._text.runner)
+        self._runner = open_runner(self._text.model, for_drafts=draft is not None)
         self._encoder = self._new_encoder(spec.own_options(), is_raw=False)
-        self._encoders: dict[tuple[str, bool], Encoder] = {}
+        self._encoders: dict[tuple[str, bool], PromptEncoder] = {}
         self._options = {
             name: laid_over(options, spec.own_options()) for name, options in spec.configs.items()
         }
@@ -67,21 +68,21 @@ class Worker:
             with blame(f"config {name!r}") if len(spec.configs) > 1 else contextlib.nullcontext():
                 self._configs[name], self._plans[name] = self._tried(options)
 
-    def _new_encoder(self, options: Mapping[str, Any], *, is_raw: bool) -> Encoder:
+    def _new_encoder(self, options: Mapping[str, Any], *, is_raw: bool) -> PromptEncoder:
         """Return what reads prompts under these options. A raw one takes no template unasked."""
         check_chat(options)
         chat, system = options.get("chat"), options.get("system")
         template = options.get("chat_template_kwargs") or None
         if is_raw and not (chat or system or template):
             chat = False
-        encoder = Encoder.as_trained(
+        encoder = PromptEncoder.as_trained(
             self._text.tokenizer, chat, template, system, self._text.context
         )
         encoder.clock = self._spec.clock
         encoder.system = system or None  # as runs of format 1 have it
         return encoder
 
-    def _encoder_for(self, options: Mapping[str, Any], *, is_raw: bool) -> Encoder:
+    def _encoder_for(self, options: Mapping[str, Any], *, is_raw: bool) -> PromptEncoder:
         key = _chat_key(options), is_raw
         if key not in self._encoders:
             if len(self._encoders) == _ENCODERS_KEPT:
@@ -95,14 +96,16 @@ class Worker:
         [trial] = self._requests([self._text.encoder(False, None).encode("a")], options)
         order = trial.config.order and [s for s in trial.config.order if not callable(s)]
         step = dataclasses.replace(trial, samples=[0], config=trial.config.replace(order=order))
-        with contextlib.suppress(LogitsError):  # that depends on the prompt, as a function may
-            next(schedule(self._runner, [step]))
+        steps = contextlib.closing(Scheduler(self._runner).run([step]))
+        # A LogitsError depends on the prompt, as a function in `order` may.
+        with steps as progress, contextlib.suppress(LogitsError):
+            next(progress).raise_any_error()
         stored, own_limit = self._stored(trial, options), self._text.defaults.max_new_tokens
         counts_prompt = "max_length" in options or own_limit(0) != own_limit(1)
         if "max_new_tokens" not in options and counts_prompt:
             stored["max_new_tokens"] = None
         of_model = self._text.defaults.stored or {}
-        swept, runner = self._spec.swept, self._text.runner
+        swept, runner = self._spec.swept, self._text.model
         return stored, _plan.of_config(trial, stored, options, swept, of_model, runner)
 
     def _requests(self, prompts: list[EncodedPrompt], options: Mapping[str, Any]) -> list[Request]:
@@ -132,7 +135,7 @@ class Worker:
             "token_healing": heals or None,
             "stop_after": options.get("stop_after") or None,
             "skip_special_tokens": None if options.get("skip_special_tokens", True) else False,
-            "decoder_start_token_id": int(prompt.history[0]) if prompt.own_start else None,
+            "decoder_start_token_id": int(prompt.history[0]) if prompt.is_start_given else None,
             "encoder_no_repeat_ngram_size": request.encoder_no_repeat_ngram_size or None,
             **{
                 name: options[name]
@@ -159,7 +162,7 @@ class Worker:
 
     def describe(self) -> tuple[Record, Record, dict[str, _plan.Plan]]:
         """Return the settings of the run's record, its environment, and each config's plan."""
-        spec, runner, tokenizer = self._spec, self._text.runner, self._text.tokenizer
+        spec, runner, tokenizer = self._spec, self._text.model, self._text.tokenizer
         model = None  # the caller describes one that came loaded
         if isinstance(spec.model, str):
             model = _provenance.describe_runner(runner, spec.model, spec.loading)
@@ -203,14 +206,16 @@ class Worker:
         work = list(self._resolved(tasks, failed))
         yield failed
         requests = [request for _, request, _ in work]
-        how = self._spec.batch_size, self._text.draft
-        for step in schedule(self._runner, requests, *how, alone=True):
+        drafter = open_drafter(self._text.draft)
+        for outcomes in decode_isolated(self._runner, requests, self._spec.batch_size, drafter):
             records: list[tuple[Task, Record]] = []
-            for outcome in step.ended:
-                task, _, own = work[outcome.request.index]
-                beams = outcome.request.beams
-                error = outcome.error or (_TOO_FEW if beams and beams.replacement else _NO_MORE)
-                records += self._records(task, error, outcome.request, own, outcome.results())
+            for outcome in outcomes:
+                task, request, own = work[outcome.request.index]
+                error = _TOO_FEW if request.beams and request.beams.replacement else _NO_MORE
+                if outcome.failure is not None:
+                    error = outcome.failure.message
+                ended = task._replace(samples=outcome.samples)
+                records += self._records(ended, error, request, own, outcome.results())
             if records:
                 yield records
 
@@ -332,7 +337,7 @@ class Worker:
         try:
             encoder = self._encoder_for(laid_over(of_config, item.options), is_raw=item.is_raw)
             encoded = encoder.encode(item.content, **item.template)
-            check_prompt(self._text.runner, encoded.ids)
+            check_prompt(self._text.model, encoded.ids)
         except Exception as error:  # a chat template can raise anything
             return str(error) or type(error).__name__
         return encoded
@@ -352,7 +357,7 @@ class Worker:
         content = item.content
         if request is None and len(text := str(content)) > _CHARACTERS_KEPT:
             content = f"{text[: _CHARACTERS_KEPT // 64]}..."
-        for sample, result in itertools.zip_longest((request or task).samples, results):
+        for sample, result in itertools.zip_longest(task.samples, results):
             record: Record = {
                 "id": item.id,
                 "config": task.config,

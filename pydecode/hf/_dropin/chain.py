@@ -9,7 +9,7 @@ import torch
 from transformers.generation import logits_process
 
 from pydecode._engine.request import Prompt, Request
-from pydecode._engine.searches import rows_of
+from pydecode._engine.samples import core_rows
 from pydecode._inputs.arrays import Array, like
 from pydecode._inputs.fields import as_ids
 from pydecode._inputs.per_row import token_rows
@@ -62,7 +62,7 @@ class CoreStep:
         places = (divmod(slot, self._prompts.copies) for slot in slots.tolist())
         samples = [(self.requests[prompt], copy) for prompt, copy in places]
         try:
-            rows = rows_of(samples, token_rows("generated", generated))
+            rows = core_rows(samples, token_rows("generated", generated))
             user_stages.refuse_state(rows, "scores made outside the draw", _WITHOUT_SCORES)
             return like(scores, core.run(rows.write, scores, None, False))
         except LogitsError as error:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from pydecode._engine.runners.packed import PackedRunner
+from pydecode._engine.runner import Purpose
+from pydecode._engine.runners.fixed_batch import FixedBatch
 from pydecode._inputs.arrays import Array, like
 from pydecode.hf._internals import Feed
 from pydecode.hf._model import support
@@ -22,19 +23,23 @@ class PackedBatch:
     decoding = contextlib.nullcontext
     ids: torch.Tensor
 
-    def __init__(self, runner: PackedRunner, prompts: list[Array]) -> None:
-        self._runner, self._prompts = runner, prompts
-        self.defer, self.after_user_code = runner.defer, runner.after_user_code
-        self.expect_no_user_code = runner.expect_no_user_code
+    def __init__(self, batch: FixedBatch, prompts: list[Array]) -> None:
+        self._batch, self._prompts = batch, prompts
+        self._runs_user_code = True
 
     def start(self, ids: torch.Tensor) -> Any:
         """Return the next logits of every row."""
-        self.defer(on=False)  # an earlier call may have had this runner
-        return self._runner.start(self._prompts)
+        self._batch.purpose = Purpose.ANYTHING  # an earlier call may have had this batch
+        return self._batch.start(self._prompts).gathered()
+
+    def expect_no_user_code(self, *, only_draws: bool) -> None:
+        """Promise that none runs between steps, and say whether logits may then be pending."""
+        self._runs_user_code = False
+        self._batch.purpose = Purpose.DRAW if only_draws else Purpose.ANYTHING
 
     def advance(self, tokens: Array, parents: Array) -> Any:
         """Continue row ``parents[r]`` with ``tokens[r]``, and return the new rows' logits."""
-        return self._runner.advance(tokens, parents)
+        return self._batch.advance(tokens, parents, after_user_code=self._runs_user_code).gathered()
 
 
 class PreparedBatch:

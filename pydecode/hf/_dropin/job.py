@@ -150,9 +150,8 @@ class Job:
             if tokens > route.budget and obstacles.cache_windows(route.own.inner) != {NO_WINDOW}:
                 reason = reason or "its rows may not fit in memory without their sliding windows"
             if reason is None:
-                assert route.packed is not None
                 rows = [one.prompt.ids for one in self.requests for _ in range(prompts.copies)]
-                return PackedBatch(route.packed, rows)
+                return PackedBatch(route.packed_batch, rows)
             route.refuse_if_packed_is_needed(reason)
         self.feed.call_through(self.notes.fastest)
         return PreparedBatch(self.feed, given, prompts.copies, self.log.add_step)

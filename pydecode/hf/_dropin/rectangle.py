@@ -14,10 +14,14 @@ import torch
 import transformers
 from packaging.version import Version
 
+from pydecode._engine.beams import Beams
+from pydecode._engine.outcomes import Progress
 from pydecode._engine.request import Request, needs_only_tokens
-from pydecode._engine.scheduler import calls_user_code, drive
-from pydecode._engine.searches import NO_ROWS, Beams, Samples
+from pydecode._engine.runner import NO_TOKENS, SequenceGroup
+from pydecode._engine.samples import Sample, Samples
+from pydecode._engine.team import torchs_team
 from pydecode._inputs.arrays import Array, HostBuffer, like
+from pydecode._inputs.logits import Logits, checked_output
 from pydecode._rows import core
 from pydecode._rows.beam_options import BeamOptions, candidates_per_beam
 from pydecode._rows.settings import without_stages
@@ -35,11 +39,14 @@ _ADMITS_BY_SUM = Version(transformers.__version__).release >= (5, 24)
 def decode(job: Job) -> Any:
     """Return what transformers' own loop does, for sampling and beams alike."""
     rectangle = _SampleSlots(job) if job.config.num_beams == 1 else _BeamSlots(job)
-    steps = drive(job.runner, rectangle)
-    next(steps)
+    with torchs_team():
+        tokens, parents = rectangle.answer(rectangle.begin(job.runner))
     with job.runner.decoding():
-        for _ in steps:
-            pass
+        while len(tokens):
+            with torchs_team():
+                logits = checked_output(job.runner.advance(tokens, parents), len(tokens)).gathered()
+                tokens, parents = rectangle.answer(logits)
+            del logits  # before the model makes the next
     return rectangle.output()
 
 
@@ -59,12 +66,11 @@ class _Slots:
         self._chain = build_chain(self._job)
         requests = self._chain.core.requests
         self._start_search(requests)
-        if isinstance(runner, PackedBatch):
-            if self._chain.before or self._job.calls_user_code or calls_user_code(requests):
-                runner.after_user_code()  # a later call may have this runner
-            else:
-                runner.expect_no_user_code()
-                runner.defer(on=self._job.log.scores is None and needs_only_tokens(requests))
+        has_user_code = self._chain.before or self._job.calls_user_code
+        has_user_code = has_user_code or any(request.calls_user_code for request in requests)
+        if isinstance(runner, PackedBatch) and not has_user_code:
+            only_draws = self._job.log.scores is None and needs_only_tokens(requests)
+            runner.expect_no_user_code(only_draws=only_draws)
         return logits
 
     def answer(self, logits: torch.Tensor, /) -> tuple[Array, Array]:
@@ -82,7 +88,7 @@ class _Slots:
         rows = np.searchsorted(in_model, self._live)
         tokens, parents = self._step(logits if len(rows) == len(logits) else logits[rows], logits)
         if not len(self._live):
-            return NO_ROWS
+            return NO_TOKENS, NO_TOKENS
         # A processor in Python may keep something for each row.
         whole = len(self._live) == len(self._slots)
         if whole or chain.before or job.runner.freedom < Freedom.FULL:
@@ -99,7 +105,7 @@ class _Slots:
         """Ban, in these scores of all slots, what the live rows' grammars do."""
         if any(one.constraint for one in self._job.requests):
             live = scores[self._live]
-            scores[self._live] = process(live, mask=self._search.mask(live))
+            scores[self._live] = process(live, mask=self._search.mask(live.shape))
         return scores
 
     def _extended(self, tokens: Array, parents: Array | slice) -> torch.Tensor:
@@ -131,13 +137,14 @@ class _SampleSlots(_Slots):
                 dataclasses.replace(one, config=without_stages(one.config, greedy=True))
                 for one in requests
             ]
-        self._search = Samples(requests, forked=True)
+        groups = [SequenceGroup(request, request.samples) for request in requests]
+        self._search = Samples([Sample(group, n) for group in groups for n in group.samples])
 
     def _scores(self, logits: torch.Tensor) -> Any:
         step, live = self._chain.core, self._live
         if not self._job.notes.samples:
             return self._masked(step(self.sequences, logits))
-        mask = self._search.mask(logits[live])
+        mask = self._search.mask((len(live), logits.shape[-1]))
         scores = logits.to(torch.float32, copy=True)
         scores[live] = like(logits, core.run(self._search.rows.write, logits[live], mask, False))
         # The search no longer follows a row that has ended, but transformers scores its padding.
@@ -149,9 +156,12 @@ class _SampleSlots(_Slots):
 
     def _step(self, live: torch.Tensor, logits: torch.Tensor) -> tuple[Array, Array]:
         job, search, slots = self._job, self._search, self._live
-        self._live = slots[search.choose(live, None, names=slots.tolist())[1]]
+        _, going_on = search.choose(Logits(live), names=slots.tolist())
+        outcomes, _ = search.take_ended()
+        Progress(ended=outcomes).raise_any_error()
+        self._live = slots[going_on]
         tokens = np.full(len(self._slots), self._pad)
-        tokens[slots] = [event.token for event in search.events]
+        tokens[slots] = [event.token for _, event in search.events]
         self.sequences = self._extended(tokens, slice(None))
         if job.streamer is not None:
             job.streamer.put(torch.tensor(tokens))
@@ -182,14 +192,16 @@ class _BeamSlots(_Slots):
         chain, given = self._chain, cast(BeamOptions, requests[0].beams)
         known: Any = {"normalized": bool(chain.before), "renormalize_logits": chain.renormalizes}
         options = dataclasses.replace(given, admit_by_sum=_ADMITS_BY_SUM, **known)
-        self._search = Beams([dataclasses.replace(one, beams=options) for one in requests])
+        requests = [dataclasses.replace(request, beams=options) for request in requests]
+        self._search = Beams([SequenceGroup(request, request.samples) for request in requests])
 
     def _scores(self, logits: torch.Tensor) -> Any:
         scores = logits if self._chain.before else self._masked(logits.float().log_softmax(-1))
         return self._chain.core(self.sequences, scores)
 
     def _step(self, live: torch.Tensor, logits: torch.Tensor) -> tuple[Array, Array]:
-        chosen, rows = self._search.choose(live, None, self._stops if self._job.others else None)
+        stops = self._stops if self._job.others else None
+        chosen, rows = self._search.choose(Logits(live), stops=stops)
         prompts = self._live[rows] // self._beams
         tokens, parents = np.zeros_like(self._slots), self._slots.copy()
         slots = prompts * self._beams + _rank_in_group(prompts)
@@ -227,7 +239,8 @@ class _BeamSlots(_Slots):
         return ended
 
     def output(self) -> Any:
-        job, finished = self._job, self._search._finished()
+        job = self._job
+        finished = self._search._finished(range(job.prompts.count))
         each = job.config.num_return_sequences
         longest = max((len(nodes) for found in finished for *_, nodes in found), default=0)
         pad, eos = special_ids(job.config)

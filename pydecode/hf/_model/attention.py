@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pydecode import _core
-from pydecode._engine.runners.tree import PackedInput
+from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.hf._model.kernels import as_array, as_tensor
 

@@ -10,9 +10,9 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from pydecode._engine.drafters import LOOKUP
 from pydecode._inputs import json_files
 from pydecode._inputs.tokenizer import Tokenizer, check_tokenizer
+from pydecode._models import LOOKUP
 from pydecode.contrastive import Contrastive
 
 _transformers: Any = transformers  # its loaders have no annotations

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from pydecode._engine.runners.tree import PackedInput
+from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.errors import own_fault
 from pydecode.hf import _internals

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydecode._engine.runners.tree import PackedInput
+from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.errors import KernelError
 from pydecode.hf import _internals

@@ -7,9 +7,11 @@ import functools
 import torch
 
 from pydecode import _core
+from pydecode._engine.runners.fixed_batch import FixedBatch
 from pydecode._engine.runners.packed import PackedRunner
 from pydecode._inputs.resources import usable_memory
 from pydecode._inputs.runner_options import MIB, read_cache_mib, read_runner
+from pydecode._models import CacheNeed, shared_budget
 from pydecode.hf._model import kernels, obstacles, support
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.packed import Arithmetic, CachePool, PackedModel, cannot_follow
@@ -82,19 +84,30 @@ class Route:
             fix = f"Leave out {option}" + ", and unset PYDECODE_RUNNER" * is_default
             raise ValueError(f"the packed runner cannot be used: {reason}. {fix}.")
 
-    @functools.cached_property
-    def packed(self) -> PackedRunner | None:
-        """The packed runner, if the model gets it."""
-        if not self._fit.slot_bytes:
-            return None
-        budget = self.budget
-        warning = self._cache_mib and (
-            f"cache_mib={self._cache_mib:g} holds {budget} tokens, and the rows that must run "
-            "together need more, which they take. Raise cache_mib, or use shorter prompts."
-        )
+    @property
+    def is_packed(self) -> bool:
+        """Whether the model gets the packed runner."""
+        return self._fit.slot_bytes > 0
+
+    def packed_model(self, budget: int) -> PackedModel:
+        """Return a new twin of a packed model, with an empty KV cache for so many tokens."""
         reconsider = functools.partial(_reconsidered, self.own, self._asked)
-        model = PackedModel(self.own, CachePool(budget), self.arithmetic, reconsider)
-        return PackedRunner(model, budget, warning or None)
+        return PackedModel(self.own, CachePool(budget), self.arithmetic, reconsider)
+
+    def packed_runner(self, budget: int) -> PackedRunner:
+        """Return a new runner for a model that is packed."""
+        warning = None
+        if self._cache_mib is not None:
+            warning = (
+                f"cache_mib={self._cache_mib:g} holds {budget} tokens, and the rows that must run "
+                "together need more, which they take. Raise cache_mib, or use shorter prompts."
+            )
+        return PackedRunner(self.packed_model(budget), budget, warning)
+
+    @functools.cached_property
+    def packed_batch(self) -> FixedBatch:
+        """The rows of a packed model, for callers that bring their own batches in turn."""
+        return FixedBatch(self.packed_runner(self.budget))
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -104,7 +117,11 @@ class Route:
     @functools.cached_property
     def budget(self) -> int:
         """How many tokens the packed runner's cache may hold."""
-        return max(int(self._cache_bytes() // self._fit.slot_bytes), 1)
+        return shared_budget([self.cache_need()])
+
+    def cache_need(self) -> CacheNeed:
+        """Return what the KV cache of a packed model may take."""
+        return CacheNeed(self._cache_bytes(), self._fit.slot_bytes)
 
     def _cache_bytes(self) -> float:
         device = self.own.inner.device

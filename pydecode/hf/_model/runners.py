@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from transformers.cache_utils import Cache
 
-from pydecode._engine.runners.packed import PackedRunner
+from pydecode._engine.runners.fixed_batch import FixedBatch
+from pydecode._inputs.arrays import Array
 from pydecode.hf._model import support
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.cache import CacheRows, gathered, let_grow
@@ -22,8 +23,9 @@ def start(route: Route, prompts: list[list[int]], starts: Any) -> tuple[Any, tor
 
     `starts` holds the ids that each row's decoder starts from, if the model has an encoder.
     """
-    if route.packed is not None:
-        return PackedRows(route.packed), route.packed.start(prompts).clone()
+    if route.is_packed:
+        packed = PackedRows(route.packed_batch, prompts)
+        return packed, packed.run()
     architecture = route.architecture
     if support.can_pad(architecture.inner):
         batch = Batch(architecture, prompts, starts)
@@ -35,18 +37,27 @@ def start(route: Route, prompts: list[list[int]], starts: Any) -> tuple[Any, tor
 
 
 class PackedRows:
-    """A packed runner, stepped as the others are."""
+    """The rows of a packed runner, stepped as the others are."""
 
-    def __init__(self, runner: PackedRunner) -> None:
-        self.runner = runner
+    def __init__(self, batch: FixedBatch, prompts: list[list[int]]) -> None:
+        self._batch = batch
+        self.sequences = [np.array(prompt) for prompt in prompts]
+        self._next: tuple[Array, Array] | None = None  # tokens and parents
 
     def extend(self, tokens: list[int], parents: list[int]) -> None:
         """Continue row ``parents[r]`` with ``tokens[r]``."""
         self._next = np.array(tokens), np.array(parents)
+        pairs = zip(parents, tokens, strict=True)
+        self.sequences = [np.append(self.sequences[parent], token) for parent, token in pairs]
 
-    def run(self) -> Any:
+    def run(self) -> torch.Tensor:
         """Return each row's next logits, in a tensor that the caller may change."""
-        return self.runner.advance(*self._next).clone()
+        if self._next is None:
+            logits = self._batch.start(self.sequences)
+        else:
+            logits = self._batch.advance(*self._next)
+        copy_of_rows: torch.Tensor = logits.gathered().clone()
+        return copy_of_rows
 
 
 class Batch:

@@ -4,14 +4,15 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pydecode._engine.request import Prompt
-from pydecode._engine.runners.tree import PackedInput
+from pydecode._engine.runners.packing import PackedInput, PackedLogits
+from pydecode._engine.runners.static import PaddedSize
+from pydecode._engine.scoring import ScoredText, batches_by_prefix, read_in_tree
 from pydecode._inputs.arrays import Array, Pending
 from pydecode.head import head_logprobs
 from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture
@@ -37,11 +38,41 @@ Row = tuple[tuple[int, ...], tuple[int, ...]]
 Scored = tuple[Tensor, list[bool]]
 
 
-def scorer_for(route: Route, temperature: float = 1.0) -> "TreeScorer | RowScorer":
+class TextScore(NamedTuple):
+    """The logprob of each token of a continuation, and whether all are the model's best ones."""
+
+    logprobs: list[float]
+    is_greedy: bool
+
+
+class Scorer(Protocol):
+    """What scores the texts of one call."""
+
+    def scores(
+        self, texts: Sequence[ScoredText], batch_size: int
+    ) -> Iterator[tuple[ScoredText, TextScore]]:
+        """Yield each text with its score, in any order. Each continuation has a token."""
+
+
+def scorer_for(route: Route, temperature: float = 1.0) -> Scorer:
     """Return the scorer of one call."""
-    if route.packed is None:
-        return RowScorer(route.own, temperature)
-    return TreeScorer(route, temperature)
+    if route.is_packed:
+        return TreeScorer(route, temperature)
+    return RowScorer(route.own, temperature)
+
+
+def score_texts(
+    scorer: Scorer, texts: Sequence[ScoredText], batch_size: int
+) -> Iterator[tuple[int, TextScore]]:
+    """Yield each text's place with its score, as soon as that is known."""
+    place_of = {}
+    for place, text in enumerate(texts):
+        if text.continuation:
+            place_of[text] = place
+        else:
+            yield place, TextScore([], is_greedy=True)
+    for text, score in scorer.scores(list(place_of), batch_size):
+        yield place_of[text], score
 
 
 def from_logits(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -58,24 +89,31 @@ def from_logits(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Ten
 
 
 class TreeScorer:
-    """Reads each distinct prefix once. Prompts come in the order of their `sort_key`."""
-
-    shares_prompts = True
+    """Reads each distinct prefix once."""
 
     def __init__(self, route: Route, temperature: float) -> None:
         self._route, self._temperature = route, temperature
 
-    def score(self, prompts: Sequence[Prompt]) -> list[tuple[list[float], bool]]:
-        """Return the logprobs of each prompt's given tokens, and whether they are the best ones."""
-        fitting = [prompt for prompt in prompts if len(prompt.read[0]) <= self._route.budget]
-        found = dict(zip(fitting, self._in_tree(fitting) if fitting else (), strict=True))
-        return [found.get(prompt) or self._past_budget(prompt) for prompt in prompts]
+    def scores(
+        self, texts: Sequence[ScoredText], batch_size: int
+    ) -> Iterator[tuple[ScoredText, TextScore]]:
+        """Yield each text with its score. Those that do not fit in the KV cache come last."""
+        budget = self._route.budget
+        batches = (
+            [text for text in batch if len(text.decoder_ids) <= budget]
+            for batch in batches_by_prefix(texts, batch_size)
+        )
+        for held, logits in read_in_tree(self._route.packed_model(budget), budget, batches):
+            yield from zip(held, self._from_tree(held, logits), strict=True)
+        for text in texts:
+            if len(text.decoder_ids) > budget:
+                yield text, self._past_budget(text)
 
-    def _past_budget(self, prompt: Prompt) -> tuple[list[float], bool]:
+    def _past_budget(self, text: ScoredText) -> TextScore:
         """Score a text in one piece, so that no layer's keys and values have to be kept."""
         if not self._route.arithmetic.in_core:  # torch's attention on a pool would need more memory
-            return self._row_scorer.score([prompt])[0]
-        tokens, targets = np.array(prompt.read[0]), torch.tensor(prompt.given)
+            return self._row_scorer.score_batch([text])[0]
+        tokens, targets = np.array(text.decoder_ids), torch.tensor(text.continuation)
         pool = OneLayerPool(len(tokens))
         model = PackedModel(self._route.own, pool, self._route.arithmetic)
         # From its second piece on, a model that allows it leaves logits to be computed in parts.
@@ -87,23 +125,27 @@ class TreeScorer:
             for first in range(0, len(targets), model.most_wanted)
         )
         logprobs, best = _joined(parts, torch.split(targets, model.most_wanted), self._temperature)
-        return logprobs.tolist(), bool(best.all())
+        return TextScore(logprobs.tolist(), bool(best.all()))
 
     @functools.cached_property
     def _row_scorer(self) -> "RowScorer":
         return RowScorer(self._route.own, self._temperature)
 
-    def _in_tree(self, prompts: list[Prompt]) -> list[tuple[list[float], bool]]:
-        assert self._route.packed is not None
-        lengths = [len(prompt.given or ()) for prompt in prompts]
-        targets = torch.from_numpy(np.concatenate([prompt.given or [] for prompt in prompts]))
+    def _from_tree(self, texts: Sequence[ScoredText], packed: PackedLogits) -> list[TextScore]:
+        lengths = [len(text.continuation) for text in texts]
+        targets = torch.from_numpy(np.concatenate([text.continuation for text in texts]))
         logprobs, best = targets.float(), targets.bool()
-        for logits, numbers, rows in self._route.packed.logits_before(prompts):
-            for first in range(0, len(rows), _ROWS_GATHERED):
-                places, own = (part[first : first + _ROWS_GATHERED] for part in (numbers, rows))
-                found = from_logits(logits[own], targets[places], self._temperature)
-                logprobs[places], best[places] = found
-            del logits
+        first_row = 0
+        for chunk in packed.chunks:
+            rows = packed.rows - first_row
+            first_row += chunk.shape[0]
+            in_chunk = np.flatnonzero((rows >= 0) & (rows < chunk.shape[0]))
+            for first in range(0, len(in_chunk), _ROWS_GATHERED):
+                places = in_chunk[first : first + _ROWS_GATHERED]
+                logprobs[places], best[places] = from_logits(
+                    chunk[rows[places]], targets[places], self._temperature
+                )
+            del chunk  # before the model makes the next
         return _listed(_by_text(logprobs, best, lengths), lengths)
 
 
@@ -204,30 +246,63 @@ def _by_text(logprobs: Tensor, best: Tensor, lengths: list[int]) -> Scored:
     return logprobs, [bool(part.all()) for part in torch.split(best, lengths)]
 
 
-def _listed(scored: Scored, lengths: list[int]) -> list[tuple[list[float], bool]]:
-    return list(zip(map(Tensor.tolist, torch.split(scored[0], lengths)), scored[1], strict=True))
+def _listed(scored: Scored, lengths: list[int]) -> list[TextScore]:
+    logprobs, are_greedy = scored
+    pairs = zip(torch.split(logprobs, lengths), are_greedy, strict=True)
+    return [TextScore(of_text.tolist(), is_greedy) for of_text, is_greedy in pairs]
+
+
+def _row_of(text: ScoredText) -> Row:
+    return text.decoder_ids, text.encoder_ids
+
+
+def _padded_batches(texts: Sequence[ScoredText], batch_size: int) -> Iterator[list[ScoredText]]:
+    """Yield batches of texts of like length. The longest come first, so a lack of memory shows."""
+
+    def length_and_tokens(text: ScoredText) -> tuple[int, int, Row]:
+        return len(text.decoder_ids), len(text.encoder_ids), _row_of(text)
+
+    batch: list[ScoredText] = []
+    size = PaddedSize()
+    for text in sorted(texts, key=length_and_tokens, reverse=True):
+        # Choices that differ only in their last token share a row.
+        rows = 0 if batch and _row_of(text) == _row_of(batch[-1]) else 1
+        length = len(text.prompt.ids) + len(text.continuation)
+        size = size.plus(rows, length)
+        if batch and (size.rows > batch_size or size.is_mostly_padding):
+            yield batch
+            batch, size = [], PaddedSize().plus(rows, length)
+        batch.append(text)
+    if batch:
+        yield batch
 
 
 class RowScorer:
     """Reads each row whole, and keeps no cache."""
-
-    _pads_rows = True
 
     @torch.no_grad()
     def __init__(self, architecture: Architecture, temperature: float) -> None:
         self._architecture, self._temperature = architecture, temperature
         self._layer = OutputLayer.probe(architecture, temperature)
 
-    @torch.no_grad()
-    def score(self, prompts: Sequence[Prompt]) -> list[tuple[list[float], bool]]:
-        """Return the logprobs of each prompt's given tokens, and whether they are the best ones.
+    def scores(
+        self, texts: Sequence[ScoredText], batch_size: int
+    ) -> Iterator[tuple[ScoredText, TextScore]]:
+        """Yield each text with its score."""
+        for batch in _padded_batches(texts, batch_size):
+            yield from zip(batch, self.score_batch(batch), strict=True)
 
-        The longest prompts come first, and those that the model reads alike stand together.
-        """
-        scores: list[tuple[list[float], bool]] = []
-        for rows in self._at_once(list(dict.fromkeys(prompt.read for prompt in prompts))):
+    @torch.no_grad()
+    def score_batch(self, texts: Sequence[ScoredText]) -> list[TextScore]:
+        """Score texts. The longest come first, and those that the model reads alike together."""
+        scores: list[TextScore] = []
+        for rows in self._at_once(list(dict.fromkeys(map(_row_of, texts)))):
             places = {row: place for place, row in enumerate(rows)}
-            wanted = [(places[one.read], one.given or []) for one in prompts if one.read in places]
+            wanted = [
+                (places[_row_of(text)], text.continuation)
+                for text in texts
+                if _row_of(text) in places
+            ]
             lengths = [len(tokens) for _, tokens in wanted]
             scores += _listed(self._run(rows, wanted, lengths), lengths)
         return scores

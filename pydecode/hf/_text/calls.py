@@ -8,24 +8,21 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from pydecode import _core
-from pydecode._engine import scheduler
-from pydecode._engine.drafters import read_draft
+from pydecode import _calls, _core
 from pydecode._engine.request import Request
 from pydecode._engine.resolve import Defaults, resolve
-from pydecode._engine.runner import as_runner, is_stepped, read_prompts
 from pydecode._inputs.call_options import READERS
 from pydecode._inputs.fields import as_ids
 from pydecode._inputs.per_row import check_counts, token_rows
 from pydecode._inputs.scalars import integer
 from pydecode._inputs.spelling import TokenBytes, check_tokenizer
+from pydecode._models import AnyModel, ModelPair, check_draft, check_model, is_stepped, read_prompts
 from pydecode._rows.settings import Configs
 from pydecode.config import SamplingConfig
-from pydecode.contrastive import Contrastive
 from pydecode.dialects._libraries import TRANSFORMERS, refuse_lacking
 from pydecode.hf._text.detokenize import Detokenizer, TextStream, stop_strings
 from pydecode.hf._text.generation_config import named_settings
-from pydecode.hf._text.prompts import EncodedPrompt, Encoder, as_batch
+from pydecode.hf._text.prompts import EncodedPrompt, PromptEncoder, as_batch
 from pydecode.hf._text.settings import MARKERS, encode_words, resolve_breakers, with_markers
 from pydecode.hf.model import Model, _is_plain
 
@@ -33,13 +30,13 @@ _NGRAM = "encoder_no_repeat_ngram_size"
 _BEYOND = [name for name in TRANSFORMERS.lacking if name != "guidance_scale"]
 
 
-def _runner_of(model: Any, runner: str | None, cache_mib: float | None) -> Any:
-    """Return any model as a runner, in which these options act on each transformers model."""
-    if isinstance(model, Contrastive):
+def with_runner_options(model: Any, runner: str | None, cache_mib: float | None) -> AnyModel:
+    """Return any model as one that can be decoded, with these options on each of transformers'."""
+    if isinstance(model, ModelPair):
         if runner is None and cache_mib is None:
             return model
-        both = (_runner_of(one, runner, cache_mib) for one in (model.expert, model.amateur))
-        return Contrastive(next(both), next(both), model.alpha, model.beta)
+        expert = with_runner_options(model.expert, runner, cache_mib)
+        return model._with_models(expert, with_runner_options(model.amateur, runner, cache_mib))
     if _is_plain(model):
         runner = model._runner if runner is None else runner
         cache_mib = model._cache_mib if cache_mib is None else cache_mib
@@ -52,11 +49,11 @@ def _runner_of(model: Any, runner: str | None, cache_mib: float | None) -> Any:
             "runner and cache_mib have no effect on a model of your own. Leave them out, or give "
             "them to a pydecode.hf.Model inside it."
         )
-    return as_runner(model)
+    return check_model(model)
 
 
 class TextModel:
-    """A model's `runner`, its tokenizer, and the `defaults` that they and an entry point give.
+    """A `model`, its tokenizer, and the `defaults` that they and an entry point give.
 
     `lead` is the transformers model that those come from, as a `Model`, if there is one.
     """
@@ -70,14 +67,15 @@ class TextModel:
         draft: Any = None,
         **entry_point: Any,
     ) -> None:
-        self.runner = lead = _runner_of(model, runner, cache_mib)
-        self.draft = read_draft(
+        self.model = with_runner_options(model, runner, cache_mib)
+        lead: Any = self.model
+        self.draft = check_draft(
             Model(draft) if isinstance(draft, torch.nn.Module) and not is_stepped(draft) else draft
         )
-        while isinstance(lead, Contrastive):
+        while isinstance(lead, ModelPair):
             lead = lead.expert
         self.lead = lead if isinstance(lead, Model) else None
-        self.context = getattr(self.runner, "context_length", None)
+        self.context = getattr(self.model, "context_length", None)
         self.tokenizer = check_tokenizer(tokenizer)
         self._token_bytes = TokenBytes(tokenizer)
         self._vocab = getattr(lead, "vocab_size", None)
@@ -105,9 +103,9 @@ class TextModel:
         """Go on as if the model's generation config had this setting, unless it has its own."""
         self._stored.setdefault(name, value)
 
-    def encoder(self, chat: bool, options: Any) -> Encoder:
+    def encoder(self, chat: bool, options: Any) -> PromptEncoder:
         """Return what tokenises the prompts of a call."""
-        return Encoder(self.tokenizer, chat, options, context=self.context)
+        return PromptEncoder(self.tokenizer, chat, options, context=self.context)
 
     def stops(self, stop: Any) -> list[Any]:
         """Return a call's stop strings and token sequences, or else the model's."""
@@ -164,7 +162,7 @@ class TextModel:
             starts = self.lead._architecture.read_starts(decoder_start_token_id, len(rows))
         elif decoder_start_token_id is not None:
             raise ValueError("decoder_start_token_id is for a transformers model. Leave it out.")
-        prompts = read_prompts(self.runner, rows, starts)
+        prompts = read_prompts(self.model, rows, starts)
         reader = partial(Detokenizer, stop_after=after, skip_special_tokens=skip_special_tokens)
         for index, (ids, continues, _, template) in enumerate(encoded):
             follows = continues and prompts[index].start is None
@@ -192,9 +190,7 @@ class TextModel:
         """Decode a request of one sample, and yield its text as it becomes certain."""
         assert isinstance(request.prompt.reader, Detokenizer)
         text = TextStream(request.prompt.reader)
-        events = scheduler.events(
-            self.runner, [request], draft=self.draft, read_by_user=read_by_user
-        )
+        events = _calls.events(self.model, [request], draft=self.draft, read_by_user=read_by_user)
         for event in events:
             if event.finish_reason != "eos" and (piece := text.push(event.token)):
                 yield piece
@@ -208,4 +204,6 @@ def _negatives(given: Any, encoded: Sequence[EncodedPrompt]) -> list[list[int]]:
     contents = list(map(READERS["negative_prompt"], contents))
     contents *= len(encoded) if len(contents) == 1 else 1
     check_counts({"negative_prompt": len(contents)}, len(encoded))
-    return [one.alike(content).ids for one, content in zip(encoded, contents, strict=True)]
+    return [
+        one.encode_negative(content).ids for one, content in zip(encoded, contents, strict=True)
+    ]

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from pydecode._engine.request import Prompt
-from pydecode._inputs.spelling import is_mistral_common, spelt
+from pydecode._engine.scoring import ScoredText
+from pydecode._inputs.spelling import encode_within_text, is_mistral_common
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._text.chat_template import Chat
-from pydecode.hf._text.prompts import Encoder
+from pydecode.hf._text.prompts import PromptEncoder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,21 +24,21 @@ class Ids:
 Pairs = Sequence[tuple[Any, str | Ids]]
 
 
-def joined(encoder: Encoder, pairs: Pairs) -> Iterator[Prompt]:
+def joined(encoder: PromptEncoder, pairs: Pairs) -> Iterator[ScoredText]:
     """Tokenise each prompt as one text with its continuation, and once alone to find the cut."""
     tokenizer = encoder.tokenizer
-    lead = _lead(tokenizer.encode("a"), encoder.bare("a"))
+    lead = _lead(tokenizer.encode("a"), encoder.encode_bare("a"))
 
     def opened(text: str) -> list[int]:
         """Return a text's ids with what the tokenizer puts before it, but not after."""
-        ids = encoder.bare(text)
+        ids = encoder.encode_bare(text)
         return ids if ids[: len(lead)] == lead else lead + ids
 
     def read(prompt: Any) -> tuple[list[int], str | Chat]:
         if isinstance(prompt, Ids):
             return prompt.tokens, ""
         if not (encoder.is_chat(prompt) or encoder.options):
-            encoder.check("a prompt", prompt)
+            encoder.check_length("a prompt", prompt)
             return opened(prompt), prompt
         ids = encoder.encode(prompt, "a prompt").ids
         return ids, encoder.conversation(prompt, "a prompt", {})
@@ -46,21 +47,23 @@ def joined(encoder: Encoder, pairs: Pairs) -> Iterator[Prompt]:
         if isinstance(continuation, Ids):
             whole, cut = alone + continuation.tokens, len(alone)
         elif isinstance(prompt, Ids):
-            whole, cut = alone + spelt(tokenizer, continuation), len(alone)
+            whole, cut = alone + encode_within_text(tokenizer, continuation), len(alone)
         elif isinstance(text, str):
             whole = opened(text + continuation)
             cut = prompt_length(tokenizer, alone, whole)
         elif is_mistral_common(tokenizer) or text.options.get("truncation"):
             # These ids are not those of the chat's text.
-            whole, cut = alone + encoder.bare(continuation), len(alone)
+            whole, cut = alone + encoder.encode_bare(continuation), len(alone)
         else:
             options = text.options.get("tokenizer_kwargs") or {}
             whole = text.text.followed_by(continuation).ids(tokenizer, options)
             cut = prompt_length(tokenizer, alone, whole)
-        yield Prompt(np.array(whole[:cut] or [_first_token(tokenizer)]), given=whole[cut:])
+        yield ScoredText(Prompt(np.array(whole[:cut] or [_first_token(tokenizer)])), whole[cut:])
 
 
-def apart(encoder: Encoder, pairs: Pairs, opening: list[int], own: bool) -> Iterator[Prompt]:
+def apart(
+    encoder: PromptEncoder, pairs: Pairs, opening: list[int], own: bool
+) -> Iterator[ScoredText]:
     """Tokenise each prompt for an encoder, and its continuation as the decoder's text.
 
     That follows `opening`. Token ids follow only its first, unless the call chose it as its `own`.
@@ -74,7 +77,7 @@ def apart(encoder: Encoder, pairs: Pairs, opening: list[int], own: bool) -> Iter
             start, given = opening if own else opening[:1], text.tokens
         else:
             start, given = opening, _target(encoder.tokenizer, text)
-        yield Prompt(np.array(ids, np.int64), np.array(start), given=given)
+        yield ScoredText(Prompt(np.array(ids, np.int64), np.array(start)), given)
 
 
 def decoder_opening(
@@ -107,11 +110,11 @@ def _target(tokenizer: Any, text: str, *, special: bool = False) -> list[int]:
     return list(tokenizer(**{side: text}, add_special_tokens=special, verbose=False).input_ids)
 
 
-def _once(encoder: Encoder, read: Any, pairs: Pairs) -> Iterator[tuple[Any, Any, str | Ids]]:
+def _once(encoder: PromptEncoder, read: Any, pairs: Pairs) -> Iterator[tuple[Any, Any, str | Ids]]:
     known: dict[str | int, Any] = {}
     for prompt, continuation in pairs:
         if isinstance(continuation, str):
-            encoder.check("a continuation", continuation)
+            encoder.check_length("a continuation", continuation)
         key = prompt if isinstance(prompt, str) else id(prompt)
         yield prompt, known.get(key) or known.setdefault(key, read(prompt)), continuation
 

@@ -9,8 +9,8 @@ import torch
 
 import pydecode
 from pydecode import evaluate, hf
-from pydecode._engine import continuous
-from pydecode._engine.continuous import Continuous
+from pydecode._engine import scheduler
+from pydecode._engine.batch import RunningBatch
 from pydecode.hf._model import packed, route
 from pydecode.hf._model.route import Route
 from tests import fresh_process
@@ -79,9 +79,9 @@ def test_a_row_that_outlasts_all_others_adds_no_step_to_its_own(model):
 @pytest.mark.filterwarnings("ignore:cache_mib")
 @pytest.mark.parametrize("search", SEARCHES.values(), ids=SEARCHES)
 def test_a_budget_that_puts_rows_back_changes_nothing(model, search, monkeypatch):
-    put_back, real = [], Continuous._put_back_youngest
-    monkeypatch.setattr(Continuous, "_put_back_youngest", lambda *a: put_back.append(1) or real(*a))
-    monkeypatch.setattr(continuous, "_HEADROOM", 1)
+    put_back, real = [], RunningBatch.preempt_youngest
+    monkeypatch.setattr(RunningBatch, "preempt_youngest", lambda *a: put_back.append(1) or real(*a))
+    monkeypatch.setattr(scheduler, "_HEADROOM", 1)
     expected = generate(model, batch_size=12, **search)
     assert not put_back
     for slots in (1, 60):

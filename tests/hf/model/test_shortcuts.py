@@ -1,11 +1,16 @@
 """Drafts, the sketch of the output layer and fused layers leave a model's tokens as they are."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
 import pydecode
 from pydecode import evaluate, hf
+from pydecode._engine.request import Prompt
+from pydecode._engine.resolve import resolve
+from pydecode._engine.scheduler import Scheduler
+from pydecode._models import open_runner
 from pydecode._rows.sketch import SketchedLayer
 from pydecode.hf._model import fused, packed, probe
 from tests.evaluate import runs
@@ -89,11 +94,17 @@ def test_a_route_that_drew_through_a_sketch_gives_real_logits_to_its_next_call(l
 
 def test_a_runner_that_is_kept_makes_a_new_sketch_for_its_next_requests(sketched):
     model = wide()
-    runner = hf.Model(model)._for_one_call()  # as a run keeps one
+    runner = open_runner(hf.Model(model))  # as a run keeps one
     call = {"max_new_tokens": 20, "temperature": 0}
-    pydecode.generate(runner, [[5]], **call)
+
+    def generate(prompt):
+        scheduler = Scheduler(runner, user_code_between_steps=False)
+        *_, last = scheduler.run(resolve([Prompt(np.array(prompt))], **call))
+        return last.ended[0].results()
+
+    generate([5])
     model.lm_head.weight.data[77] = 40 * torch.randn(model.lm_head.in_features)
-    [[found]] = pydecode.generate(runner, [[6]], **call)
+    [found] = generate([6])
     assert any(sketched)
     assert 77 in found.tokens
     assert [[found.tokens]] == tokens(model, [[6]], logprobs="raw", **call)
@@ -107,12 +118,12 @@ def test_fused_layers_give_the_bits_of_the_models_own(monkeypatch, model_type, d
     model, call = wide(model_type, dtype, **FUSED[model_type]), {"seed": 0, "logprobs": "raw"}
     for weight in model.parameters():  # norms and biases start at 1 and 0
         weight.data += torch.randn_like(weight) / 10
-    assert hf.Model(model)._route().packed._model.is_fused
+    assert hf.Model(model)._route().packed_model(1).is_fused
     with monkeypatch.context() as patched:
         patched.delattr(fused._Fused, "_own")
         found = pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=9, **call)
     monkeypatch.setattr(fused, "_KINDS", {})
-    assert not hf.Model(model)._route().packed._model.is_fused
+    assert not hf.Model(model)._route().packed_model(1).is_fused
     assert pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=9, **call) == found
 
 
@@ -122,17 +133,17 @@ def test_a_layer_whose_attributes_differ_is_packed_but_not_fused(monkeypatch):
         packed.CachePool, "attend_arrays", lambda pool, module, *rest: attend(pool, None, *rest)
     )
     probe._PROBED.clear()
-    assert not hf.Model(model)._route().packed._model.is_fused
+    assert not hf.Model(model)._route().packed_model(1).is_fused
 
 
 def test_a_layer_whose_code_differs_is_not_fused(monkeypatch):
     code, model = transformers.models.llama.modeling_llama, wide()
     with monkeypatch.context() as patched:
         patched.setattr(code, "rotate_half", lambda x: x.flip(-1))
-        assert not hf.Model(model)._route().packed._model.is_fused
+        assert not hf.Model(model)._route().packed_model(1).is_fused
         patched.setattr(fused, "is_stock_code", lambda function: True)  # as in a later release
         probe._PROBED.clear()
-        assert not hf.Model(model)._route().packed._model.is_fused
+        assert not hf.Model(model)._route().packed_model(1).is_fused
 
 
 @pytest.mark.filterwarnings("ignore:draft has no effect on a row with a token past")

@@ -1,0 +1,62 @@
+"""A whole call: open the model's runner, submit all requests, and step until they are done."""
+
+from collections.abc import Iterator, Sequence
+
+from pydecode._engine.outcomes import Progress
+from pydecode._engine.request import Request
+from pydecode._engine.scheduler import Scheduler
+from pydecode._inputs.runner_options import read_batch_size
+from pydecode._models import AnyModel, Draft, check_draft, open_drafter, open_runner
+from pydecode.results import Generation, Token
+
+
+def results(
+    model: AnyModel, requests: Sequence[Request], batch_size: object = None, draft: object = None
+) -> list[list[Generation]]:
+    """Decode the requests of one call, and return the results of each."""
+    steps = _steps(
+        model, requests, read_batch_size(batch_size), check_draft(draft), read_by_user=False
+    )
+    by_sample: dict[Request, dict[int, Generation]] = {request: {} for request in requests}
+    for progress in steps:
+        for outcome in progress.ended:
+            by_sample[outcome.request].update(zip(outcome.samples, outcome.results(), strict=False))
+    return [
+        [generations[sample] for sample in sorted(generations)]
+        for generations in by_sample.values()
+    ]
+
+
+def events(
+    model: AnyModel,
+    requests: Sequence[Request],
+    batch_size: object = None,
+    draft: object = None,
+    *,
+    read_by_user: bool = True,
+) -> Iterator[Token]:
+    """Decode the requests of one call as far as the events are read, and yield each token.
+
+    With `read_by_user`, the user's code runs between two events.
+    """
+    steps = _steps(
+        model, requests, read_batch_size(batch_size), check_draft(draft), read_by_user=read_by_user
+    )
+    return (token for progress in steps for _, token in progress.events)
+
+
+def _steps(
+    model: AnyModel,
+    requests: Sequence[Request],
+    batch_size: int | None,
+    draft: Draft,
+    *,
+    read_by_user: bool,
+) -> Iterator[Progress]:
+    """Yield what each step gave. The first error ends the call."""
+    runner = open_runner(model, for_drafts=draft is not None)
+    drafter = open_drafter(draft)
+    scheduler = Scheduler(runner, batch_size, drafter, user_code_between_steps=read_by_user)
+    for progress in scheduler.run(requests):
+        progress.raise_any_error()
+        yield progress

@@ -1,0 +1,100 @@
+"""Decoding in which a request that cannot be done fails alone, as a recorded run needs.
+
+The scheduler lets a row leave by itself when its error names it. Other errors name no row: the
+model refuses some input, or memory runs out. Then the requests that were running are tried again
+in halves, until the one at fault is alone.
+"""
+
+import dataclasses
+import re
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydecode._engine.drafts import Drafter, is_from_draft
+from pydecode._engine.outcomes import FailedStep, Failure, Outcome
+from pydecode._engine.request import Request
+from pydecode._engine.runner import Runner
+from pydecode._engine.scheduler import Scheduler
+
+# On a CPU, torch has no class of error for it.
+_OUT_OF_MEMORY = re.compile(
+    r"out ?of ?memory|(can.{1,3}t|not) allocate|bad_alloc|_ALLOC_", re.IGNORECASE
+)
+
+
+def decode_isolated(
+    runner: Runner[Any],
+    requests: Sequence[Request],
+    batch_size: int | None,
+    drafter: Drafter | None = None,
+) -> Iterator[list[Outcome]]:
+    """Yield the outcomes of each step. An error that no request can be the cause of is raised.
+
+    An outcome's request may be a copy with fewer samples, so tell requests apart by their `index`.
+    """
+    scheduler = Scheduler(runner, batch_size, drafter, user_code_between_steps=False)
+    for progress in scheduler.run(requests):
+        yield [_as_recorded(outcome) for outcome in progress.ended]
+        if progress.failed_step is not None:
+            # The scheduler has no running rows now, so others may use its runner.
+            yield from _find_cause(progress.failed_step, runner, batch_size, drafter)
+
+
+def _find_cause(
+    failed: FailedStep, runner: Runner[Any], batch_size: int | None, drafter: Drafter | None
+) -> Iterator[list[Outcome]]:
+    """Decode the groups of a failed step again, in smaller batches."""
+    _raise_unless_a_requests_fault(failed.error)
+    if not failed.groups:
+        raise failed.error
+    traceback.clear_frames(failed.error.__traceback__)  # which may hold the memory that ran out
+    suspects = [
+        dataclasses.replace(group.request, samples=group.samples) for group in failed.groups
+    ]
+    halves = _halves(suspects)
+    if halves:
+        for half in halves:
+            yield from decode_isolated(runner, half, batch_size, drafter)
+    elif drafter is not None:  # the model may have refused a mere guess
+        yield from decode_isolated(runner, suspects, batch_size, drafter=None)
+    else:
+        [request] = suspects
+        yield [_as_recorded(Outcome(request, request.samples, failure=Failure.of(failed.error)))]
+
+
+def _halves(requests: list[Request]) -> list[list[Request]]:
+    """Split requests in two, or else the samples of the one request. Beams cannot be split."""
+    if len(requests) > 1:
+        middle = len(requests) // 2
+        return [requests[:middle], requests[middle:]]
+    [request] = requests
+    if request.beams is not None or len(request.samples) < 2:
+        return []
+    middle = len(request.samples) // 2
+    return [
+        [dataclasses.replace(request, samples=request.samples[:middle])],
+        [dataclasses.replace(request, samples=request.samples[middle:])],
+    ]
+
+
+def _as_recorded(outcome: Outcome) -> Outcome:
+    """Return an outcome for a record, unless its error must stop the whole run."""
+    if outcome.failure is None:
+        return outcome
+    error, message = outcome.failure
+    _raise_unless_a_requests_fault(error)
+    if isinstance(error, ValueError):
+        return outcome
+    return outcome._replace(failure=Failure(error, f"out of memory: {message}"))
+
+
+def _raise_unless_a_requests_fault(error: Exception) -> None:
+    if is_from_draft(error) or not (isinstance(error, ValueError) or _is_out_of_memory(error)):
+        raise error
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, RuntimeError):
+        return _OUT_OF_MEMORY.search(repr(error)) is not None
+    return isinstance(error, MemoryError)

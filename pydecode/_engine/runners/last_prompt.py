@@ -1,0 +1,60 @@
+"""The last prompt that entered a prefix tree, which is held so that the next can share its start.
+
+That is all the prefix cache there is beyond the live sequences. It is enough for prompts that come
+in sorted order: each shares most with the one before it.
+"""
+
+import numpy as np
+
+from pydecode._engine.runner import NO_TOKENS
+from pydecode._engine.runners.tree import NO_SLOTS, PrefixTree, Slots
+from pydecode._inputs.arrays import Array
+from pydecode._inputs.logits import ModelOutput
+
+
+class LastPrompt:
+    """Holds the slots of one prompt, or of what is left of it once it has been cut."""
+
+    def __init__(self, tree: PrefixTree) -> None:
+        self._tree = tree
+        self._tokens = NO_TOKENS
+        self.slots: Slots = NO_SLOTS
+        # The one row of logits that follows it, if kept. Its later samples need no model call.
+        self.logits: ModelOutput | None = None
+
+    def new_slots_for(self, prompt: Array) -> int:
+        """Count the slots that the next prompt would add. What it does not share is freed now."""
+        self._cut(_common_length(self._tokens, prompt))
+        rest = prompt[len(self.slots) :].tolist()
+        return len(rest) - self._tree.cached_length(self.slots, rest)
+
+    def replace(self, prompt: Array) -> None:
+        """Hold this prompt instead."""
+        self._cut(_common_length(self._tokens, prompt))
+        rest = prompt[len(self.slots) :].tolist()
+        if rest:
+            self._set(self._tree.hold(self.slots, rest), prompt.copy())
+
+    def free_unshared(self) -> None:
+        """Free the slots that no other sequence holds."""
+        self._cut(self._tree.shared_length(self.slots))
+
+    def forget(self) -> None:
+        """Hold nothing."""
+        self._cut(0)
+
+    def _cut(self, length: int) -> None:
+        if length < len(self.slots):
+            self._set(self._tree.hold(self.slots[:length]), self._tokens[:length])
+
+    def _set(self, held_slots: Slots, tokens: Array) -> None:
+        self._tree.release(self.slots)
+        self.slots = held_slots
+        self._tokens = tokens
+        self.logits = None
+
+
+def _common_length(first: Array, second: Array) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length

@@ -1,0 +1,237 @@
+"""The door for models: whatever a user passes is told apart here, and becomes a runner.
+
+A model is a function of whole sequences, an object with `start` and `advance`, or one of pydecode's
+own. Past this module nothing asks which.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
+
+import numpy as np
+
+from pydecode._engine.drafters import DraftModel, Lookup
+from pydecode._engine.drafts import Drafter
+from pydecode._engine.request import Prompt, check_ids
+from pydecode._engine.runner import Runner
+from pydecode._engine.runners.function import FunctionRunner, ModelFunction
+from pydecode._engine.runners.packed import PackedRunner
+from pydecode._engine.runners.static import StaticRunner, SteppedModel
+from pydecode._inputs.arrays import Array
+from pydecode._inputs.scalars import show
+
+AnyModel: TypeAlias = SteppedModel | ModelFunction
+# What a call's `draft` can be: none, LOOKUP or a model.
+Draft: TypeAlias = AnyModel | str | None
+LOOKUP = "lookup"
+
+
+class CacheNeed(NamedTuple):
+    """What a packed model's KV cache may take, and what each token takes of that."""
+
+    limit_bytes: float
+    token_bytes: int
+
+
+def shared_budget(needs: Sequence[CacheNeed]) -> int:
+    """Return how many tokens fit, in models that all hold the same ones.
+
+    Each model keeps within its own limit, and all together keep within the largest.
+    """
+    together = max(need.limit_bytes for need in needs) // sum(need.token_bytes for need in needs)
+    each = min(need.limit_bytes // need.token_bytes for need in needs)
+    return max(int(min(together, each)), 1)
+
+
+class BuiltInModel:
+    """One of pydecode's own models. Users may step it, but a call gets a runner of its own.
+
+    This is no ABC, since that would add attributes to a user's subclass, whose hash runs store.
+    """
+
+    # Whether its `start` and `advance` pad their rows, and how often `start` has been called. Both
+    # are also found through a user's wrapper that passes attributes on.
+    _pads_rows = False
+    _times_started = 0
+
+    def start(self, prompts: Any, /) -> Any:
+        """Return the logits of each prompt's next token."""
+        raise NotImplementedError
+
+    def advance(self, tokens: Any, parents: Any, /) -> Any:
+        """Continue row ``parents[r]`` with ``tokens[r]``, and return the new rows' logits."""
+        raise NotImplementedError
+
+    def _cache_needs(self) -> list[CacheNeed]:
+        """Return the need of each packed model in it."""
+        raise NotImplementedError
+
+    def _open_runner(self, budget: int | None) -> Runner[Any] | None:
+        """Return a new runner, or None if the user has replaced its `start` or `advance`.
+
+        `budget` is the number of tokens that its KV cache may hold, if others share the memory.
+        """
+        raise NotImplementedError
+
+
+class ModelPair(BuiltInModel):
+    """A model that is made of two. Settings come from the expert."""
+
+    expert: AnyModel
+    amateur: AnyModel
+
+    def _with_models(self, expert: AnyModel, amateur: AnyModel) -> "ModelPair":
+        """Return the same combination of two other models."""
+        raise NotImplementedError
+
+
+def steps_of(model: object) -> tuple[object, object]:
+    """Return the functions behind a model's `start` and `advance`, which a user may replace."""
+    start, advance = getattr(model, "start", None), getattr(model, "advance", None)
+    return getattr(start, "__func__", None), getattr(advance, "__func__", None)
+
+
+def is_stepped(model: object) -> bool:
+    """Say whether a model has `start` and `advance`."""
+    return hasattr(model, "start") and hasattr(model, "advance")
+
+
+def check_model(model: object, name: str = "model") -> AnyModel:
+    """Return a model, if it is of a kind that can be decoded."""
+    if not is_stepped(model):
+        if hasattr(model, "generation_config"):
+            raise TypeError(f"{name} is a transformers model. Wrap it: pydecode.hf.Model({name}).")
+        if not callable(model):
+            raise TypeError(
+                f"{name} must be a function from token ids to logits, or have the methods start "
+                f"and advance, got {type(model).__name__}."
+            )
+    return cast(AnyModel, model)
+
+
+def check_draft(draft: object) -> Draft:
+    """Return a call's `draft`, if it is None, LOOKUP or a model."""
+    if draft is None:
+        return None
+    if not isinstance(draft, str):
+        return check_model(draft, "draft")
+    if draft != LOOKUP:
+        raise ValueError(
+            f"draft must be {LOOKUP!r} or a model, got {show(draft)}. Load a model first: only "
+            "run and the commands take a name."
+        )
+    return draft
+
+
+class _WholeSequences:
+    """Gives a function of whole sequences a `start` and an `advance`."""
+
+    def __init__(self, function: ModelFunction) -> None:
+        self._function = function
+        self._sequences: list[Array] = []
+
+    def start(self, prompts: list[Array]) -> object:
+        self._sequences = prompts
+        return self._function([sequence.copy() for sequence in prompts])
+
+    def advance(self, tokens: Array, parents: Array) -> object:
+        pairs = zip(parents, tokens, strict=True)
+        return self.start([np.append(self._sequences[parent], token) for parent, token in pairs])
+
+
+class _RestartGuard:
+    """Steps a model that holds one set of rows, and notices if someone else has started it anew."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._times_started: int | None = None
+
+    def start(self, prompts: list[Array], **options: object) -> object:
+        output = self._model.start(prompts, **options)
+        self._times_started = getattr(self._model, "_times_started", None)
+        return output
+
+    def advance(self, tokens: Array, parents: Array) -> object:
+        if getattr(self._model, "_times_started", None) != self._times_started:
+            raise RuntimeError(
+                "the model was started again while this generation was open, and has lost its "
+                "rows. Give each generation in progress a Model of its own."
+            )
+        return self._model.advance(tokens, parents)
+
+
+def as_stepped(model: AnyModel) -> SteppedModel:
+    """Return either kind of model as one that has `start` and `advance`."""
+    if is_stepped(model):
+        return cast(SteppedModel, model)
+    return _WholeSequences(cast(ModelFunction, model))
+
+
+def open_runner(
+    model: AnyModel, *, for_drafts: bool = False, budget: int | None = None
+) -> Runner[Any]:
+    """Return what runs a model for the length of one call.
+
+    With `for_drafts`, it is a runner that can read drafts, if the model allows one. `budget` is as
+    for `BuiltInModel._open_runner`.
+    """
+    if isinstance(model, BuiltInModel):
+        runner = model._open_runner(budget)
+        if runner is not None:
+            return runner
+    if is_stepped(model):
+        return StaticRunner(_RestartGuard(model), pads=getattr(model, "_pads_rows", False))
+    if for_drafts:
+        return FunctionRunner(cast(ModelFunction, model))
+    return StaticRunner(as_stepped(model), pads=False)
+
+
+def open_drafter(draft: Draft) -> Drafter | None:
+    """Return the drafter of one call, for what `check_draft` gave."""
+    if draft is None:
+        return None
+    if isinstance(draft, str):
+        return Lookup()
+    runner = open_runner(draft)
+    vocab, context = limits_of(draft)
+    return DraftModel(runner, vocab, context, runs_user_code=not isinstance(runner, PackedRunner))
+
+
+def limits_of(model: object) -> tuple[int | None, int | None]:
+    """Return how many ids a model knows and how many tokens it can read, as far as it says."""
+    return getattr(model, "vocab_size", None), getattr(model, "context_length", None)
+
+
+def decoder_prompts_of(model: object, prompts: Sequence[Array]) -> list[list[int]] | None:
+    """Return what a model's decoder starts from for each prompt; None for a causal model."""
+    if not hasattr(model, "decoder_prompts"):
+        return None
+    starts: list[list[int]] | None = model.decoder_prompts(prompts)
+    return starts
+
+
+def check_prompt(
+    model: object, ids: Array | list[int], name: str = "the prompt", fix: str = ""
+) -> None:
+    """Refuse ids that a model cannot read."""
+    vocab, context = limits_of(model)
+    check_ids(ids, name, vocab, context, fix)
+
+
+def read_prompts(
+    model: object, rows: list[Array], decoder_starts: Array | None = None
+) -> list[Prompt]:
+    """Check a call's ids, and return them with each decoder's first token: given or the model's."""
+    for index, ids in enumerate(rows):
+        check_prompt(model, ids, f"prompt {index}", " Shorten it.")
+    vocab, context = limits_of(model)
+    is_given = decoder_starts is not None
+    if decoder_starts is not None:
+        starts = decoder_starts[:, None].tolist()
+    else:
+        starts = decoder_prompts_of(model, rows)
+    if starts is None:
+        return [Prompt(ids, context=context, vocab=vocab) for ids in rows]
+    return [
+        Prompt(ids, np.array(start, np.int64), context, is_start_given=is_given, vocab=vocab)
+        for ids, start in zip(rows, starts, strict=True)
+    ]

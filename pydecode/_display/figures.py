@@ -10,7 +10,7 @@ with needs_extra("plot", "a plot"):
     from matplotlib import font_manager, pyplot, ticker
     from matplotlib.axes import Axes
     from matplotlib.backend_bases import FigureCanvasBase
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure, SubFigure
     from matplotlib.patches import Patch
 
 __all__ = ["FORMATS", "LITERAL", "Axes", "Figure", "Patch", "drawable", "pyplot", "save", "ticker"]
@@ -20,12 +20,16 @@ FORMATS = frozenset(FigureCanvasBase.get_supported_filetypes())
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-def save(figure: Figure, path: Path) -> None:
-    """Write a figure to a file, whose suffix gives the format, and close it."""
+def save(figure: Figure | SubFigure, path: Path) -> None:
+    """Write the figure, or the one that it is part of, to a file, and close it.
+
+    The file's suffix gives the format.
+    """
+    whole_figure = figure.figure
     try:
-        figure.savefig(path, dpi=150)
+        whole_figure.savefig(path, dpi=150)
     finally:
-        pyplot.close(figure)
+        pyplot.close(whole_figure)
 
 
 def drawable(text: str) -> str:

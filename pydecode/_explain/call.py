@@ -175,6 +175,3 @@ def rows_of_next_step(
         if rows.each_finished()[row]:
             raise ValueError(f"row {row} is finished, so it has no next step. Rewind it first.")
         return rows
-
-
-next_step = lambda sampler, *_: rows_of_next_step(sampler, 1, 0, {})  # noqa: E731  # RENAMED

@@ -7,7 +7,7 @@ from pydecode._inputs.scalars import integer, show
 from pydecode.evaluate._records.schema import Record
 from pydecode.evaluate._reports.choices import (
     OPTION_WORD,
-    Choice,
+    OfferedChoice,
     as_index,
     is_text_of,
     normalised,
@@ -59,13 +59,13 @@ class AnswerKey:
                 "too, or else give a judge."
             )
 
-    def choices_of(self, record: Record) -> list[Choice]:
+    def choices_of(self, record: Record) -> list[OfferedChoice]:
         """Return a prompt's choices. If no field is named, they are only the letters."""
         if not self._fields:
-            return [Choice(letter) for letter in ascii_uppercase]
+            return [OfferedChoice(letter) for letter in ascii_uppercase]
         values = [prompt_field(record, name) for name in self._fields]
         if len(values) > 1:
-            return [Choice("" if value is None else str(value)) for value in values]
+            return [OfferedChoice("" if value is None else str(value)) for value in values]
         choices = read_choices(values[0])
         if not choices:
             raise ValueError(
@@ -75,7 +75,9 @@ class AnswerKey:
             )
         return choices
 
-    def right_position(self, value: object, choices: Sequence[Choice], record: Record) -> int:
+    def right_position(
+        self, value: object, choices: Sequence[OfferedChoice], record: Record
+    ) -> int:
         """Return the position of a right answer: a label, an index, a letter or a choice's text."""
         is_index = as_index(value) is not None
         if self._are_texts:
@@ -102,7 +104,7 @@ class AnswerKey:
         )
 
     def position_by_number(
-        self, answer: object, choices: Sequence[Choice], right_value: object
+        self, answer: object, choices: Sequence[OfferedChoice], right_value: object
     ) -> int | None:
         """Return the position that a reply gives by number, as "3" or "Option 3".
 
@@ -122,7 +124,7 @@ class AnswerKey:
         position = index - (self._first_index if is_right_value_an_index else 1)
         return position if 0 <= position < len(choices) else None
 
-    def _position_by_reference(self, value: object, choices: Sequence[Choice]) -> int | None:
+    def _position_by_reference(self, value: object, choices: Sequence[OfferedChoice]) -> int | None:
         """Return the position of a right answer that is a label, an index or a letter."""
         index = as_index(value)
         if index is None:
@@ -143,7 +145,7 @@ def _checked_fields(fields: object) -> list[str]:
     raise TypeError(f"choices must name a field, or several, got {show(fields)}.")
 
 
-def _position_by_text(value: object, choices: Sequence[Choice]) -> int | None:
+def _position_by_text(value: object, choices: Sequence[OfferedChoice]) -> int | None:
     """Return the position of the first choice that a right answer is the text or the value of."""
     text = str(value).strip()
     number = None if isinstance(value, str) else exact_number(text)
@@ -153,7 +155,7 @@ def _position_by_text(value: object, choices: Sequence[Choice]) -> int | None:
     return None
 
 
-def _is_ambiguous(value: object, by_text: Choice, by_reference: Choice) -> bool:
+def _is_ambiguous(value: object, by_text: OfferedChoice, by_reference: OfferedChoice) -> bool:
     """Say whether nothing tells which of two choices a right answer means.
 
     A label settles it for the reference. So does the type: the number 2 is not the text "2".

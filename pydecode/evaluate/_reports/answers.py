@@ -9,7 +9,7 @@ from pydecode.evaluate._records.schema import Record
 from pydecode.evaluate._reports.answer_key import AnswerKey
 from pydecode.evaluate._reports.boxes import boxed
 from pydecode.evaluate._reports.choice_mismatch import ChoiceMismatch
-from pydecode.evaluate._reports.choices import Choice, is_text_of, position_by_name
+from pydecode.evaluate._reports.choices import OfferedChoice, is_text_of, position_by_name
 from pydecode.evaluate._reports.extraction import (
     Extract,
     answer_of_reply,
@@ -144,7 +144,9 @@ class Marker:
                 return Mark(answer, is_timed_out=None in verdicts)
         return Mark(f"choice {position}", is_right=position in right_positions)
 
-    def _compare_with_choices(self, answer: Answer, choices: Sequence[Choice]) -> list[bool | None]:
+    def _compare_with_choices(
+        self, answer: Answer, choices: Sequence[OfferedChoice]
+    ) -> list[bool | None]:
         """Say for each choice whether the answer is its text, or else equals it as a formula."""
         verdicts: list[bool | None] = [is_text_of(answer, choice) for choice in choices]
         if self._formulas is None or any(verdicts):

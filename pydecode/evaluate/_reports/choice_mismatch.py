@@ -7,7 +7,7 @@ from string import ascii_uppercase
 from pydecode._inputs.scalars import show
 from pydecode.evaluate._records.schema import Record
 from pydecode.evaluate._reports.choices import (
-    Choice,
+    OfferedChoice,
     as_index,
     as_letter,
     is_text_of,
@@ -67,7 +67,9 @@ class ChoiceMismatch:
             if self._mismatched[style] > self._comparable[style]:
                 raise ValueError(message)
 
-    def _likely_choices(self, metadata: Mapping[str, object]) -> tuple[str | None, list[Choice]]:
+    def _likely_choices(
+        self, metadata: Mapping[str, object]
+    ) -> tuple[str | None, list[OfferedChoice]]:
         """Return the field that most likely holds a row's choices, and those, if there is one."""
         fields = dict(metadata)
         for outer_name, value in metadata.items():
@@ -84,7 +86,7 @@ class ChoiceMismatch:
         return None, []
 
 
-def _styles_of(answer: object, choices: Sequence[Choice]) -> set[str]:
+def _styles_of(answer: object, choices: Sequence[OfferedChoice]) -> set[str]:
     """Return the styles in which an answer may name a choice. `choices` is empty if unknown."""
     letters = ascii_uppercase[: len(choices)] if choices else "ABCDEFGHIJ"
     highest_index = len(choices) if choices else len(ascii_uppercase)

@@ -26,7 +26,7 @@ _INDEX = re.compile(r"\s*(\d{1,4})(?:\.0)?\s*")  # a table may have turned 2 int
 OPTION_WORD = re.compile(r"\A(?:option|choice) +(?=\(?\w\w?\b)", re.IGNORECASE)
 
 
-class Choice(NamedTuple):
+class OfferedChoice(NamedTuple):
     """One of a prompt's choices, with its label if the row gives one."""
 
     text: str
@@ -34,7 +34,7 @@ class Choice(NamedTuple):
     is_stored_as_text: bool = True  # and not as a number
 
 
-def read_choices(value: object) -> list[Choice]:
+def read_choices(value: object) -> list[OfferedChoice]:
     """Return the choices that a field holds. There are none if it holds anything else."""
     if isinstance(value, str) and value.startswith(("[", "{")):  # a cell of a CSV file
         with contextlib.suppress(ValueError, RecursionError):
@@ -43,7 +43,7 @@ def read_choices(value: object) -> list[Choice]:
     for text, label in _texts_with_labels(value):
         if not isinstance(text, str | int | float):
             return []
-        choice = Choice(
+        choice = OfferedChoice(
             text=str(text),
             label=None if label is None else str(label),
             is_stored_as_text=isinstance(text, str),
@@ -70,7 +70,7 @@ def _texts_with_labels(value: object) -> list[tuple[object, object]]:
     return []
 
 
-def position_by_name(answer: object, choices: Sequence[Choice]) -> int | None:
+def position_by_name(answer: object, choices: Sequence[OfferedChoice]) -> int | None:
     """Return the position of the choice whose label or letter this is."""
     if " " in str(answer) and any(is_text_of(answer, choice) for choice in choices):
         return None  # "E. coli" is a choice's text, and not the letter E
@@ -82,7 +82,7 @@ def position_by_name(answer: object, choices: Sequence[Choice]) -> int | None:
     return letters.index(name) if name in letters else None
 
 
-def is_text_of(answer: object, choice: Choice) -> bool:
+def is_text_of(answer: object, choice: OfferedChoice) -> bool:
     """Say whether an answer is a choice's own words, or its number."""
     if isinstance(answer, Quantity):
         number = exact_number(choice.text, units=True)

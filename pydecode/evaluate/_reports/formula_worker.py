@@ -26,7 +26,7 @@ Symbolic = Any  # an expression, relation, set or matrix of SymPy, which has no 
 LogPolar = Sequence[float]
 
 
-class Fingerprint(TypedDict, total=False):
+class FormulaFingerprint(TypedDict, total=False):
     """Numbers that all equal formulas share. What cannot be worked out is left out."""
 
     values: list[LogPolar]  # of its items, with each variable at a fixed number
@@ -70,7 +70,7 @@ class Comparer:
                 formula = formula.xreplace(imaginary_unit)
         return formula
 
-    def fingerprint(self, latex: str) -> Fingerprint | Literal[False]:
+    def fingerprint(self, latex: str) -> FormulaFingerprint | Literal[False]:
         """Return a formula's fingerprint, or False if it cannot be parsed."""
         formula = self.parse(latex)
         if formula is None:
@@ -86,9 +86,9 @@ class Comparer:
         except Exception:  # SymPy raises many kinds
             return {}
 
-    def _equation_fingerprint(self, equation: Symbolic) -> Fingerprint:
+    def _equation_fingerprint(self, equation: Symbolic) -> FormulaFingerprint:
         left, right = equation.lhs, equation.rhs
-        fingerprint: Fingerprint = {}
+        fingerprint: FormulaFingerprint = {}
         if left.is_Symbol and not right.has(left):
             fingerprint["subject"] = str(left)
             fingerprint["values"] = [self._log_polar(self._value(right))]
@@ -197,7 +197,7 @@ def serve() -> None:
     for line in sys.stdin:
         seconds, *formulas = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # sends SIGPROF after so much CPU time
-        reply: Fingerprint | bool
+        reply: FormulaFingerprint | bool
         try:
             if len(formulas) == 1:
                 reply = comparer.fingerprint(formulas[0])

@@ -16,7 +16,7 @@ from pydecode.evaluate._reports.marks import Answer
 from pydecode.evaluate._reports.quantities import Quantity
 
 if TYPE_CHECKING:
-    from pydecode.evaluate._reports.formula_worker import Fingerprint, LogPolar
+    from pydecode.evaluate._reports.formula_worker import FormulaFingerprint, LogPolar
 
 _TEXT_COMMAND = re.compile(r"\\(?:text[a-z]*|mbox|math(?:rm|bf))\s?\{([^{}]*)\}")
 _CLOCK = re.compile(r"0?(?P<time>\d\d?:[0-5]\d)(?:(?P<half_of_day>[ap])\.?m\.?)?")  # 09:30a.m.
@@ -35,7 +35,7 @@ class FormulaChecker:
             if importlib.util.find_spec("math_verify") is None:
                 raise ModuleNotFoundError(name="math_verify")
         # None stands for a timeout in both, and False for a formula that cannot be parsed.
-        self._fingerprints: dict[str, Fingerprint | Literal[False] | None] = {}
+        self._fingerprints: dict[str, FormulaFingerprint | Literal[False] | None] = {}
         self._verdicts: dict[tuple[str, str], bool | None] = {}
 
     def are_equal(self, expected: Answer, answer: Answer) -> bool | None:
@@ -81,13 +81,13 @@ class FormulaChecker:
         """Say whether math-verify was asked to parse this, and could not."""
         return self._fingerprints.get(_as_latex(formula)) is False
 
-    def _fingerprint(self, latex: str) -> Fingerprint | Literal[False] | None:
+    def _fingerprint(self, latex: str) -> FormulaFingerprint | Literal[False] | None:
         if latex not in self._fingerprints:
             self._fingerprints[latex] = SHARED_PROCESS.ask(latex)
         return self._fingerprints[latex]
 
 
-def _surely_differ(first: Fingerprint, second: Fingerprint) -> bool:
+def _surely_differ(first: FormulaFingerprint, second: FormulaFingerprint) -> bool:
     """Compare two fingerprints, which costs far less than to compare their formulas."""
     if "ratio" in first and "ratio" in second and not _are_close(first["ratio"], second["ratio"]):
         return True

@@ -16,11 +16,11 @@ from pydecode._inputs.per_row import unsigned
 from pydecode._inputs.scalars import integer, plain, show
 from pydecode._rows.beam_options import BeamOptions
 from pydecode._rows.core import LIMIT, SEED, STREAM, RowPlan
+from pydecode._rows.reporting import Reporting
 from pydecode._rows.settings import (
     FIELDS,
     STAGE_FIELDS,
     Configs,
-    Reporting,
     RowSettings,
     compiled,
     refuse_stage_keywords,
@@ -117,10 +117,10 @@ class Defaults:
             return [self._adapted(SamplingConfig() if item is None else item) for item in config]
         return self._adapted(config)
 
-    def _adapted(self, config: Any) -> Any:
+    def _adapted(self, config: SamplingConfig) -> SamplingConfig:
         """Return a config with the model's EOS ids, and with token ids in place of any text."""
         if not isinstance(config, SamplingConfig):
-            return config  # `RowSettings` refuses it
+            return config  # whatever the call passed, which `RowSettings` refuses
         eos = tuple(dict.fromkeys(as_ids(config.eos_token_id) + self.eos))
         return self.to_tokens(config).replace(eos_token_id=eos or None)
 

@@ -25,6 +25,9 @@ _COMMANDS = {
     "info": _info,
 }
 
+# The library words these itself. Any other error is shown with its type.
+_SELF_EXPLAINING = (ValueError, TypeError, OSError, ImportError)
+
 _FAILED = 1
 _BAD_USAGE = 2
 _SIGNALLED = 128  # shells add the signal's number to this
@@ -44,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     >>> status = main(["info"])
     version: ...
     """
-    flags: list[str] = []
+    flags: list[str] = []  # of the command, for its messages to name in place of keywords
     try:
         arguments = _build_parser().parse_args(argv)
         flags = arguments.flags
@@ -63,8 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("PYDECODE_TRACEBACK") == "1":
             raise
-        explains_itself = isinstance(error, ValueError | TypeError | OSError | ImportError)
-        message = ("" if explains_itself else f"{type(error).__name__}: ") + message_of(error)
+        message = message_of(error)
+        if not isinstance(error, _SELF_EXPLAINING):
+            message = f"{type(error).__name__}: {message}"
         return _fail(with_flags(message, flags), _FAILED)
     return 0
 
@@ -75,15 +79,16 @@ def _build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"pydecode {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in _COMMANDS.items():
-        own = commands.add_parser(
+        command_parser = commands.add_parser(
             name, help=command.HELP, description=command.HELP, example=command.EXAMPLE
         )
-        command.add_arguments(own)
-        own.set_defaults(flags=list(own._option_string_actions))
+        command.add_arguments(command_parser)
+        command_parser.set_defaults(flags=command_parser.known_flags())
     return parser
 
 
 def _show_warning(flags: list[str], message: Warning | str, *where: object, **also: object) -> None:
+    """Stand in for `warnings.showwarning`, without the file and the line."""
     say("warning", with_flags(str(message), flags))
 
 

@@ -31,7 +31,7 @@ _TOPICS_OF_A_CONFIG = [topic for topic in Topic if topic not in (Topic.CHAT, Top
 
 def settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the fields of `SamplingConfig` that the flags give."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for name in FIELDS:
         if name in arguments:
             with usage(f"{flag(name)}: "):

@@ -1,6 +1,7 @@
 """``--config FILE``: each key becomes a keyword of the call, or is refused."""
 
 import argparse
+from collections.abc import Mapping
 from typing import Any
 
 from pydecode._inputs import json_files
@@ -21,17 +22,24 @@ def keywords_of(path: str, arguments: argparse.Namespace) -> dict[str, Any]:
     with json_files.blame(path):
         mapping, dialect = with_dialect(path, written, arguments.dialect)
     if arguments.model_defaults:
-        revision = arguments.revision
-        mapping = with_model_defaults(mapping, dialect, arguments.model, revision=revision)
+        mapping = with_model_defaults(
+            mapping, dialect, arguments.model, revision=arguments.revision
+        )
     with json_files.blame(path):
         settings = {key: value for key, value in mapping.items() if key not in _ONLY_IN_A_CALL}
         config = SamplingConfig.from_dict(settings, dialect)
         refuse_unknown(mapping, FIELDS)
         options = options_of_config(mapping, dialect)
+        has_beams = "num_beams" in options and getattr(arguments, "num_beams", None) != 1
         # Only in transformers' dialect does a file say that its stages are not to run.
-        keeps_beams = "num_beams" in options and getattr(arguments, "num_beams", None) != 1
-        if keeps_beams and dialect != "transformers" and not arguments.do_sample:
-            names = (DIALECTS[dialect].renamed.get(key, key) for key, _ in entries(written))
-            named = {name: getattr(config, name) for name in names if name in FIELDS}
-            refuse_stage_keywords(named, "with num_beams")
+        if has_beams and not arguments.do_sample and dialect != "transformers":
+            refuse_stage_keywords(_fields_named_in(written, dialect, config), "with num_beams")
     return {"config": config, **options}
+
+
+def _fields_named_in(
+    written: Mapping[str, object], dialect: str, config: SamplingConfig
+) -> dict[str, object]:
+    """Return the fields of a config that its file has, and not those that a dialect fills in."""
+    names = [DIALECTS[dialect].renamed.get(key, key) for key, _ in entries(written)]
+    return {name: getattr(config, name) for name in names if name in FIELDS}

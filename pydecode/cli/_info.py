@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from typing import Any
 
 from pydecode.cli import _arguments, _flags
 from pydecode.cli._parser import UsageError
@@ -20,14 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Print `pydecode.info`."""
-    facts: dict[str, Any] = dict(info())
+    facts: dict[str, object] = dict(info())
     if arguments.model is not None:
         model = _arguments.load(arguments).lead
         assert model is not None
         choice = model._route().choice
         facts |= {"runner": choice.name, "kernels": choice.kernels, "reason": choice.reason}
-    elif idle := _flags.model_options_given(arguments):
-        raise UsageError(f"{idle[0]} has no effect without --model.")
+    elif idle_flags := _flags.model_options_given(arguments):
+        raise UsageError(f"{idle_flags[0]} has no effect without --model.")
     if arguments.json:
         print(json.dumps(facts))
         return

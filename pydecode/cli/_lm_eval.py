@@ -21,16 +21,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Register the model, and hand over to the harness."""
-    given = list(arguments.harness_arguments) or ["--help"]
-    if given in (["--help"], ["-h"]):
+    words = list(arguments.harness_arguments) or ["--help"]
+    if words in (["--help"], ["-h"]):
         print(example_section(EXAMPLE), end="")
     importlib.import_module("pydecode.evaluate.harness")
-    if given[0] not in _WITHOUT_MODEL:
-        # The user's own --model comes later, and so wins.
-        start = 1 if given[0] == "run" else 0
-        given[start:start] = ["--model", "pydecode"]
-    before, sys.argv = sys.argv, ["pydecode lm-eval", *given]
+    original_argv = sys.argv
+    sys.argv = ["pydecode lm-eval", *_with_our_model(words)]
     try:
         importlib.import_module("lm_eval.__main__").cli_evaluate()
     finally:
-        sys.argv = before
+        sys.argv = original_argv
+
+
+def _with_our_model(words: list[str]) -> list[str]:
+    """Add ``--model pydecode`` at the front, so that a ``--model`` of the user's wins."""
+    if words[0] in _WITHOUT_MODEL:
+        return words
+    if words[0] == "run":
+        return ["run", "--model", "pydecode", *words[1:]]
+    return ["--model", "pydecode", *words]

@@ -15,45 +15,63 @@ from pydecode.config import STAGES
 
 
 def load(text: str) -> Function:
-    """Run a file as Python runs a script, but not as ``__main__``, and return what it names."""
+    """Return the function that ``FILE:NAME`` names."""
     file, _, name = text.rpartition(":")
-    if not (file and name.isidentifier()):
-        message = f"must name a file and a function in it, like mine.py:top_a, got {text!r}"
-        raise argparse.ArgumentTypeError(message)
-    if not (path := Path(file).expanduser().resolve()).is_file():
-        raise argparse.ArgumentTypeError(f"there is no file {file}")
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for the modules beside it
-    try:
-        names = runpy.run_path(str(path))
-    except (Exception, SystemExit) as error:
-        raise argparse.ArgumentTypeError(f"{file}{_failure(error, path)}") from error
-    if not callable(function := names.get(name)):
-        known = [key for key, value in names.items() if callable(value)]
+    if not file or not name.isidentifier():
+        raise argparse.ArgumentTypeError(
+            f"must name a file and a function in it, like mine.py:top_a, got {text!r}"
+        )
+    defined = _run_file(file)
+    function = defined.get(name)
+    if not callable(function):
+        known = [key for key, value in defined.items() if callable(value)]
         raise argparse.ArgumentTypeError(f"{file} has no function {name!r}.{suggest(name, known)}")
     if isinstance(function, type):
-        message = f"{name} is a class. In {file}, give a name to an instance of it, and pass that"
-        raise argparse.ArgumentTypeError(message)
-    if name_of(function) != name:
+        raise argparse.ArgumentTypeError(
+            f"{name} is a class. In {file}, give a name to an instance of it, and pass that"
+        )
+    if name_of(function) != name:  # such as a lambda: --order and the records go by this name
         function = functools.partial(function)
         vars(function)["__name__"] = name
     return function
 
 
-def _failure(error: BaseException, path: Path) -> str:
-    if isinstance(error, SyntaxError | ValueError) and (
-        "null bytes" in str(error) or "utf-8" in str(error).lower()
-    ):
-        return " is not UTF-8 text, which Python needs. Save it as UTF-8"
+def _run_file(file: str) -> dict[str, Any]:
+    """Run a file as Python runs a script, but not as ``__main__``, and return its globals."""
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {file}")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the modules beside it
+    try:
+        return runpy.run_path(str(path))
+    except (Exception, SystemExit) as error:
+        raise argparse.ArgumentTypeError(_describe_failure(error, file, path)) from error
+
+
+def _describe_failure(error: BaseException, file: str, path: Path) -> str:
+    """Say in one line where a file failed to run, and why."""
+    blames_encoding = "null bytes" in str(error) or "utf-8" in str(error).lower()
+    if isinstance(error, SyntaxError | ValueError) and blames_encoding:
+        return f"{file} is not UTF-8 text, which Python needs. Save it as UTF-8"
     if isinstance(error, SyntaxError):
-        return f", line {error.lineno}: {error.msg}"
+        return f"{file}, line {error.lineno}: {error.msg}"
     frames = traceback.extract_tb(error.__traceback__)
-    lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
-    return f"{''.join(lines[-1:])}: {type(error).__name__}: {show(str(error))}"
+    lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+    place = f"{file}, line {lines[-1]}" if lines else file
+    return f"{place}: {type(error).__name__}: {show(str(error))}"
 
 
-def placed(order: Sequence[Any] | None, stages: Sequence[Function]) -> list[Any]:
+def placed(
+    order: Sequence[str | Function] | None, functions: Sequence[Function]
+) -> list[str | Function]:
     """Return an order with each function where its name stands, or else at the end."""
-    named = {name_of(stage): stage for stage in stages if name_of(stage) not in STAGES}
-    items = [named.get(item, item) if isinstance(item, str) else item for item in order or STAGES]
-    return [*items, *(stage for stage in stages if stage not in items)]
+    by_name = {name_of(function): function for function in functions}
+    stages: list[str | Function] = []
+    for stage in order or STAGES:
+        if isinstance(stage, str) and stage not in STAGES:  # a built-in stage keeps its name
+            stages.append(by_name.get(stage, stage))
+        else:
+            stages.append(stage)
+    unplaced = [function for function in functions if function not in stages]
+    return [*stages, *unplaced]

@@ -8,13 +8,14 @@ from collections.abc import Collection
 from pydecode._display.wording import escaped
 from pydecode.cli._parser import flag
 
-_OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# What follows "pass" in a message: a keyword, with or without a value like 0.9 or 'plain'.
 _ADVICE = re.compile(r"(?<=[Pp]ass )(\w+)(?:=('[\w.]+'|\w+(?:\.\d+)?))?")
 
 
 def harmless(text: str) -> str:
     """Escape what a terminal would obey, but for tabs and line breaks."""
-    return _OBEYED.sub(lambda found: escaped(found[0]), text)
+    return _CONTROL_CHARACTER.sub(lambda match: escaped(match[0]), text)
 
 
 def allow_any_character(errors: str = "backslashreplace") -> None:
@@ -23,15 +24,18 @@ def allow_any_character(errors: str = "backslashreplace") -> None:
         sys.stdout.reconfigure(errors=errors)
 
 
-def with_flags(message: str, known: Collection[str]) -> str:
+def with_flags(message: str, known_flags: Collection[str]) -> str:
     """Turn the library's advice to pass a keyword into the flag that does that."""
 
-    def as_flag(found: re.Match[str]) -> str:
-        name, value = found.groups()
-        if flag(name) not in known or not (value or "_" in name):
-            return found[0]
-        if value in (None, "True", "False"):
-            return flag(f"no_{name}" if value == "False" else name)
+    def as_flag(advice: re.Match[str]) -> str:
+        name, value = advice.groups()
+        is_keyword = value is not None or "_" in name  # else it may be a plain word, like "seed"
+        if not is_keyword or flag(name) not in known_flags:
+            return advice[0]
+        if value is None or value == "True":
+            return flag(name)
+        if value == "False":
+            return flag(f"no_{name}")
         return flag(name) + " " + str(value).strip("'")
 
     return _ADVICE.sub(as_flag, message)

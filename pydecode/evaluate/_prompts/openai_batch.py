@@ -129,7 +129,7 @@ def _text_of(output: object) -> str:
     """Return a function's output, which is a text or a list of parts."""
     if isinstance(output, str):
         return output
-    parts = output if isinstance(output, list | tuple) else [output]
+    parts: list[Any] = list(output) if isinstance(output, list | tuple) else [output]
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
         raise TypeError(f"the output of a function_call_output must be text, got {show(output)}.")
     return "\n".join(part["text"] for part in parts)

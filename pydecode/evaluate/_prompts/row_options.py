@@ -47,7 +47,7 @@ def acts_by_its_form(name: str, field: object) -> bool:
         return True
     if name not in ACTING and name not in LACKING and name not in LACKING_IN_CALL:
         return False
-    value = read_word(field) if isinstance(field, str) else field  # a CSV cell is always text
+    value: Any = read_word(field) if isinstance(field, str) else field  # CSV cells are text
     match name:
         case "tools":
             return _are_objects(value) or _is_meant_as_tools(value)

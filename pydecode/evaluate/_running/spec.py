@@ -12,7 +12,8 @@ from pydecode._inputs.limits import MAX_CONFIGS, check_text
 from pydecode._inputs.option_kinds import TakenBy
 from pydecode._inputs.runner_options import read_cache_mib, read_runner
 from pydecode._inputs.scalars import integer, plain, show
-from pydecode._rows.settings import FIELDS, Reporting
+from pydecode._rows.reporting import Reporting
+from pydecode._rows.settings import FIELDS
 from pydecode._rows.streams import read_seed
 from pydecode.config import SamplingConfig
 from pydecode.contrastive import Contrastive

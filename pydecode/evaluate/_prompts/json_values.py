@@ -5,7 +5,7 @@ import decimal
 import math
 import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,10 @@ from pydecode._inputs.limits import MAX_DEPTH
 from pydecode._inputs.scalars import plain
 
 PANDAS_INDEX = "__index_level_"  # how the columns begin in which pandas stores a nameless index
-_EXACT_FLOATS = 2**53
+EXACT_INTEGERS = 2**53  # a float64 holds every integer below this
 
 
-def as_json(value: Any, depth: int = 0) -> Any:
+def as_json(value: object, depth: int = 0) -> object:
     """Return a value in JSON's types at any depth. One that JSON has no form for stays as it is."""
     if value is None or type(value) in (str, int, float, bool):
         return value
@@ -27,6 +27,11 @@ def as_json(value: Any, depth: int = 0) -> Any:
         return {plain(key): as_json(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         return [as_json(item, depth + 1) for item in value]
+    return _scalar_as_json(value, depth)
+
+
+def _scalar_as_json(value: object, depth: int) -> object:
+    """Convert the numbers, dates and marks of a gap that JSON lacks, and tensors."""
     pandas = sys.modules.get("pandas")
     if pandas is not None and (value is pandas.NA or value is pandas.NaT):
         return None
@@ -47,6 +52,15 @@ def as_json(value: Any, depth: int = 0) -> Any:
     return value
 
 
+def each_as_json(values: Iterable[object]) -> Iterator[object]:
+    """Yield each value in JSON's types, or the `ValueError` that says why it cannot be."""
+    for value in values:
+        try:
+            yield as_json(value)
+        except ValueError as error:
+            yield error
+
+
 def without_null_keys(value: Any) -> Any:
     """Return a JSON value whose objects have lost the keys that hold a null."""
     if isinstance(value, dict):
@@ -56,11 +70,11 @@ def without_null_keys(value: Any) -> Any:
     return value
 
 
-def is_gap(value: Any) -> bool:
+def is_gap(value: object) -> bool:
     """Say whether a value is a null, or the NaN that stands for one in a data frame."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def is_whole(number: float) -> bool:
-    """Say whether a float may have been an integer, and still tells which."""
-    return number.is_integer() and abs(number) < _EXACT_FLOATS
+    """Say whether a float may have been an integer, and is small enough to tell which."""
+    return number.is_integer() and abs(number) < EXACT_INTEGERS

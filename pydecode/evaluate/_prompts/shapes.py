@@ -1,50 +1,50 @@
-"""Rows in the shapes that prompt sets are published in, rewritten as plain ones."""
+"""Finding a row's prompt, and rewriting the shapes that prompt sets are published in as plain rows.
 
-import unicodedata
-from collections.abc import Mapping
+A plain row has its prompt in one field, as a text or as messages with `role` and `content`.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pydecode._inputs import json_files
 from pydecode._inputs.scalars import plain, show, suggest
+from pydecode.evaluate._prompts import messages as _messages
 from pydecode.evaluate._prompts.fields import (
-    Cells,
+    CsvRow,
+    RowFields,
     field_name,
     field_of,
     listed,
     names_in,
     outer_names,
 )
-from pydecode.evaluate._prompts.files import is_sharegpt
-from pydecode.evaluate._prompts.openai_batch import fields_of_body, message_of_calls
+from pydecode.evaluate._prompts.messages import from_sharegpt, is_sharegpt
+from pydecode.evaluate._prompts.openai_batch import fields_of_body
 from pydecode.evaluate._prompts.template import Template
 
 PROMPT_FIELDS = ("prompt", "messages", "text")
-# These hold the prompt of a row that has none of those.
-_SHAPES = ("conversations", "turns", "body")
-_SPEAKERS = {
-    "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
-    **dict.fromkeys(("observation", "function_response"), "tool"),
-}
-# Beside `from` and `value`, these are for the chat template.
-_MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
-_ENDPOINTS = ("completions", "responses")
-
-Fields = Mapping[Any, Any]
+# In a row with none of those, these hold the prompt: in ShareGPT, MT-Bench and OpenAI's batches.
+_PUBLISHED_FIELDS = ("conversations", "turns", "body")
+_TEXT_ENDPOINTS = ("completions", "responses")
 
 
 class PlainRow(NamedTuple):
-    """A row's fields, the user's `later` turns, and whether it asks for no chat template."""
+    """A row's fields, the user's turns after the first, and whether it wants no chat template."""
 
-    fields: Fields
-    later: tuple[str, ...] = ()
+    fields: RowFields
+    later_turns: tuple[str, ...] = ()
     is_raw: bool = False
 
 
-class Shape:
-    """How a row's prompt is found: in the usual `fields`, in a named one, or by a template.
+class PromptFinder:
+    """Finds a row's prompt: in the usual fields, in the one that is named, or by a template.
 
-    A table's header must have one of `columns`.
+    Attributes
+    ----------
+    fields : tuple of str
+        Where a plain row may hold its prompt, the preferred field first.
+    columns : tuple of str
+        A row as it is given, or a table's header, must have one of these.
     """
 
     def __init__(self, field: str | None = None, template: str | None = None) -> None:
@@ -52,109 +52,143 @@ class Shape:
             raise ValueError("prompt_field and template both say what the prompt is. Keep one.")
         if not isinstance(field, str | None):
             raise TypeError(f"prompt_field must be a field's name, as text, got {show(field)}.")
-        self._field = field
+        self._named_field = field
         self._template = None if template is None else Template(template)
         self.fields = PROMPT_FIELDS if field is None else (field_name(field),)
-        self.columns = (*self.fields, *_SHAPES) if field is None else self.fields
         if self._template is not None:
             self.columns = self._template.names
+        elif field is not None:
+            self.columns = self.fields
+        else:
+            self.columns = PROMPT_FIELDS + _PUBLISHED_FIELDS
 
-    def plain(self, row: Any) -> PlainRow:
-        """Return a row with its prompt in one of `fields`."""
+    def plain_row(self, row: object) -> PlainRow:
+        """Return a row with its prompt in one of `fields`. One that has no prompt passes."""
         if self._template is not None:
-            return PlainRow(_templated(row, self._template))
-        own = self.fields[0]
+            return PlainRow(_with_filled_template(row, self._template))
         if not isinstance(row, Mapping):
-            return PlainRow({own: row})
-        if self._field is not None and "." in own and own not in map(field_name, names_in(row)):
-            row = _with_inner_field(row, self._field)
-        keys = {field_name(str(key)): key for key, value in row.items() if value is not None}
-        name = next(filter(keys.__contains__, self.columns), None)
-        if name is None or (name == "body" and "custom_id" not in keys):
+            return PlainRow({self.fields[0]: row})
+        if self._named_field is not None and _leads_into_a_field(self._named_field, row):
+            row = _with_inner_field(row, self._named_field)
+        return self._from_published_shape(row)
+
+    def _from_published_shape(self, row: RowFields) -> PlainRow:
+        # The row's own spelling of each field that it fills.
+        key_of = {field_name(str(key)): key for key, value in row.items() if value is not None}
+        column = next((column for column in self.columns if column in key_of), None)
+        if column is None or (column == "body" and "custom_id" not in key_of):
             return PlainRow(row)
-        value = plain(row[keys[name]])
-        if isinstance(row, Cells) and name not in self.fields:
-            with json_files.blame(f"the cell of {name}"):
-                value = json_files.parse(value)
-        if name in self.fields and not _is_published(name, value):
-            return PlainRow(row)
-        if name == "body":
-            request = _request(row, keys, value)
-            return PlainRow(request, is_raw="prompt" in value and "messages" not in value)
-        own = name if name in self.fields else own
+        value = plain(row[key_of[column]])
+        if column in self.fields:
+            if not _has_published_shape(column, value):
+                return PlainRow(row)
+            prompt_field = column
+        else:
+            prompt_field = self.fields[0]
+            if isinstance(row, CsvRow):
+                with json_files.blame(f"the cell of {column}"):
+                    value = json_files.parse(value)
+
+        if column == "body":
+            return _from_batch_request(row, key_of, value)
         if not (isinstance(value, list | tuple) and value):
-            raise TypeError(f"{name} must be a list that is not empty, got {show(value)}.")
-        rest = _without(row, keys[name])
-        if name == "turns":
-            first, *later = map(_turn, value)
-            rest[own] = [{"role": "user", "content": first}] if later else first
-            return PlainRow(rest, tuple(later))
-        rest[own] = messages = list(map(as_message, value))
-        last = messages[-1]
-        if len(messages) > 1 and isinstance(last, Mapping) and last.get("role") == "assistant":
-            messages.pop()
-            said = value[-1]
-            reference = said["value"] if is_sharegpt(said) else said.get("content")
-            _add_data(rest, {"reference": reference})
-        return PlainRow(rest)
+            raise TypeError(f"{column} must be a list that is not empty, got {show(value)}.")
+        other_fields = _without(row, [key_of[column]])
+        if column == "turns":
+            return _from_turns(value, other_fields, prompt_field)
+        return _from_sharegpt_conversation(value, other_fields, prompt_field)
 
 
-def _is_published(name: str, value: Any) -> bool:
+def _has_published_shape(field: str, value: object) -> bool:
     """Say whether a field of prompts holds more than a text or plain messages."""
-    first = value[0] if isinstance(value, list | tuple) and value else None
-    is_plain = first is None or (isinstance(first, Mapping) and "role" in first)
-    return is_sharegpt(first) or (name == "turns" and not is_plain)
+    first_item = value[0] if isinstance(value, list | tuple) and value else None
+    if first_item is None or (isinstance(first_item, Mapping) and "role" in first_item):
+        return False
+    return field == "turns" or is_sharegpt(first_item)
 
 
-def role_name(role: str) -> str:
-    """Spell a speaker as the code does: ``Human:`` is ``human``."""
-    return unicodedata.normalize("NFKC", role).strip(" .:").lower()
+def _from_turns(turns: Sequence[object], fields: dict[Any, Any], prompt_field: str) -> PlainRow:
+    """Add the first of MT-Bench's turns to a row's other fields, as its prompt."""
+    first_turn, *later_turns = [_text_of_turn(turn) for turn in turns]
+    if later_turns:
+        fields[prompt_field] = [{"role": "user", "content": first_turn}]
+    else:
+        fields[prompt_field] = first_turn
+    return PlainRow(fields, tuple(later_turns))
 
 
-def as_message(message: Any) -> Any:
-    """Return one of ShareGPT's messages as a chat template takes it. Anything else passes."""
-    if not is_sharegpt(message):
-        return message
-    speaker = message["from"]
-    if isinstance(speaker, str) and role_name(speaker) == "function_call":
-        return message_of_calls(message["value"])
-    role = _SPEAKERS.get(role_name(speaker), speaker) if isinstance(speaker, str) else speaker
-    kept = {key: message[key] for key in _MESSAGE_KEYS if message.get(key) is not None}
-    return {"role": role, "content": message["value"], **kept}
-
-
-def _turn(turn: Any) -> str:
-    is_users = isinstance(turn, Mapping) and turn.get("role", "user") == "user"
-    if not isinstance(text := turn.get("content") if is_users else turn, str):
+def _text_of_turn(turn: object) -> str:
+    text = turn
+    if isinstance(turn, Mapping) and turn.get("role", "user") == "user":
+        text = turn.get("content")
+    if not isinstance(text, str):
         raise TypeError(f"each of turns must be what the user says, as text, got {show(turn)}.")
     return text
 
 
-def _without(row: Fields, *keys: Any) -> dict[Any, Any]:
-    rest = {key: value for key, value in row.items() if key not in keys}
-    return Cells(rest, row.names) if isinstance(row, Cells) else rest
+def _from_sharegpt_conversation(
+    conversation: Sequence[Any], fields: dict[Any, Any], prompt_field: str
+) -> PlainRow:
+    """Add a conversation to a row's other fields. Its final answer becomes the `reference`."""
+    messages = [from_sharegpt(message) for message in conversation]
+    fields[prompt_field] = messages
+    last = messages[-1]
+    if len(messages) > 1 and isinstance(last, Mapping) and last.get("role") == "assistant":
+        messages.pop()
+        answer = conversation[-1]  # as it was written: a function call stays JSON text
+        reference = answer["value"] if is_sharegpt(answer) else answer.get("content")
+        _add_metadata(fields, {"reference": reference})
+    return PlainRow(fields)
 
 
-def _add_data(row: dict[Any, Any], data: Fields) -> None:
-    """Put fields where they are only carried along, whatever their names."""
-    own = row.get("metadata")
-    if own is not None and not isinstance(own, Mapping):
-        own = {"metadata": own}
-    row["metadata"] = {**data, **(own or {})}
+def _from_batch_request(row: RowFields, key_of: Mapping[str, object], body: Any) -> PlainRow:
+    """Read a line of OpenAI's batch format, for chat, for completions or for responses."""
+    if "url" in key_of:
+        url = row[key_of["url"]]
+        if not str(url).rstrip("/ ").endswith(_TEXT_ENDPOINTS):
+            raise ValueError(
+                f"this is a request to {show(url)}, which generates no text. Remove it."
+            )
+    from_body = fields_of_body(body)
+    envelope = [key_of[name] for name in ("custom_id", "method", "url", "body") if name in key_of]
+    beside_body = _without(row, envelope)
+    if "id" in key_of:  # the line's id is data, since custom_id names the prompt
+        _add_metadata(from_body, {"id": beside_body.pop(key_of["id"])})
+    for key in beside_body.keys() & from_body.keys():
+        _merge_field(from_body, key, beside_body[key])
+    fields = {**beside_body, **from_body, "id": row[key_of["custom_id"]]}
+    return PlainRow(fields, is_raw="prompt" in body and "messages" not in body)
 
 
-def _templated(row: Any, template: Template) -> Fields:
+def _merge_field(fields: dict[str, Any], key: str, value: object) -> None:
+    """Merge a second value into a field. Refuse one that contradicts the first."""
+    if key == "metadata":
+        _add_metadata(fields, value if isinstance(value, Mapping) else {key: value})
+    elif key == "settings" and isinstance(value, Mapping):
+        for name, setting in value.items():
+            if setting is not None and fields[key].setdefault(name, setting) != setting:
+                raise json_files.given_twice(name)
+    elif value != fields[key]:
+        raise json_files.given_twice(key)
+
+
+def _with_filled_template(row: object, template: Template) -> RowFields:
     if isinstance(row, str):
         return {"prompt": template.filled({"prompt": row, "text": row})}
     if not isinstance(row, Mapping):
         raise TypeError(f"a template needs a text or a row with fields, got {show(row)}.")
-    rest = _as_data(row, [*template.names, *PROMPT_FIELDS])
-    rest["prompt"] = template.filled(row)
-    return rest
+    fields = _moved_to_metadata(row, [*template.names, *PROMPT_FIELDS])
+    fields["prompt"] = template.filled(row)
+    return fields
 
 
-def _with_inner_field(row: Fields, name: str) -> Fields:
-    """Return a row that has the field which a dotted name leads to as one of its own."""
+def _leads_into_a_field(name: str, row: RowFields) -> bool:
+    """Say whether a name has a dot, and is not simply one of the row's keys."""
+    return "." in name and field_name(name) not in map(field_name, names_in(row))
+
+
+def _with_inner_field(row: RowFields, name: str) -> RowFields:
+    """Return a row that has the field which a dotted name leads to under that whole name."""
 
     def missing(part: str, names: list[str]) -> ValueError:
         return ValueError(
@@ -162,38 +196,37 @@ def _with_inner_field(row: Fields, name: str) -> Fields:
             f"{listed(names)}.{suggest(part, names)}"
         )
 
-    rest = _as_data(row, [name])
-    rest[name] = field_of(row, name, missing)
-    return rest
+    fields = _moved_to_metadata(row, [name])
+    fields[name] = field_of(row, name, missing)
+    return fields
 
 
-def _as_data(row: Fields, names: list[str]) -> dict[Any, Any]:
-    """Return a row in which the fields that these names read are only carried along."""
+def _moved_to_metadata(row: RowFields, names: list[str]) -> dict[Any, Any]:
+    """Return a row in which the fields that these names read are metadata, and so do not act."""
     # A name that leads into one of these two leaves the rest of it what it is.
-    is_data = (outer_names(names) - {"settings", "metadata"}) | set(names)
-    is_data.discard("id")
-    data = {str(key): value for key, value in row.items() if field_name(str(key)) in is_data}
-    rest = _without(row, *(key for key in row if str(key) in data))
-    _add_data(rest, data)
-    return rest
+    names_to_move = (outer_names(names) - {"settings", "metadata"}) | set(names)
+    names_to_move.discard("id")
+    keys = [key for key in row if field_name(str(key)) in names_to_move]
+    fields = _without(row, keys)
+    _add_metadata(fields, {str(key): row[key] for key in keys})
+    return fields
 
 
-def _request(row: Fields, keys: Mapping[str, Any], body: Any) -> Fields:
-    """Read a line of OpenAI's batch format, for chat, for completions or for responses."""
-    if "url" in keys and not str(url := row[keys["url"]]).rstrip("/ ").endswith(_ENDPOINTS):
-        raise ValueError(f"this is a request to {show(url)}, which generates no text. Remove it.")
-    flat = fields_of_body(body)
-    used = (keys[name] for name in ("custom_id", "method", "url", "body") if name in keys)
-    rest = _without(row, *used)
-    if "id" in keys:  # the line's own, beside that of the request
-        _add_data(flat, {"id": rest.pop(keys["id"])})
-    for key in rest.keys() & flat.keys():
-        if key == "metadata":
-            _add_data(flat, rest[key] if isinstance(rest[key], Mapping) else {key: rest[key]})
-        elif key == "settings" and isinstance(rest[key], Mapping):
-            for name, value in rest[key].items():
-                if value is not None and flat[key].setdefault(name, value) != value:
-                    raise json_files.given_twice(name)
-        elif rest[key] != flat[key]:
-            raise json_files.given_twice(key)
-    return {**rest, **flat, "id": row[keys["custom_id"]]}
+def _without(row: RowFields, keys: Collection[object]) -> dict[Any, Any]:
+    """Return a copy of a row without these keys. A CSV row stays one."""
+    fields = {key: value for key, value in row.items() if key not in keys}
+    return CsvRow(fields, row.names) if isinstance(row, CsvRow) else fields
+
+
+def _add_metadata(fields: dict[Any, Any], additions: RowFields) -> None:
+    """Add to a row's `metadata`, where a name has no effect. What is there already wins."""
+    metadata = fields.get("metadata")
+    if metadata is None:
+        metadata = {}
+    elif not isinstance(metadata, Mapping):
+        metadata = {"metadata": metadata}
+    fields["metadata"] = {**additions, **metadata}
+
+
+Shape = PromptFinder  # RENAMED
+role_name = _messages.role_name  # RENAMED

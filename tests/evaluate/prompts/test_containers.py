@@ -10,7 +10,7 @@ import pytest
 
 from pydecode import evaluate
 from tests.evaluate import runs
-from tests.evaluate.prompts.test_prompt_files import load
+from tests.evaluate.prompts.loading import load
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")

@@ -6,9 +6,8 @@ import json
 import pytest
 
 from pydecode import evaluate
-from pydecode.evaluate._prompts import json_array as _json_array
 from tests.evaluate import runs
-from tests.evaluate.prompts.test_prompt_files import SAVED, load
+from tests.evaluate.prompts.loading import SAVED, load
 
 ROWS = [{"input": "Is ice cold?", "target": "Yes"}, {"input": "Is fire wet?", "target": "No"}]
 WRAPPED = {"canary": "Keep out.", "tags": [], "examples": ROWS, "about": {"by": ["us"]}, "v": 1.25}
@@ -52,13 +51,15 @@ def test_a_single_row_that_holds_an_array_is_one_row(saved, name, indent, row):
     assert load(saved(name, json.dumps(row, indent=indent))) == load([row])
 
 
-def test_an_object_that_is_longer_than_a_row_may_be_is_read_in_pieces(monkeypatch):
-    monkeypatch.setattr(_json_array, "MAX_CHARACTERS", 60)
-    text = json.dumps(WRAPPED)
-    for size in range(1, 30):
-        monkeypatch.setattr(_json_array, "_READ_AHEAD", size)
-        pieces = (text[start : start + size] for start in range(0, len(text), size))
-        assert [row for _, row in _json_array.rows_or_items(pieces, 1, ["input"], ())] == ROWS
+def test_an_object_that_is_longer_than_a_row_may_be_is_read_in_pieces(saved):
+    padded = {"before": "x" * 2**23, **WRAPPED, "after": "x" * 2**23}
+    assert load(saved("p.json", json.dumps(padded)), field="input") == load(ROWS, field="input")
+
+
+@pytest.mark.parametrize("layout", ["[{}]", '{{"examples": [\n{}\n]}}'])
+def test_a_row_reads_the_same_in_an_array_as_on_a_line(saved, layout):
+    row = '{"prompt": "a\tb NaN", "x": [NaN, -Infinity, 1e2, 0.1, 123456789012345678901234567890]}'
+    assert repr(load(saved("p.json", layout.format(row)))) == repr(load(saved("p.jsonl", row)))
 
 
 @pytest.mark.parametrize(

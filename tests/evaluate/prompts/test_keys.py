@@ -7,7 +7,7 @@ import pytest
 
 from pydecode import evaluate
 from tests.evaluate import runs
-from tests.evaluate.prompts.test_prompt_files import load
+from tests.evaluate.prompts.loading import load
 from tests.fresh_process import mostly_torch
 
 pytestmark = mostly_torch

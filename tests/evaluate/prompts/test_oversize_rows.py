@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from tests.evaluate.prompts.test_prompt_files import load
+from tests.evaluate.prompts.loading import load
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")

@@ -1,15 +1,11 @@
 """Prompt files as people save them. No model is needed to read one."""
 
-import contextlib
 import gzip
-import json
 
 import pytest
 
 from pydecode import evaluate
-from pydecode.evaluate._prompts import json_array as _json_array
-from pydecode.evaluate._prompts.shapes import Shape
-from pydecode.evaluate._running.ledger import Ledger
+from tests.evaluate.prompts.loading import SAVED, load
 
 CLEAN = {
     "p.jsonl": (
@@ -23,25 +19,6 @@ TABLE = [
     ("a", 'Café, "so"\n\nmore', {"temperature": 0.5}, {"answer": "yes"}),
     ("b", "two; three", {}, {}),
 ]
-SAVED = {
-    "clean": str.encode,
-    "BOM": lambda text: text.encode("utf-8-sig"),
-    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
-    "CR": lambda text: text.replace("\n", "\r").encode(),
-    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 with no mark": lambda text: text.encode("utf-16-be"),
-    "UTF-32": lambda text: text.encode("utf-32"),
-    "blank lines": lambda text: f"\n \n{text}\n\t\n".encode(),
-    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
-    "no last line break": lambda text: text.rstrip().encode(),
-}
-
-
-def load(source, file_format=None, field=None, template=None, **layout):
-    with contextlib.closing(Ledger()) as ledger:
-        ledger.load(source, file_format, Shape(field, template), **layout)
-        prompts = [task.prompt for tasks in ledger.pending({"any": 1}, 2) for task in tasks]
-    return [(p.id, p.content, p.options, p.metadata) for p in prompts]
 
 
 @pytest.mark.parametrize("way", SAVED)
@@ -180,8 +157,20 @@ def test_a_data_frame_gives_its_rows(saved):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("text", ["\u201cQuoted\u201d words", "一 is one", "😀 smile, please"])
-def test_utf_16_with_no_mark_may_start_with_any_character(saved, encoding, text):
-    assert load(saved("p.txt", f"{text}\n".encode(encoding)))[0][1] == text
+def test_utf_16_needs_its_mark_to_start_with_any_character(saved, encoding, text):
+    assert load(saved("p.txt", f"\ufeff{text}\n".encode(encoding)))[0][1] == text
+    with pytest.raises(ValueError, match=r"line 1: .* as UTF-8"):
+        load(saved("p.txt", f"{text}\n".encode(encoding)))
+
+
+def test_utf_16_that_powershell_appended_to_utf_8_is_refused(saved):
+    with pytest.raises(ValueError, match="line 2: it holds a NUL"):
+        load(saved("p.txt", b"first!\r\n" + "two\r\n".encode("utf-16-le")))
+
+
+def test_a_nul_at_the_start_does_not_make_a_text_utf_16(saved):
+    with pytest.raises(ValueError, match="line 1: it holds a NUL"):
+        load(saved("p.txt", "a\0bc\nde\n"))
 
 
 @pytest.mark.parametrize("text", ["Conversations,,\nprompt,x,y\na,1,2", "prompt;title, body\na;1"])
@@ -196,16 +185,6 @@ def test_a_field_that_no_record_can_hold_is_named():
 
 def test_a_text_may_start_as_parquet_does(saved):
     assert load(saved("p.txt", "PAR1 is a receptor\n"))[0][1] == "PAR1 is a receptor"
-
-
-@pytest.mark.parametrize("indent", [None, 1])
-def test_an_array_reads_the_same_wherever_it_is_cut(indent, monkeypatch):
-    rows = [{"prompt": 'a "b" \\ \U0001f600\n', "ok": False, "x": [None, -1.5e-9]}, "c", {}] * 2
-    text = json.dumps(rows, indent=indent)
-    for size in range(1, 40):
-        monkeypatch.setattr(_json_array, "_READ_AHEAD", size)
-        pieces = (text[start : start + size] for start in range(0, len(text), size))
-        assert [row for _, row in _json_array.items(pieces, 1)] == rows
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from pydecode._display.wording import percent, printable, quoted, token_text
 
 # Given ``tokens`` and ``index``, returns the bytes that ``tokens[index]`` adds to the text.
 TokenSpeller = Callable[[Sequence[int], int], bytes]
-PackedInput = TokenSpeller  # RENAMED
 
 
 class Shade(NamedTuple):

@@ -11,12 +11,13 @@ from pydecode import _core
 from pydecode._explain.results import Comparison, Explanation
 from pydecode._explain.trace import trace
 from pydecode._explain.vocabulary import Vocabulary
+from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.arrays import read_logits, read_mask
 from pydecode._inputs.scalars import integer, show
 from pydecode._rows import core, user_stages
 from pydecode._rows.core import RowPlan
 from pydecode._rows.settings import refuse_stateful
-from pydecode._rows.streams import read_seed
+from pydecode._rows.streams import Seed, read_seed
 from pydecode.config import SamplingConfig
 from pydecode.sampler import Sampler
 
@@ -25,29 +26,29 @@ ConfigOrSampler = SamplingConfig | Sampler | None
 
 @overload
 def explain(
-    logits: Any, config: ConfigOrSampler = None, tokenizer: Any = None, **options: Any
+    logits: ArrayLike, config: ConfigOrSampler = None, tokenizer: object = None, **options: Any
 ) -> Explanation: ...
 @overload
 def explain(
-    logits: Any,
+    logits: ArrayLike,
     config: Sequence[ConfigOrSampler] | Mapping[str, ConfigOrSampler],
-    tokenizer: Any = None,
+    tokenizer: object = None,
     **options: Any,
 ) -> Comparison: ...
 def explain(
-    logits: Any,
+    logits: ArrayLike,
     config: ConfigOrSampler | Sequence[ConfigOrSampler] | Mapping[str, ConfigOrSampler] = None,
-    tokenizer: Any = None,
+    tokenizer: object = None,
     *,
     top: int = 10,
-    tokens: Any = None,
+    tokens: object = None,
     row: int | None = None,
-    prompt: Any = None,
-    generated: Any = None,
-    mask: Any = None,
-    seed: Any = None,
-    stream: Any = None,
-    step: Any = None,
+    prompt: ArrayLike | None = None,
+    generated: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    seed: Seed = None,
+    stream: int | ArrayLike | None = None,
+    step: int | ArrayLike | None = None,
     **settings: Any,
 ) -> Explanation | Comparison:
     """Show what each edit and stage does to one row of logits.

@@ -26,11 +26,18 @@ def _only_row(logits: Logits) -> Array:
 
 
 class Position:
-    """A request's first sample, stopped after `step` tokens: drawn ones, or those `recorded`.
+    """A request's first sample, decoded up to a step and stopped just before its draw.
 
-    `sampler` is about to draw from `logits`. `strayed` is the first step at which a stage's state
-    could not follow the record. `watch` is given the position before each draw on the way, and the
-    text may then end first.
+    The tokens on the way are drawn, or are those `recorded` by a run. `watch` is given the position
+    before each of those draws. With it, the text may end before the step, which is else an error.
+
+    Attributes
+    ----------
+    logits : array, shape [vocab]
+    sampler : Sampler
+        It is about to draw from `logits`.
+    strayed : int or None
+        The first step at which the state of mirostat or adaptive-p could not follow the record.
     """
 
     logits: Array
@@ -65,10 +72,12 @@ class Position:
 
     def _walk(self, model: AnyModel, step: int) -> bool:
         """Decode up to the step, and say whether the text is that long."""
-        request, sample = self.request, self._sample
+        request = self.request
+        sample = self._sample
         runner = with_guidance(open_runner(model))
-        new = NewSequences(request.prompt, guidance=request.guidance, name="prompt 0")
-        sequences = runner.add(new)
+        sequences = runner.add(
+            NewSequences(request.prompt, guidance=request.guidance, name="prompt 0")
+        )
         while True:
             self._step_logits = runner.step(ModelStep(sequences))
             self._mask = mask_of([sample.cursor], None, self._step_logits.shape)
@@ -89,34 +98,44 @@ class Position:
         drawn = int(self.sampler.step(self.logits[None], self._mask)[0])
         if not self._recorded or drawn == self._recorded[step]:
             return drawn
-        memories = self.sampler._rows.each_memory()  # a function's does not depend on the draw
-        self.sampler.rewind(1)
-        self.sampler.accept([self._recorded[step]])
-        self.sampler._rows.set_memories(memories)
-        has_state = not set(LAST_STAGES).isdisjoint(self.request.config._stages_on())
+        self._replace_last_token(self._recorded[step])
+        has_state = any(stage in LAST_STAGES for stage in self.request.config._stages_on())
         if has_state and self.strayed is None:
             self.strayed = step
         return self._recorded[step]
+
+    def _replace_last_token(self, token: int) -> None:
+        """Take the sampler's draw back, but not users' stages' state, which no draw affects."""
+        memories = self.sampler._rows.each_memory()
+        self.sampler.rewind(1)
+        self.sampler.accept([token])
+        self.sampler._rows.set_memories(memories)
 
     def traced(self, sampler: Sampler) -> Trace:
         """Return what this sampler, or a changed copy of it, does at the step."""
         request = self.request
         mask = None if self._mask is None else self._mask[0]
         mask_name = request.constraint.name if request.constraint else "mask"
-        of_model = self._step_logits
-        if isinstance(of_model, GuidedLogits):
-            of_model = of_model.positive
+        unguided = self._step_logits
+        if isinstance(unguided, GuidedLogits):
+            unguided = unguided.positive
 
-        earlier = []
-        if isinstance(of_model, ContrastedLogits):
-            expert = _only_row(of_model.expert.final(None))
-            if mask is not None and of_model.contrast.alpha > 0:  # it counts from what is allowed
-                earlier.append(Reshaping(mask_name, {}, expert))
-                expert, mask = process(expert, mask=mask), None
-            settings = {"alpha": of_model.contrast.alpha, "beta": of_model.contrast.beta}
-            earlier.append(Reshaping("contrastive", settings, expert))
+        reshapings = []
+        if isinstance(unguided, ContrastedLogits):
+            expert = _only_row(unguided.expert.final(None))
+            if mask is not None and unguided.contrast.alpha > 0:
+                # Alpha counts from the best token that is allowed, so here the mask comes first.
+                reshapings.append(Reshaping(mask_name, {}, expert))
+                expert = process(expert, mask=mask)
+                mask = None
+            settings = {"alpha": unguided.contrast.alpha, "beta": unguided.contrast.beta}
+            reshapings.append(Reshaping("contrastive", settings, expert))
         if request.guidance is not None:
             settings = {"guidance_scale": request.guidance.scale}
-            earlier.append(Reshaping("guidance_scale", settings, _only_row(of_model.final(None))))
-        rows = rows_of_next_step(sampler, 1, 0, {})
-        return trace(rows, self.logits, mask, 0, mask_name, earlier)
+            reshapings.append(
+                Reshaping("guidance_scale", settings, _only_row(unguided.final(None)))
+            )
+        rows = rows_of_next_step(sampler, row_count=1, row=0, settings={})
+        return trace(
+            rows, self.logits, mask, row_number=0, mask_name=mask_name, reshapings=reshapings
+        )

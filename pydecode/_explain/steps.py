@@ -1,7 +1,7 @@
 """Every step of one generation, each in a line."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydecode._display import colours
 from pydecode._display.tables import Cell, Table
@@ -28,7 +28,7 @@ class Steps:
     `recorded` holds the tokens of a record that is being replayed, and is empty for a new text.
     """
 
-    def __init__(self, tokenizer: Any, top: int, recorded: Sequence[int], seeded: bool) -> None:
+    def __init__(self, tokenizer: object, top: int, recorded: Sequence[int], seeded: bool) -> None:
         self._tokenizer = tokenizer
         self._top = top
         self._recorded = recorded

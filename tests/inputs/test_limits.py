@@ -11,7 +11,8 @@ import pytest
 import pydecode
 from pydecode import SamplingConfig
 from pydecode.cli import main
-from pydecode.evaluate._prompts.files import Layout, Sought, opened
+from pydecode.evaluate._prompts.fields import RowKeys
+from pydecode.evaluate._prompts.files import FileLayout, open_rows
 from tests.evaluate import runs
 from tests.fresh_process import linux_only, needs_plain_malloc
 
@@ -130,7 +131,10 @@ def test_a_row_may_have_as_many_columns_as_a_spreadsheet_and_no_more(tmp_path):
     def rows(count):
         names = ["prompt", *map("c{}".format, range(count - 1))]
         (tmp_path / "p.csv").write_text(",".join(names) + "\n" + "a\n" * 2000)
-        with opened(tmp_path / "p.csv", Layout(), Sought(["prompt"], ["prompt"])) as (_, found):
+        with open_rows(tmp_path / "p.csv", FileLayout(), RowKeys(["prompt"], ["prompt"])) as (
+            _,
+            found,
+        ):
             return list(found)
 
     assert rows(16_384)[-1] == (2001, {"prompt": "a"})
@@ -144,8 +148,8 @@ def test_a_row_may_have_as_many_columns_as_a_spreadsheet_and_no_more(tmp_path):
 def test_two_open_csv_files_both_take_long_cells(tmp_path):
     (tmp_path / "p.csv").write_text("prompt\na\n" + "x" * 200_000)
     before = csv.field_size_limit()
-    how = tmp_path / "p.csv", Layout(), Sought(["prompt"], ["prompt"])
-    with opened(*how) as (_, first), opened(*how) as (_, second):
+    how = tmp_path / "p.csv", FileLayout(), RowKeys(["prompt"], ["prompt"])
+    with open_rows(*how) as (_, first), open_rows(*how) as (_, second):
         assert next(first) == next(second)
         assert list(first) == list(second) == [(3, {"prompt": "x" * 200_000})]
     assert csv.field_size_limit() == before

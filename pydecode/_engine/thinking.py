@@ -14,6 +14,7 @@ from typing import NamedTuple
 # The line breaks that a grammar allows between the thinking and the reply.
 MAX_LINE_BREAKS = 2
 _TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]|◁[^◁▷]+▷")
+_UTF8_DECODER = codecs.getincrementaldecoder("utf-8")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,28 +33,37 @@ class Markers:
 
     @property
     def has_channels(self) -> bool:
-        """Whether the reply is marked too."""
+        """Whether a marker opens the reply too."""
         return bool(self.reply_start)
+
+    @property
+    def max_line_breaks(self) -> int:
+        """How many line breaks a grammar allows before the reply."""
+        return 0 if self.has_channels else MAX_LINE_BREAKS
 
     @functools.cached_property
     def reply_header(self) -> re.Pattern[bytes]:
-        """What opens a reply on a channel. Harmony may name the reply's format in it."""
+        """What opens a reply: `reply_start`, in which Harmony may name the reply's format.
+
+        Without channels the pattern is empty, and so matches anywhere.
+        """
         message = re.escape("<|message|>")
-        pattern = re.escape(self.reply_start).replace(
-            message, rf"(?: ?<\|constrain\|>\w*)?{message}"
-        )
+        message_with_format = rf"(?: ?<\|constrain\|>\w*)?{message}"
+        pattern = re.escape(self.reply_start).replace(message, message_with_format)
         return re.compile(pattern.encode())
 
     @functools.cached_property
-    def telling(self) -> re.Pattern[bytes]:
+    def signature(self) -> re.Pattern[bytes]:
         """The markers that show a text to be of this family.
 
-        An `end` with no start closes a section that the prompt opened. With channels it ends any
-        message, and so tells nothing.
+        An `end` with no start closes thinking that the prompt opened, and matches as the group
+        "end". With channels it ends any message, so the reply's header takes its place.
         """
-        start, end = re.escape(self.start.encode()), re.escape(self.end.encode())
-        other = self.reply_header.pattern if self.reply_start else b"(?P<end>" + end + b")"
-        return re.compile(start + b"|" + other)
+        start = re.escape(self.start.encode())
+        if self.has_channels:
+            return re.compile(start + b"|" + self.reply_header.pattern)
+        end = re.escape(self.end.encode())
+        return re.compile(start + b"|(?P<end>" + end + b")")
 
 
 THINK = Markers("<think>", "</think>")
@@ -120,10 +130,9 @@ FAMILIES = (
     ),
 )
 
-
-# Most texts have none of these, and one search tells.
-_ANY_FAMILY = re.compile(
-    b"|".join(markers.telling.pattern.replace(b"?P<end>", b"?:") for markers in FAMILIES)
+# Most texts have none of these, and one search tells. A group's name cannot come twice in it.
+_ANY_SIGNATURE = re.compile(
+    b"|".join(markers.signature.pattern.replace(b"?P<end>", b"?:") for markers in FAMILIES)
 )
 
 
@@ -149,17 +158,25 @@ class _Sections(NamedTuple):
     reply: list[slice]
 
 
+class _MarkerMatch(NamedTuple):
+    """The first marker of a family in a text."""
+
+    family: Markers
+    position: int
+    is_end: bool  # so all that precedes it is thinking
+
+
 @dataclasses.dataclass(frozen=True)
 class Thinking:
     """What is known of a text's thinking before the text is written.
 
     Attributes
     ----------
-    own : tuple of Markers
+    model_markers : tuple of Markers
         The model's markers, which count anywhere. Those of other `FAMILIES` count only at the
         start of a line, as a reply may speak of them.
     opened : Markers or None
-        Those of the section that the prompt leaves open.
+        The markers of the thinking that the prompt leaves open.
     has_grammar : bool
         A grammar binds the reply, so nothing within that is a marker.
     """
@@ -175,107 +192,126 @@ class Thinking:
 
     def parts(self, text: bytes, shown: Sequence[bool] | None = None) -> SplitText:
         """Return a text's thinking and its reply, made of the bytes that are `shown`."""
-
-        def read(span: slice) -> str:
-            kept = text[span]
-            if shown is not None:
-                kept = bytes(itertools.compress(kept, shown[span]))
-            # This leaves out a last character that the length limit cut short.
-            return codecs.getincrementaldecoder("utf-8")("replace").decode(kept)
-
         sections = self._sections(text)
-        reply = "".join(map(read, sections.reply))
+        reply = "".join(_decode_span(text, span, shown) for span in sections.reply)
         if not sections.thinking:
-            return SplitText(None, reply if sections.reply else None)
-        thinking = "\n\n".join(read(span).strip() for span in sections.thinking)
+            return SplitText(thinking=None, reply=reply if sections.reply else None)
+        thoughts = [_decode_span(text, span, shown).strip() for span in sections.thinking]
         if not self.has_grammar:
             reply = reply.lstrip()
-        return SplitText(thinking, reply or None)
+        return SplitText(thinking="\n\n".join(thoughts), reply=reply or None)
 
     def _sections(self, text: bytes) -> _Sections:
         """Find the thinking and the reply in a generated text."""
         if self.opened is not None:
-            return self._split(text, self.opened, is_inside=True)
-        families = (*self.own, *FAMILIES) if _ANY_FAMILY.search(text) else self.own
-        matches = ((self._first_marker(text, markers), markers) for markers in families)
-        found = [(match, markers) for match, markers in matches if match is not None]
-        if not found:
-            return _Sections([], self._unmarked_reply(text))
-        # Of two families that start alike, it is the one whose reply is there.
-        match, markers = min(
-            found, key=lambda pair: (pair[0].start(), not pair[1].reply_header.search(text))
-        )
-        return self._split(text, markers, is_inside=match.lastgroup == "end")
+            return self._split(text, self.opened, starts_inside=True)
+        families = self.model_markers
+        if _ANY_SIGNATURE.search(text):
+            families += FAMILIES
+        matches = []
+        for family in families:
+            match = self._first_marker(text, family)
+            if match is not None:
+                matches.append(match)
+        if not matches:
+            return _Sections(thinking=[], reply=self._unmarked_reply(text))
 
-    def _unmarked_reply(self, text: bytes) -> list[slice]:
-        """Return a text's reply, whose channel the prompt may have opened. Another one has none."""
-        stop = len(text)
-        for markers in () if self.has_grammar else self.own:
-            stop = _before(text, markers.reply_end, 0, stop)
-            headers = tags_in(markers.start) if markers.reply_start else []
-            if any(tag.encode() in text[:stop] for tag in headers):
-                return []
-        return [slice(0, stop)]
+        def rank(match: _MarkerMatch) -> tuple[int, bool]:
+            # Of two families that start alike, it is the one whose reply is there.
+            lacks_reply = match.family.reply_header.search(text) is None
+            return match.position, lacks_reply
 
-    def _first_marker(self, text: bytes, markers: Markers) -> re.Match[bytes] | None:
+        first = min(matches, key=rank)
+        return self._split(text, first.family, starts_inside=first.is_end)
+
+    def _first_marker(self, text: bytes, family: Markers) -> _MarkerMatch | None:
         """Find the first of a family's markers that counts."""
-        if self.has_grammar:
-            match = markers.telling.match(text.removeprefix(b"\n")) if markers in self.own else None
-            return None if match and match.lastgroup == "end" else match
-        for match in markers.telling.finditer(text):
-            if markers in self.own or _starts_a_line(text, match.start()):
-                return match
+        is_the_models = family in self.model_markers
+        if self.has_grammar:  # which leaves room for thinking only at the start
+            match = family.signature.match(text.removeprefix(b"\n"))
+            if not is_the_models or match is None or match.lastgroup == "end":
+                return None
+            return _MarkerMatch(family, position=0, is_end=False)
+        for match in family.signature.finditer(text):
+            if is_the_models or _starts_a_line(text, match.start()):
+                return _MarkerMatch(family, match.start(), is_end=match.lastgroup == "end")
         return None
 
-    def _split(self, text: bytes, markers: Markers, is_inside: bool) -> _Sections:
-        thoughts: list[slice] = []
-        others: list[slice] = []
-        place = 0
-        while place <= len(text):
-            if is_inside:
-                stop = _before(text, markers.end, place, len(text))
-                thoughts.append(slice(place, stop))
-                place = stop + len(markers.end.encode())
-            else:
-                stop = self._next_start(text, markers, place)
-                others.append(slice(place, stop))
-                place = stop + len(markers.start.encode())
-            is_inside = not is_inside
-        replies = [self._reply_within(text, span, markers) for span in others]
-        return _Sections(thoughts, [span for span in replies if span is not None])
+    def _unmarked_reply(self, text: bytes) -> list[slice]:
+        """Return the reply of a text with no thinking. The prompt may have opened its channel."""
+        stop = len(text)
+        if self.has_grammar:
+            return [slice(0, stop)]
+        for markers in self.model_markers:
+            stop = _find_or_stop(text, markers.reply_end, 0, stop)
+            if markers.has_channels:
+                for tag in tags_in(markers.start):
+                    if tag.encode() in text[:stop]:
+                        return []  # the text is on another channel, as a tool call is
+        return [slice(0, stop)]
 
-    def _next_start(self, text: bytes, markers: Markers, place: int) -> int:
-        """Return where the thinking next opens, or else the text's end."""
-        start = _before(text, markers.start, place, len(text))
+    def _split(self, text: bytes, markers: Markers, *, starts_inside: bool) -> _Sections:
+        """Go through a text from marker to marker, in and out of the thinking."""
+        sections = _Sections(thinking=[], reply=[])
+        position = 0
+        is_inside = starts_inside
+        while position <= len(text):
+            if is_inside:
+                stop = _find_or_stop(text, markers.end, position, len(text))
+                sections.thinking.append(slice(position, stop))
+                position = stop + len(markers.end.encode())
+            else:
+                stop = self._next_start(text, markers, position)
+                reply = self._reply_within(text, markers, position, stop)
+                if reply is not None:
+                    sections.reply.append(reply)
+                position = stop + len(markers.start.encode())
+            is_inside = not is_inside
+        return sections
+
+    def _next_start(self, text: bytes, markers: Markers, position: int) -> int:
+        """Return where the thinking next opens from `position` on, or else the text's end."""
+        start = _find_or_stop(text, markers.start, position, len(text))
         if self.has_grammar:
             return start if text[:start] in (b"", b"\n") else len(text)
         is_closed = text.find(markers.end.encode(), start) >= 0
-        if markers in self.own or is_closed or not text[place:start].strip():
+        comes_at_once = not text[position:start].strip()
+        if markers in self.model_markers or is_closed or comes_at_once:
             return start
         while start < len(text) and not _starts_a_line(text, start):
-            start = _before(text, markers.start, start + 1, len(text))
+            start = _find_or_stop(text, markers.start, start + 1, len(text))
         return start
 
-    def _reply_within(self, text: bytes, span: slice, markers: Markers) -> slice | None:
-        """Return the reply in a stretch that is no thinking. Another channel holds none."""
-        header = markers.reply_header.search(text, span.start, span.stop)
+    def _reply_within(self, text: bytes, markers: Markers, start: int, stop: int) -> slice | None:
+        """Return the reply in a stretch that is no thinking, or None if it is another channel."""
+        header = markers.reply_header.search(text, start, stop)
         if header is None:
             return None
         start = header.end()
-        if self.has_grammar:
-            for _ in range(0 if markers.reply_start else MAX_LINE_BREAKS):
-                if text.startswith(b"\n", start, span.stop):
-                    start += 1
-            return slice(start, span.stop)
-        return slice(start, _before(text, markers.reply_end, start, span.stop))
+        if not self.has_grammar:
+            return slice(start, _find_or_stop(text, markers.reply_end, start, stop))
+        for _ in range(markers.max_line_breaks):
+            if text.startswith(b"\n", start, stop):
+                start += 1
+        return slice(start, stop)
 
 
-def _starts_a_line(text: bytes, place: int) -> bool:
-    line_start = text.rfind(b"\n", 0, place) + 1
-    return not text[line_start:place].strip()
+def _decode_span(text: bytes, span: slice, shown: Sequence[bool] | None) -> str:
+    """Decode the `shown` bytes of a span, without a last character that the length limit cut."""
+    data = text[span]
+    if shown is not None:
+        data = bytes(itertools.compress(data, shown[span]))
+    return _UTF8_DECODER("replace").decode(data, final=False)
 
 
-def _before(text: bytes, marker: str, start: int, stop: int) -> int:
-    """Return where a marker first stands between two places, or else the second."""
-    place = text.find(marker.encode(), start, stop) if marker else -1
-    return stop if place < 0 else place
+def _starts_a_line(text: bytes, position: int) -> bool:
+    line_start = text.rfind(b"\n", 0, position) + 1
+    return not text[line_start:position].strip()
+
+
+def _find_or_stop(text: bytes, marker: str, start: int, stop: int) -> int:
+    """Return where a marker first stands between two positions, or else `stop`."""
+    if not marker:
+        return stop
+    position = text.find(marker.encode(), start, stop)
+    return stop if position < 0 else position

@@ -2,28 +2,31 @@
 
 import bisect
 import dataclasses
-import weakref
 from collections.abc import Collection
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
+from pydecode._engine.constraints.bitmasks import bitmask_of
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.spelling import BYTE_FALLBACK
-from pydecode._inputs.tokenizer import added_tokens
+from pydecode._inputs.tokenizer import Tokenizer, TokenizerCache, added_tokens
 
-_LAST_LETTER = chr(0x10FFFF)
+_LAST_CHARACTER = chr(0x10FFFF)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Healing:
-    """The tokens that may come first, as a bitmask. It is also the place of a row that has none."""
+    """The constraint that a text's first token is in `bitmask`.
 
-    words: Array
+    It has no state, and so is also the cursor of each row until that has a token.
+    """
+
+    bitmask: Array
     name = "token_healing"
 
     def start(self, eos: Collection[int], free: int) -> Self:
-        """Return where a row stands at first."""
+        """Return the cursor of a new row."""
         return self
 
     def fork(self) -> Self:
@@ -34,42 +37,40 @@ class Healing:
         """Leave the row free."""
 
     def allowed(self) -> Array:
-        """Return the bitmask."""
-        return self.words
+        """Return the bitmask of the first token."""
+        return self.bitmask
 
 
-class _Spellings:
-    """A vocabulary in sorted order, without the tokens whose spelling is not their text."""
+class _SortedVocabulary:
+    """A vocabulary's entries in sorted order, without those that do not stand for their text."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        apart = {*tokenizer.all_special_ids, *added_tokens(tokenizer)}
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        special_or_added = {*tokenizer.all_special_ids, *added_tokens(tokenizer)}
         entries = sorted(
             (text, token)
             for text, token in tokenizer.get_vocab().items()
-            if token not in apart and not BYTE_FALLBACK.fullmatch(text)
+            if token not in special_or_added and not BYTE_FALLBACK.fullmatch(text)
         )
-        self.size = len(tokenizer)
         self._texts = [text for text, _ in entries]
         self._ids = np.array([token for _, token in entries], np.int64)
         self._text_of = {token: text for text, token in entries}
 
-    def beginning_as(self, token: int) -> Array:
-        if (text := self._text_of.get(token)) is None:
-            return self._ids[:0]
-        first, end = (bisect.bisect_left(self._texts, at) for at in (text, text + _LAST_LETTER))
+    def extensions_of(self, token: int) -> Array:
+        """Return the tokens that begin with a token's text, itself included."""
+        text = self._text_of.get(token)
+        if text is None:
+            return np.empty(0, np.int64)
+        first = bisect.bisect_left(self._texts, text)
+        end = bisect.bisect_left(self._texts, text + _LAST_CHARACTER)
         return self._ids[first:end]
 
 
-_VOCABULARIES: weakref.WeakKeyDictionary[Any, _Spellings] = weakref.WeakKeyDictionary()
+_SORTED_VOCABULARIES = TokenizerCache(_SortedVocabulary)
 
 
-def healing_of(tokenizer: Any, token: int) -> Healing | None:
-    """Return what may stand in a token's place, unless it is the only one."""
-    known = _VOCABULARIES.get(tokenizer)
-    if known is None or known.size != len(tokenizer):
-        known = _VOCABULARIES[tokenizer] = _Spellings(tokenizer)
-    if len(ids := known.beginning_as(token)) < 2:
+def healing_of(tokenizer: Tokenizer, token: int) -> Healing | None:
+    """Return what may stand in a token's place, or None if no other token may."""
+    extensions = _SORTED_VOCABULARIES.get(tokenizer).extensions_of(token)
+    if len(extensions) < 2:
         return None
-    allowed = np.zeros((ids.max() // 32 + 1) * 32, bool)
-    allowed[ids] = True
-    return Healing(np.packbits(allowed, bitorder="little").view(np.uint32))
+    return Healing(bitmask_of(extensions, size=int(extensions.max()) + 1))

@@ -3,30 +3,39 @@
 import codecs
 import collections
 import copy
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from pydecode._engine.endings import Endings
-from pydecode._engine.thinking import Parts, Thinking
+from pydecode._engine.thinking import SplitText, Thinking
 from pydecode._inputs.limits import check_text
 from pydecode._inputs.spelling import TokenBytes
 
 _NO_STOPS = Endings()
-_decoder = functools.partial(codecs.getincrementaldecoder("utf-8"), errors="replace")
+_UTF8_DECODER = codecs.getincrementaldecoder("utf-8")
 
 
 def stop_strings(strings: Iterable[str]) -> Endings:
     """Return stop strings as a `Detokenizer` takes them."""
-    if "" in (strings := list(strings)):
+    strings = list(strings)
+    if "" in strings:
         raise ValueError("a stop string must not be empty: it would match at once.")
     check_text("stop", strings)
     return Endings(string.encode() for string in strings)
 
 
+class ScoredText(NamedTuple):
+    """Some text, with the logprob of its token, or of the several that share a character."""
+
+    text: str
+    logprob: float
+
+
 class Detokenizer:
     """How the tokens generated for one prompt read. It holds no state of any row.
+
+    `lead` is the prompt's token that the text follows, or None if the text is a new one.
 
     Stop strings are matched as UTF-8, against the text with its special tokens written out. One
     that the first `stop_after` tokens complete does not count.
@@ -43,72 +52,87 @@ class Detokenizer:
     ) -> None:
         self._token_bytes = token_bytes
         self._lead = lead
-        self._repeated = 0  # so many bytes of the first token are the prompt's
-        self.stops, self.stop_after = stops, stop_after
+        self._healed_bytes = 0  # so many bytes of the first token only repeat the prompt's end
+        self.stops = stops
+        self.stop_after = stop_after
         self.hidden = token_bytes.special if skip_special_tokens else frozenset()
 
     def healed(self, prompt: list[int]) -> Self:
         """Return the reader of tokens whose first one replaces the last of this prompt."""
-        reader, last = copy.copy(self), len(prompt) - 1
-        reader._lead = self._token_bytes.last_plain(prompt, last)
-        reader._repeated = len(self._token_bytes.at(prompt, last, None))
+        last = len(prompt) - 1
+        reader = copy.copy(self)
+        reader._lead = self._token_bytes.last_plain(prompt, end=last)
+        reader._healed_bytes = len(self._token_bytes.at(prompt, last, lead=None))
         return reader
 
     def piece(self, tokens: Sequence[int], index: int) -> bytes:
         """Return the bytes that ``tokens[index]`` adds."""
-        return self._token_bytes.at(tokens, index, self._lead)[0 if index else self._repeated :]
+        piece = self._token_bytes.at(tokens, index, self._lead)
+        return piece[self._healed_bytes :] if index == 0 else piece
 
     def ends_at_stop(self, tokens: Sequence[int]) -> bool:
         """Say whether the last token completes a stop string, reading only the last few."""
         index = len(tokens) - 1
-        tail = last = self.piece(tokens, index) if index >= self.stop_after else b""
-        reach = max(map(self.stops.reach, last), default=0)
-        while index > 0 and len(tail) - len(last) < reach - 1:
+        if index < self.stop_after:
+            return False
+        last_piece = self.piece(tokens, index)
+        max_length = max(map(self.stops.max_length_ending_in, last_piece), default=0)
+        if max_length == 0:
+            return False
+        # At least one byte of the stop string is the last token's.
+        before = b""
+        while index > 0 and len(before) < max_length - 1:
             index -= 1
-            tail = self.piece(tokens, index) + tail
-        return bool(reach) and self.first_stop(tail, len(last)) is not None
+            before = self.piece(tokens, index) + before
+        return self.first_stop(before + last_piece, len(last_piece)) is not None
 
-    def first_stop(self, text: bytes, new: int) -> int | None:
-        """Return where the first stop string begins, of those that end in the `new` last bytes."""
-        ends = range(len(text) - new + 1, len(text) + 1) if self.stops else ()
-        starts = (end - length for end in ends if (length := self.stops.longest(text, end)))
+    def first_stop(self, text: bytes, new_bytes: int) -> int | None:
+        """Return where the first stop string begins, of those that end in the last `new_bytes`."""
+        if not self.stops:
+            return None
+        starts = []
+        for end in range(len(text) - new_bytes + 1, len(text) + 1):
+            length = self.stops.longest_match(text, end)
+            if length:
+                starts.append(end - length)
         return min(starts, default=None)
 
     def text(self, tokens: Sequence[int], *, mark_cut: bool = False) -> str:
         """Return all that a `TextStream` of these tokens gives."""
         stream = TextStream(self)
-        return "".join(map(stream.push, tokens)) + stream.finish(mark_cut)
+        return "".join(map(stream.push, tokens)) + stream.finish(mark_cut=mark_cut)
 
-    def read(self, tokens: Sequence[int], thinking: Thinking) -> tuple[str, Parts]:
+    def read(self, tokens: Sequence[int], thinking: Thinking) -> tuple[str, SplitText]:
         """Return the `text` of these tokens, and its thinking and reply."""
         stream = TextStream(self)
         text = "".join(map(stream.push, tokens)) + stream.finish()
         return text, thinking.parts(bytes(stream.released), stream.released_shown)
 
-    def scored(self, steps: Iterable[tuple[int, float]]) -> Iterator[tuple[str, float]]:
-        """Yield the same text as it becomes certain, in parts, given tokens and their logprobs.
-
-        Each part comes with the logprob of its token, or of the several that share a character.
-        """
-        stream, utf8 = TextStream(self), _decoder()
+    def scored(self, steps: Iterable[tuple[int, float]]) -> Iterator[ScoredText]:
+        """Yield the same text as it becomes certain, given tokens and their logprobs."""
+        stream = TextStream(self)
+        # The stream may hold text back, so each character waits here with its logprob.
+        waiting: collections.deque[ScoredText] = collections.deque()
+        utf8 = _UTF8_DECODER(errors="replace")
         tokens: list[int] = []
-        owed: collections.deque[tuple[str, float]] = collections.deque()  # a character each
-
-        def released(text: str) -> Iterator[tuple[str, float]]:
-            letters = (owed.popleft() for _ in text)
-            for logprob, part in itertools.groupby(letters, lambda letter: letter[1]):
-                yield "".join(letter for letter, _ in part), logprob
-
-        total = 0.0
+        pending_logprob = 0.0  # of the tokens that have not yet completed a character
         for token, logprob in steps:
             tokens.append(token)
             if token not in self.hidden:
-                total += logprob
-                text = utf8.decode(self.piece(tokens, len(tokens) - 1))
-                owed.extend((letter, total) for letter in text)
-                total = 0.0 if text else total
-            yield from released(stream.push(token))
-        yield from released(stream.finish())
+                pending_logprob += logprob
+                characters = utf8.decode(self.piece(tokens, len(tokens) - 1))
+                if characters:
+                    waiting.extend(ScoredText(letter, pending_logprob) for letter in characters)
+                    pending_logprob = 0.0
+            yield from _take_characters(waiting, len(stream.push(token)))
+        yield from _take_characters(waiting, len(stream.finish()))
+
+
+def _take_characters(waiting: collections.deque[ScoredText], count: int) -> Iterator[ScoredText]:
+    """Take the first characters off a queue, and join the neighbours that have one logprob."""
+    characters = [waiting.popleft() for _ in range(count)]
+    for logprob, group in itertools.groupby(characters, key=lambda character: character.logprob):
+        yield ScoredText("".join(character.text for character in group), logprob)
 
 
 class TextStream:
@@ -121,41 +145,52 @@ class TextStream:
     def __init__(self, detokenizer: Detokenizer) -> None:
         self._detokenizer = detokenizer
         self._tokens: list[int] = []
-        self._held = b""
-        self._shown: list[bool] = []  # for each held byte
+        self._held = b""  # what may yet turn out to be the start of a stop string
+        self._held_shown: list[bool] = []
         self._stopped = False
+        self._utf8 = _UTF8_DECODER(errors="replace")
         self.released = bytearray()
         self.released_shown: list[bool] = []
-        self._utf8 = _decoder()
 
     def push(self, token: int) -> str:
         """Take the next token, and return the text that is now certain."""
         if self._stopped:
             return ""
+        detokenizer = self._detokenizer
         self._tokens.append(token)
-        piece = self._detokenizer.piece(self._tokens, len(self._tokens) - 1)
+        piece = detokenizer.piece(self._tokens, len(self._tokens) - 1)
+        is_shown = token not in detokenizer.hidden
         self._held += piece
-        self._shown += [token not in self._detokenizer.hidden] * len(piece)
-        held, reader = self._held, self._detokenizer
-        counts = len(self._tokens) > reader.stop_after
-        if counts and (start := reader.first_stop(held, len(piece))) is not None:
-            self._stopped = True
-            return self._release(start)
-        certain = 0 if reader.stops else len(held)
-        while certain < len(held) and not reader.stops.is_proper_prefix(held[certain:]):
+        self._held_shown += [is_shown] * len(piece)
+        held = self._held
+        if not detokenizer.stops:
+            return self._release(len(held))
+
+        if len(self._tokens) > detokenizer.stop_after:
+            stop_start = detokenizer.first_stop(held, len(piece))
+            if stop_start is not None:
+                self._stopped = True
+                return self._release(stop_start)
+        certain = 0
+        while certain < len(held) and not detokenizer.stops.is_proper_prefix(held[certain:]):
             certain += 1
         return self._release(certain)
 
-    def finish(self, mark_cut: bool = False) -> str:
+    def finish(self, *, mark_cut: bool = False) -> str:
         """Return what was held back for a stop string that never came.
 
         A last character that was left incomplete is dropped, or with `mark_cut` becomes U+FFFD.
         """
-        return "" if self._stopped else self._release(len(self._held), mark_cut)
+        if self._stopped:
+            return ""
+        return self._release(len(self._held), final=mark_cut)
 
     def _release(self, count: int, final: bool = False) -> str:
-        released = bytes(itertools.compress(self._held[:count], self._shown))
-        self.released += self._held[:count]
-        self.released_shown += self._shown[:count]
-        self._held, self._shown = self._held[count:], self._shown[count:]
-        return self._utf8.decode(released, final)
+        """Let go of the first bytes that are held, and return the characters that they complete."""
+        data = self._held[:count]
+        shown = self._held_shown[:count]
+        self._held = self._held[count:]
+        self._held_shown = self._held_shown[count:]
+        self.released += data
+        self.released_shown += shown
+        return self._utf8.decode(bytes(itertools.compress(data, shown)), final)

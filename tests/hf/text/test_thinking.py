@@ -7,7 +7,7 @@ import pytest
 
 import pydecode
 from pydecode import evaluate, hf
-from pydecode.evaluate._records.files import reply_of
+from pydecode.evaluate._records.replies import reply_of
 from tests.hf import chats
 from tests.hf.tiny import tiny_model
 

@@ -2,18 +2,17 @@
 
 import json
 import math
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import UnionType
-from typing import Any, TypeGuard, cast
+from typing import TypeGuard, cast
 
 from pydecode._inputs import json_files
+from pydecode._inputs.json_stream import JsonStream
 from pydecode._inputs.scalars import show
 from pydecode.evaluate._records.files import read_records
 from pydecode.evaluate._records.schema import Record
 
-_SPACE = re.compile(r"[\s\ufeff]*")
 _NAME_THE_OUTPUT = (
     "Name the output of a run, or a copy as JSON with an object for each record (in pandas, "
     'to_json with orient="records").'
@@ -82,17 +81,15 @@ def _looks_like_a_record(item: object) -> TypeGuard[dict[str, object]]:
     return not isinstance(item["id"], dict | list)
 
 
-def _items(text: str, path: Path) -> Iterator[Any]:
-    decoder, place = json.JSONDecoder(), 0
-    while (place := _SPACE.match(text, place).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            value, place = decoder.raw_decode(text, place)
-        except json.JSONDecodeError as error:
-            cause = json_files.cause(error, "file")
-            raise ValueError(f"{path}: line {error.lineno}: not valid JSON: {cause}.") from None
-        except RecursionError:
-            raise ValueError(f"{path}: {json_files.TOO_DEEP}") from None
-        yield from value if isinstance(value, list) else [value]
+def _items(text: str, path: Path) -> Iterator[object]:
+    """Yield each JSON value of a text, and in place of an array its items."""
+    stream = JsonStream([text], max_characters=len(text))  # a record may be longer than a prompt
+    with json_files.blame(path):
+        while not stream.at_end():
+            if stream.at_array():
+                yield from (item for _, item in stream.read_items())
+            else:
+                yield stream.read_value()
 
 
 def _with_table_edits_undone(saved: Mapping[str, object]) -> dict[str, object]:

@@ -278,3 +278,31 @@ def test_a_long_prompt_among_short_ones_takes_the_memory_that_it_takes_alone():
     held = 7000 * 8 * 2 * 4 * 64 * 4 / 1024
     assert held < alone < 2 * held
     assert together < 1.2 * alone
+
+
+@pytest.mark.filterwarnings("ignore:cache_mib")
+@pytest.mark.parametrize("search", [{}, {"num_beams": 2}], ids=["samples", "beams"])
+def test_the_two_models_of_a_contrast_keep_within_one_budget(search, monkeypatch):
+    pool_slots, held_tokens = {}, []
+    begin = packed.CachePool.begin
+
+    def note_slots(pool, packed_input):
+        pool_slots[pool] = max(pool_slots.get(pool, 0), packed_input.slots.max() + 1)
+        return begin(pool, packed_input)
+
+    def watch(prompts, sequences):
+        held_tokens.append(distinct(sequence.tolist() for sequence in sequences))
+
+    call = {"max_new_tokens": 12, "min_new_tokens": 12, "seed": 0, "logprobs": "raw", **search}
+    call["prompts"] = [letter * 6 for letter in "abcdefghijkl"]
+    tokenizer = runs.tiny_parts()[1]
+    contrast = pydecode.Contrastive(
+        runs.tiny_parts("llama")[0], runs.tiny_parts("llama", rms_norm_eps=0.1)[0]
+    )
+    expected = hf.complete(contrast, tokenizer, **call)
+    monkeypatch.setattr(packed.CachePool, "begin", note_slots)
+    found = hf.complete(contrast, tokenizer, mask_fn=watch, cache_mib=140 * SLOT_MIB, **call)
+    assert tokens(found) == tokens(expected)
+    assert 35 < max(held_tokens) <= 70
+    assert len(pool_slots) == 2
+    assert sum(pool_slots.values()) <= 140

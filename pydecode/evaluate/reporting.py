@@ -176,7 +176,3 @@ def _estimates(output: FilePath, marker: Marker, pass_at: list[int]) -> "Estimat
     from pydecode.evaluate._reports.estimates import Estimates
 
     return Estimates(MarkedRun(output, marker), pass_at)
-
-
-_sizes = _checked_pass_at  # RENAMED
-_figures = _estimates  # RENAMED

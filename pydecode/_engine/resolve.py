@@ -113,14 +113,16 @@ class Defaults:
             return config
         if config is None:
             config = _config_of_model(self.stored, do_sample=do_sample, has_beams=has_beams)
+        if isinstance(config, SamplingConfig):
+            return self._adapted(config)
         if isinstance(config, list | tuple):
             return [self._adapted(SamplingConfig() if item is None else item) for item in config]
-        return self._adapted(config)
+        return config  # `RowSettings` refuses it
 
     def _adapted(self, config: SamplingConfig) -> SamplingConfig:
         """Return a config with the model's EOS ids, and with token ids in place of any text."""
         if not isinstance(config, SamplingConfig):
-            return config  # whatever the call passed, which `RowSettings` refuses
+            return config  # an item of the call's list, which `RowSettings` refuses
         eos = tuple(dict.fromkeys(as_ids(config.eos_token_id) + self.eos))
         return self.to_tokens(config).replace(eos_token_id=eos or None)
 

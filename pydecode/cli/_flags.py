@@ -14,15 +14,12 @@ from pydecode._inputs.option_kinds import CallOption, Topic
 from pydecode._inputs.runner_options import RUNNERS
 from pydecode._rows.settings import FIELDS
 from pydecode.cli import _stages
-from pydecode.cli._parser import Parser
-from pydecode.cli._parser import UsageError as UsageError  # RENAMED
-from pydecode.cli._parser import flag as flag
+from pydecode.cli._parser import Parser, flag
 from pydecode.contrastive import ALPHA, BETA
 from pydecode.dialects._presets import PRESETS
 from pydecode.dialects._translate import DIALECTS
 
 ON_OR_OFF = argparse.BooleanOptionalAction
-THINKING_MARKERS = ("thinking_start", "thinking_end", "thinking_close")  # RENAMED
 _Value = TypeVar("_Value")
 
 
@@ -40,7 +37,6 @@ def argument_type(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
 
 count = argument_type(option_kinds.parse_count)
 index = argument_type(option_kinds.parse_index)
-json_object = argument_type(option_kinds.parse_json_object)
 
 
 def flagged_options(*topics: Topic) -> dict[str, CallOption]:

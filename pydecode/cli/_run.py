@@ -16,8 +16,8 @@ from pydecode._rows.settings import FIELDS
 from pydecode.cli import _arguments, _flags
 from pydecode.cli._parser import UsageError, usage
 from pydecode.evaluate._prompts.fields import field_name
-from pydecode.evaluate._prompts.files import FORMATS, Layout
-from pydecode.evaluate._prompts.shapes import Shape
+from pydecode.evaluate._prompts.files import FORMATS, FileLayout
+from pydecode.evaluate._prompts.shapes import PromptFinder
 from pydecode.evaluate._records.sweeps import DEFAULT_CONFIG
 from pydecode.evaluate._running.spec import CONTRASTIVE, LOADING, named_configs
 from pydecode.evaluate.running import run as run_prompts
@@ -116,8 +116,8 @@ def run(arguments: argparse.Namespace) -> None:
     # The run checks these too, but then they would not count as a wrong command line.
     with usage():
         named_configs(configs, {}, sweep)
-        Shape(arguments.prompt_field, arguments.template)
-        Layout.checked(arguments.prompt_format, arguments.columns, arguments.prompt_array)
+        PromptFinder(arguments.prompt_field, arguments.template)
+        FileLayout.checked(arguments.prompt_format, arguments.columns, arguments.prompt_array)
 
     options = {name: getattr(arguments, name) for name in _PASSED_ON}
     options |= {"sweep": sweep, "seed": arguments.seed, "verbose": True}

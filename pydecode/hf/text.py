@@ -12,8 +12,8 @@ from pydecode.results import Generation
 
 
 def complete(
-    model: Any,
-    tokenizer: Any,
+    model: object,
+    tokenizer: object,
     prompts: Content | Iterable[Content],
     config: SamplingConfig | Sequence[SamplingConfig] | None = None,
     *,
@@ -25,7 +25,7 @@ def complete(
     batch_size: int | None = None,
     runner: str | None = None,
     cache_mib: float | None = None,
-    draft: Any = None,
+    draft: object = None,
     **options: Any,
 ) -> list[list[Generation]]:
     """Continue texts or answer conversations.
@@ -87,17 +87,24 @@ def complete(
     >>> result.text, result.finish_reason
     (' 5, 6,', 'stop')
     """
-    batch, text = as_batch(prompts), TextModel(model, tokenizer, runner, cache_mib, draft)
-    encoder = text.encoder(chat, chat_template_kwargs)
+    batch = as_batch(prompts)
+    text_model = TextModel(model, tokenizer, runner, cache_mib, draft)
+    encoder = text_model.encoder(chat, chat_template_kwargs)
     encoded = [encoder.encode(prompt, f"prompt {index}") for index, prompt in enumerate(batch)]
-    options |= {"max_new_tokens": max_new_tokens, "skip_special_tokens": skip_special_tokens}
-    requests = text.requests(encoded, config, stop=stop, **options)
-    return _calls.results(text.model, requests, batch_size, text.draft)
+    requests = text_model.requests(
+        encoded,
+        config,
+        max_new_tokens=max_new_tokens,
+        stop=stop,
+        skip_special_tokens=skip_special_tokens,
+        **options,
+    )
+    return _calls.results(text_model.model, requests, batch_size, text_model.draft)
 
 
 def stream_text(
-    model: Any,
-    tokenizer: Any,
+    model: object,
+    tokenizer: object,
     prompt: Content,
     config: SamplingConfig | None = None,
     *,
@@ -108,7 +115,7 @@ def stream_text(
     skip_special_tokens: bool = True,
     runner: str | None = None,
     cache_mib: float | None = None,
-    draft: Any = None,
+    draft: object = None,
     **options: Any,
 ) -> Iterator[str]:
     """Yield the text of one generation as it is made.
@@ -130,14 +137,21 @@ def stream_text(
     prompts = as_batch(prompt)
     if len(prompts) != 1:
         raise ValueError(f"stream_text takes one prompt, got {len(prompts)}. Use complete.")
-    if (samples := options.get("num_return_sequences", 1)) != 1:
+    num_samples = options.get("num_return_sequences", 1)
+    if num_samples != 1:
         raise ValueError(
-            f"num_return_sequences must be 1 in a stream, got {samples}. Use complete."
+            f"num_return_sequences must be 1 in a stream, got {num_samples}. Use complete."
         )
-    text = TextModel(model, tokenizer, runner, cache_mib, draft)
-    encoded = text.encoder(chat, chat_template_kwargs).encode(prompts[0])
-    options |= {"max_new_tokens": max_new_tokens, "skip_special_tokens": skip_special_tokens}
-    [request] = text.requests([encoded], config, stop=stop, **options)
+    text_model = TextModel(model, tokenizer, runner, cache_mib, draft)
+    encoded = text_model.encoder(chat, chat_template_kwargs).encode(prompts[0])
+    [request] = text_model.requests(
+        [encoded],
+        config,
+        max_new_tokens=max_new_tokens,
+        stop=stop,
+        skip_special_tokens=skip_special_tokens,
+        **options,
+    )
     if request.beams:
         raise cannot_stream("stream_text", "Use complete", request.beams)
-    return text.pieces(request)
+    return text_model.pieces(request)

@@ -91,7 +91,7 @@ def _switched_on(
         "encoder_no_repeat_ngram_size": request.encoder_no_repeat_ngram_size,
         "guidance_scale": None if request.guidance is None else request.guidance.scale,
     }
-    if request.prompt.own_start:
+    if request.prompt.is_start_given:
         values["decoder_start_token_id"] = int(request.prompt.history[0])
 
     # The run's record has these once for all configs, so a config has only what differs.

@@ -1,50 +1,57 @@
 """A call on text, turned into requests."""
 
+import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase as Tokenizer
+from transformers import PreTrainedTokenizerBase
 
 from pydecode import _calls, _core
-from pydecode._engine.request import Request
+from pydecode._engine.endings import Endings
+from pydecode._engine.request import Prompt, Request
 from pydecode._engine.resolve import Defaults, resolve
-from pydecode._inputs.call_options import READERS
+from pydecode._inputs.arrays import Array
+from pydecode._inputs.call_options import OPTIONS
 from pydecode._inputs.fields import as_ids
 from pydecode._inputs.per_row import check_counts, token_rows
-from pydecode._inputs.scalars import integer
-from pydecode._inputs.spelling import TokenBytes, check_tokenizer
+from pydecode._inputs.spelling import TokenBytes
+from pydecode._inputs.tokenizer import check_tokenizer
 from pydecode._models import AnyModel, ModelPair, check_draft, check_model, is_stepped, read_prompts
 from pydecode._rows.settings import Configs
 from pydecode.config import SamplingConfig
 from pydecode.dialects._libraries import TRANSFORMERS, refuse_lacking
+from pydecode.hf._model.architecture import output_layer
 from pydecode.hf._text.detokenize import Detokenizer, TextStream, stop_strings
 from pydecode.hf._text.generation_config import named_settings
 from pydecode.hf._text.prompts import EncodedPrompt, PromptEncoder, as_batch
 from pydecode.hf._text.settings import MARKERS, encode_words, resolve_breakers, with_markers
 from pydecode.hf.model import Model, _is_plain
 
-_NGRAM = "encoder_no_repeat_ngram_size"
-_BEYOND = [name for name in TRANSFORMERS.lacking if name != "guidance_scale"]
+_ENCODER_NGRAM = "encoder_no_repeat_ngram_size"
+# Settings of transformers that no config can hold. `resolve` sees to the guidance.
+_NOT_IN_A_CONFIG = [name for name in TRANSFORMERS.lacking if name != "guidance_scale"]
+# `TextModel.to_tokens` writes these keywords into the config, as token ids.
+_TEXT_SETTINGS = (*MARKERS, "dry_sequence_breakers")
 
 
 def with_runner_options(model: Any, runner: str | None, cache_mib: float | None) -> AnyModel:
     """Return any model as one that can be decoded, with these options on each of transformers'."""
+    has_options = runner is not None or cache_mib is not None
     if isinstance(model, ModelPair):
-        if runner is None and cache_mib is None:
+        if not has_options:
             return model
         expert = with_runner_options(model.expert, runner, cache_mib)
-        return model._with_models(expert, with_runner_options(model.amateur, runner, cache_mib))
-    if _is_plain(model):
+        amateur = with_runner_options(model.amateur, runner, cache_mib)
+        return model._with_models(expert, amateur)
+    if _is_plain(model):  # made anew, with the call's options over its own
         runner = model._runner if runner is None else runner
         cache_mib = model._cache_mib if cache_mib is None else cache_mib
         model = model._architecture.model
-    is_function = callable(model) and not isinstance(model, torch.nn.Module | Tokenizer)
-    if not (is_stepped(model) or (is_function and not hasattr(model, "config"))):
+    if not (is_stepped(model) or _is_model_function(model)):
         return Model(model, runner=runner, cache_mib=cache_mib)
-    if runner is not None or cache_mib is not None:
+    if has_options:
         raise ValueError(
             "runner and cache_mib have no effect on a model of your own. Leave them out, or give "
             "them to a pydecode.hf.Model inside it."
@@ -52,64 +59,94 @@ def with_runner_options(model: Any, runner: str | None, cache_mib: float | None)
     return check_model(model)
 
 
-class TextModel:
-    """A `model`, its tokenizer, and the `defaults` that they and an entry point give.
+def _is_model_function(model: object) -> bool:
+    """Tell a user's function of token ids from the objects of transformers that can be called."""
+    is_of_transformers = isinstance(model, torch.nn.Module | PreTrainedTokenizerBase)
+    return callable(model) and not is_of_transformers and not hasattr(model, "config")
 
-    `lead` is the transformers model that those come from, as a `Model`, if there is one.
+
+class TextModel:
+    """A model with its tokenizer, which turns a call on text into requests.
+
+    `seed` and `forgiving` are an entry point's, as `Defaults` describes them.
+
+    Attributes
+    ----------
+    model, draft
+        In the forms that the engine takes.
+    lead : Model or None
+        The transformers model that settings come from, if there is one: of a pair, the expert.
+    context : int or None
+        The most tokens that the model can read.
+    defaults : Defaults
+        What the model and the tokenizer give a call that is silent.
     """
 
     def __init__(
         self,
-        model: Any,
-        tokenizer: Any,
+        model: object,
+        tokenizer: object,
         runner: str | None = None,
         cache_mib: float | None = None,
-        draft: Any = None,
-        **entry_point: Any,
+        draft: object = None,
+        *,
+        seed: int | None = None,
+        forgiving: bool = False,
     ) -> None:
         self.model = with_runner_options(model, runner, cache_mib)
-        lead: Any = self.model
-        self.draft = check_draft(
-            Model(draft) if isinstance(draft, torch.nn.Module) and not is_stepped(draft) else draft
-        )
-        while isinstance(lead, ModelPair):
-            lead = lead.expert
-        self.lead = lead if isinstance(lead, Model) else None
-        self.context = getattr(self.model, "context_length", None)
+        if isinstance(draft, torch.nn.Module) and not is_stepped(draft):
+            draft = Model(draft)
+        self.draft = check_draft(draft)
+        self.context: int | None = getattr(self.model, "context_length", None)
         self.tokenizer = check_tokenizer(tokenizer)
-        self._token_bytes = TokenBytes(tokenizer)
-        self._vocab = getattr(lead, "vocab_size", None)
-        if self.lead is not None:
-            lead = self.lead._architecture.model
-            own_size = getattr(lead.config.get_text_config(decoder=True), "vocab_size", None)
-            self._vocab = getattr(lead.get_output_embeddings(), "out_features", own_size)
-        self._stored = stored = named_settings(lead)
-        # The two often know different EOS ids.
-        eos = self._with_logits(as_ids(stored.get("eos_token_id")) + as_ids(tokenizer.eos_token_id))
-        for name in {"eos_token_id", "suppress_tokens", "begin_suppress_tokens"} & stored.keys():
-            stored[name] = self._with_logits(as_ids(stored[name]))
-        if "bad_words_ids" in stored:  # transformers never bans an EOS id in this way
-            alone = [[token] for token in stored.get("eos_token_id", ())]
-            stored["bad_words_ids"] = [ids for ids in stored["bad_words_ids"] if ids not in alone]
-        for name in () if eos else ("min_length", "min_new_tokens"):
-            stored.pop(name, None)
-        self.defaults = Defaults(stored=stored, eos=eos, **entry_point)
+        self._token_bytes = TokenBytes(self.tokenizer)
+
+        expert = self.model
+        while isinstance(expert, ModelPair):
+            expert = expert.expert
+        self.lead = expert if isinstance(expert, Model) else None
+        self._num_logits = _num_logits(expert)
+        self._generation_config = named_settings(
+            expert if self.lead is None else self.lead._architecture.model
+        )
+        # The model and the tokenizer often know different EOS ids.
+        eos_of_model = as_ids(self._generation_config.get("eos_token_id"))
+        eos = self._with_logits(eos_of_model + as_ids(self.tokenizer.eos_token_id))
+        self._drop_idle_settings(has_eos=bool(eos))
+        self.defaults = Defaults(
+            stored=self._generation_config, eos=eos, seed=seed, forgiving=forgiving
+        )
 
     def _with_logits(self, ids: Iterable[int]) -> tuple[int, ...]:
-        """Drop the ids that a model cannot give, which transformers passes over too."""
-        return tuple(token for token in ids if 0 <= token < (self._vocab or _core.MAX_VOCAB))
+        """Drop the ids that the model cannot give."""
+        return tuple(token for token in ids if 0 <= token < (self._num_logits or _core.MAX_VOCAB))
 
-    def give_default(self, name: str, value: Any) -> None:
+    def _drop_idle_settings(self, *, has_eos: bool) -> None:
+        """Take out of the generation config what transformers would pass over."""
+        settings = self._generation_config
+        for name in ("eos_token_id", "suppress_tokens", "begin_suppress_tokens"):
+            if name in settings:
+                settings[name] = self._with_logits(as_ids(settings[name]))
+        if "bad_words_ids" in settings:  # it never bans an EOS id in this way
+            lone_eos = [[token] for token in settings.get("eos_token_id", ())]
+            words = settings["bad_words_ids"]
+            settings["bad_words_ids"] = [word for word in words if word not in lone_eos]
+        if not has_eos:  # a least length only holds back the EOS ids
+            settings.pop("min_length", None)
+            settings.pop("min_new_tokens", None)
+
+    def give_default(self, name: str, value: object) -> None:
         """Go on as if the model's generation config had this setting, unless it has its own."""
-        self._stored.setdefault(name, value)
+        self._generation_config.setdefault(name, value)
 
-    def encoder(self, chat: bool, options: Any) -> PromptEncoder:
+    def encoder(self, chat: bool, template_kwargs: Mapping[str, Any] | None) -> PromptEncoder:
         """Return what tokenises the prompts of a call."""
-        return PromptEncoder(self.tokenizer, chat, options, context=self.context)
+        return PromptEncoder(self.tokenizer, chat, template_kwargs, context=self.context)
 
-    def stops(self, stop: Any) -> list[Any]:
+    def stops(self, stop: object) -> list[Any]:
         """Return a call's stop strings and token sequences, or else the model's."""
-        stop = self._stored.get("stop_strings", ()) if stop is None else stop
+        if stop is None:
+            stop = self._generation_config.get("stop_strings", ())
         if not isinstance(stop, Iterable):
             raise TypeError(f"stop must be a string or a list of strings, got {stop!r}.")
         return [stop] if isinstance(stop, str) else list(stop)
@@ -118,92 +155,154 @@ class TextModel:
         """Turn the settings that are text into tokens: a config's, and the call's over them."""
         if "dry_sequence_breakers" in keywords:
             config = config.replace(dry_sequence_breakers=keywords["dry_sequence_breakers"])
-        config = resolve_breakers(config, self.tokenizer, vocab_size=self._vocab)
+        config = resolve_breakers(config, self.tokenizer, vocab_size=self._num_logits)
         return with_markers(config, self.tokenizer, keywords)
 
     def requests(
-        self,
-        encoded: Sequence[EncodedPrompt],
-        config: Configs = None,
-        *,
-        stop: Any = None,
-        stop_after: Any = None,
-        skip_special_tokens: bool = True,
-        decoder_start_token_id: Any = None,
-        force_words: Any = None,
-        negative_prompt: Any = None,
-        **keywords: Any,
+        self, encoded: Sequence[EncodedPrompt], config: Configs = None, **keywords: Any
     ) -> list[Request]:
-        """Return the requests of a call. `complete` describes the keywords."""
+        """Return the requests of a call. `complete` describes the keywords.
+
+        The options that need the tokenizer are taken out of `keywords` here, or turned into token
+        ids. `resolve` gets the rest.
+        """
+        model_settings = self.defaults.model_settings(config)
+        stop_texts, stop_after = self._take_stop_strings(keywords)
+        generation_config, ngram_size = self._take_stock_settings(keywords, model_settings)
+        self._encode_forced_words(keywords, model_settings)
+        rows = token_rows("prompts", [prompt.ids for prompt in encoded])
+        if keywords.get("negative_prompt") is not None:
+            keywords["negative_prompt"] = _negative_ids(keywords["negative_prompt"], encoded)
+        starts = self._decoder_starts(keywords.pop("decoder_start_token_id", None), len(rows))
+        skip_special_tokens = keywords.pop("skip_special_tokens", True)
+        prompts = [
+            self._with_reader(prompt, text, stop_texts, stop_after, skip_special_tokens)
+            for prompt, text in zip(read_prompts(self.model, rows, starts), encoded, strict=True)
+        ]
+
+        defaults = dataclasses.replace(
+            self.defaults,
+            stored=generation_config,
+            to_tokens=functools.partial(self.to_tokens, keywords=keywords),
+        )
+        rest = {name: value for name, value in keywords.items() if name not in _TEXT_SETTINGS}
+        requests = resolve(prompts, config, defaults, tokenizer=self.tokenizer, **rest)
+        if not ngram_size:
+            return requests
+        return [
+            dataclasses.replace(request, encoder_no_repeat_ngram_size=ngram_size)
+            for request in requests
+        ]
+
+    def _take_stop_strings(self, keywords: dict[str, Any]) -> tuple[Endings, int]:
+        """Return a call's stop strings and `stop_after`. Leave its token sequences in `stop`."""
+        stop = keywords.get("stop")
         if "stop_strings" in keywords:  # the name in transformers
             if stop is not None:
                 raise TypeError("stop and stop_strings are one argument: pass only one.")
             stop = keywords.pop("stop_strings")
         stops = self.stops(stop)
+        keywords["stop"] = [item for item in stops if not isinstance(item, str)]
         strings = stop_strings(item for item in stops if isinstance(item, str))
-        after = integer("stop_after", stop_after or 0, 0, _core.MAX_HISTORY)
-        if after and not strings:
+        stop_after = OPTIONS["stop_after"].check(keywords.pop("stop_after", None) or 0)
+        if stop_after and not strings:
             raise ValueError("stop_after has no effect without a stop string. Leave it out.")
-        # The call may switch off what the model has and a config cannot hold.
-        beyond = {name: keywords.pop(name) for name in _BEYOND if name in keywords}
-        stored = {k: v for k, v in self._stored.items() if k not in (*beyond, _NGRAM)}
-        ngram = beyond.pop(_NGRAM, self.defaults.own(config).get(_NGRAM)) or 0
-        refuse_lacking(beyond, "the call", "Leave it out")
-        if force_words is not None:
-            if (ids := keywords.get("force_words_ids")) is None:
-                ids = self.defaults.own(config).get("force_words_ids", ())
-            keywords["force_words_ids"] = [*ids, *encode_words(self.tokenizer, force_words)]
+        return strings, stop_after
 
-        rows = token_rows("prompts", [one.ids for one in encoded])
-        if negative_prompt is not None:
-            keywords["negative_prompt"] = _negatives(negative_prompt, encoded)
-        starts = None
+    def _take_stock_settings(
+        self, keywords: dict[str, Any], model_settings: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], int]:
+        """Take those of `_NOT_IN_A_CONFIG`. A call may pass them to switch off the model's.
+
+        Return the generation config without them, and the size of the encoder's banned n-grams,
+        which is the only one of them that can be on.
+        """
+        of_call = {name: keywords.pop(name) for name in _NOT_IN_A_CONFIG if name in keywords}
+        generation_config = {
+            name: value
+            for name, value in self._generation_config.items()
+            if name not in of_call and name != _ENCODER_NGRAM
+        }
+        ngram_size = of_call.pop(_ENCODER_NGRAM, model_settings.get(_ENCODER_NGRAM))
+        refuse_lacking(of_call, "the call", "Leave it out")
+        return generation_config, OPTIONS[_ENCODER_NGRAM].check(ngram_size or 0)
+
+    def _encode_forced_words(
+        self, keywords: dict[str, Any], model_settings: Mapping[str, Any]
+    ) -> None:
+        """Add `force_words` to the call's `force_words_ids`, or else to the model's."""
+        words = keywords.pop("force_words", None)
+        if words is None:
+            return
+        ids = keywords.get("force_words_ids")
+        if ids is None:
+            ids = model_settings.get("force_words_ids", ())
+        keywords["force_words_ids"] = [*ids, *encode_words(self.tokenizer, words)]
+
+    def _decoder_starts(self, decoder_start_token_id: object, count: int) -> Array | None:
         if self.lead is not None:
-            starts = self.lead._architecture.read_starts(decoder_start_token_id, len(rows))
-        elif decoder_start_token_id is not None:
+            return self.lead._architecture.read_starts(decoder_start_token_id, count)
+        if decoder_start_token_id is not None:
             raise ValueError("decoder_start_token_id is for a transformers model. Leave it out.")
-        prompts = read_prompts(self.model, rows, starts)
-        reader = partial(Detokenizer, stop_after=after, skip_special_tokens=skip_special_tokens)
-        for index, (ids, continues, _, template) in enumerate(encoded):
-            follows = continues and prompts[index].start is None
-            lead = self._token_bytes.last_plain(ids, len(ids)) if follows else None
-            own = reader(self._token_bytes, lead, strings)
-            prompts[index] = replace(
-                prompts[index], reader=own, new_turn=lead is None, chat_template=template
-            )
-        defaults = replace(
-            self.defaults, stored=stored, to_tokens=partial(self.to_tokens, keywords=keywords)
+        return None
+
+    def _with_reader(
+        self,
+        prompt: Prompt,
+        encoded: EncodedPrompt,
+        stops: Endings,
+        stop_after: int,
+        skip_special_tokens: bool,
+    ) -> Prompt:
+        """Return a prompt that knows how the tokens that follow it read as text."""
+        # A token's text can depend on the token before it, unless it opens a new text.
+        previous_token = None
+        if encoded.continues and prompt.start is None:
+            previous_token = self._token_bytes.last_plain(encoded.ids, len(encoded.ids))
+        reader = Detokenizer(
+            self._token_bytes,
+            previous_token,
+            stops,
+            stop_after=stop_after,
+            skip_special_tokens=skip_special_tokens,
         )
-        rest = {k: v for k, v in keywords.items() if k not in (*MARKERS, "dry_sequence_breakers")}
-        sequences = [item for item in stops if not isinstance(item, str)]
-        requests = resolve(
-            prompts, config, defaults, stop=sequences, tokenizer=self.tokenizer, **rest
-        )
-        size = integer(_NGRAM, ngram, 0, _core.MAX_HISTORY)
-        return (
-            [replace(one, encoder_no_repeat_ngram_size=size) for one in requests]
-            if size
-            else requests
+        return dataclasses.replace(
+            prompt, reader=reader, new_turn=previous_token is None, chat_template=encoded.template
         )
 
     def pieces(self, request: Request, *, read_by_user: bool = True) -> Iterator[str]:
         """Decode a request of one sample, and yield its text as it becomes certain."""
         assert isinstance(request.prompt.reader, Detokenizer)
-        text = TextStream(request.prompt.reader)
+        stream = TextStream(request.prompt.reader)
         events = _calls.events(self.model, [request], draft=self.draft, read_by_user=read_by_user)
         for event in events:
-            if event.finish_reason != "eos" and (piece := text.push(event.token)):
+            piece = "" if event.finish_reason == "eos" else stream.push(event.token)
+            if piece:
                 yield piece
-        if piece := text.finish():
-            yield piece
+        last_piece = stream.finish()
+        if last_piece:
+            yield last_piece
 
 
-def _negatives(given: Any, encoded: Sequence[EncodedPrompt]) -> list[list[int]]:
+def _num_logits(model: AnyModel) -> int | None:
+    """Return how many logits a model gives, which may not be the number of ids that it reads."""
+    if not isinstance(model, Model):
+        return getattr(model, "vocab_size", None)
+    inner = model._architecture.model
+    in_config = getattr(inner.config.get_text_config(decoder=True), "vocab_size", None)
+    return getattr(output_layer(inner), "out_features", in_config)
+
+
+def _negative_ids(negative_prompt: object, encoded: Sequence[EncodedPrompt]) -> list[list[int]]:
     """Return the ids of one negative prompt, or of one for each, read as each prompt was."""
-    contents = as_batch(given) if isinstance(given, list | tuple) else [given]
-    contents = list(map(READERS["negative_prompt"], contents))
-    contents *= len(encoded) if len(contents) == 1 else 1
+    given = [negative_prompt]
+    if isinstance(negative_prompt, list | tuple):  # one conversation, or several prompts
+        given = as_batch(negative_prompt)
+    contents = [OPTIONS["negative_prompt"].check(content) for content in given]
+    if len(contents) == 1:
+        contents *= len(encoded)
     check_counts({"negative_prompt": len(contents)}, len(encoded))
     return [
-        one.encode_negative(content).ids for one, content in zip(encoded, contents, strict=True)
+        prompt.encode_negative(content).ids
+        for prompt, content in zip(encoded, contents, strict=True)
     ]

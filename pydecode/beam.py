@@ -5,26 +5,27 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterable, MutableSequence, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from pydecode import _core
+from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.arrays import Array, like, read_logits, untraced
-from pydecode._inputs.json_files import damaged, without_version
 from pydecode._inputs.logits import Logits
 from pydecode._inputs.scalars import check_callable, show
+from pydecode._inputs.stored import damaged, without_version
 from pydecode._rows import core, user_stages
 from pydecode._rows.beam_options import BeamOptions
 from pydecode._rows.locks import lock_for
 from pydecode._rows.reporting import Reporting, Reports
 from pydecode._rows.settings import Configs, compiled, refuse_stage_keywords
+from pydecode._rows.streams import Seed
 from pydecode.logprobs import top_logprobs as best_logprobs
 from pydecode.results import FinishReason, Generation, StopFn
 from pydecode.runtime import open_blas
 
-# Version 2 adds "keys", "states", `replacement` and both kinds of logprobs. A search that has none
-# of those is stored as version 1.
+# Version 1, which is still read, has no "keys", no "states" and no `replacement` among its options.
 FORMAT_VERSION = 2
 # pd_node, pd_entry and pd_ending in csrc/beam/search.h. Pickles hold them as they are.
 _NODE = np.dtype(
@@ -33,6 +34,14 @@ _NODE = np.dtype(
 _ENTRY = np.dtype([("value", "<f8"), ("node", "<i4"), ("ending", "<i4")])
 _ENDINGS: dict[int, FinishReason] = {1: "eos", 2: "stop", 3: "length"}
 _Tokens: TypeAlias = "array.array[int]"
+# Given the row and the token of each of a step's candidates, says which of them end there.
+_StopCheck = Callable[[Array, Array], ArrayLike]
+
+
+class _FinishedSequence(NamedTuple):
+    score: float
+    reason: FinishReason
+    nodes: Array  # of dtype _NODE, one for each generated token
 
 
 class BeamSearch:
@@ -95,25 +104,25 @@ class BeamSearch:
     @untraced
     def __init__(
         self,
-        prompts: Any,
+        prompts: ArrayLike,
         config: Configs = None,
         *,
         num_beams: int,
-        max_new_tokens: Any,
+        max_new_tokens: int | ArrayLike,
         length_penalty: float = 1.0,
         length_norm: str = "power",
         early_stopping: bool | str = False,
         num_return_sequences: int = 1,
-        stop: Any = None,
+        stop: ArrayLike | None = None,
         stop_fn: StopFn | None = None,
         renormalize_logits: bool = False,
         do_sample: bool = False,
         replacement: bool = True,
-        seed: Any = None,
-        stream: Any = None,
+        seed: Seed = None,
+        stream: int | ArrayLike | None = None,
         num_beam_groups: int = 1,
         diversity_penalty: float = 0.0,
-        force_words_ids: Any = None,
+        force_words_ids: ArrayLike | None = None,
         logprobs: str | None = None,
         top_logprobs: int = 0,
         **settings: Any,
@@ -135,27 +144,48 @@ class BeamSearch:
         if not options.do_sample:
             refuse_stage_keywords(settings, "in a beam search that does not sample", options)
         reporting = Reporting.checked(logprobs, top_logprobs, beams=True)
-        plan = core.RowPlan(config, settings, prompts, None, seed, stream, None, max_new_tokens)
+        plan = core.RowPlan(
+            config,
+            settings,
+            prompt=prompts,
+            seed=seed,
+            stream=stream,
+            max_new_tokens=max_new_tokens,
+        )
         self._start(plan.rows(len(plan.prompts)), options, reporting, stop_fn)
 
     def _start(
-        self, origins: _core.Rows, options: BeamOptions, reporting: Reporting, stop_fn: Any
+        self,
+        origins: _core.Rows,
+        options: BeamOptions,
+        reporting: Reporting,
+        stop_fn: StopFn | None,
     ) -> None:
-        """Start a search from each of these rows."""
+        """Start a search from each of these rows, which hold a prompt and its settings."""
         check_callable("stop_fn", stop_fn)
-        configs = list(map(functools.cache(options.applied), origins.each_config()))
-        origins.configure(list(map(compiled, configs)))
+        config_for_beams = functools.cache(options.applied)  # most prompts share their config
+        configs = [config_for_beams(config) for config in origins.each_config()]
+        origins.configure([compiled(config) for config in configs])
         limits = core.numbers_of(origins)[:, core.LIMIT].tolist()
         for limit, config in set(zip(limits, configs, strict=True)):
             options.check_fits(limit, config)
         open_blas()
+        # All sequences, as one tree of back-pointers. Its `standings` are the number of steps, and
+        # for each prompt, or each group of one, its live and its finished beams as bytes of _ENTRY.
         self._tree = _core.BeamState(origins, **options.to_core())
-        self._origins, self._prompts, self._options = origins, origins.each_prompt(), options
-        self._reporting, self._stop_fn, self._lock = reporting, stop_fn, lock_for(self)
-        self._tops: list[list[dict[int, float]]] = []  # for each step, of each row
-        self._asks_candidates = stop_fn is not None
-        self._known: tuple[int, list[_Tokens]] = -1, []  # a step, and its rows' generated tokens
-        self._memories: list[Any] = [None] * len(origins)  # of the live rows' stages
+        self._origins = origins
+        self._prompts = origins.each_prompt()
+        self._options = options
+        self._reporting = reporting
+        self._stop_fn = stop_fn
+        self._lock = lock_for(self)
+        self._asks_candidates = stop_fn is not None  # whether `_ends` is asked about each one
+        self._top_logprobs: list[list[dict[int, float]]] = []  # for each step, of each row
+        # The ``row.state`` of each live row's stages.
+        self._memories: list[user_stages.Memory | None] = [None] * len(origins)
+        # The live rows' generated tokens as of some step, so that not each step walks the tree.
+        self._cached_tokens: list[_Tokens] = []
+        self._cached_step = -1
 
     @property
     def done(self) -> bool:
@@ -163,7 +193,7 @@ class BeamSearch:
         return not len(self._tree)
 
     @untraced
-    def step(self, logits: Any, mask: Any = None) -> tuple[Any, Any]:
+    def step(self, logits: ArrayLike, mask: ArrayLike | None = None) -> tuple[ArrayLike, ArrayLike]:
         """Take one row of logits for each live beam; at first, one for each prompt.
 
         Returns
@@ -179,62 +209,88 @@ class BeamSearch:
         return like(logits, tokens), like(logits, parents)
 
     def _step(
-        self, logits: Any, mask: Any, stops: Any = None, names: Sequence[int] = ()
+        self,
+        logits: Logits | ArrayLike,
+        mask: ArrayLike | None,
+        stops: _StopCheck | None = None,
+        names: Sequence[int] = (),
     ) -> tuple[Array, Array]:
-        """Advance. `stops`, given each candidate's row and token, says which of them end."""
-        tops = [self._best_of(logits)] if self._reporting.top else []
+        """Do `step`, with more `stops` than the search's own. Errors call the rows by `names`."""
+        top_logprobs = self._best_tokens(logits) if self._reporting.top else None
         if self._asks_candidates:
-            stops = self._with_own_stops(stops)
-        memories = list(self._memories)
-        how = stops, memories
-        rows: tuple[Array, Array] = core.run(self._tree.step, logits, mask, *how, names=names)
-        self._tops += tops
-        self._memories = [user_stages.latest(memories[parent]) for parent in rows[1].tolist()]
-        step, before = self._known
-        if before and step + 1 == self._tree.standings()[0]:  # the caller will ask again
-            self._known = step + 1, _extended(before, *rows)
-        return rows
+            stops = self._stop_check(stops)
+        memories = list(self._memories)  # the core writes to this, also in a step that fails
+        tokens, parents = core.run(self._tree.step, logits, mask, stops, memories, names=names)
+
+        if top_logprobs is not None:
+            self._top_logprobs.append(top_logprobs)
+        self._memories = [user_stages.latest(memories[parent]) for parent in parents.tolist()]
+        # Whoever read the rows' tokens before this step will most likely read them after it.
+        if self._cached_tokens and self._cached_step + 1 == self._steps_taken:
+            self._cached_tokens = _extended(self._cached_tokens, tokens, parents)
+            self._cached_step += 1
+        return tokens, parents
 
     def _generated(self) -> list[_Tokens]:
-        """Return each live row's tokens. Each step extends these, and does not walk the tree."""
-        if (step := self._tree.standings()[0]) != self._known[0]:
-            paths = (self._path(node)["token"] for _, node in self._live())
-            self._known = step, [array.array("q", path.tolist()) for path in paths]
-        return self._known[1]
+        """Return each live row's generated tokens. The next step changes these arrays."""
+        step = self._steps_taken
+        if step != self._cached_step:
+            self._cached_tokens = [
+                array.array("q", self._path(node)["token"].tolist()) for _, node in self._live()
+            ]
+            self._cached_step = step
+        return self._cached_tokens
 
-    def _best_of(self, logits: Any) -> list[dict[int, float]]:
+    def _best_tokens(self, logits: Logits | ArrayLike) -> list[dict[int, float]]:
+        """Return each row's best tokens with the model's own logprobs, before any guidance."""
         if isinstance(logits, Logits):
-            logits = (logits if logits.unguided is None else logits.unguided).gathered()
-        top, rows = self._reporting.top, read_logits(logits)
-        best = (part.reshape(-1, top).tolist() for part in best_logprobs(rows, top))
-        return [dict(zip(*row, strict=True)) for row in zip(*best, strict=True)]
+            unguided = logits if logits.unguided is None else logits.unguided
+            logits = unguided.gathered()
+        count = self._reporting.top
+        tokens, logprobs = best_logprobs(read_logits(logits), count)
+        tokens_by_row = tokens.reshape(-1, count).tolist()
+        logprobs_by_row = logprobs.reshape(-1, count).tolist()
+        return [
+            dict(zip(row_tokens, row_logprobs, strict=True))
+            for row_tokens, row_logprobs in zip(tokens_by_row, logprobs_by_row, strict=True)
+        ]
 
-    def _with_own_stops(self, others: Any) -> Callable[[Array, Array], Any]:
-        """Return what says which of this step's candidates end, by `_ends` or by `others`."""
-        prompts, generated = [prompt for prompt, _ in self._live()], self._generated()
+    def _stop_check(self, other_check: _StopCheck | None) -> _StopCheck:
+        """Return the check of this step's candidates: by `_ends`, and by any other check."""
+        prompts = [prompt for prompt, _ in self._live()]
+        generated = self._generated()
 
-        def stops(rows: Array, tokens: Array) -> Any:
-            candidates = zip(rows.tolist(), tokens.tolist(), strict=True)
-            ends = [self._ends(prompts[row], row, generated[row], new) for row, new in candidates]
-            return ends if others is None else np.logical_or(ends, others(rows, tokens))
+        def check(rows: Array, tokens: Array) -> ArrayLike:
+            ends = [
+                self._ends(prompts[row], row, generated[row], token)
+                for row, token in zip(rows.tolist(), tokens.tolist(), strict=True)
+            ]
+            if other_check is None:
+                return ends
+            return np.logical_or(ends, other_check(rows, tokens))
 
-        return stops
+        return check
 
     def _ends(self, prompt: int, row: int, generated: MutableSequence[int], token: int) -> bool:
         """Say whether a live row ends with this next token."""
+        assert self._stop_fn is not None
         return bool(self._stop_fn(prompt, [*generated, token]))
 
     def _live(self) -> list[tuple[int, int]]:
         """Return the prompt and the last node of each row that the next step takes."""
-        (steps, standings), groups = self._tree.standings(), self._options.num_beam_groups
-        return [
-            (index // groups, node)
-            for index, (live, _) in enumerate(standings)
-            if steps or index % groups == 0
-            for node in np.frombuffer(live, _ENTRY)["node"].tolist()
-        ]
+        steps, standings = self._tree.standings()
+        groups = self._options.num_beam_groups
+        rows = []
+        for index, (live_beams, _) in enumerate(standings):
+            prompt, group = divmod(index, groups)
+            if steps == 0 and group > 0:  # at first, all groups read the prompt's one row
+                continue
+            nodes = np.frombuffer(live_beams, _ENTRY)["node"].tolist()
+            rows += [(prompt, node) for node in nodes]
+        return rows
 
     def _nodes(self) -> Array:
+        """Return all nodes of the tree, in the order in which the steps added them."""
         return np.frombuffer(self._tree.nodes(), _NODE)
 
     def _path(self, node: int) -> Array:
@@ -257,22 +313,26 @@ class BeamSearch:
         tree.restore(self._tree.nodes(), self._tree.keys(), steps, kept)
         self._tree = tree
         self._memories = [self._memories[row] for row in their_rows]
-        self._tops = list(self._tops)
-        self._known = -1, []
+        self._top_logprobs = list(self._top_logprobs)
+        self._cached_tokens = []
+        self._cached_step = -1
 
-    def _finished(self, prompts: Iterable[int]) -> list[list[tuple[float, FinishReason, Array]]]:
-        """Return the score, reason and nodes of these prompts' best finished sequences."""
-        standings, groups = self._tree.standings()[1], self._options.num_beam_groups
+    def _finished(self, prompts: Iterable[int]) -> list[list[_FinishedSequence]]:
+        """Return the best finished sequences of each of these prompts, best first."""
+        _, standings = self._tree.standings()
+        groups = self._options.num_beam_groups
         results = []
         for prompt in prompts:
-            of_prompt = standings[prompt * groups : (prompt + 1) * groups]
-            entries = np.frombuffer(
-                b"".join(finished for _, finished in of_prompt), _ENTRY
-            ).tolist()
-            if groups > 1:
-                entries.sort(key=lambda entry: -entry[0])
-            best = entries[: self._options.num_return_sequences]
-            results.append([(score, _ENDINGS[end], self._path(node)) for score, node, end in best])
+            entries = []
+            for _, finished in standings[prompt * groups : (prompt + 1) * groups]:
+                entries += np.frombuffer(finished, _ENTRY).tolist()
+            if groups > 1:  # each group's own are in order already
+                entries.sort(key=lambda entry: -entry[0])  # by score
+            best = [
+                _FinishedSequence(score, _ENDINGS[ending], self._path(node))
+                for score, node, ending in entries[: self._options.num_return_sequences]
+            ]
+            results.append(best)
         return results
 
     def prompt_indices(self) -> Array:
@@ -283,8 +343,10 @@ class BeamSearch:
     def sequences(self) -> list[Array]:
         """Return the live rows, prompt included."""
         with self._lock:
-            rows = zip(self._live(), self._generated(), strict=True)
-            return [np.concatenate([self._prompts[prompt], tokens]) for (prompt, _), tokens in rows]
+            return [
+                np.concatenate([self._prompts[prompt], generated])
+                for (prompt, _), generated in zip(self._live(), self._generated(), strict=True)
+            ]
 
     def results(self) -> list[list[Generation]]:
         """Return each prompt's finished sequences so far, best first.
@@ -295,48 +357,53 @@ class BeamSearch:
         return self._results_of(range(len(self._prompts)))
 
     def _results_of(self, prompts: Sequence[int]) -> list[list[Generation]]:
+        """Do `results` for some of the prompts."""
         with self._lock:
             finished = self._finished(prompts)
-            results = [[self._generation(*sequence) for sequence in best] for best in finished]
+            results = [[self._generation(sequence) for sequence in best] for best in finished]
             without_any = [
                 prompt for prompt, best in zip(prompts, results, strict=True) if not best
             ]
             live = set(self.prompt_indices().tolist()) if without_any else set()
-        empty = [self._name(prompt) for prompt in without_any if prompt not in live]
-        if empty and self._options.force_words_ids:
+        ended_empty = [self._prompt_name(prompt) for prompt in without_any if prompt not in live]
+        if ended_empty and self._options.force_words_ids:
             warnings.warn(
                 f"no sequence that holds all of force_words_ids fits in max_new_tokens, for "
-                f"prompts {show(empty)}: they have no results. Raise max_new_tokens, and check "
-                "that no ban or stop rules the words out.",
+                f"prompts {show(ended_empty)}: they have no results. Raise max_new_tokens, and "
+                "check that no ban or stop rules the words out.",
                 RuntimeWarning,
                 stacklevel=3,
             )
         return results
 
-    def _name(self, prompt: int) -> int:
+    def _prompt_name(self, prompt: int) -> int:
+        """Return the number by which a warning calls a prompt."""
         return prompt
 
-    def _generation(self, score: float, reason: FinishReason, nodes: Array) -> Generation:
-        tops = [dict(step[row]) for step, row in zip(self._tops, nodes["row"], strict=False)]
-        reports = Reports(self._raw(nodes), nodes["processed"].tolist(), tops)
-        bare = Generation(nodes["token"].tolist(), reason, score)
+    def _generation(self, sequence: _FinishedSequence) -> Generation:
+        nodes = sequence.nodes
+        # A node knows the row of its step's logits that its token came from.
+        steps = zip(self._top_logprobs, nodes["row"], strict=False)
+        reports = Reports(
+            raw=self._raw_logprobs(nodes),
+            processed=nodes["processed"].tolist(),
+            tops=[dict(best_by_row[row]) for best_by_row, row in steps],
+        )
+        bare = Generation(nodes["token"].tolist(), sequence.reason, sequence.score)
         return self._reporting.generation(bare, reports)
 
-    def _raw(self, nodes: Array) -> list[float]:
+    def _raw_logprobs(self, nodes: Array) -> list[float]:
+        """Return the model's own logprob of each token of a sequence."""
         return list(nodes["raw"].tolist())
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             steps, standings = self._tree.standings()
-            options = dataclasses.asdict(self._options)
-            states = list(map(user_stages.stored, self._memories))
-            versioned = {"format_version": 2, "keys": self._tree.keys(), "states": states}
-            if self._options.replacement and not any(states) and self._reporting.kind != "both":
-                versioned = {"format_version": 1}
-                del options["replacement"]
             return {
-                **versioned,
-                "options": options,
+                "format_version": FORMAT_VERSION,
+                "keys": self._tree.keys(),
+                "states": [user_stages.stored(memory) for memory in self._memories],
+                "options": dataclasses.asdict(self._options),
                 **core.stored_rows(self._origins),
                 "nodes": self._tree.nodes(),
                 "steps": steps,
@@ -344,29 +411,32 @@ class BeamSearch:
                 "stop_fn": self._stop_fn,
                 "logprobs": self._reporting.kind,
                 "top_logprobs": self._reporting.top,
-                "tops": list(self._tops),
+                "tops": list(self._top_logprobs),
             }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = without_version(state, FORMAT_VERSION, "this BeamSearch")
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        state = without_version(stored, FORMAT_VERSION, "this BeamSearch")
+        is_version_1 = stored["format_version"] == 1
         with damaged("BeamSearch"):
             reporting = Reporting.checked(state["logprobs"], state["top_logprobs"], beams=True)
             options = BeamOptions(**state["options"])
             self._start(core.restored_rows(state), options, reporting, state["stop_fn"])
-            nodes = state["nodes"], state.get("keys", b"")
-            self._tree.restore(*nodes, state["steps"], state["standings"])
-            states = state.get("states", [()] * len(self._tree))
-            self._memories = list(map(user_stages.restored, states))
+            keys = b"" if is_version_1 else state["keys"]
+            self._tree.restore(state["nodes"], keys, state["steps"], state["standings"])
+            user_states = [()] * len(self._tree) if is_version_1 else state["states"]
+            self._memories = [user_stages.restored(states) for states in user_states]
             if len(self._memories) != len(self._tree):
                 raise ValueError("its stages' states do not fit its beams")
-            self._tops = [[dict(row) for row in step] for step in state["tops"]]
-            if len(self._tops) != (state["steps"] if self._reporting.top else 0):
+            self._top_logprobs = [[dict(row) for row in step] for step in state["tops"]]
+            reported_steps = state["steps"] if self._reporting.top else 0
+            if len(self._top_logprobs) != reported_steps:
                 raise ValueError("its top logprobs do not fit its steps")
 
 
 def _extended(rows: list[_Tokens], tokens: Array, parents: Array) -> list[_Tokens]:
     """Return the rows of the next step. A row's first child takes it over, and others copy it."""
-    children, taken = [], set()
+    children = []
+    taken = set()
     for parent in parents.tolist():
         children.append(rows[parent][:] if parent in taken else rows[parent])
         taken.add(parent)

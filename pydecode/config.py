@@ -23,7 +23,9 @@ from pydecode._inputs.fields import (
     Tokens,
     specs,
 )
+from pydecode._inputs.pretrained import read_pretrained
 from pydecode._inputs.scalars import choice
+from pydecode._inputs.stored import without_version
 from pydecode.dialects._presets import PRESETS
 from pydecode.dialects._translate import refuse_unknown, translate, with_dialect
 from pydecode.errors import unknown_setting
@@ -303,7 +305,7 @@ class SamplingConfig:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        settings = json_files.without_version(state, FORMAT_VERSION, "this SamplingConfig")
+        settings = without_version(state, FORMAT_VERSION, "this SamplingConfig")
         self.__dict__.update(SamplingConfig(**settings).__dict__)
 
     def replace(self, **settings: Any) -> Self:
@@ -362,7 +364,7 @@ class SamplingConfig:
                     f"pydecode saved these settings. Leave out dialect={dialect!r}, or use "
                     "SamplingConfig.load."
                 )
-            mapping = json_files.without_version(mapping, FORMAT_VERSION, "this config")
+            mapping = without_version(mapping, FORMAT_VERSION, "this config")
             check_names(mapping)  # a later release's setting must not be dropped
         settings = translate(mapping, dialect, _specs())
         if dialect != "transformers":
@@ -405,7 +407,7 @@ class SamplingConfig:
 
         `hub_options`, such as ``revision`` or ``token``, go to ``hf_hub_download``.
         """
-        path, mapping = json_files.read_pretrained(name_or_folder, hub_options)
+        path, mapping = read_pretrained(name_or_folder, hub_options)
         with json_files.blame(path):
             return cls.from_dict(mapping, "transformers")
 

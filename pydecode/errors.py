@@ -1,7 +1,8 @@
 """The exceptions, and the words for what the core reports."""
 
+import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from pydecode import _core
 from pydecode._inputs.scalars import show, suggest
@@ -39,7 +40,8 @@ class UnknownSettingError(TypeError, ValueError):
 def unknown_setting(name: object, known: Iterable[str]) -> UnknownSettingError:
     """Return the error for a name that is no setting."""
     hint = suggest(name, known) or " The fields of SamplingConfig are the settings."
-    if str(name).startswith("max") and "'min_" in hint:
+    suggests_the_opposite = str(name).startswith("max") and "'min_" in hint
+    if suggests_the_opposite:  # as min_length for max_length
         hint = " The length limit is max_new_tokens, of generate, complete, run or a Sampler."
     if name == "generator":
         hint = " Here a generator goes in seed."
@@ -50,12 +52,24 @@ class KernelError(RuntimeError):
     """pydecode's own code failed to run a model. A run would blame a ValueError on its prompt."""
 
 
-def own_fault(error: ValueError) -> KernelError:
+def kernel_error(error: ValueError) -> KernelError:
     """Return the error for a kernel that has refused its arrays."""
     return KernelError(
         f"pydecode failed to run the model: {str(error).rstrip('.')}. No prompt is the cause. If "
         "the model works with runner='plain', use that, and please report this error."
     )
+
+
+own_fault = kernel_error  # RENAMED
+
+
+class _RowFailure(NamedTuple):
+    """A row's entry in the core's `RowError`, which holds a list of these and the vocab size."""
+
+    row: int  # its place in the batch
+    status: str  # "bad_token", "too_long", "nan", "infinite", or that no token is left
+    token: int
+    cause: str | None  # the setting that holds the bad token, or that banned the last one
 
 
 # An error that comes from some rows of a step carries their places under this name, beside the
@@ -65,7 +79,7 @@ _BLAME = "_pydecode_blame"
 
 def blame_rows(error: Exception, places: Iterable[int]) -> None:
     """Note that an error comes from the rows at these places, and would not occur without them."""
-    vars(error)[_BLAME] = list(places), None
+    vars(error)[_BLAME] = (list(places), None)
 
 
 def clear_blame(error: Exception) -> None:
@@ -85,62 +99,79 @@ def as_if_alone(error: Exception, places: range, config: object, masked: bool) -
     if report is None:
         return error
     failures, vocab = report
-    theirs = [(row - places.start, *rest) for row, *rest in failures if row in places]
-    return explain_rows(_core.RowError(theirs, vocab), [config] * len(places), masked)
+    renumbered = [
+        failure._replace(row=failure.row - places.start)
+        for failure in itertools.starmap(_RowFailure, failures)
+        if failure.row in places
+    ]
+    error_alone = _core.RowError(list(map(tuple, renumbered)), vocab)
+    return explain_rows(error_alone, [config] * len(places), masked)
 
 
 def explain_rows(
     error: _core.RowError,
-    configs: Sequence[Any] = (),
+    configs: Sequence[object] = (),
     masked: bool = False,
     names: Sequence[int] = (),
 ) -> Exception:
     """Return the exception that users see for rows that failed, whom they know by `names`."""
-    explained = _explained(error, configs, masked, names)
-    failures, _ = error.args
-    vars(explained)[_BLAME] = [row for row, *_ in failures], error.args
+    entries, vocab = error.args
+    failures = list(itertools.starmap(_RowFailure, entries))
+    explained = _explained(failures, vocab, configs, masked, names)
+    vars(explained)[_BLAME] = ([failure.row for failure in failures], error.args)
     return explained
 
 
 def _explained(
-    error: _core.RowError, configs: Sequence[Any], masked: bool, names: Sequence[int]
+    failures: list[_RowFailure],
+    vocab: int,
+    configs: Sequence[object],
+    masked: bool,
+    names: Sequence[int],
 ) -> Exception:
-    failures, vocab = error.args
-    failed = [names[row] if names else row for row, *_ in failures]
-    # A wrong argument comes first: it may be why other rows failed.
-    place, status, token, cause = min(failures, key=lambda failure: failure[1] != "bad_token")
-    row = names[place] if names else place
-    if status == "bad_token":
-        where = f"the prompt or generated tokens of row {row}" if cause == "history" else cause
-        where = "dry_sequence_breakers" if cause == "dry_breaker_tokens" else where
+    """Word one of the failures. A bad token id comes first: it may be why other rows failed."""
+    bad_tokens = [failure for failure in failures if failure.status == "bad_token"]
+    failure = bad_tokens[0] if bad_tokens else failures[0]
+    row = names[failure.row] if names else failure.row
+    if failure.status == "bad_token":
         return ValueError(
-            f"token id {token} in {where} is outside the vocabulary: the logits have {vocab} "
-            f"tokens, 0 to {vocab - 1}. Check that the tokenizer belongs to this model."
+            f"token id {failure.token} in {_holder_of_token(failure.cause, row)} is outside the "
+            f"vocabulary: the logits have {vocab} tokens, 0 to {vocab - 1}. Check that the "
+            "tokenizer belongs to this model."
         )
-    if status == "too_long":
+    if failure.status == "too_long":
         return ValueError(f"row {row} is full: a row can hold {_core.MAX_HISTORY} tokens.")
-    if status == "nan":
+    if failure.status == "nan":
         message = (
-            f"row {row} has a NaN logit at token {token}. The model most likely overflowed: try "
-            "bfloat16 or float32 weights."
+            f"row {row} has a NaN logit at token {failure.token}. The model most likely "
+            "overflowed: try bfloat16 or float32 weights."
         )
-    elif status == "infinite":
-        message = f"row {row} has +inf at token {token}, so it has no log-probabilities."
+    elif failure.status == "infinite":
+        message = f"row {row} has +inf at token {failure.token}, so it has no log-probabilities."
     else:
-        config = configs[place] if configs else None
-        message = f"row {row} has no token left: {_emptied_by(cause, config, masked)}."
+        config = configs[failure.row] if configs else None
+        message = f"row {row} has no token left: {_emptied_by(failure.cause, config, masked)}."
     if len(failures) > 1:
         message += f" {len(failures)} rows failed in all; the error's .rows lists them."
-    return LogitsError(message, failed)
+    failed_rows = [names[other.row] if names else other.row for other in failures]
+    return LogitsError(message, failed_rows)
 
 
-def _emptied_by(cause: str | None, config: Any, masked: bool) -> str:
+def _holder_of_token(cause: str | None, row: int) -> str | None:
+    """Return the argument that holds a bad token id, from the core's name for it."""
+    if cause == "history":
+        return f"the prompt or generated tokens of row {row}"
+    if cause == "dry_breaker_tokens":
+        return "dry_sequence_breakers"
+    return cause
+
+
+def _emptied_by(cause: str | None, config: object, masked: bool) -> str:
+    """Say why a row has no token left, from the core's name for the cause."""
     if cause is None or cause == "logits":
-        return (
-            "the mask allows no token whose logit is above -inf"
-            if masked
-            else "every logit is -inf"
-        )
+        if masked:
+            return "the mask allows no token whose logit is above -inf"
+        return "every logit is -inf"
     if cause == "any":
         return "the settings and the mask together ban them all"
     if cause == "order":
@@ -150,4 +181,6 @@ def _emptied_by(cause: str | None, config: Any, masked: bool) -> str:
     setting = f"{cause}={show(getattr(config, cause))}"
     if cause.startswith(("forced", "thinking")):
         return f"{setting} forces a token that the mask bans"
-    return f"{setting} banned the last one{' that the mask allows' if masked else ''}"
+    if masked:
+        return f"{setting} banned the last one that the mask allows"
+    return f"{setting} banned the last one"

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pydecode import _core
+from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.arrays import (
     Array,
     is_tensor,
@@ -18,6 +19,7 @@ from pydecode._inputs.arrays import (
     read_integers,
     read_logits,
     refuse_gradient,
+    to_numpy,
     untraced,
 )
 from pydecode._inputs.call_options import READERS
@@ -29,7 +31,9 @@ from pydecode.runtime import open_blas
 
 
 @untraced
-def log_softmax(logits: Any, *, out: Any = None, temperature: float = 1.0) -> Any:
+def log_softmax(
+    logits: ArrayLike, *, out: ArrayLike | None = None, temperature: float = 1.0
+) -> ArrayLike:
     """Return the log-probabilities of every token.
 
     Parameters
@@ -45,22 +49,24 @@ def log_softmax(logits: Any, *, out: Any = None, temperature: float = 1.0) -> An
     """
     array = _read("log_softmax", logits)
     if out is None:
-        return like(logits, _run(_core.log_softmax, array, temperature, np.empty(array.shape, "f")))
+        result = np.empty(array.shape, np.float32)
+        return like(logits, _run(_core.log_softmax, array, temperature, result))
     target = _writable(out, array.shape)
-    if target is None or (np.may_share_memory(target, array) and not _same_view(target, array)):
-        result = log_softmax(logits, temperature=temperature)
-        out[...] = like(out, np.asarray(result.cpu() if is_tensor(result) else result))
-    else:
-        if array.size > array.shape[-1]:  # or a later row could fail after this one is written
-            _run(_core.check_rows, array, temperature)
-        _run(_core.log_softmax, array, temperature, target)
-        if is_tensor(out):
-            out[..., :0] = 0  # an empty write, which tells autograd that the tensor changed
+    if target is None or _overlaps_partly(target, array):
+        temporary = log_softmax(logits, temperature=temperature)
+        out[...] = like(out, to_numpy("logits", temporary))
+        return out
+    has_several_rows = array.size > array.shape[-1]
+    if has_several_rows:  # a later row must not fail after an earlier one is written
+        _run(_core.check_rows, array, temperature)
+    _run(_core.log_softmax, array, temperature, target)
+    if is_tensor(out):
+        out[..., :0] = 0  # an empty write, which tells autograd that the tensor changed
     return out
 
 
 @untraced
-def logsumexp(logits: Any, *, temperature: float = 1.0) -> Any:
+def logsumexp(logits: ArrayLike, *, temperature: float = 1.0) -> ArrayLike:
     """Return each row's ``log(sum(exp(logits / temperature)))``.
 
     Examples
@@ -73,7 +79,7 @@ def logsumexp(logits: Any, *, temperature: float = 1.0) -> Any:
 
 
 @untraced
-def entropy(logits: Any, *, temperature: float = 1.0) -> Any:
+def entropy(logits: ArrayLike, *, temperature: float = 1.0) -> ArrayLike:
     """Return the entropy of each row's softmax, in nats.
 
     Examples
@@ -86,7 +92,7 @@ def entropy(logits: Any, *, temperature: float = 1.0) -> Any:
 
 
 @untraced
-def token_logprobs(logits: Any, tokens: Any, *, temperature: float = 1.0) -> Any:
+def token_logprobs(logits: ArrayLike, tokens: ArrayLike, *, temperature: float = 1.0) -> ArrayLike:
     """Return the log-probability of one token in each row.
 
     A negative id is padding: it gives 0, and its row is not read.
@@ -103,7 +109,9 @@ def token_logprobs(logits: Any, tokens: Any, *, temperature: float = 1.0) -> Any
 
 
 @untraced
-def top_logprobs(logits: Any, k: int, *, temperature: float = 1.0) -> tuple[Any, Any]:
+def top_logprobs(
+    logits: ArrayLike, k: int, *, temperature: float = 1.0
+) -> tuple[ArrayLike, ArrayLike]:
     """Return each row's `k` best tokens and their log-probabilities, best first.
 
     Examples
@@ -120,7 +128,9 @@ def top_logprobs(logits: Any, k: int, *, temperature: float = 1.0) -> tuple[Any,
 
 
 @untraced
-def guided_logits(logits: Any, negative_logits: Any, guidance_scale: Any) -> Any:
+def guided_logits(
+    logits: ArrayLike, negative_logits: ArrayLike, guidance_scale: float | ArrayLike
+) -> ArrayLike:
     """Return ``u + guidance_scale * (c - u)``, with c and u the log-softmaxes of the two.
 
     This is classifier-free guidance, for a loop of your own. The scale may be one per row. A token
@@ -140,11 +150,12 @@ def guided_logits(logits: Any, negative_logits: Any, guidance_scale: Any) -> Any
         raise ValueError(
             f"negative_logits must have the shape of logits, {array.shape}, got {negative.shape}."
         )
-    rows, read = math.prod(array.shape[:-1]), READERS["guidance_scale"]
+    rows = math.prod(array.shape[:-1])
+    read_scale = READERS["guidance_scale"]
     if is_scalar(guidance_scale):
-        scales = [read(guidance_scale)] * rows
+        scales = [read_scale(guidance_scale)] * rows
     else:
-        scales = list(map(read, flatten(guidance_scale)))
+        scales = [read_scale(scale) for scale in flatten(guidance_scale)]
     check_counts({"guidance_scale": len(scales)}, rows)
     return like(logits, guide(array, negative, scales))
 
@@ -161,7 +172,7 @@ def guide(
         raise explain_rows(error) from None
 
 
-def read_targets(tokens: Any, shape: tuple[int, ...], vocab: int) -> Array:
+def read_targets(tokens: ArrayLike, shape: tuple[int, ...], vocab: int) -> Array:
     """Return one token id for each row, as a vector."""
     ids = read_integers("tokens", tokens)
     if ids.shape != shape:
@@ -173,7 +184,7 @@ def read_targets(tokens: Any, shape: tuple[int, ...], vocab: int) -> Array:
     return ids.reshape(-1)
 
 
-def read_temperature(temperature: Any) -> float:
+def read_temperature(temperature: object) -> float:
     """Return a temperature at which log-probabilities exist."""
     value = real("temperature", temperature)
     if not 0 < value < math.inf:
@@ -181,21 +192,26 @@ def read_temperature(temperature: Any) -> float:
     return value
 
 
-def _read(function: str, logits: Any) -> Array:
+def _read(function: str, logits: ArrayLike) -> Array:
+    """Read the logits of the public `function` of this name."""
     refuse_gradient(function, "logits", logits)
     return read_logits(logits)
 
 
-def _same_view(first: Array, second: Array) -> bool:
-    return first.__array_interface__ == second.__array_interface__
+def _overlaps_partly(target: Array, source: Array) -> bool:
+    """Say whether writing to `target` could change values of `source` that are yet to be read."""
+    if not np.may_share_memory(target, source):
+        return False
+    is_same_view = target.__array_interface__ == source.__array_interface__
+    return not is_same_view
 
 
-def _writable(out: Any, shape: tuple[int, ...]) -> Array | None:
+def _writable(out: ArrayLike, shape: tuple[int, ...]) -> Array | None:
     """Check `out`, and return its memory if the core can write there directly."""
     float32 = sys.modules["torch"].float32 if is_tensor(out) else np.float32
     if not (is_tensor(out) or isinstance(out, np.ndarray)) or out.dtype != float32:
-        what = getattr(out, "dtype", type(out).__name__)
-        raise TypeError(f"out must be a float32 array or tensor, got {what}.")
+        got = getattr(out, "dtype", type(out).__name__)
+        raise TypeError(f"out must be a float32 array or tensor, got {got}.")
     if tuple(out.shape) != shape:
         raise ValueError(f"out must have the shape of logits, {shape}, got {tuple(out.shape)}.")
     refuse_gradient("log_softmax", "out", out)
@@ -207,9 +223,12 @@ def _writable(out: Any, shape: tuple[int, ...]) -> Array | None:
     return array if array.flags.carray else None
 
 
-def _run(function: Callable[..., Any], array: Array, temperature: Any, *extra: Any) -> Any:
+def _run(
+    function: Callable[..., Any], array: Array, temperature: object, *arguments: object
+) -> Any:
+    """Call one of the core's functions of logits and a temperature, and word its failure."""
     open_blas()
     try:
-        return function(array, read_temperature(temperature), *extra)
+        return function(array, read_temperature(temperature), *arguments)
     except _core.RowError as error:
         raise explain_rows(error) from None

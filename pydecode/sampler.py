@@ -17,9 +17,9 @@ from pydecode._inputs.arrays import (
     read_integers,
     untraced,
 )
-from pydecode._inputs.json_files import damaged, without_version
 from pydecode._inputs.per_row import UINT64_MAX, check_counts, is_scalar, token_rows, unsigned
 from pydecode._inputs.scalars import choice, integer, plain
+from pydecode._inputs.stored import damaged, without_version
 from pydecode._rows import core, streams, user_stages
 from pydecode._rows.core import LIMIT, NO_LIMIT, SEED, STREAM, RowPlan, numbers_of
 from pydecode._rows.locks import lock_for
@@ -329,8 +329,8 @@ class Sampler:
                 "trails": self._rows.each_trail(),
             }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = without_version(state, FORMAT_VERSION, "this Sampler")
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        state = without_version(stored, FORMAT_VERSION, "this Sampler")
         with damaged("Sampler"):
             rows = core.restored_rows(state, state["generated"])
             config = state["config"]
@@ -338,6 +338,8 @@ class Sampler:
             check_counts({name: len(state[name]) for name in per_row}, len(rows))
             if not isinstance(config, SamplingConfig):
                 raise TypeError("its config is no SamplingConfig")
+            if stored["format_version"] == 1:
+                state["states"] = [()] * len(rows)
             _restore_progress(rows, state)
             seed = integer("seed", state["seed"], 0, UINT64_MAX)
             limit = integer("limit", state["limit"], 0, UINT64_MAX)
@@ -369,5 +371,4 @@ def _restore_progress(rows: _core.Rows, state: dict[str, Any]) -> None:
     rows.set_finished(state["finished"])
     for row, trail in enumerate(state["trails"]):  # mirostat's or adaptive-p's state at each step
         rows.set_trail(row, trail)
-    user_states = state.get("states", [()] * len(rows))
-    rows.set_memories([user_stages.restored(states) for states in user_states])
+    rows.set_memories([user_stages.restored(states) for states in state["states"]])

@@ -120,9 +120,9 @@ class Beams(BeamSearch):
         candidates = new_nodes[["row", "token"]].tolist()
         self._unguided_logprobs.append(dict(zip(candidates, logprobs.tolist(), strict=True)))
 
-    def _raw(self, nodes: Array) -> list[float]:
+    def _raw_logprobs(self, nodes: Array) -> list[float]:
         if not self._unguided_logprobs:
-            return super()._raw(nodes)
+            return super()._raw_logprobs(nodes)
         steps = zip(self._unguided_logprobs, nodes[["row", "token"]].tolist(), strict=False)
         return [logprobs[candidate] for logprobs, candidate in steps]
 
@@ -140,7 +140,7 @@ class Beams(BeamSearch):
         finally:
             generated.pop()
 
-    def _name(self, prompt: int) -> int:
+    def _prompt_name(self, prompt: int) -> int:
         return self._requests[prompt].index
 
     # Leaving

@@ -1,12 +1,12 @@
 """Making the core's rows, running them on logits, and wording their failures."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from pydecode import _core
+from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.arrays import Array, read_mask
 from pydecode._inputs.logits import Logits, core_logits
 from pydecode._inputs.per_row import UINT64_MAX, check_counts, token_rows, unsigned
@@ -23,7 +23,8 @@ from pydecode.config import SamplingConfig
 from pydecode.errors import explain_rows
 from pydecode.runtime import open_blas
 
-# The columns of the numbers that the core keeps for each row.
+# The core keeps four numbers for each row: the seed and the stream of its noise, the step of its
+# first generated token, and its max_new_tokens. These are their columns in a table of rows.
 SEED, STREAM, FIRST_STEP, LIMIT = range(4)
 NO_LIMIT = UINT64_MAX
 
@@ -51,7 +52,7 @@ def stored_rows(rows: _core.Rows) -> dict[str, Any]:
     return {"configs": rows.each_config(), "prompts": prompts, "numbers": rows.each_numbers()}
 
 
-def restored_rows(state: Mapping[str, Any], generated: Any = None) -> _core.Rows:
+def restored_rows(state: Mapping[str, Any], generated: object = None) -> _core.Rows:
     """Return the rows of a pickled state, which may be damaged."""
     configs = state["configs"]
     if not all(isinstance(config, SamplingConfig) for config in configs):
@@ -62,8 +63,8 @@ def restored_rows(state: Mapping[str, Any], generated: Any = None) -> _core.Rows
     return new_rows(configs, prompts, token_rows("generated", generated), numbers)
 
 
-def numbers_of(rows: _core.Rows) -> Any:
-    """Return the table of the rows' numbers."""
+def numbers_of(rows: _core.Rows) -> Array:
+    """Return each row's seed, stream, first step and limit, as uint64 of shape [rows, 4]."""
     return np.array(rows.each_numbers(), np.uint64).reshape(-1, 4)
 
 
@@ -73,8 +74,18 @@ def keep(rows: _core.Rows, places: ArrayLike) -> None:
     rows.select(sources, numbers_of(rows)[sources, STREAM])
 
 
-def run(method: Any, logits: object, mask: object, *how: object, names: Sequence[int] = ()) -> Any:
-    """Call a method of the core on logits. Errors call the rows by `names`, if there are any."""
+def run(
+    method: Callable[..., Any],
+    logits: object,
+    mask: object,
+    *arguments: object,
+    names: Sequence[int] = (),
+) -> Any:
+    """Call ``method(logits, mask, *arguments)``, a method of the core's `Rows` or `BeamState`.
+
+    The logits and the mask may be of any kind. A failure of rows becomes the error that users see,
+    which calls the rows by their `names`, if there are any.
+    """
     for_core = core_logits(logits)
     if isinstance(for_core, tuple):
         array, rows = for_core
@@ -82,17 +93,21 @@ def run(method: Any, logits: object, mask: object, *how: object, names: Sequence
     else:
         shape = for_core.shape
     try:
-        return method(for_core, read_mask(mask, shape), *how)
+        return method(for_core, read_mask(mask, shape), *arguments)
     except _core.RowError as error:
-        owner = method.__self__  # a beam never fails for having no token left: it dies
+        # The configs tell why a row has no token left. A beam never fails for that: it dies.
+        owner = getattr(method, "__self__", None)
         configs = owner.each_config() if isinstance(owner, _core.Rows) else ()
-        raise explain_rows(error, configs, mask is not None, names) from None
+        raise explain_rows(error, configs, masked=mask is not None, names=names) from None
 
 
 def draw(
     rows: _core.Rows, logits: object, mask: object, advance: bool, names: Sequence[int] = ()
 ) -> Array:
-    """Return the rows' tokens. Logits that are pending are computed only as far as need be."""
+    """Return the rows' tokens, and with `advance` add them to the rows' histories.
+
+    Logits that are pending are computed only as far as need be.
+    """
     pending = _still_pending(logits)
     tokens: Array | None = None
     if pending is not None:
@@ -148,8 +163,9 @@ def draw_and_report(
     names: Sequence[int] = (),
 ) -> ReportedDraw:
     """Draw and advance. The logprobs are `processed` ones, or else those of the logits as given."""
+    advance = True
     tokens, chosen, top_tokens, top_logprobs, kept_tokens = run(
-        rows.draw, logits, mask, True, top, processed, kept, names=names
+        rows.draw, logits, mask, advance, top, processed, kept, names=names
     )
     return ReportedDraw(tokens, RowLogprobs(chosen, top_tokens, top_logprobs), kept_tokens)
 
@@ -168,32 +184,48 @@ def raw_logprobs(logits: Logits, tokens: Array, top: int) -> RowLogprobs:
 
 
 class RowPlan:
-    """Rows that are described, though their number may not be known yet."""
+    """A call's checked arguments, from which its rows are made once their number is known.
+
+    `seed`, `stream`, `step` and `limit` are uint64 arrays: with no axis if one value serves all
+    rows, and otherwise with a value for each. `counts` says how many values each argument holds
+    that was given row by row.
+    """
 
     def __init__(
         self,
         config: Configs,
-        settings: Mapping[str, Any],
-        prompt: Any = None,
-        generated: Any = None,
-        seed: Any = None,
-        stream: Any = None,
-        step: Any = None,
-        max_new_tokens: Any = None,
+        settings: Mapping[str, object],
+        prompt: object = None,
+        generated: object = None,
+        seed: object = None,
+        stream: object = None,
+        step: object = None,
+        max_new_tokens: object = None,
     ) -> None:
-        refuse_endless(settings, max_new_tokens is None)
+        refuse_endless(settings, endless=max_new_tokens is None)
         self.settings = RowSettings(config, settings)
         self.prompts = token_rows("prompt", prompt)
         self.generated = token_rows("generated", generated)
         self.stream = None if stream is None else unsigned("stream", stream)
         self.step = None if step is None else unsigned("step", step)
         limit = NO_LIMIT if max_new_tokens is None else max_new_tokens
-        self.limit, self.seed = unsigned("max_new_tokens", limit), streams.read_seed(seed)
-        rows = {"prompt": self.prompts, "generated": self.generated}
-        numbers = {"seed": self.seed, "stream": self.stream, "step": self.step}
-        numbers["max_new_tokens"] = self.limit
-        self.counts = {name: len(value) for name, value in rows.items() if value}
-        self.counts |= {name: len(v) for name, v in numbers.items() if v is not None and v.ndim}
+        self.limit = unsigned("max_new_tokens", limit)
+        self.seed = streams.read_seed(seed)
+
+        self.counts: dict[str, int] = {}
+        if self.prompts:
+            self.counts["prompt"] = len(self.prompts)
+        if self.generated:
+            self.counts["generated"] = len(self.generated)
+        numbers = {
+            "seed": self.seed,
+            "stream": self.stream,
+            "step": self.step,
+            "max_new_tokens": self.limit,
+        }
+        for name, values in numbers.items():
+            if values is not None and values.ndim:
+                self.counts[name] = len(values)
         self.counts |= self.settings.counts
 
     @property
@@ -205,24 +237,29 @@ class RowPlan:
         """Return each row's seed, stream, first step and limit."""
         check_counts(self.counts, count)
         numbers = np.zeros((count, 4), np.uint64)
-        numbers[:, STREAM] = (
-            streams.of_batch(self.prompts, count, own_seeds=self.seed.ndim > 0)
-            if self.stream is None
-            else self.stream
-        )
+        if self.stream is None:
+            seed_per_row = self.seed.ndim > 0
+            numbers[:, STREAM] = streams.of_batch(self.prompts, count, seed_per_row=seed_per_row)
+        else:
+            numbers[:, STREAM] = self.stream
         numbers[:, SEED] = self.seed
         numbers[:, LIMIT] = self.limit
         if self.step is not None:
             numbers[:, FIRST_STEP] = self.step
-            if self.generated:
+            if self.generated:  # the core adds their number. Below 0, this wraps around.
                 numbers[:, FIRST_STEP] -= np.array([len(row) for row in self.generated], np.uint64)
         return numbers
 
     def rows(
         self, count: int, *, after: _core.Rows | None = None, stateless: str | None = None
     ) -> _core.Rows:
-        """Make the rows. `stateless` names a call that keeps nothing from step to step."""
-        numbers, configs = self.numbers(count), self.settings.configs(count)
+        """Make `count` rows, alone or added `after` others.
+
+        `stateless` names a call that keeps nothing from step to step, for the error that refuses a
+        stage with state.
+        """
+        numbers = self.numbers(count)
+        configs = self.settings.configs(count)
         if stateless and count:
             refuse_stateful(configs, stateless, "Use a Sampler")
         rows = new_rows(configs, self.prompts, self.generated, numbers, after)

@@ -164,7 +164,7 @@ def _stages_to_run(config: SamplingConfig) -> tuple[object, ...]:
     """Return the names of the stages that are on, and the user's functions, in their order."""
     stages_on = config._stages_on()
     order = config.order or STAGES
-    stages = []
+    stages: list[object] = []
     for stage in (*order, *LAST_STAGES):
         if callable(stage):
             stages.append(for_core(stage))

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 from pydecode import _core
 from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.arrays import Array, Pending, as_float32, read_logits, read_mask
-from pydecode.errors import own_fault
+from pydecode.errors import kernel_error
 
 # The mean row and the columns' scales are estimated from so many tokens. A poor estimate makes the
 # bounds looser, but never wrong.
@@ -83,7 +83,7 @@ class SketchedLayer:
                 transposed = False
                 _core.product(hidden, self.weight, self.bias, transposed, out, self._threads())
             except ValueError as error:
-                raise own_fault(error) from error
+                raise kernel_error(error) from error
         self.logits_computed += out.size
         return out
 

@@ -116,7 +116,7 @@ def of_batch(
     prompts: Sequence[ArrayLike],
     count: int,
     *,
-    own_seeds: bool = False,
+    seed_per_row: bool = False,
     seen: collections.Counter[int] | None = None,
 ) -> Array:
     """Return the streams of a call's `count` rows: the hash of each prompt, plus its repeats.
@@ -126,20 +126,20 @@ def of_batch(
     counts the prompts by their hashes, and carries that count over several batches.
     """
     if not prompts:
-        return np.zeros(count, np.uint64) if own_seeds else np.arange(count, dtype=np.uint64)
+        return np.zeros(count, np.uint64) if seed_per_row else np.arange(count, dtype=np.uint64)
     if seen is None:
         seen = collections.Counter()
     streams = []
     for prompt_hash in map(_hash, prompts):
         streams.append((prompt_hash + seen[prompt_hash]) & UINT64_MAX)
-        if not own_seeds:
+        if not seed_per_row:
             seen[prompt_hash] += 1
     return np.array(streams, np.uint64)
 
 
 def of_joining(prompts: Sequence[ArrayLike], count: int, rows_before: int) -> Array:
     """Return the streams of rows that join a sampler which has held so many rows before them."""
-    prompt_hashes = of_batch(prompts, count, own_seeds=True)
+    prompt_hashes = of_batch(prompts, count, seed_per_row=True)
     return prompt_hashes + np.arange(rows_before, rows_before + count, dtype=np.uint64)
 
 

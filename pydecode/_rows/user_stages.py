@@ -3,26 +3,29 @@
 import copy
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from inspect import Parameter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pydecode import _core
 from pydecode._imports import PACKAGE_FOLDER
+from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.arrays import Array, to_numpy
 from pydecode._inputs.scalars import integer
 
 Function = Callable[..., Any]
-_WHERE = "This is from "
+# How the note starts that tells, on an exception, which stage raised it.
+_NOTE_PREFIX = "This is from "
 
 
 class Memory(NamedTuple):
-    """A row's state once it has so many generated tokens. Forks share it, so it never changes."""
+    """A row's ``row.state`` after one step. Forks share it, so later steps change only a copy."""
 
-    generated: int
+    generated: int  # how many tokens the row has generated, with that step's
     state: dict[Any, Any]
-    earlier: "Memory | None"
+    earlier: "Memory | None"  # the memory before, to which a rewind goes back
 
 
 class Row:
@@ -47,18 +50,25 @@ class Row:
     __module__ = "pydecode"
     __slots__ = ("_memory", "generated", "prompt", "step")
 
-    def __init__(self, prompt: Array, generated: Array, step: int, memory: Any = None) -> None:
-        self.prompt, self.generated, self.step = prompt, generated, step
-        self._memory: Memory | str | None = memory  # a string says why there is none
+    def __init__(
+        self, prompt: Array, generated: Array, step: int, memory: Memory | str | None = None
+    ) -> None:
+        self.prompt = prompt
+        self.generated = generated
+        self.step = step
+        self._memory = memory  # a string says why this row can have none
 
     @property
     def state(self) -> dict[Any, Any]:
         """A dict that starts empty, and holds what the row's earlier steps left in it."""
-        memory, after = self._memory, len(self.generated) + 1
+        memory = self._memory
         if isinstance(memory, str):
             raise ValueError(f"row.state lasts from one token to the next, which {memory}.")
-        if memory is None or memory.generated < after:
-            memory = self._memory = Memory(after, _copied(memory.state) if memory else {}, memory)
+        generated_after_step = len(self.generated) + 1
+        if memory is None or memory.generated < generated_after_step:  # its first use in this step
+            state = {} if memory is None else _copied(memory.state)
+            memory = Memory(generated_after_step, state, earlier=memory)
+            self._memory = memory
         return memory.state
 
 
@@ -73,77 +83,112 @@ def _copied(state: dict[Any, Any]) -> dict[Any, Any]:
 
 def name_of(function: Function) -> str:
     """Return what messages and tables call a stage."""
+    if hasattr(function, "__name__"):
+        return str(function.__name__)
     inner = getattr(function, "func", function)  # of a partial
-    return str(getattr(function, "__name__", getattr(inner, "__name__", type(inner).__name__)))
+    return str(getattr(inner, "__name__", type(inner).__name__))
 
 
-def with_row(function: Function) -> Callable[[Array, Array, Row], Any] | None:
-    """Return a function as one of ids, values and the row, if it asks for the row.
+def with_row(function: Function) -> Callable[[Array, Array, Row], ArrayLike] | None:
+    """Return a function as one of ids, values and the row; or None if it does not ask for the row.
 
-    A parameter of that name does not ask if it has a value of its own, or stands for one of the
-    other two.
+    It asks with a parameter named ``row``, in any place. That name does not ask if it has a default
+    other than None, or stands for the ids or the values, as in ``lambda ids, row: ...``.
     """
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):  # as of a function in C
         return None
-    row = parameters.get("row")
-    if row is None or row.kind in (row.VAR_POSITIONAL, row.VAR_KEYWORD):
+    parameter = parameters.get("row")
+    if parameter is None or parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
         return None
-    if row.default is not row.empty and row.default is not None:
+    if parameter.default is not Parameter.empty and parameter.default is not None:
         return None
-    place = list(parameters).index("row")
-    if row.kind == row.KEYWORD_ONLY or place > 2:
+    position = list(parameters).index("row")
+    if parameter.kind == Parameter.KEYWORD_ONLY or position > 2:
         return lambda ids, values, row: function(ids, values, row=row)
-    needed = [p for p in parameters.values() if p.kind < p.VAR_POSITIONAL and p.default is p.empty]
-    if place < 2 and len(needed) < 3:
+    if position == 2:
+        return function
+    if _count_required_positional(parameters.values()) < 3:
         return None
-    return lambda ids, values, row: function(*(ids, values)[:place], row, *(ids, values)[place:])
+    if position == 1:
+        return lambda ids, values, row: function(ids, row, values)
+    return lambda ids, values, row: function(row, ids, values)
 
 
-def for_core(function: Function) -> Any:
-    """Wrap a stage so that the core gets booleans or values, one for each survivor."""
-    name, knowing = f"the stage {name_of(function)}", with_row(function)
+def _count_required_positional(parameters: Iterable[Parameter]) -> int:
+    positional = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+    return sum(
+        parameter.kind in positional and parameter.default is Parameter.empty
+        for parameter in parameters
+    )
+
+
+def for_core(function: Function) -> Function | tuple[Function]:
+    """Wrap a stage so that the core gets booleans or values, one for each survivor.
+
+    A stage that asks for the row comes in a tuple. That tells the core to pass the row's tokens,
+    step and memory too, and to take the new memory back.
+    """
+    name = f"the stage {name_of(function)}"
+    function_of_row = with_row(function)
 
     def stage(ids: Array, values: Array) -> Array:
         ids.flags.writeable = False  # the result is matched to them by position
         return _checked(name, ids, _called(name, function, ids, values))
 
-    def stage_of_row(ids: Array, values: Array, *facts: Any) -> tuple[Array, Any]:
-        assert knowing is not None
-        ids.flags.writeable, row = False, Row(*facts)
-        return _checked(name, ids, _called(name, knowing, ids, values, row)), row._memory
+    if function_of_row is None:
+        return stage
 
-    return stage if knowing is None else (stage_of_row,)
+    def stage_of_row(
+        ids: Array,
+        values: Array,
+        prompt: Array,
+        generated: Array,
+        step: int,
+        memory: Memory | str | None,
+    ) -> tuple[Array, Memory | str | None]:
+        ids.flags.writeable = False
+        row = Row(prompt, generated, step, memory)
+        result = _checked(name, ids, _called(name, function_of_row, ids, values, row))
+        return result, row._memory
+
+    return (stage_of_row,)
 
 
-def _called(name: str, function: Function, *arguments: Any) -> Any:
+def _called(name: str, function: Function, *arguments: object) -> ArrayLike:
+    """Call a stage. Any error gets a note that names the stage, and its line."""
     try:
         return function(*arguments)
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [f", {one.filename}, line {one.lineno}" for one in frames if _is_users(one.filename)]
-        error.add_note(f"{_WHERE}{name}{''.join(own[:1])}.")
+        error.add_note(f"{_NOTE_PREFIX}{name}{_users_line(error)}.")
         raise
 
 
-def _is_users(path: str) -> bool:
-    return not path.startswith(PACKAGE_FOLDER)
+def _users_line(error: Exception) -> str:
+    """Return ", file, line n" for the outermost frame that is not pydecode's, if there is one."""
+    for frame in traceback.extract_tb(error.__traceback__):
+        if not frame.filename.startswith(PACKAGE_FOLDER):
+            return f", {frame.filename}, line {frame.lineno}"
+    return ""
 
 
 def message_of(error: Exception) -> str:
     """Return an error's message for a place that shows no traceback, with any stage it is from."""
-    places = [note for note in getattr(error, "__notes__", ()) if note.startswith(_WHERE)]
-    return f"{str(error).removesuffix('.')}. {places[0]}" if places else str(error)
+    for note in getattr(error, "__notes__", ()):
+        if note.startswith(_NOTE_PREFIX):
+            return f"{str(error).removesuffix('.')}. {note}"
+    return str(error)
 
 
-def _checked(name: str, ids: Array, returned: Any) -> Array:
+def _checked(name: str, ids: Array, returned: object) -> Array:
+    """Return a stage's result as booleans or float64, one for each of the ids."""
     result = to_numpy(f"the result of {name}", returned)
     if result.dtype.kind not in "bf":
-        what = "None" if returned is None else f"{type(returned).__name__} of {result.dtype}"
+        got = "None" if returned is None else f"{type(returned).__name__} of {result.dtype}"
         raise TypeError(
             f"{name} must return booleans (True keeps a token) or new float values (-inf "
-            f"removes one), got {what}. To keep some ids, return np.isin(ids, those)."
+            f"removes one), got {got}. To keep some ids, return np.isin(ids, those)."
         )
     if result.shape != ids.shape:
         raise ValueError(
@@ -162,16 +207,20 @@ def refuse_state(rows: _core.Rows, where: str, fix: str = "Use a Sampler, or gen
 
 def latest(memory: Memory | None) -> Memory | None:
     """Return a memory without what only a rewind would need."""
-    return memory and memory._replace(earlier=None)
+    return None if memory is None else memory._replace(earlier=None)
 
 
 def rewind(rows: _core.Rows) -> None:
     """Take each row's memory back to the tokens that the row has left."""
-    if any(memories := rows.each_memory()):
-        for place, tokens in enumerate(rows.each_generated()):
-            while memories[place] and memories[place].generated > len(tokens):
-                memories[place] = memories[place].earlier
-        rows.set_memories(memories)
+    memories = rows.each_memory()
+    if not any(memories):
+        return
+    for row, tokens in enumerate(rows.each_generated()):
+        memory = memories[row]
+        while memory and memory.generated > len(tokens):
+            memory = memory.earlier
+        memories[row] = memory
+    rows.set_memories(memories)
 
 
 def stored(memory: Memory | None) -> list[tuple[int, dict[Any, Any]]]:
@@ -183,10 +232,10 @@ def stored(memory: Memory | None) -> list[tuple[int, dict[Any, Any]]]:
     return states[::-1]
 
 
-def restored(states: Any) -> Memory | None:
+def restored(states: Iterable[tuple[object, dict[Any, Any]]]) -> Memory | None:
     """Undo `stored`."""
     memory = None
     for generated, state in states:
         count = integer("a state's step", generated, 1, _core.MAX_HISTORY)
-        memory = Memory(count, dict(state), memory)
+        memory = Memory(count, dict(state), earlier=memory)
     return memory

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydecode._inputs import json_files
 from pydecode._inputs.fields import Spec, read_word, unquote
 from pydecode._inputs.limits import MAX_FIELDS, check_depth
+from pydecode._inputs.pretrained import read_pretrained
 from pydecode._inputs.scalars import choice, nearest, show, suggest
 from pydecode.dialects._dialect import Dialect, Settings, Specs, is_greedy
 from pydecode.dialects._keys import ACTING, KNOWN, LACKING, OTHER_NAMES
@@ -246,7 +246,7 @@ def with_model_defaults(
 def _generation_config_of(model: Any, hub_options: Mapping[str, Any]) -> dict[str, Any]:
     """Return what is set in the generation config of a name, a folder, a dict or such an object."""
     if isinstance(model, str | os.PathLike):
-        _, model = json_files.read_pretrained(model, hub_options)
+        _, model = read_pretrained(model, hub_options)
     elif hasattr(model, "to_diff_dict"):
         model = model.to_diff_dict()
     return dict(entries(model))

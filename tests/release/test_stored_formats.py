@@ -80,8 +80,17 @@ def test_a_seed_gives_the_pinned_tokens_with_every_sampler(case, isa):
     assert [result.tokens for result in results[0]] == case["tokens"]
 
 
-def test_a_sampler_is_pickled_in_the_present_version():
-    assert pydecode.Sampler(prompt=[[1]]).__getstate__()["format_version"] == 2
+def test_pickles_are_written_in_the_present_version():
+    search = pydecode.BeamSearch([[1]], num_beams=2, max_new_tokens=2)
+    for stored in (pydecode.Sampler(prompt=[[1]]), search):
+        assert stored.__getstate__()["format_version"] == 2
+
+
+def test_a_sampler_of_version_2_that_lacks_its_stages_states_is_refused():
+    state = pydecode.Sampler(prompt=[[1]]).__getstate__()
+    del state["states"]
+    with pytest.raises(ValueError, match="damaged: 'states'"):
+        object.__new__(pydecode.Sampler).__setstate__(state)
 
 
 def test_a_pickled_generation_opens_whole():

@@ -24,7 +24,7 @@ from pydecode._inputs.option_kinds import (
     parse_index,
 )
 
-KINDS = ("raw", "processed", "both")  # of logprobs
+LOGPROB_KINDS = ("raw", "processed", "both")
 
 # An option without GENERATE is read by a call on text, before its prompts are resolved.
 # One without STAND_IN is refused there, or is an option of transformers too and is left to it.
@@ -288,11 +288,11 @@ _DECLARATIONS = (
     # What is reported.
     WordOption(
         "logprobs",
-        words=KINDS,
+        words=LOGPROB_KINDS,
         help="default: the model's, raw",
         topic=Topic.REPORT,
         taken_by=_GENERATE | _RUN,
-        syntax=FlagSyntax(choices=KINDS, default="raw"),
+        syntax=FlagSyntax(choices=LOGPROB_KINDS, default="raw"),
         may_be_data=True,
     ),
     IntegerOption(

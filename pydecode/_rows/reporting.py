@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from pydecode import _core
 from pydecode._inputs.arrays import Array
-from pydecode._inputs.call_options import KINDS
+from pydecode._inputs.call_options import LOGPROB_KINDS
 from pydecode._inputs.scalars import boolean, choice, integer
 from pydecode.results import Generation
 
@@ -46,7 +46,7 @@ class Reporting(NamedTuple):
         kept = boolean("kept_tokens", kept_tokens or False)
         if kept and beams:
             raise ValueError("kept_tokens is for independent samples, with one beam. Leave it out.")
-        kind = None if logprobs is None else choice("logprobs", logprobs, KINDS)
+        kind = None if logprobs is None else choice("logprobs", logprobs, LOGPROB_KINDS)
         return cls(kind, top, kept)
 
     def logprobs(self, reports: Reports) -> list[float]:

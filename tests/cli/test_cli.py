@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import json
 import os
@@ -11,7 +12,6 @@ import pytest
 
 import pydecode
 from pydecode import cli
-from pydecode._inputs.fields import specs
 
 # No such folder exists, and an absolute path is never looked up on the Hub.
 ABSENT = "/no/such/model"
@@ -81,7 +81,8 @@ def test_help_has_a_flag_for_every_setting(capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main(["generate", "--help"])
     flags = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
-    assert {"--" + name.replace("_", "-") for name in specs(pydecode.SamplingConfig)} <= flags
+    fields = dataclasses.fields(pydecode.SamplingConfig)
+    assert {"--" + field.name.replace("_", "-") for field in fields} <= flags
 
 
 @pytest.mark.parametrize(

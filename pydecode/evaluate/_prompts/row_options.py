@@ -12,7 +12,7 @@ from typing import Any
 
 from pydecode._engine.constraints.grammar import check_grammar
 from pydecode._inputs import json_files
-from pydecode._inputs.call_options import KINDS, OPTIONS, switched_on
+from pydecode._inputs.call_options import LOGPROB_KINDS, OPTIONS, switched_on
 from pydecode._inputs.fields import Tokens, read_word
 from pydecode._inputs.scalars import show
 from pydecode._rows.settings import FIELDS
@@ -56,7 +56,7 @@ def acts_by_its_form(name: str, field: object) -> bool:
         case "documents":
             return _are_objects(value)
         case "logprobs" if isinstance(value, str):
-            return value in KINDS
+            return value in LOGPROB_KINDS
         case "logprobs" | "top_logprobs" | "n_probs" | "prompt_logprobs":
             return type(value) in (int, float) and value >= 0 and value % 1 == 0
         case "echo" | "kept_tokens" | "parallel_tool_calls":

@@ -15,7 +15,7 @@ from pydecode import hf
 from tests import oracle
 from tests.hf import vocabularies
 from tests.hf.tiny import tiny_model, uncached_logits
-from tests.rows.test_row_stages import tiring
+from tests.rows.stages import tiring
 
 SCHEMA = {
     "type": "object",

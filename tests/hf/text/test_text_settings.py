@@ -8,7 +8,7 @@ import pytest
 import pydecode
 from pydecode import SamplingConfig, hf
 from tests.hf import vocabularies
-from tests.hf.text.test_text import continuation, random_model
+from tests.hf.text.models import continuation, random_model
 
 
 @pytest.fixture(params=[vocabularies.byte_level, vocabularies.sentencepiece])

@@ -10,8 +10,9 @@ import pytest
 import transformers
 
 from pydecode import hf
-from tests.hf import chats, grammars, vocabularies
-from tests.hf.grammars import walks, written
+from tests.engine.constraints import grammars
+from tests.engine.constraints.grammars import walks, written
+from tests.hf import chats, vocabularies
 
 KINDS = [
     vocabularies.byte_level,

@@ -8,8 +8,8 @@ from decimal import Decimal
 import jsonschema
 import pytest
 
+from tests.engine.constraints.grammars import walks, written
 from tests.hf import vocabularies
-from tests.hf.grammars import walks, written
 
 BIG = 2**53 + 1
 DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 7))

@@ -75,7 +75,7 @@ class TokenTable:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer: Tokenizer = weakref.proxy(tokenizer)
+        self._tokenizer_ref = weakref.ref(tokenizer)
         entries = {token: entry for entry, token in tokenizer.get_vocab().items()}
         self.size = max(len(tokenizer), max(entries) + 1)
         self._fallback_tokens = {
@@ -102,6 +102,12 @@ class TokenTable:
         self._missing_bytes = [byte for byte in all_bytes if byte not in self._id_of_text]
         for token, byte in enumerate(self._missing_bytes, start=self.size):
             self._id_of_text[byte] = token
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        tokenizer = self._tokenizer_ref()
+        assert tokenizer is not None, "whoever uses the table holds its tokenizer"
+        return tokenizer
 
     @functools.cached_property
     def all_by_text(self) -> TokensByText:

@@ -39,9 +39,6 @@ class Endings:
                 return length
         return 0
 
-    reach = max_length_ending_in  # RENAMED
-    longest = longest_match  # RENAMED
-
     def is_proper_prefix(self, items: Ending) -> bool:
         """Say whether an ending begins with these items and is longer."""
         following = bisect.bisect_right(self._sorted, items)

@@ -148,9 +148,6 @@ class SplitText(NamedTuple):
     reply: str | None
 
 
-Parts = SplitText  # RENAMED
-
-
 class _Sections(NamedTuple):
     """Where a text has its thinking and its reply. A list is empty if it has none."""
 
@@ -181,14 +178,9 @@ class Thinking:
         A grammar binds the reply, so nothing within that is a marker.
     """
 
-    own: tuple[Markers, ...] = ()
+    model_markers: tuple[Markers, ...] = ()
     opened: Markers | None = None
     has_grammar: bool = False
-
-    @property
-    def model_markers(self) -> tuple[Markers, ...]:  # RENAMED
-        """The model's markers."""
-        return self.own
 
     def parts(self, text: bytes, shown: Sequence[bool] | None = None) -> SplitText:
         """Return a text's thinking and its reply, made of the bytes that are `shown`."""

@@ -90,14 +90,6 @@ class ThinkingTokens:
             return families
         return [Markers(start, end)] if start and end else []
 
-    def after(self, prompt: Prompt, config: SamplingConfig) -> Thinking:  # RENAMED
-        """Do `PromptEnd.thinking`."""
-        return PromptEnd(self, prompt, config).thinking()
-
-    def opening(self, prompt: Prompt, config: SamplingConfig) -> Markers | None:  # RENAMED
-        """Do `PromptEnd.expected_markers`."""
-        return PromptEnd(self, prompt, config).expected_markers()
-
 
 class PromptEnd:
     """The end of a prompt, which tells whether the model is thinking, or may begin to."""

@@ -52,9 +52,6 @@ def encode_within_text(tokenizer: Tokenizer, text: str) -> list[int]:
     return encode_bare(tokenizer, text)
 
 
-spelt = encode_within_text  # RENAMED
-
-
 def encode_exactly(tokenizer: Tokenizer, name: str, text: str) -> list[int]:
     """Do `encode_within_text` for the setting `name`, and refuse text that has no tokens."""
     check_text(name, text)

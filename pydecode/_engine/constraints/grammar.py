@@ -86,7 +86,6 @@ class Grammar:
         source = grammar_source(name, value)
         self.name = name
         self.default_eos = _default_eos(tokenizer)
-        self.own_eos = self.default_eos  # RENAMED
         self._tokenizer = tokenizer  # which the table needs, and does not keep alive
         try:
             vocabulary = _VOCABULARIES.get(tokenizer)

@@ -86,9 +86,6 @@ class MarkerSpelling:
         return self._overshooting[partial_end]
 
 
-Spelling = MarkerSpelling  # RENAMED
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class ReplyGrammar:
     """The constraint of a text that may have thinking before its reply.

@@ -40,11 +40,6 @@ class EncodedPrompt(NamedTuple):
     encode_negative: Callable[[object], "EncodedPrompt"]
     template: str | None = None
 
-    @property
-    def alike(self) -> Callable[[object], "EncodedPrompt"]:  # RENAMED
-        """The same as `encode_negative`."""
-        return self.encode_negative
-
 
 def as_batch(prompts: Content | Iterable[Content]) -> list[Any]:
     """Return a list of prompts, given one or several. Each is checked when it is encoded."""
@@ -186,12 +181,6 @@ class PromptEncoder:
             if bare_ids[:1] == [bos] and ids[1 : len(bare_ids) + 1] == bare_ids:
                 return ids[1:]
         return ids
-
-    bare = encode_bare  # RENAMED
-    check = check_length  # RENAMED
-
-
-Encoder = PromptEncoder  # RENAMED
 
 
 def _as_messages(prompt: object) -> object:

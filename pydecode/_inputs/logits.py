@@ -47,7 +47,8 @@ class Logits:
     @property
     def shape(self) -> tuple[int, int]:
         """The number of sequences, and the size of the vocabulary."""
-        return len(self), self.source.shape[-1]
+        rows, vocab = self.source.shape
+        return rows if self.rows is None else len(self.rows), vocab
 
     def select(self, places: Array) -> "Logits":
         """Return the logits of the sequences at these places, which may repeat."""

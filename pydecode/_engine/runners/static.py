@@ -89,26 +89,17 @@ class StaticRunner:
     def queue(self, requests: Sequence[Request], batch_size: int | None) -> list[SequenceGroup]:
         """Keep the call's order if all can run at once. A request's samples start together."""
         ordered = queue_order.by_kind(requests)
-        if batch_size is not None or self._wastes_padding(ordered):
+        if batch_size is not None or (self._pads and _wastes_padding(ordered)):
             ordered = queue_order.longest_first(requests)
         return queue_order.in_groups(ordered, most_samples=batch_size)
-
-    def _wastes_padding(self, requests: Sequence[Request]) -> bool:
-        """Say whether `can_add` would refuse one of these requests, if they came in this order."""
-        size = PaddedSize()
-        for request in requests if self._pads else ():
-            width = SequenceGroup(request, request.samples).width
-            size = size.plus(width, len(request.prompt.ids))
-            if size.is_mostly_padding:
-                return True
-        return False
 
     def can_add(self, new: NewSequences, spare_tokens: int) -> bool:
         """Allow sequences into a batch that has not started, if they are like those in it."""
         if self._running or new.kind != self._next_kind:
             return False
-        size = self._next_size.plus(new.width, len(new.prompt.ids))
-        return not (self._pads and size.is_mostly_padding)
+        if not self._pads:
+            return True
+        return not self._next_size.plus(new.width, len(new.prompt.ids)).is_mostly_padding
 
     def has_room(self, spare_tokens: int) -> bool:
         """Say yes: the model sees to its own memory."""
@@ -121,7 +112,7 @@ class StaticRunner:
     def add(self, new: NewSequences) -> list[StaticSequence]:
         """Take in sequences for the next batch. Those that are just the prompt share a row."""
         self._next_kind = new.kind
-        if new.width:
+        if self._pads and new.width:
             self._next_size = self._next_size.plus(new.width, len(new.prompt.ids))
         prompt_alone = _Prefill(new.prompt, new.prompt.ids)
         sequences = []
@@ -191,3 +182,13 @@ class StaticRunner:
     def drop(self, sequences: Sequence[StaticSequence]) -> None:
         """Leave these sequences out of the model's next step."""
         self._running -= sum(sequence.prefill is None for sequence in sequences)
+
+
+def _wastes_padding(requests: Sequence[Request]) -> bool:
+    """Say whether a batch would become mostly padding, if these requests joined in this order."""
+    size = PaddedSize()
+    for request in requests:
+        size = size.plus(SequenceGroup(request, request.samples).width, len(request.prompt.ids))
+        if size.is_mostly_padding:
+            return True
+    return False

@@ -22,7 +22,7 @@ from pydecode._inputs.arrays import (
     to_numpy,
     untraced,
 )
-from pydecode._inputs.call_options import READERS
+from pydecode._inputs.call_options import OPTIONS
 from pydecode._inputs.logits import Logits, core_logits
 from pydecode._inputs.per_row import check_counts, flatten, is_scalar
 from pydecode._inputs.scalars import integer, real
@@ -151,7 +151,7 @@ def guided_logits(
             f"negative_logits must have the shape of logits, {array.shape}, got {negative.shape}."
         )
     rows = math.prod(array.shape[:-1])
-    read_scale = READERS["guidance_scale"]
+    read_scale = OPTIONS["guidance_scale"].check
     if is_scalar(guidance_scale):
         scales = [read_scale(guidance_scale)] * rows
     else:

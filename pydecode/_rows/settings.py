@@ -8,8 +8,6 @@ from pydecode import _core
 from pydecode._inputs.fields import as_ids, specs
 from pydecode._inputs.per_row import check_counts, flatten, is_scalar
 from pydecode._inputs.scalars import show
-from pydecode._rows.reporting import Reporting as Reporting  # RENAMED
-from pydecode._rows.reporting import Reports as Reports  # RENAMED
 from pydecode._rows.user_stages import for_core
 from pydecode.config import LAST_STAGES, STAGES, SamplingConfig, check_names
 

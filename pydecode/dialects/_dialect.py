@@ -5,8 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from pydecode._inputs.fields import Spec, unquote
-from pydecode._inputs.fields import is_empty as is_empty  # RENAMED
+from pydecode._inputs.fields import Spec, is_empty, unquote
 from pydecode._inputs.fields import read_word as read_word  # RENAMED
 from pydecode._inputs.scalars import show
 

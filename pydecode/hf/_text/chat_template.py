@@ -102,11 +102,11 @@ class ChatTemplate:
     @functools.cached_property
     def code(self) -> str:
         """The template's code. If the tokenizer has several to pick from, that of them all."""
-        by_name = getattr(self._tokenizer, "chat_template", None)
-        if not isinstance(by_name, Mapping):
-            return str(self._source)
-        if self._source is by_name or self._source in by_name:
-            return "\n".join(by_name.values())
+        templates = getattr(self._tokenizer, "chat_template", None)
+        if isinstance(templates, Mapping):
+            code_of_all = "\n".join(templates.values())
+            if self._source is templates or self._source in templates:
+                return code_of_all
         return str(self._source)
 
     def apply(

@@ -25,7 +25,7 @@ def stop_strings(strings: Iterable[str]) -> Endings:
     return Endings(string.encode() for string in strings)
 
 
-class ScoredText(NamedTuple):
+class ScoredPiece(NamedTuple):
     """Some text, with the logprob of its token, or of the several that share a character."""
 
     text: str
@@ -108,11 +108,11 @@ class Detokenizer:
         text = "".join(map(stream.push, tokens)) + stream.finish()
         return text, thinking.parts(bytes(stream.released), stream.released_shown)
 
-    def scored(self, steps: Iterable[tuple[int, float]]) -> Iterator[ScoredText]:
+    def scored(self, steps: Iterable[tuple[int, float]]) -> Iterator[ScoredPiece]:
         """Yield the same text as it becomes certain, given tokens and their logprobs."""
         stream = TextStream(self)
         # The stream may hold text back, so each character waits here with its logprob.
-        waiting: collections.deque[ScoredText] = collections.deque()
+        waiting: collections.deque[ScoredPiece] = collections.deque()
         utf8 = _UTF8_DECODER(errors="replace")
         tokens: list[int] = []
         pending_logprob = 0.0  # of the tokens that have not yet completed a character
@@ -122,17 +122,17 @@ class Detokenizer:
                 pending_logprob += logprob
                 characters = utf8.decode(self.piece(tokens, len(tokens) - 1))
                 if characters:
-                    waiting.extend(ScoredText(letter, pending_logprob) for letter in characters)
+                    waiting.extend(ScoredPiece(letter, pending_logprob) for letter in characters)
                     pending_logprob = 0.0
             yield from _take_characters(waiting, len(stream.push(token)))
         yield from _take_characters(waiting, len(stream.finish()))
 
 
-def _take_characters(waiting: collections.deque[ScoredText], count: int) -> Iterator[ScoredText]:
+def _take_characters(waiting: collections.deque[ScoredPiece], count: int) -> Iterator[ScoredPiece]:
     """Take the first characters off a queue, and join the neighbours that have one logprob."""
     characters = [waiting.popleft() for _ in range(count)]
     for logprob, group in itertools.groupby(characters, key=lambda character: character.logprob):
-        yield ScoredText("".join(character.text for character in group), logprob)
+        yield ScoredPiece("".join(character.text for character in group), logprob)
 
 
 class TextStream:

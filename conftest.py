@@ -4,10 +4,10 @@ from importlib.util import find_spec
 
 import pytest
 
-_WITH_MODELS = ("_pairs", "_records/provenance", "_running/worker")
+_WITH_MODELS = ("_pairs.py", "_records/provenance.py", "_running/worker")
 _NEEDS = {
     "pydecode/hf": ("torch", "transformers"),
-    **{f"pydecode/evaluate/{name}.py": ("torch", "transformers") for name in _WITH_MODELS},
+    **{f"pydecode/evaluate/{name}": ("torch", "transformers") for name in _WITH_MODELS},
     "pydecode/evaluate/_running/ray_workers.py": ("ray",),
     "pydecode/evaluate/harness.py": ("torch", "transformers", "lm_eval"),
 }

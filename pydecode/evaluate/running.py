@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import os
 import sys
 import time
@@ -13,17 +14,16 @@ from pydecode._display.wording import printable
 from pydecode._inputs.scalars import boolean, integer
 from pydecode._rows.streams import short_seed
 from pydecode.config import SamplingConfig
-from pydecode.evaluate._prompts.shapes import Shape
+from pydecode.evaluate._prompts.shapes import PromptFinder
 from pydecode.evaluate._records import config_names, fingerprints
-from pydecode.evaluate._records.files import Record
+from pydecode.evaluate._records.schema import StoredModel
 from pydecode.evaluate._running import upgrade
+from pydecode.evaluate._running.driver import Driver
 from pydecode.evaluate._running.ledger import Ledger
 from pydecode.evaluate._running.output import Output
-from pydecode.evaluate._running.sitting import Sitting
 from pydecode.evaluate._running.spec import CONTRASTIVE, LOADING, RunSpec, named_configs
-
-# The prompts of this many batches are in memory at a time.
-_WINDOW_BATCHES = 32
+from pydecode.evaluate._running.stored_run import StoredRun
+from pydecode.evaluate._running.tasks import Workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,102 +171,180 @@ def run(
     ...     json.loads(summary.output.read_text())["text"]
     ' 5, 6,'
     """
-    loading = {name: options.pop(name, None) for name in (*LOADING, *CONTRASTIVE)}
-    loading = {name: value for name, value in loading.items() if value is not None}
-    for_chat, configs = dict(chat_template_kwargs or {}), named_configs(config, options, sweep)
-    shape = Shape(prompt_field, template)
+    loading = _pop_loading_options(options)
+    chat_template_kwargs = dict(chat_template_kwargs or {})
+    configs = named_configs(config, options, sweep)
+    shape = PromptFinder(prompt_field, template)
     verbose = progress is not False if verbose is None else boolean("verbose", verbose)
-    say = _say if verbose else lambda line: None
-    if workers is not None:
-        workers = integer("workers", workers, 1, 2**16)
-        if ray_address is None:
-            raise ValueError("workers needs ray_address too. For this machine, pass 'local'.")
+    say = _say if verbose else _say_nothing
+    workers = _read_workers(workers, ray_address)
     if os.fspath(output) == "-":
         raise ValueError("the output must be a file, to resume from, and not '-'. Name one.")
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(fingerprints.during_a_run())
-        rest: Any = logprobs, top_logprobs, kept_tokens, batch_size, runner, cache_mib, draft
-        spec = RunSpec(model, tokenizer, loading, configs, chat, system, for_chat, *rest)
-        spec.swept, spec.template = tuple(sweep or ()), template
+        spec = RunSpec(
+            model=model,
+            tokenizer=tokenizer,
+            loading=loading,
+            configs=configs,
+            chat=chat,
+            system=system,
+            chat_template_kwargs=chat_template_kwargs,
+            logprobs=logprobs,
+            top_logprobs=top_logprobs,
+            kept_tokens=kept_tokens,
+            batch_size=batch_size,
+            runner=runner,
+            cache_mib=cache_mib,
+            draft=draft,
+            swept=tuple(sweep or ()),
+            template=template,
+        )
+
+        # All that can be refused without a model is refused before one is loaded.
         ledger = stack.enter_context(contextlib.closing(Ledger()))
         ledger.load(prompts, prompt_format, shape, columns=columns, prompt_array=prompt_array)
         file = stack.enter_context(contextlib.closing(Output(Path(output), ledger)))
-        file.read()
-        seed, before, spec.clock = _seed(spec, file, options.get("seed")), file.records, file.clock
-        if file.earlier is not None:
-            _join(spec, file.earlier, config, options, sweep)
+        file.lock()
+        stored_run = file.read()
+        seed = _run_seed(spec, stored_run, options.get("seed"))
+        spec.clock = datetime.datetime.now() if stored_run is None else stored_run.began
+        if stored_run is not None:
+            _fit_to_stored_run(spec, stored_run, config, options, sweep)
+
+        loaded_model = None
         if isinstance(spec.model, str):
             say(f"loading {spec.model} ...")
-
-        from pydecode.evaluate._records.provenance import describe_loaded
-        from pydecode.hf._model.loading import silence_progress_bars
-
-        # Before a worker tries the model, which may change what its hooks hold.
-        loaded = None if isinstance(spec.model, str) else describe_loaded(spec.model)
-        if progress is False and isinstance(spec.model, str):
-            silence_progress_bars()
-        if ray_address is None:
-            from pydecode.evaluate._running.worker import Worker
-
-            worker: Any = Worker(spec, seed)
+            if progress is False:
+                _silence_loading()
         else:
-            from pydecode.evaluate._running.ray_workers import cluster
+            loaded_model = _describe_loaded(spec.model)
+        pool = stack.enter_context(_start_workers(spec, seed, ray_address, workers))
 
-            worker = stack.enter_context(cluster(spec, seed, ray_address, workers))
-        sitting = Sitting(worker, spec, ledger, file, spec.batch_size * _WINDOW_BATCHES)
-        for line in sitting.begin(loaded):
+        driver = Driver(spec, pool, ledger, file, stored_run)
+        for line in driver.begin(loaded_model):
             say(line)
         began = time.perf_counter()
-        _write(sitting, file, progress)
-        speed = file.tokens / (time.perf_counter() - began) if file.tokens else None
-    counts = file.records, file.records - before, file.failed
-    summary = RunSummary(Path(output), seed, *counts, file.first_error, file.cut_off, speed)
-    say(_closing(summary))
+        _write_missing_records(driver, file, progress)
+        seconds = time.perf_counter() - began
+
+    summary = RunSummary(
+        output=Path(output),
+        seed=seed,
+        records=file.records,
+        written=file.new_records,
+        failed=file.failed,
+        first_error=file.first_error,
+        cut_off=file.cut_off,
+        tokens_per_second=file.new_tokens / seconds if file.new_tokens else None,
+    )
+    say(_closing_line(summary))
     return summary
 
 
-def _say(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)
+def _pop_loading_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Take the options that load a model out of a call's, and return those that are set."""
+    loading = {name: options.pop(name, None) for name in (*LOADING, *CONTRASTIVE)}
+    return {name: value for name, value in loading.items() if value is not None}
 
 
-def _closing(summary: RunSummary) -> str:
-    parts = [f"{summary.records} records, {summary.written} of them new", f"seed {summary.seed}"]
-    if summary.tokens_per_second is not None:
-        parts.append(f"{summary.tokens_per_second:,.1f} tokens a second")
-    if texts := summary.records - summary.failed:
-        parts.append(f"{summary.cut_off / texts:.1%} of the samples hit the length limit")
-    return f"{summary.output}: {'; '.join(parts)}"
+def _read_workers(workers: object, ray_address: str | None) -> int | None:
+    if workers is None:
+        return None
+    count = integer("workers", workers, 1, 2**16)
+    if ray_address is None:
+        raise ValueError("workers needs ray_address too. For this machine, pass 'local'.")
+    return count
 
 
-def _join(
-    spec: RunSpec, earlier: Record, config: Any, options: Mapping[str, Any], sweep: Any
-) -> None:
-    """Have a call's configs go by the names, and by the default top-k, of a stored run."""
-    spec.earlier_configs = earlier["configs"]
-    names = config_names.match_reordered(spec.configs, earlier["configs"])
-    spec.configs = {names[name]: keywords for name, keywords in spec.configs.items()}
-    if upgrade.asks_for_the_old_default(spec, earlier):
-        without_top_k = {name: value for name, value in options.items() if name != "top_k"}
-        bare = named_configs(config, without_top_k, sweep)
-        upgrade.restore_the_old_default(spec, earlier, {names[name]: bare[name] for name in bare})
-
-
-def _seed(spec: RunSpec, file: Output, given: Any) -> int:
-    """Return the seed of the configs that have none of their own. The call may have `given` one."""
-    if given is None and file.earlier is not None:
-        return int(file.earlier["seed"])
+def _run_seed(spec: RunSpec, stored_run: StoredRun | None, call_seed: object) -> int:
+    """Return the seed of the configs that have none of their own."""
+    if call_seed is None and stored_run is not None:
+        return int(stored_run.record["seed"])
+    # The call's seed is in each config by now. One that all configs have is the run's too.
     first, *others = (options.get("seed") for options in spec.configs.values())
     if first is not None and all(seed == first for seed in others):
         return int(first)
     return short_seed()
 
 
-def _write(sitting: Sitting, file: Output, progress: bool | None) -> None:
+def _fit_to_stored_run(
+    spec: RunSpec, stored_run: StoredRun, config: object, options: Mapping[str, Any], sweep: object
+) -> None:
+    """Have a call's configs go by the names, and by the default top-k, of a stored run.
+
+    `config`, `options` and `sweep` are the arguments that the configs were made of.
+    """
+    earlier = stored_run.record
+    spec.earlier_configs = earlier["configs"]
+    stored_names = config_names.match_reordered(spec.configs, earlier["configs"])
+
+    def renamed(configs: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        return {stored_names[name]: keywords for name, keywords in configs.items()}
+
+    spec.configs = renamed(spec.configs)
+    if stored_run.is_from_0_1 and upgrade.asks_for_the_old_default(spec, earlier):
+        other_options = {name: value for name, value in options.items() if name != "top_k"}
+        without_keyword = renamed(named_configs(config, other_options, sweep))
+        upgrade.restore_the_old_default(spec, earlier, without_keyword)
+
+
+# The next three import torch, transformers or Ray, which `import pydecode.evaluate` must not need.
+
+
+def _silence_loading() -> None:
+    from pydecode.hf._model.loading import silence_progress_bars
+
+    silence_progress_bars()
+
+
+def _describe_loaded(model: object) -> StoredModel:
+    """Describe a model before a worker tries it, which may change what its hooks hold."""
+    from pydecode.evaluate._records.provenance import describe_loaded
+
+    return describe_loaded(model)
+
+
+def _start_workers(
+    spec: RunSpec, seed: int, ray_address: str | None, workers: int | None
+) -> contextlib.AbstractContextManager[Workers]:
+    if ray_address is None:
+        from pydecode.evaluate._running.worker import Worker
+
+        return contextlib.nullcontext(Worker(spec, seed))
+    from pydecode.evaluate._running.ray_workers import cluster
+
+    return cluster(spec, seed, ray_address, workers)
+
+
+def _write_missing_records(driver: Driver, file: Output, progress: bool | None) -> None:
     from tqdm.auto import tqdm  # type: ignore[import-untyped, unused-ignore]
 
-    hidden = None if progress is None else not progress
-    done, total = sitting.progress()
-    with tqdm(total=total, initial=done, unit="record", disable=hidden) as bar:
-        for records in sitting.missing_records():
+    with tqdm(
+        total=driver.records_needed(),
+        initial=driver.records_written(),
+        unit="record",
+        disable=None if progress is None else not progress,  # None leaves it to the terminal
+    ) as bar:
+        for records in driver.missing_records():
             bar.update(file.write(records))
-    file.write([])  # which looks at the file once more
+    file.check_untouched()
+
+
+def _closing_line(summary: RunSummary) -> str:
+    parts = [f"{summary.records} records, {summary.written} of them new", f"seed {summary.seed}"]
+    if summary.tokens_per_second is not None:
+        parts.append(f"{summary.tokens_per_second:,.1f} tokens a second")
+    succeeded = summary.records - summary.failed
+    if succeeded:
+        parts.append(f"{summary.cut_off / succeeded:.1%} of the samples hit the length limit")
+    return f"{summary.output}: {'; '.join(parts)}"
+
+
+def _say(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+def _say_nothing(line: str) -> None:
+    pass

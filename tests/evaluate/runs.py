@@ -63,12 +63,13 @@ def kill_a_ray_worker(monkeypatch, at_batch):
     import psutil
     import ray
 
-    from pydecode.evaluate._running.ray_workers import Pool
+    from pydecode.evaluate._running.ray_workers import RayWorkers
 
-    submit, batches, killed = Pool._submit, [], []
+    submit, batches, killed = RayWorkers._submit, [], []
 
     def submit_and_kill(pool, method, *arguments):
-        batches.extend([method] * (method == "generate"))
+        if method == "run":
+            batches.append(arguments)
         if killed or len(batches) != at_batch:
             return submit(pool, method, *arguments)
         killed.append(ray.get(pool._idle[-1].__ray_call__.remote(lambda _: os.getpid())))
@@ -78,5 +79,5 @@ def kill_a_ray_worker(monkeypatch, at_batch):
         time.sleep(0.1)
         return worker.kill()
 
-    monkeypatch.setattr(Pool, "_submit", submit_and_kill)
+    monkeypatch.setattr(RayWorkers, "_submit", submit_and_kill)
     return killed

@@ -1,174 +1,233 @@
 """What differs between the record of a stored run and that of a call, in words.
 
-A stored run may lack a key that a later release added. That key is then not compared.
+Each function returns "" or nothing if there is no difference. A stored run may lack a key that a
+later release added. That key is then not compared.
 """
 
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from pydecode._rows.settings import STAGE_FIELDS
 from pydecode.config import SamplingConfig
-
-Record = dict[str, Any]
-
-_SHOWN = 20
-_DEFAULTS = SamplingConfig().to_dict()
-_COMPARED_APART = ("model", "configs", "tokenizer")
-_NO_SETTINGS = ("environments", "began", "indices", "totals")
-_SECTIONS = ("config", "adapter_config", "generation_config", "modules", "derived")
-_ADDED_LATER = (
-    *_SECTIONS,
-    *("adapters", "learned_prompt", "autocast", "weights", "code", "rest", "parts"),
+from pydecode.evaluate._records.schema import (
+    Environment,
+    RunHistory,
+    RunSettings,
+    StoredConfig,
+    StoredModel,
 )
-_SETS = (
+
+_CHANGES_SHOWN = 20
+_DEFAULT_SETTINGS = SamplingConfig().to_dict()
+_COMPARED_APART = ("model", "configs", "tokenizer")
+# The settings whose items may come in any order.
+_UNORDERED = (
     *("stop", "choices", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
     "dry_sequence_breakers",
 )
+_MODEL_KEYS_SINCE_0_1 = (
+    *("config", "adapter_config", "generation_config", "modules", "derived"),
+    *("adapters", "learned_prompt", "autocast", "weights", "code", "rest", "parts"),
+)
 # A model that is the same in all else may have moved, or may come by another name.
-_LABELS = ("name", "revision", "fingerprint")
-_STARTS = ("decoder_start_token_id", "bos_token_id")
+_MODEL_LABELS = ("name", "revision", "fingerprint")
 
 
-def between_workers(one: Record, other: Record) -> str:
+def between_workers(first: RunSettings, second: RunSettings) -> str:
     """Say what differs in what two workers have loaded, each on its own machine."""
-    one, other = (
-        json.loads(json.dumps(run | {"model": run["model"] or {}})) for run in (one, other)
-    )
-    return in_run(one, other, STAGE_FIELDS) or in_tokenizer(one, other)
+    first, second = as_stored(first), as_stored(second)
+    return in_run(first, second, row_settings=STAGE_FIELDS) or in_tokenizer(first, second)
 
 
-def in_run(earlier: Record, run: Record, own_settings: Collection[str]) -> str:
-    """Say how a call departs from a stored run. Some prompts give the `own_settings` themselves."""
-    old, new = (
-        {key: value for key, value in one.items() if key not in (*_COMPARED_APART, *_NO_SETTINGS)}
-        for one in (earlier, run)
-    )
-    changes = list(_differences(old, new))
-    changes += _in_model(earlier["model"], run["model"], "model", _left_to_model(run, own_settings))
-    for name, config in run["configs"].items():
-        changes += _in_config(name, earlier["configs"].get(name, config), config, run["seed"])
+def as_stored(settings: RunSettings) -> RunSettings:
+    """Return a run's settings as they would be read back from JSON, with lists for tuples."""
+    stored: RunSettings = json.loads(json.dumps(settings))
+    return stored
+
+
+def in_run(old: RunSettings, new: RunSettings, row_settings: Collection[str]) -> str:
+    """Say how a call departs from a stored run. Some prompts give the `row_settings` themselves."""
+    changes = list(_differences(_run_wide_settings(old), _run_wide_settings(new)))
+    acting = _acting_model_settings(new, row_settings)
+    changes += _in_model(old["model"], new["model"], "model", acting)
+    for name, config in new["configs"].items():
+        changes += _in_config(name, old["configs"].get(name, config), config, new["seed"])
     return _joined(changes)
 
 
-def in_tokenizer(earlier: Record, run: Record) -> str:
+def in_tokenizer(old: RunSettings, new: RunSettings) -> str:
     """Say what the tokenizer does differently, unless other libraries may be the cause."""
-    old, new = earlier.get("tokenizer"), run.get("tokenizer")
-    if not (isinstance(old, dict) and new and old.get("built_by") == new["built_by"]):
+    before, now = old.get("tokenizer"), new.get("tokenizer")
+    if not isinstance(before, dict) or not now or before.get("built_by") != now["built_by"]:
         return ""
-    changed = [key.replace("_", " ") for key in new if old.get(key, new[key]) != new[key]]
+    changed = [key.replace("_", " ") for key in now if key in before and before[key] != now[key]]
     return f"the tokenizer differs in its {', '.join(changed)}" if changed else ""
 
 
-def in_environment(old: Record, new: Record) -> str:
+def in_environment(old: Environment, new: Environment) -> str:
     """Say what differs in the libraries and the machine."""
-    return _joined(_differences({"attention": new["attention"]} | old, new))
+    before = {"attention": new["attention"]} | dict(old)  # a key that 0.1 did not store
+    return _joined(_differences(before, new))
 
 
-def in_setting(key: str, old: Record, new: Record) -> list[str]:
-    """Say how two stored configs differ in one setting, if they do."""
-    before, now = (canonical(key, config.get(key, _DEFAULTS.get(key))) for config in (old, new))
-    if key == "order" and _stage_names(before) == _stage_names(now):
-        return []  # `in_stages` compares their code
-    return list(_differences(before, now, key))
+def _run_wide_settings(run: RunSettings) -> dict[str, object]:
+    left_out = (*_COMPARED_APART, *RunHistory.__annotations__)
+    return {key: value for key, value in run.items() if key not in left_out}
 
 
-def in_stages(old: Record, new: Record) -> str:
-    """Say which of the user's functions were edited, where two configs name the same ones."""
-    before, now = old.get("order"), new.get("order")
-    if not now or _stage_names(before) != _stage_names(now):
-        return ""
-    return _joined(
-        f"the source of the stage {stage['function']!r} has changed, or something that it reads"
-        for stored, stage in zip(old["order"], now, strict=True)
-        if isinstance(stage, dict) and stage | stored != stage
-    )
+# Configs
 
 
-def canonical(key: str, value: Any) -> Any:
-    """Return a stored setting in a form that differs only if the setting acts differently."""
-    if key == "json_schema":  # the order of its keys is that of the text
-        return None if value is None else json.dumps(value)
-    if key == "logit_bias" and isinstance(value, dict):
-        return dict(sorted(value.items()))
-    return sorted(value, key=repr) if key in _SETS and isinstance(value, list) else value
-
-
-def _stage_names(order: Any) -> list[Any]:
-    stages = order if isinstance(order, list) else [order]
-    return [[stage.get("function")] if isinstance(stage, dict) else stage for stage in stages]
-
-
-def _in_config(name: str, old: Record, new: Record, seed: int) -> Iterator[str]:
-    old, new = {"seed": seed} | old, {"seed": seed} | new
+def _in_config(name: str, old: StoredConfig, new: StoredConfig, run_seed: int) -> Iterator[str]:
+    old = {"seed": run_seed} | old
+    new = {"seed": run_seed} | new
     for key in old | new:
-        has_grown = key == "num_return_sequences" and old.get(key) in range(new[key])
-        if not has_grown:
+        has_more_samples = key == "num_return_sequences" and old.get(key) in range(new[key])
+        if not has_more_samples:
             yield from (f"{name}.{change}" for change in in_setting(key, old, new))
     if edited := in_stages(old, new):
         yield edited
 
 
-def _left_to_model(run: Record, own_settings: Collection[str]) -> set[str]:
+def in_setting(key: str, old: StoredConfig, new: StoredConfig) -> list[str]:
+    """Say how two stored configs differ in one setting."""
+    default = _DEFAULT_SETTINGS.get(key)
+    before = canonical(key, old.get(key, default))
+    now = canonical(key, new.get(key, default))
+    if key == "order" and _stage_names(before) == _stage_names(now):
+        return []  # `in_stages` compares their code
+    return list(_differences(before, now, key))
+
+
+def in_stages(old: StoredConfig, new: StoredConfig) -> str:
+    """Say which of the user's functions were edited, where two configs name the same ones."""
+    if not new.get("order") or _stage_names(old.get("order")) != _stage_names(new["order"]):
+        return ""
+    changes = []
+    for before, now in zip(old["order"], new["order"], strict=True):
+        is_users = isinstance(now, dict)
+        # Only the hashes that were stored count, and 0.1 stored one of the two.
+        if is_users and not before.items() <= now.items():
+            changes.append(
+                f"the source of the stage {now['function']!r} has changed, or something that it "
+                "reads"
+            )
+    return _joined(changes)
+
+
+def canonical(key: str, value: object) -> object:
+    """Return a stored setting in a form that differs only if the setting acts differently."""
+    if key == "json_schema" and value is not None:  # the order of its keys is that of the text
+        return json.dumps(value)
+    if key == "logit_bias" and isinstance(value, dict):
+        return dict(sorted(value.items()))
+    if key in _UNORDERED and isinstance(value, list):
+        return sorted(value, key=repr)
+    return value
+
+
+def _stage_names(order: object) -> list[object]:
+    """Return an order without its hashes. A user's function differs from a stage of its name."""
+    stages = order if isinstance(order, list) else [order]
+    return [
+        ("function", stage.get("function")) if isinstance(stage, dict) else stage
+        for stage in stages
+    ]
+
+
+# Models
+
+
+def _acting_model_settings(run: RunSettings, row_settings: Collection[str]) -> set[str]:
     """Name the settings of the model's generation config that can act, and no stored config has."""
-    names = set(_STARTS) if run["model"].get("config", {}).get("is_encoder_decoder") else set()
+    names: set[str] = set()
+    if run["model"].get("config", {}).get("is_encoder_decoder"):
+        names.update(("decoder_start_token_id", "bos_token_id"))
     if any(config["max_new_tokens"] is None for config in run["configs"].values()):
         names.add("max_length")
-    if any(name in own_settings for name in ("do_sample", "seed", *STAGE_FIELDS)):
-        names.update(STAGE_FIELDS)  # for a prompt that samples under a greedy config
+    if may_turn_sampling_on(row_settings):
+        names.update(STAGE_FIELDS)
     return names
 
 
-def _in_model(old: Any, new: Record, path: str, generation: Collection[str] = ()) -> list[str]:
-    """Say how a model differs. Of its generation config, only the `generation` settings count."""
+def may_turn_sampling_on(row_settings: Collection[str]) -> bool:
+    """Say whether a prompt with some of these settings may sample under a greedy config."""
+    return any(name in row_settings for name in ("do_sample", "seed", *STAGE_FIELDS))
+
+
+def _in_model(old: object, new: StoredModel, path: str, acting: Collection[str] = ()) -> list[str]:
+    """Say how a model differs. Of its generation config, only the `acting` settings count."""
     if not isinstance(old, dict):
         return list(_differences(old, new.get("name"), path))
-    has_weights = "weights" in old and "weights" in new
-    if old.keys().isdisjoint(("weights", "rest")):  # as 0.1 stored it
-        old = {key: new[key] for key in _ADDED_LATER if key in new} | old
-    is_rebuilt = old.get("built_by") != new.get("built_by")
+    has_all_weights = "weights" in old and "weights" in new
+    if "weights" not in old and "rest" not in old:  # as 0.1 stored it
+        old = {key: new[key] for key in _MODEL_KEYS_SINCE_0_1 if key in new} | old
+    is_rebuilt = old.get("built_by") != new.get(
+        "built_by"
+    )  # by other libraries, or on another device
+    label_changes: list[str] = []
     changes: list[str] = []
-    labels: list[str] = []
     for key in old | new:
-        before, now, where = old.get(key), new.get(key), f"{path}.{key}"
+        before, now = old.get(key), new.get(key)
         if before == now or key == "built_by" or (key == "derived" and is_rebuilt):
             continue
-        if key in _LABELS and has_weights:
-            labels += _differences(before, now, where)
-        elif key == "rest":
-            changes.append("something that the model's own code reads has changed")
-        elif not (isinstance(before, dict) and isinstance(now, dict)):
-            changes += _differences(_name_of(before), _name_of(now), where)
-        elif key == "amateur":
-            changes += _in_model(before, now, where)
-        elif key == "parts":
-            for place in before | now:
-                changes += _in_model(before.get(place), now.get(place, {}), f"{where}.{place}")
-        elif key == "code":
-            changes += _in_code(before, now, "" if path == "model" else f" in {path}")
-        elif key == "generation_config":
-            before, now = ({k: one[k] for k in generation if k in one} for one in (before, now))
-            changes += _in_section(before, now, where, is_rebuilt)
+        if key in _MODEL_LABELS and has_all_weights:
+            label_changes += _differences(before, now, f"{path}.{key}")
         else:
-            changes += _in_section(before, now, where, is_rebuilt)
-    return [*labels, *changes] if changes else []
+            changes += _in_model_key(key, before, now, path, acting=acting, is_rebuilt=is_rebuilt)
+    return label_changes + changes if changes else []
 
 
-def _name_of(value: Any) -> Any:
+def _in_model_key(
+    key: str,
+    old: object,
+    new: object,
+    model_path: str,
+    *,
+    acting: Collection[str],
+    is_rebuilt: bool,
+) -> Iterator[str]:
+    """Say how two values of one key of a model differ."""
+    path = f"{model_path}.{key}"
+    if key == "rest":
+        yield "something that the model's own code reads has changed"
+    elif not (isinstance(old, dict) and isinstance(new, dict)):
+        yield from _differences(_name_if_a_model(old), _name_if_a_model(new), path)
+    elif key == "amateur":
+        yield from _in_model(old, new, path)
+    elif key == "parts":
+        for number in old | new:
+            yield from _in_model(old.get(number), new.get(number, {}), f"{path}.{number}")
+    elif key == "code":
+        yield from _in_code(old, new, "" if model_path == "model" else f" in {model_path}")
+    elif key == "generation_config":
+        old_acting = {name: old[name] for name in acting if name in old}
+        new_acting = {name: new[name] for name in acting if name in new}
+        yield from _in_section(old_acting, new_acting, path, is_rebuilt=is_rebuilt)
+    else:
+        yield from _in_section(old, new, path, is_rebuilt=is_rebuilt)
+
+
+def _name_if_a_model(value: object) -> object:
     return value.get("name") if isinstance(value, dict) else value
 
 
-def _in_section(old: Record, new: Record, path: str, is_rebuilt: bool) -> Iterator[str]:
+def _in_section(
+    old: dict[str, Any], new: dict[str, Any], path: str, *, is_rebuilt: bool
+) -> Iterator[str]:
+    """Say how a model's config, or another flat dict of its settings, differs."""
     for key in old | new:
         before, now = old.get(key), new.get(key)
-        is_one_kind = type(before) is type(now) or {type(before), type(now)} == {int, float}
+        is_same_type = type(before) is type(now) or {type(before), type(now)} == {int, float}
         # Each version of a library has keys of its own, and fills in or reshapes some others.
-        if is_one_kind or not is_rebuilt:
+        if is_same_type or not is_rebuilt:
             yield from _differences(before, now, f"{path}.{key}")
 
 
-def _in_code(old: Record, new: Record, where: str) -> Iterator[str]:
-    for name in old | new:
+def _in_code(old: Mapping[str, str], new: Mapping[str, str], where: str) -> Iterator[str]:
+    """Say which hooks and patches differ, given the hash of each."""
+    for name in {**old, **new}:
         if name not in old:
             yield f"the {name}{where} is new"
         elif name not in new:
@@ -177,7 +236,11 @@ def _in_code(old: Record, new: Record, where: str) -> Iterator[str]:
             yield f"the {name}{where} has changed, or something that it reads"
 
 
-def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
+# Wording
+
+
+def _differences(old: object, new: object, path: str = "") -> Iterator[str]:
+    """Yield each value that differs between two JSON values, under its dotted path."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
             yield from _differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
@@ -187,5 +250,7 @@ def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
 
 def _joined(changes: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(changes))
-    more = len(distinct) - _SHOWN
-    return "; ".join(distinct[:_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+    shown = distinct[:_CHANGES_SHOWN]
+    if len(distinct) > len(shown):
+        shown.append(f"and {len(distinct) - len(shown)} more")
+    return "; ".join(shown)

@@ -9,9 +9,9 @@ import re
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from pydecode._inputs.call_options import BEAM_ONLY
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.scalars import show
-from pydecode._rows.beam_options import BEAM_ONLY
 from pydecode._rows.settings import STAGE_FIELDS
 from pydecode.dialects._dialect import is_greedy
 from pydecode.evaluate._prompts.fields import listed

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, TypeGuard
 from pydecode._inputs import json_files
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.scalars import show
+from pydecode._inputs.stored import without_version
 from pydecode.evaluate._records.config_names import config_named as config_named  # RENAMED
 from pydecode.evaluate._records.replies import reply_of as reply_of  # RENAMED
 from pydecode.evaluate._records.schema import CUT_OFF as CUT_OFF  # RENAMED
@@ -47,7 +48,7 @@ def read_run(output: FilePath) -> RunRecord:
             "Put that file back, or name another output."
         )
     contents = json_files.read(path, _MAX_RUN_BYTES)
-    run: Any = json_files.without_version(contents, FORMAT_VERSION, str(path))
+    run: Any = without_version(contents, FORMAT_VERSION, str(path))
     damaged_key = _first_damaged_key(run)
     if damaged_key is not None:
         raise ValueError(f"{path} is damaged: {damaged_key} is {show(run.get(damaged_key))}.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from pydecode._engine.request import Request
 from pydecode._engine.resolve import resolve
-from pydecode._inputs.call_options import READERS
+from pydecode._inputs.call_options import METHODS
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.per_row import token_rows
 from pydecode._inputs.scalars import show
@@ -147,7 +147,7 @@ def _matching_function(stage: Mapping[str, object], functions: Sequence[Function
 
 def _method_options(settings: StoredConfig, record: Record) -> dict[str, Any]:
     """Return the options of the call that are no settings, as they acted on this one sample."""
-    options = {name: settings.get(name) for name in READERS}
+    options = {name: settings.get(name) for name in METHODS}
     options["negative_prompt"] = record.get("negative_prompt_tokens")
     options["replacement"] = None
     options["token_healing"] = record.get("healed")  # only a prompt that continues its text is

@@ -2,213 +2,257 @@
 
 import collections
 import errno
-import hashlib
 import itertools
 import os
 import pickle
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 from pydecode.evaluate._prompts.containers import is_table, rows_of
-from pydecode.evaluate._prompts.files import Layout, Row, Sought, opened
-from pydecode.evaluate._prompts.items import Item, read_prompt
+from pydecode.evaluate._prompts.fields import RowKeys
+from pydecode.evaluate._prompts.files import FileLayout, open_rows
+from pydecode.evaluate._prompts.items import RunPrompt, read_prompt
 from pydecode.evaluate._prompts.row_options import SETTINGS
-from pydecode.evaluate._prompts.shapes import Shape
+from pydecode.evaluate._prompts.shapes import PromptFinder
+from pydecode.evaluate._records.schema import PromptId, Record
+from pydecode.evaluate._running.bad_rows import BadRows
+from pydecode.evaluate._running.tasks import EarlierPrompt, Task, hash_tokens
 
-_ERRORS_SHOWN = 10
-_ERRORS_COUNTED = 1000  # a small compressed file can hold millions of bad rows
-_SORTED_BY = 2**16  # characters
+_Column = TypeVar("_Column")
+
+_SORT_KEY_CHARACTERS = 2**16
 _WINDOW_BYTES = 2**26
+_DISK_ERRORS = ("SQLITE_FULL", "SQLITE_IO", "SQLITE_CANT")
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
-    CREATE TABLE prompts (id TEXT UNIQUE, text BLOB, data BLOB);
-    -- The id of each turn's records, and that of its prompt.
-    CREATE TABLE names (name TEXT PRIMARY KEY, id TEXT, place INTEGER) WITHOUT ROWID;
+    -- The prompts, in the order of their source.
+    CREATE TABLE prompts (id TEXT UNIQUE, sort_key BLOB, pickled BLOB);
+    -- The id of each turn's records, that of its prompt, and its line or row in the source.
+    CREATE TABLE turns (turn_id TEXT PRIMARY KEY, id TEXT, position INTEGER) WITHOUT ROWID;
+    -- How many equal prompts have come without an id.
     CREATE TABLE copies (digest TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID;
-    CREATE TABLE done (id TEXT, config TEXT, sample INTEGER, PRIMARY KEY (id, config, sample))
+    -- The records that the output holds.
+    CREATE TABLE written (id TEXT, config TEXT, sample INTEGER, PRIMARY KEY (id, config, sample))
         WITHOUT ROWID;
-    -- Each prompt's index, once there are records, and a hash of the ids that the model read.
-    CREATE TABLE begun (id TEXT PRIMARY KEY, number INTEGER, read BLOB) WITHOUT ROWID;
-    CREATE INDEX by_number ON begun (number);
+    -- In a resumed run, each prompt's index, and a hash of any tokens that the model has read.
+    CREATE TABLE indices (id TEXT PRIMARY KEY, number INTEGER, tokens_hash BLOB) WITHOUT ROWID;
+    CREATE INDEX by_number ON indices (number);
 """
-
-
-class Task(NamedTuple):
-    """A prompt under one config, and the samples of it that have no record yet."""
-
-    prompt: Item
-    config: str
-    samples: Sequence[int]
-
-
-def hash_of(ids: Any) -> bytes:
-    """Return what the ledger keeps of a prompt's ids."""
-    return hashlib.sha256(str(ids).encode()).digest()[:8]
 
 
 class Ledger:
     """A temporary database. It holds a copy of the prompts, so their source is read just once.
 
-    `own_settings` counts the prompts that give each setting themselves. `is_from_table` says
-    whether they came from a Parquet file, a `Dataset`, a data frame or the like.
+    Attributes
+    ----------
+    row_settings : collections.Counter
+        How many prompts give each setting themselves.
+    is_from_table : bool
+        Whether the prompts came from a Parquet file, a `Dataset`, a data frame or the like.
     """
 
     def __init__(self) -> None:
         self._database = sqlite3.connect("")  # a file that is gone when the process is
         self._database.executescript(_SCHEMA)
-        self.close = self._database.close  # which deletes it
-        self._count = 0
+        self._prompt_count = 0
+        # Under each config, the prompts that give their own number of samples need so many
+        # records. The others need one for each turn and each of the config's samples.
+        self._records_of_own_counts = 0
+        self._records_per_config_sample = 0
+        self.row_settings: collections.Counter[str] = collections.Counter()
         self.is_from_table = False
-        self._of_own_samples = self._of_the_configs = 0  # records, and records for each sample
-        self.own_settings: collections.Counter[str] = collections.Counter()
+
+    def close(self) -> None:
+        """Delete the database."""
+        self._database.close()
+
+    # The prompts
 
     def load(
         self,
         source: Any,
         file_format: str | None,
-        shape: Shape,
+        shape: PromptFinder,
         *,
         columns: Sequence[str] | str | None = None,
         prompt_array: str | None = None,
     ) -> None:
         """Read all prompts of a file or an iterable, and report the bad ones together."""
-        layout = Layout.checked(file_format, columns, prompt_array)
+        layout = FileLayout.checked(file_format, columns, prompt_array)
         if isinstance(source, str | os.PathLike):
-            sought = Sought(shape.columns, shape.fields, {*SETTINGS, "settings", "system"})
-            with opened(Path(source), layout, sought) as (unit, rows):
+            sought = RowKeys(shape.columns, shape.fields, {*SETTINGS, "settings", "system"})
+            with open_rows(Path(source), layout, sought) as (unit, rows):
                 self.is_from_table = unit == "row"
-                self._load(rows, unit, shape)
+                self._load_rows(rows, unit, shape)
         else:
             layout.check_effect(None)
             self.is_from_table = is_table(source)
-            self._load(enumerate(rows_of(source)), "item", shape, "prompts: ")
+            self._load_rows(enumerate(rows_of(source)), "item", shape, error_prefix="prompts: ")
 
-    def _load(self, rows: Iterable[Row], unit: str, shape: Shape, name: str = "") -> None:
-        errors, count, last = [], 0, ""
-        for place, row in rows:
+    def _load_rows(
+        self,
+        rows: Iterable[tuple[int, object]],
+        unit: str,
+        shape: PromptFinder,
+        error_prefix: str = "",
+    ) -> None:
+        """Add the prompt of each row. Messages call a row by its `unit`, such as "line"."""
+        bad_rows = BadRows(unit)
+        for position, row in rows:
             try:
-                if isinstance(row, ValueError):
+                if isinstance(row, ValueError):  # the reader could not parse it
                     raise row
-                self._add(read_prompt(row, self._count, shape), place, unit)
+                self._add(read_prompt(row, self._prompt_count, shape), position, unit)
             except (TypeError, ValueError) as error:
-                count += 1
-                if count <= _ERRORS_SHOWN:
-                    errors.append(f"{unit} {place}: {'the same.' if str(error) == last else error}")
-                    last = str(error)
-                if count == _ERRORS_COUNTED:
+                bad_rows.add(position, error)
+                if bad_rows.are_too_many:
                     break
-        if count == _ERRORS_COUNTED:
-            errors.append(f"{count} {unit}s are bad up to {unit} {place}, where reading stopped.")
-        elif count > len(errors):
-            errors.append(f"{count} {unit}s are bad in all.")
-        if errors or not self._count:
-            raise ValueError(name + ("\n".join(errors) or "there are no prompts in it."))
+        if bad_rows.count:
+            raise ValueError(error_prefix + bad_rows.message())
+        if not self._prompt_count:
+            raise ValueError(f"{error_prefix}there are no prompts in it.")
 
-    def _add(self, prompt: Item, place: int, unit: str) -> None:
+    def _add(self, prompt: RunPrompt, position: int, unit: str) -> None:
         if prompt.id is None:
-            prompt.copy = self._one("SELECT count FROM copies WHERE digest = ?", prompt.digest) or 0
-            self._run("REPLACE INTO copies VALUES (?, ?)", prompt.digest, prompt.copy + 1)
-            prompt.id = f"p-{prompt.digest}" + (f"-{prompt.copy + 1}" if prompt.copy else "")
-        key, *_ = names = prompt.ids()
-        for name in names:
-            if (first := self._one("SELECT place FROM names WHERE name = ?", name)) is not None:
-                raise ValueError(f"the id {name!r} is also on {unit} {first}. Give each its own.")
-            self._run("INSERT INTO names VALUES (?, ?, ?)", name, key, place)
-        samples = prompt.options.get("num_return_sequences", 0)
-        self._of_own_samples += len(names) * samples
-        self._of_the_configs += 0 if samples else len(names)
-        text = str(prompt.content)[:_SORTED_BY].encode(errors="replace")
-        self._run("INSERT INTO prompts VALUES (?, ?, ?)", key, text, pickle.dumps(prompt))
-        self.own_settings.update(prompt.options.keys())
-        self._count += 1
+            self._give_an_id(prompt)
+        turn_ids = prompt.ids()
+        for turn_id in turn_ids:
+            taken_at = self._value("SELECT position FROM turns WHERE turn_id = ?", turn_id)
+            if taken_at is not None:
+                raise ValueError(
+                    f"the id {turn_id!r} is also on {unit} {taken_at}. Give each its own."
+                )
+            self._execute("INSERT INTO turns VALUES (?, ?, ?)", turn_id, turn_ids[0], position)
+        sort_key = str(prompt.content)[:_SORT_KEY_CHARACTERS].encode(errors="replace")
+        pickled = pickle.dumps(prompt)
+        self._execute("INSERT INTO prompts VALUES (?, ?, ?)", turn_ids[0], sort_key, pickled)
 
-    def prompt(self, identifier: str | int) -> Item | None:
+        own_count = prompt.options.get("num_return_sequences")
+        if own_count:
+            self._records_of_own_counts += len(turn_ids) * own_count
+        else:
+            self._records_per_config_sample += len(turn_ids)
+        self.row_settings.update(prompt.options.keys())
+        self._prompt_count += 1
+
+    def _give_an_id(self, prompt: RunPrompt) -> None:
+        """Name a prompt by its digest, and number its copies from 2."""
+        copies = self._value("SELECT count FROM copies WHERE digest = ?", prompt.digest) or 0
+        self._execute("REPLACE INTO copies VALUES (?, ?)", prompt.digest, copies + 1)
+        prompt.copy = copies
+        prompt.id = f"p-{prompt.digest}-{copies + 1}" if copies else f"p-{prompt.digest}"
+
+    def prompt(self, record_id: PromptId) -> RunPrompt | None:
         """Return the prompt of the records with this id, if there is one."""
-        query = "SELECT data FROM names JOIN prompts USING (id) WHERE name = ?"
-        data = self._one(query, str(identifier))
-        return None if data is None else pickle.loads(data)
+        query = "SELECT pickled FROM turns JOIN prompts USING (id) WHERE turn_id = ?"
+        pickled = self._value(query, str(record_id))
+        return None if pickled is None else pickle.loads(pickled)
 
-    def note_earlier(self, record: Mapping[str, Any]) -> None:
-        """Note what a record of an earlier call says of its prompt."""
-        ids = record.get("prompt_tokens")
-        values = str(record["id"]), record.get("index"), hash_of(ids) if ids else None
-        query = "INSERT INTO begun VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE"
-        self._run(f"{query} SET read = COALESCE(read, excluded.read)", *values)
+    # The records of earlier calls
 
-    def read_earlier(self, window: int) -> Iterator[list[tuple[Item, bytes]]]:
-        """Yield the prompts that the model has read, each with the hash of those ids."""
-        rows = self._run("SELECT data, read FROM prompts JOIN begun USING (id) WHERE read NOTNULL")
-        return self._windows(rows, window)
-
-    def _number_the_rest(self) -> None:
-        """Give the prompts without records the indices that no record has, in the file's order."""
-        query = "SELECT 1 FROM begun WHERE number = ?"
-        free = (number for number in itertools.count() if not self._one(query, number))
-        if self._one("SELECT 1 FROM begun"):
-            for (key,) in self._run("SELECT id FROM prompts ORDER BY rowid"):
-                if not self._one("SELECT 1 FROM begun WHERE id = ?", key):
-                    self._run("INSERT INTO begun VALUES (?, ?, NULL)", key, next(free))
-
-    def indices(self) -> Iterator[int]:
-        """Yield the index of each prompt's records, in the file's order."""
-        self._number_the_rest()
-        query = "SELECT number FROM prompts LEFT JOIN begun USING (id) ORDER BY prompts.rowid"
-        return (place if n is None else n for place, (n,) in enumerate(self._run(query)))
-
-    @staticmethod
-    def _windows(rows: Iterable[Any], size: int) -> Iterator[list[tuple[Item, Any]]]:
-        window, held = [], 0
-        for data, other in rows:
-            window.append((pickle.loads(data), other))
-            if len(window) == size or (held := held + len(data)) > _WINDOW_BYTES:
-                yield window
-                window, held = [], 0
-        if window:
-            yield window
-
-    def mark(self, record: Mapping[str, Any]) -> bool:
-        """Note that a record is written, and say whether it is new."""
-        key = str(record["id"]), record["config"], record["sample"]
-        return self._run("INSERT OR IGNORE INTO done VALUES (?, ?, ?)", *key).rowcount == 1
-
-    def progress(self, samples: Mapping[str, int]) -> tuple[int, int]:
-        """Return how many records these configs have and need, given their numbers of samples."""
-        done = dict(self._run("SELECT config, COUNT(*) FROM done GROUP BY config"))
-        return sum(done.get(config, 0) for config in samples), sum(
-            map(self.total, samples.values())
+    def note_earlier(self, record: Record) -> None:
+        """Note the index and the tokens that a record of an earlier call gives its prompt."""
+        tokens = record.get("prompt_tokens")  # a prompt that the model could not read has none
+        self._execute(
+            "INSERT INTO indices VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE "
+            "SET tokens_hash = COALESCE(tokens_hash, excluded.tokens_hash)",
+            str(record["id"]),
+            record.get("index"),
+            hash_tokens(tokens) if tokens else None,
         )
 
-    def total(self, samples: int) -> int:
+    def earlier_prompts(self, window_size: int) -> Iterator[list[EarlierPrompt]]:
+        """Yield the prompts that the model has read in earlier calls, a window at a time."""
+        rows = self._execute(
+            "SELECT pickled, tokens_hash FROM prompts JOIN indices USING (id) "
+            "WHERE tokens_hash NOTNULL"
+        )
+        for window in _windows(rows, window_size):
+            yield [EarlierPrompt(prompt, tokens_hash) for prompt, tokens_hash in window]
+
+    def indices(self) -> Iterator[int]:
+        """Yield the index of each prompt's records, in the order of the source."""
+        self._index_new_prompts()
+        query = "SELECT number FROM prompts LEFT JOIN indices USING (id) ORDER BY prompts.rowid"
+        for position, (index,) in enumerate(self._execute(query)):
+            yield position if index is None else index
+
+    def _index_new_prompts(self) -> None:
+        """Give the prompts that join a run the indices that no record has, in their order."""
+        is_resumed = self._has_row("SELECT 1 FROM indices")
+        if not is_resumed:
+            return  # each prompt's index is its position
+        is_taken = "SELECT 1 FROM indices WHERE number = ?"
+        free_indices = (index for index in itertools.count() if not self._has_row(is_taken, index))
+        for (prompt_id,) in self._execute("SELECT id FROM prompts ORDER BY rowid"):
+            if not self._has_row("SELECT 1 FROM indices WHERE id = ?", prompt_id):
+                index = next(free_indices)
+                self._execute("INSERT INTO indices VALUES (?, ?, NULL)", prompt_id, index)
+
+    # What is written, and what is left
+
+    def mark_written(self, record: Record) -> bool:
+        """Note that a record is in the output, and say whether it is new there."""
+        cursor = self._execute(
+            "INSERT OR IGNORE INTO written VALUES (?, ?, ?)",
+            str(record["id"]),
+            record["config"],
+            record["sample"],
+        )
+        return cursor.rowcount == 1
+
+    def records_written(self, configs: Iterable[str]) -> int:
+        """Return how many records these configs have."""
+        counts = dict(self._execute("SELECT config, COUNT(*) FROM written GROUP BY config"))
+        return sum(counts.get(config, 0) for config in configs)
+
+    def records_needed(self, samples: int) -> int:
         """Return how many records a config needs that has this number of samples."""
-        return self._of_own_samples + self._of_the_configs * samples
+        return self._records_of_own_counts + self._records_per_config_sample * samples
 
-    def pending(self, samples: Mapping[str, int], window: int) -> Iterator[list[Task]]:
-        """Yield the tasks that lack records, for `window` prompts at a time.
+    def pending(self, sample_counts: Mapping[str, int], window_size: int) -> Iterator[list[Task]]:
+        """Yield the tasks that lack records, given each config's number of samples.
 
-        They come sorted by their text, so that those with a common prefix run together.
+        They come for `window_size` prompts at a time, and sorted by their text, so that those with
+        a common prefix run together.
         """
-        self._number_the_rest()
-        query = "SELECT data, number FROM prompts LEFT JOIN begun USING (id)"
-        for prompts in self._windows(self._run(f"{query} ORDER BY text, prompts.rowid"), window):
+        self._index_new_prompts()
+        rows = self._execute(
+            "SELECT pickled, number FROM prompts LEFT JOIN indices USING (id) "
+            "ORDER BY sort_key, prompts.rowid"
+        )
+        for window in _windows(rows, window_size):
             tasks = []
-            for prompt, number in prompts:
-                prompt.index = prompt.index if number is None else number
-                for config, count in samples.items():
-                    query = "SELECT sample FROM done WHERE id = ? AND config = ?"
-                    turns = ({n for (n,) in self._run(query, key, config)} for key in prompt.ids())
-                    done = set.intersection(*turns)
-                    every = range(prompt.options.get("num_return_sequences", count))
-                    if missing := [n for n in every if n not in done] if done else every:
+            for prompt, index in window:
+                if index is not None:
+                    prompt.index = index
+                for config, count in sample_counts.items():
+                    if missing := self._missing_samples(prompt, config, count):
                         tasks.append(Task(prompt, config, missing))
             yield tasks
 
-    def _run(self, query: str, *values: Any) -> sqlite3.Cursor:
+    def _missing_samples(self, prompt: RunPrompt, config: str, config_count: int) -> Sequence[int]:
+        """Return the samples of a prompt that lack the record of any turn."""
+        samples = range(prompt.options.get("num_return_sequences", config_count))
+        query = "SELECT sample FROM written WHERE id = ? AND config = ?"
+        written_by_turn = [
+            {sample for (sample,) in self._execute(query, turn_id, config)}
+            for turn_id in prompt.ids()
+        ]
+        complete = set.intersection(*written_by_turn)
+        if not complete:
+            return samples  # a range, which stays small however many it holds
+        return [sample for sample in samples if sample not in complete]
+
+    # SQLite
+
+    def _execute(self, query: str, *parameters: object) -> sqlite3.Cursor:
         try:
-            return self._database.execute(query, values)
+            return self._database.execute(query, parameters)
         except sqlite3.OperationalError as error:
-            if not error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IO", "SQLITE_CANT")):
+            if not error.sqlite_errorname.startswith(_DISK_ERRORS):
                 raise
             folder = os.environ.get("SQLITE_TMPDIR") or os.environ.get("TMPDIR") or "/var/tmp"
             raise OSError(
@@ -217,6 +261,27 @@ class Ledger:
                 "Free some space there, or set TMPDIR to another folder.",
             ) from None
 
-    def _one(self, query: str, *values: Any) -> Any:
-        row = self._run(query, *values).fetchone()
+    def _value(self, query: str, *parameters: object) -> Any:
+        """Return the first value that a query finds, or None."""
+        row = self._execute(query, *parameters).fetchone()
         return None if row is None else row[0]
+
+    def _has_row(self, query: str, *parameters: object) -> bool:
+        return self._execute(query, *parameters).fetchone() is not None
+
+
+def _windows(
+    rows: Iterable[tuple[bytes, _Column]], window_size: int
+) -> Iterator[list[tuple[RunPrompt, _Column]]]:
+    """Unpickle the prompts of some rows, `window_size` at a time, or fewer if they are large."""
+    window: list[tuple[RunPrompt, _Column]] = []
+    window_bytes = 0
+    for pickled, column in rows:
+        window.append((pickle.loads(pickled), column))
+        window_bytes += len(pickled)
+        if len(window) == window_size or window_bytes > _WINDOW_BYTES:
+            yield window
+            window = []
+            window_bytes = 0
+    if window:
+        yield window

@@ -1,105 +1,160 @@
 """What a run says before it starts: what acts in each config, and where that came from."""
 
+import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pydecode._display.wording import describe
 from pydecode._engine.request import Request
 from pydecode._explain.trace import prefixes
-from pydecode._inputs.call_options import READERS
-from pydecode._rows.beam_options import BEAM_ONLY
+from pydecode._inputs.call_options import BEAM_ONLY, METHODS
 from pydecode._rows.settings import FIELDS, STAGE_FIELDS
 from pydecode.contrastive import Contrastive
+from pydecode.evaluate._records.changes import may_turn_sampling_on
+from pydecode.evaluate._records.schema import StoredConfig
 
-_OF_THE_MODEL = "the model's"
+_FROM_THE_MODEL = "the model's"
 # These say how the other settings apply, and are no surprise unless they were asked for.
-_QUIET = ("top_k_ties", "eos_token_id")
+_SHOWN_ONLY_IF_GIVEN = ("top_k_ties", "eos_token_id")
+_SHOWN_IF_STORED = (*METHODS, "encoder_no_repeat_ngram_size", "system", "chat_template_kwargs")
 
 
 class Plan(NamedTuple):
-    """What acts in a config, and the stages that are `idle` while it is greedy."""
+    """What acts in a config, in order, and the stages that are idle while it is greedy."""
 
-    parts: list[str]
+    acting: list[str]
     idle: list[str]
 
 
-def of_config(
-    request: Request,
-    stored: Mapping[str, Any],
-    options: Mapping[str, Any],
-    swept: Collection[str],
-    of_model: Mapping[str, Any],
-    runner: Any,
-) -> Plan:
-    """List a config's search, edits and stages in their order, each with its source."""
-    config = options.get("config")
+@dataclasses.dataclass(frozen=True)
+class SettingSources:
+    """The places that a config's settings may come from."""
 
-    def source(name: str) -> str:
-        name = "force_words" if name == "force_words_ids" and "force_words" in options else name
-        if name in options:
-            return "swept" if name in swept else "given"
-        if config is not None and name in FIELDS:
+    options: Mapping[str, Any]  # the config's keywords, with any `SamplingConfig` under "config"
+    swept: Collection[str]
+    generation_config: Mapping[str, Any]  # the model's own settings
+
+    @property
+    def has_config(self) -> bool:
+        """Whether there is a `SamplingConfig`, which takes the place of the model's settings."""
+        return self.options.get("config") is not None
+
+    def source_of(self, name: str) -> str:
+        """Say where a setting came from."""
+        if name == "force_words_ids" and "force_words" in self.options:
+            name = "force_words"
+        if name in self.options:
+            return "swept" if name in self.swept else "given"
+        if self.has_config and name in FIELDS:
             return "the config's"
-        if name == "max_new_tokens" and "max_length" in options:
-            return "what max_length leaves"
-        if name == "max_new_tokens" and stored[name] is None:
-            return f"what {_OF_THE_MODEL} max_length leaves"
-        is_read = config is None or name in ("max_new_tokens", "stop")
-        if is_read and {"stop": "stop_strings"}.get(name, name) in of_model:
-            return _OF_THE_MODEL
+        may_be_the_models = not self.has_config or name in ("max_new_tokens", "stop")
+        name_in_transformers = "stop_strings" if name == "stop" else name
+        if may_be_the_models and name_in_transformers in self.generation_config:
+            return _FROM_THE_MODEL
         return "the default"
 
-    def said(name: str, value: Any) -> str:
-        return f"{describe('', {name: value})} ({source(name)})"
+    def with_source(self, name: str, value: object) -> str:
+        """Return a setting as it is announced, like ``top_p=0.9 (given)``."""
+        return f"{_assignment(name, value)} ({self.source_of(name)})"
 
-    parts = [said(name, stored[name]) for name in _searches(stored)]
-    if isinstance(runner, Contrastive):
-        parts.insert(
-            0, f"contrastive ({describe('', {'alpha': runner.alpha, 'beta': runner.beta})})"
-        )
-    if not (request.draws or request.beams):
-        causes = [name for name in ("do_sample", "temperature") if name in options]
-        causes += [] if config is None else ["temperature"]
-        parts.append(f"greedy ({source(causes[0]) if causes else _OF_THE_MODEL})")
-    is_chosen = config is not None or not options.keys().isdisjoint(("do_sample", *STAGE_FIELDS))
-    if request.draws and "seed" in options and not (is_chosen or of_model.get("do_sample")):
-        parts.append("sampling (since a seed is given)")
-    idle = []
-    for name, settings, _ in prefixes(request.config):
-        if not settings:
-            parts.append(f"{name} ({source('order')})")
-        shown = [
-            said(key, settings[key]) for key in settings if key in options or key not in _QUIET
-        ]
-        if request.draws or not any(FIELDS[key].stage for key in settings):
-            parts += shown
-        elif name != "temperature" and not request.beams:
-            idle += shown
+
+def of_config(
+    request: Request, stored: StoredConfig, sources: SettingSources, model: object
+) -> Plan:
+    """List a config's search, edits and stages in their order, each with its source."""
+    acting = []
+    if isinstance(model, Contrastive):
+        acting.append(f"contrastive ({describe('', {'alpha': model.alpha, 'beta': model.beta})})")
+    acting += [sources.with_source(name, stored[name]) for name in _search_options(stored)]
+    if not request.draws and not request.beams:
+        acting.append(f"greedy ({_why_greedy(sources)})")
+    if request.draws and _only_a_seed_turns_sampling_on(sources):
+        acting.append("sampling (since a seed is given)")
+    steps = _edits_and_stages(request, sources)
+    acting += steps.acting
     if request.draws and not request.config._stages_on() and not request.config.order:
-        parts.append("the plain softmax")
-    parts += [said("stop", stored["stop"])] if stored["stop"] else []
-    limit = stored["max_new_tokens"]
-    return Plan([*parts, said("max_new_tokens", "..." if limit is None else limit)], idle)
+        acting.append("the plain softmax")
+    if stored["stop"]:
+        acting.append(sources.with_source("stop", stored["stop"]))
+    acting.append(_length_limit(stored["max_new_tokens"], sources))
+    return Plan(acting, steps.idle)
 
 
-def _searches(stored: Mapping[str, Any]) -> Iterator[str]:
+def _search_options(stored: StoredConfig) -> list[str]:
+    """Name the options of beam search that are on, and then the other options of the call."""
+    names = []
     if stored["num_beams"] > 1:
-        yield "num_beams"
-        yield from (name for name, off in BEAM_ONLY.items() if stored.get(name) not in (None, off))
-    others = (*READERS, "encoder_no_repeat_ngram_size", "system", "chat_template_kwargs")
-    yield from (name for name in others if name in stored)
+        names.append("num_beams")
+        names += [name for name, off in BEAM_ONLY.items() if stored.get(name) not in (None, off)]
+    return names + [name for name in _SHOWN_IF_STORED if name in stored]
 
 
-def lines(
-    plans: Mapping[str, Plan], own_settings: Mapping[str, int], kept: Collection[str]
+def _why_greedy(sources: SettingSources) -> str:
+    if "do_sample" in sources.options:
+        return sources.source_of("do_sample")
+    if "temperature" in sources.options or sources.has_config:
+        return sources.source_of("temperature")
+    return _FROM_THE_MODEL
+
+
+def _only_a_seed_turns_sampling_on(sources: SettingSources) -> bool:
+    options = sources.options
+    is_asked_for = sources.has_config or any(
+        name in options for name in ("do_sample", *STAGE_FIELDS)
+    )
+    return "seed" in options and not is_asked_for and not sources.generation_config.get("do_sample")
+
+
+def _edits_and_stages(request: Request, sources: SettingSources) -> Plan:
+    """List what a config does to the logits. Edits always act, and stages only in a draw."""
+    steps = Plan(acting=[], idle=[])
+    for step_name, settings, _ in prefixes(request.config):
+        if not settings:  # a user's function
+            steps.acting.append(f"{step_name} ({sources.source_of('order')})")
+        shown = [
+            sources.with_source(name, value)
+            for name, value in settings.items()
+            if name in sources.options or name not in _SHOWN_ONLY_IF_GIVEN
+        ]
+        is_stage = any(FIELDS[name].stage for name in settings)
+        if request.draws or not is_stage:
+            steps.acting.extend(shown)
+        elif step_name != "temperature" and not request.beams:
+            steps.idle.extend(shown)
+    return steps
+
+
+def _length_limit(max_new_tokens: int | None, sources: SettingSources) -> str:
+    """Announce the limit. It is None where it depends on the length of each prompt."""
+    name = "max_new_tokens"
+    if name not in sources.options and "max_length" in sources.options:
+        source = "what max_length leaves"
+    elif name not in sources.options and max_new_tokens is None:
+        source = f"what {_FROM_THE_MODEL} max_length leaves"
+    else:
+        source = sources.source_of(name)
+    return f"{_assignment(name, '...' if max_new_tokens is None else max_new_tokens)} ({source})"
+
+
+def _assignment(name: str, value: object) -> str:
+    return describe("", {name: value})
+
+
+def announcement(
+    plans: Mapping[str, Plan], row_settings: Mapping[str, int], left_out: Collection[str]
 ) -> Iterator[str]:
-    """Yield what to print, given how many prompts have each setting and the configs not run now."""
-    may_sample = not own_settings.keys().isdisjoint(("do_sample", "seed", *STAGE_FIELDS))
-    for name, (parts, idle) in plans.items():
-        also = f"; for a prompt that samples, also {', '.join(idle)}" * bool(idle and may_sample)
-        yield f"{name}: {', '.join(parts)}{also}"
-    if own_settings:
-        counts = ", ".join(f"{name} in {count:,}" for name, count in own_settings.items())
+    """Yield the lines to print.
+
+    `row_settings` counts the prompts that give each setting, and `left_out` names the stored
+    configs that the call does not run.
+    """
+    for name, plan in plans.items():
+        line = f"{name}: {', '.join(plan.acting)}"
+        if plan.idle and may_turn_sampling_on(row_settings):
+            line += f"; for a prompt that samples, also {', '.join(plan.idle)}"
+        yield line
+    if row_settings:
+        counts = ", ".join(f"{name} in {count:,}" for name, count in row_settings.items())
         yield f"Prompts have settings of their own, which override every config's: {counts}."
-    if kept:
-        yield f"The output also keeps the records of: {'; '.join(kept)}."
+    if left_out:
+        yield f"The output also keeps the records of: {'; '.join(left_out)}."

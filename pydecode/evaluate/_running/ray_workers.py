@@ -7,48 +7,64 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
 from unittest import mock
 
 from pydecode._imports import needs_extra
 from pydecode._inputs.resources import set_memory_share, usable_cpus
 from pydecode.evaluate._records.changes import between_workers
-from pydecode.evaluate._records.files import Record
-from pydecode.evaluate._running.ledger import Task
+from pydecode.evaluate._records.schema import PromptId, Record, RunSettings
+from pydecode.evaluate._running.placement import place_workers
+from pydecode.evaluate._running.shares import cut_into_shares
 from pydecode.evaluate._running.spec import RunSpec
+from pydecode.evaluate._running.tasks import (
+    EarlierPrompt,
+    EarlierSample,
+    OutdatedCause,
+    RunDescription,
+    Task,
+    Workers,
+)
 
 with needs_extra("ray", "running on a cluster", "ray"):
     import ray
 
+_untyped_ray: Any = ray  # for the functions that Ray does not annotate
 _RETRIES = 3
-# A packed runner refills its rows within a share, so that holds up to this many batches.
-_BATCHES_IN_A_SHARE = 8
+
+_Method = Literal["describe", "retokenized", "outdated", "run"]  # of `Workers`
 
 
 @contextlib.contextmanager
-def cluster(spec: RunSpec, seed: int, address: str, workers: int | None) -> Iterator["Pool"]:
+def cluster(spec: RunSpec, seed: int, address: str, workers: int | None) -> Iterator[Workers]:
     """Connect to a cluster, or start a local one, and keep a pool of workers on it."""
     with contextlib.ExitStack() as stack:
-        kind, _, index = str(spec.loading.get("device")).partition(":")
-        if kind == "cuda" and index not in ("", "0"):
-            stack.enter_context(mock.patch.dict(os.environ, _only_gpu(index, address)))
+        device_type, _, gpu_index = str(spec.loading.get("device")).partition(":")
+        if device_type == "cuda" and gpu_index not in ("", "0"):
+            if address != "local":
+                raise ValueError(
+                    f"Ray chooses each worker's GPU: give the device cuda, not cuda:{gpu_index}."
+                )
+            # The cluster is left only that GPU, which a worker then sees as its first.
+            only_that_gpu = {"CUDA_VISIBLE_DEVICES": _visible_gpu(gpu_index)}
+            stack.enter_context(mock.patch.dict(os.environ, only_that_gpu))
             spec = dataclasses.replace(spec, loading=spec.loading | {"device": "cuda"})
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
             _connect(address, workers or 1)
         elif address != "auto":
             raise ValueError("this process is connected to Ray already: pass ray_address='auto'.")
-        yield stack.enter_context(contextlib.closing(Pool(spec, seed, workers)))
+        yield stack.enter_context(contextlib.closing(RayWorkers(spec, seed, workers)))
 
 
-def _only_gpu(index: str, address: str) -> dict[str, str]:
-    """Return what leaves a local cluster one GPU. A worker sees its own as the first."""
-    if address != "local":
-        raise ValueError(f"Ray chooses each worker's GPU: give the device cuda, not cuda:{index}.")
+def _visible_gpu(index: str) -> str:
+    """Return what the system calls the GPU that is ``cuda:index`` here, or "" if there is none."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    own = [index] if visible is None else visible.split(",")[int(index) :][:1]
-    return {"CUDA_VISIBLE_DEVICES": "".join(own)}
+    if visible is None:
+        return index
+    from_that_gpu = visible.split(",")[int(index) :]
+    return from_that_gpu[0] if from_that_gpu else ""
 
 
 def _connect(address: str, workers: int) -> None:
@@ -73,137 +89,141 @@ def _connect(address: str, workers: int) -> None:
 
 def _share_of_node() -> float:
     """Return the part of its node's CPUs that this worker holds."""
-    library: Any = ray
-    context = library.get_runtime_context()
-    [node] = (node for node in library.nodes() if node["NodeID"] == context.get_node_id())
+    context = _untyped_ray.get_runtime_context()
+    [node] = (node for node in _untyped_ray.nodes() if node["NodeID"] == context.get_node_id())
     return float(context.get_assigned_resources()["CPU"] / node["Resources"]["CPU"])
 
 
-class _RemoteWorker:
-    """Loads its model at the first call, so that a failure is that call's, and is not retried."""
+class _Actor:
+    """A `Worker` in a process of Ray's.
 
-    _worker: Any = None
+    It loads its model at the first call, so that a failure is that call's, and is not retried.
+    """
 
-    def call(self, setup: list[Any], expected: Record | None, method: str, *arguments: Any) -> Any:
+    _worker: Workers | None = None
+
+    def call(
+        self, setup: list[Any], expected: RunSettings | None, method: _Method, *arguments: Any
+    ) -> object:
+        """Call a method of the worker, if its settings are those that the run has accepted.
+
+        `setup` holds a reference to the run's spec and seed.
+        """
         if self._worker is None:
             from pydecode.evaluate._running.worker import Worker
 
             set_memory_share(_share_of_node())
-            self._worker = Worker(*ray.get(setup[0]))
-            self._settings, *_ = self._worker.describe()
-        if expected is not None and (changes := between_workers(expected, self._settings)):
-            raise ValueError(f"the workers loaded different models: {changes}.")
-        return getattr(self._worker, method)(*arguments)
+            spec, seed = ray.get(setup[0])
+            self._worker = Worker(spec, seed)
+            self._settings = self._worker.describe().settings
+        if expected is not None:
+            changes = between_workers(expected, self._settings)
+            if changes:
+                raise ValueError(f"the workers loaded different models: {changes}.")
+        if method != "run":
+            return getattr(self._worker, method)(*arguments)
+        [share] = arguments
+        records: list[Record] = []
+        for ended in self._worker.run([share]):
+            records += ended
+        return records
 
 
-class Pool:
-    """Does what one `Worker` does. Ray restarts a worker that dies, and runs its share again."""
+class _ActorCall(NamedTuple):
+    """A call that an actor is busy with."""
 
-    def __init__(self, spec: RunSpec, seed: int, count: int | None) -> None:
-        library: Any = ray
-        nodes = [node["Resources"] for node in library.nodes() if node["Alive"]]
-        device = str(spec.loading.get("device"))
-        gpus = int(device.startswith("cuda"))
-        if device == "auto":  # each copy spans the GPUs of a node
-            gpus = int(max((node.get("GPU", 0) for node in nodes), default=0))
-        if gpus and not any(node.get("GPU", 0) >= gpus for node in nodes):
-            raise ValueError(
-                f"the device is {device}, but the cluster has no GPU. Add a node that has one, or "
-                "give the device cpu."
-            )
-        if count is None:
-            places = (node.get("GPU", 0) // gpus if gpus else "CPU" in node for node in nodes)
-            count = max(1, int(sum(places)))
-        cpus = _cpus_each([int(node.get("CPU", 0)) for node in nodes], count)
-        if gpus:  # tokens are chosen on the CPU, so a GPU brings its share of its node's
-            hosts = (node for node in nodes if node.get("GPU", 0) >= gpus)
-            cpus = max(1, int(min(node.get("CPU", 0) // (node["GPU"] // gpus) for node in hosts)))
-        actor = library.remote(_RemoteWorker).options(
-            num_cpus=cpus, num_gpus=gpus, max_restarts=_RETRIES, max_task_retries=_RETRIES
+    actor: Any
+    method: _Method
+
+
+class RayWorkers:
+    """A pool of `Workers`. Ray restarts one that dies, and runs its share again."""
+
+    def __init__(self, spec: RunSpec, seed: int, workers: int | None) -> None:
+        nodes = [node["Resources"] for node in _untyped_ray.nodes() if node["Alive"]]
+        placement = place_workers(nodes, str(spec.loading.get("device")), workers)
+        actor_class = _untyped_ray.remote(_Actor).options(
+            num_cpus=placement.cpus,
+            num_gpus=placement.gpus,
+            max_restarts=_RETRIES,
+            max_task_retries=_RETRIES,
         )
         # Any call may be the first after a restart. In a list, Ray fetches this only on demand.
         self._setup = [ray.put((spec, seed))]
-        self._batch_size, self._packed = spec.batch_size, False
-        self._actors = [actor.remote() for _ in range(count)]
-        self._expected: Record | None = None
+        self._batch_size = spec.batch_size
+        self._description: RunDescription | None = None  # from the first worker to load
+        self._actors = [actor_class.remote() for _ in range(placement.workers)]
         self._idle = list(self._actors)
-        self._busy: dict[Any, tuple[Any, str]] = {}
+        self._busy: dict[Any, _ActorCall] = {}  # by the reference to the call's result
         while self._idle:
-            self._submit("describe")
+            self._submit("describe")  # which makes each one load its model
 
     def close(self) -> None:
         """Stop the workers."""
         for actor in self._actors:
             ray.kill(actor)
 
-    def describe(self) -> tuple[Record, Record, Any]:
+    def describe(self) -> RunDescription:
         """Return what the first worker to load its model says."""
-        _, (settings, environment, plans) = self._next()
-        self._expected, self._packed = settings, environment["runner"] == "packed"
-        return settings, environment | {"ray": ray.__version__}, plans
+        description: RunDescription = self._result_of("describe")
+        self._description = description
+        return description._replace(environment=description.environment | {"ray": ray.__version__})
 
-    def first_changed(self, prompts: list[Any]) -> Any:
-        """Do `Worker.first_changed`."""
-        return self._ask("first_changed", prompts)
-
-    def outdated(self, samples: list[Any]) -> Any:
-        """Do `Worker.outdated`."""
-        return self._ask("outdated", samples)
-
-    def _ask(self, method: str, argument: Any) -> Any:
+    def retokenized(self, prompts: list[EarlierPrompt]) -> list[PromptId]:
         """Ask a worker that has loaded its model."""
-        self._submit(method, argument)
-        while (answer := self._next())[0] != method:
-            pass
-        return answer[1]
+        self._submit("retokenized", prompts)
+        return list(self._result_of("retokenized"))
 
-    def run(self, windows: Iterator[list[Task]]) -> Iterator[list[Record]]:
+    def outdated(self, samples: list[EarlierSample]) -> dict[PromptId, OutdatedCause]:
+        """Ask a worker that has loaded its model."""
+        self._submit("outdated", samples)
+        return dict(self._result_of("outdated"))
+
+    def run(self, windows: Iterable[list[Task]]) -> Iterator[list[Record]]:
         """Yield the records of all tasks, a share at a time, as they are finished."""
-        shares = (share for tasks in windows for share in self._shares(tasks))
+        shares = self._shares(windows)
         while True:
             while self._idle and (share := next(shares, None)):
-                self._submit("generate", share)
-            # A worker that still waits for its place in the cluster must not hold up the end.
-            if self._idle and all(method == "describe" for _, method in self._busy.values()):
+                self._submit("run", share)
+            # An idle worker means that no share is left. One that still waits for its place in
+            # the cluster must not hold up the end.
+            if self._idle and not any(call.method == "run" for call in self._busy.values()):
                 return
-            method, result = self._next()
-            if method == "generate":
+            method, result = self._wait_for_any()
+            if method == "run":
                 yield result
 
-    def _shares(self, tasks: list[Task]) -> Iterator[list[Task]]:
-        """Cut tasks, which are sorted by text. Characters stand in for tokens in their lengths."""
-        assert self._expected is not None
-        share: list[Task] = []
-        rows, most = 0, self._batch_size
-        if self._packed:
-            each = sum(len(task.samples) for task in tasks) // (2 * len(self._actors) * most)
-            most *= min(max(each, 1), _BATCHES_IN_A_SHARE)
-        else:
-            tasks = sorted(tasks, key=lambda task: -len(str(task.prompt.content)))
-        for task in tasks:
-            settings = self._expected["configs"][task.config] | task.prompt.options
-            beams = settings["num_beams"]
-            is_one_search = beams > 1 or settings.get("replacement") is False
-            size = len(task.samples) if is_one_search else most
-            for start in range(0, len(task.samples), size):
-                part = task._replace(samples=task.samples[start : start + size])
-                if (rows := rows + max(beams, len(part.samples))) > most and share:
-                    yield share
-                    share, rows = [], max(beams, len(part.samples))
-                share.append(part)
-        if share:
-            yield share
+    def _shares(self, windows: Iterable[list[Task]]) -> Iterator[list[Task]]:
+        assert self._description is not None
+        for tasks in windows:
+            yield from cut_into_shares(
+                tasks,
+                self._description.settings["configs"],
+                batch_size=self._batch_size,
+                workers=len(self._actors),
+                is_packed=self._description.environment["runner"] == "packed",
+            )
 
-    def _submit(self, method: str, *arguments: Any) -> None:
+    def _submit(self, method: _Method, *arguments: object) -> None:
+        """Have an idle worker start on a call."""
         actor = self._idle.pop()
-        call = actor.call.remote(self._setup, self._expected, method, *arguments)
-        self._busy[call] = actor, method
+        expected = None if self._description is None else self._description.settings
+        reference = actor.call.remote(self._setup, expected, method, *arguments)
+        self._busy[reference] = _ActorCall(actor, method)
 
-    def _next(self) -> tuple[str, Any]:
-        [ready], _ = ray.wait(list(self._busy))
-        actor, method = self._busy.pop(ready)
+    def _result_of(self, wanted: _Method) -> Any:
+        """Wait for a call of this method. Other workers may finish loading meanwhile."""
+        while True:
+            method, result = self._wait_for_any()
+            if method == wanted:
+                return result
+
+    def _wait_for_any(self) -> tuple[_Method, Any]:
+        """Wait until a worker is idle again, and return the method that it ran and its result."""
+        [reference], _ = ray.wait(list(self._busy))
+        call = self._busy.pop(reference)
         try:
-            result = ray.get(ready)
+            result = ray.get(reference)
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error
         except ray.exceptions.RayError as error:
@@ -211,11 +231,5 @@ class Pool:
                 f"a worker was lost, and {_RETRIES} retries did not bring it back. If memory is "
                 f"short, lower the batch size. The same command resumes. Ray says: {error}"
             ) from error
-        self._idle.append(actor)
-        return method, result
-
-
-def _cpus_each(nodes: list[int], workers: int) -> int:
-    """Return the most CPUs that each worker can have, with all of them fitting on the nodes."""
-    shares = range(1, max(nodes, default=0) + 1)
-    return max((n for n in shares if sum(cpus // n for cpus in nodes) >= workers), default=1)
+        self._idle.append(call.actor)
+        return call.method, result

@@ -8,6 +8,9 @@ import pytest
 
 from pydecode import evaluate
 from pydecode._inputs import resources
+from pydecode.evaluate._running.placement import place_workers
+from pydecode.evaluate._running.shares import cut_into_shares
+from pydecode.evaluate._running.tasks import Task
 from tests.evaluate import runs
 
 pytest.importorskip("transformers")
@@ -35,8 +38,8 @@ def test_a_killed_worker_loses_and_doubles_nothing_and_workers_share_memory(tmp_
         memory.append(ray.get([call(lambda _: resources.usable_memory()) for call in ask]))
         close(pool)
 
-    memory, close = [], ray_workers.Pool.close
-    monkeypatch.setattr(ray_workers.Pool, "close", ask_and_close)
+    memory, close = [], ray_workers.RayWorkers.close
+    monkeypatch.setattr(ray_workers.RayWorkers, "close", ask_and_close)
     folder = runs.save_tiny_model(tmp_path / "model")
     evaluate.run(PROMPTS, folder, tmp_path / "local", **OPTIONS)
     killed = runs.kill_a_ray_worker(monkeypatch, at_batch=4)
@@ -79,7 +82,7 @@ def test_another_address_is_refused_while_connected(tmp_path):
     ("nodes", "workers", "cpus"), [([8], 2, 4), ([8, 8], 3, 4), ([0, 16], 1, 16), ([], 2, 1)]
 )
 def test_workers_get_the_most_cpus_with_which_all_fit(nodes, workers, cpus):
-    assert ray_workers._cpus_each(nodes, workers) == cpus
+    assert place_workers([{"CPU": count} for count in nodes], "cpu", workers).cpus == cpus
 
 
 @pytest.mark.parametrize(
@@ -92,13 +95,10 @@ def test_workers_get_the_most_cpus_with_which_all_fit(nodes, workers, cpus):
     ],
 )
 def test_a_worker_gets_whole_batches(packed, beams, samples, count, sizes):
-    pool = object.__new__(ray_workers.Pool)
-    pool._batch_size, pool._expected = 32, {"configs": {"c": {"num_beams": beams}}}
-    pool._packed, pool._actors = packed, [None, None]
-    tasks = [
-        ray_workers.Task(types.SimpleNamespace(content="a", options={}), "c", range(samples))
-    ] * count
-    assert list(map(len, pool._shares(tasks))) == sizes
+    tasks = [Task(types.SimpleNamespace(content="a", options={}), "c", range(samples))] * count
+    configs = {"c": {"num_beams": beams}}
+    shares = cut_into_shares(tasks, configs, batch_size=32, workers=2, is_packed=packed)
+    assert list(map(len, shares)) == sizes
 
 
 class StartedError(Exception):

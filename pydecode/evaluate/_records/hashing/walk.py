@@ -360,7 +360,7 @@ class ValueWalk:
         if hasattr(cls, "to_diff_dict"):  # a config of transformers
             from pydecode.hf._model import identity  # which needs torch
 
-            return identity.flat(value.to_diff_dict())
+            return identity.flat_settings(value.to_diff_dict())
         pickled = hash_pickle(value)
         if pickled is None:  # a handle, such as a file or a progress bar
             return self.describe(list(filter(is_code_or_array, attributes_of(value).values())))
@@ -390,7 +390,7 @@ class ValueWalk:
 
         self._network_parts |= identity.names_by_id(network)
         by_name = collections.defaultdict(list)
-        for path, holder, attributes in identity.own_attributes(network):
+        for path, holder, attributes in identity.extra_attributes(network):
             for name in attributes.keys() - self._user_code.row_attributes(type(holder)):
                 by_name[name].append((path, attributes[name]))
         for name, paths_and_values in sorted(by_name.items()):

@@ -14,18 +14,25 @@ PARENTS = [[0, 1, 2], [0, 0, 1, 2, 2], [1, 0, 2, 4, 4], [4, 2, 0, 1, 3], [0, 1],
 
 
 def assert_rows_are_as_if_alone(model, prompts=PROMPTS, steps=PARENTS, runner=None):
-    def check(logits):
+    assert_runners_give_uncached_logits(model, [runner], prompts, steps)
+
+
+def assert_runners_give_uncached_logits(model, runners, prompts=PROMPTS, steps=PARENTS):
+    """Step the runners side by side, so that the uncached logits are computed only once."""
+
+    def check(logits_of_runners):
         expected = torch.stack([uncached_logits(model, *row) for row in rows])
-        torch.testing.assert_close(logits, expected, atol=5e-4, rtol=1e-4)
+        for logits in logits_of_runners:
+            torch.testing.assert_close(logits, expected, atol=5e-4, rtol=1e-4)
 
     random = np.random.default_rng(0)
-    stepped = hf.Model(model, runner=runner)
+    stepped = [hf.Model(model, runner=runner) for runner in runners]
     rows = [(prompt, []) for prompt in prompts]
-    check(stepped.start(prompts))
+    check([each.start(prompts) for each in stepped])
     for parents in steps:
         tokens = random.integers(4, VOCAB, len(parents))
         rows = [(rows[p][0], [*rows[p][1], int(t)]) for p, t in zip(parents, tokens, strict=True)]
-        check(stepped.advance(tokens, np.array(parents)))
+        check([each.advance(tokens, np.array(parents)) for each in stepped])
 
 
 @contextlib.contextmanager

@@ -3,56 +3,111 @@
 import collections
 
 import pytest
+import transformers
 
 from pydecode import hf
 from tests.fresh_process import mostly_torch
 from tests.hf.dropin.compare import VERSION, assert_same, ours, stock
-from tests.hf.every_type import TYPES, tiny_or_none
-from tests.hf.model.stepping import assert_rows_are_as_if_alone
+from tests.hf.every_type import TYPES, tiny_model_of_type
+from tests.hf.model.stepping import assert_runners_give_uncached_logits
 from tests.hf.tiny import tiny_model
 
 # The first is several windows long, and shares its beginning with the last.
 PROMPTS = [list(range(5, 26)), [12], [5, 6, 7, 8, 9, 10, 15]]
 
+# The types that transformers itself cannot build or run as a tiny model, and why. Any other such
+# type fails its test. The list is for this release and later ones, since CI runs these tests on the
+# newest. In an older release, such a type is skipped with its error.
+LISTED_SINCE = (5, 27)
+KNOWN_SKIPS = {
+    "gemma3n": "its vision tower needs timm; gemma3n_text is its text model",
+    "gemma4_assistant": "it drafts from another model's KV cache, and reads no token ids",
+    "gemma4_unified_assistant": "it drafts from another model's KV cache, and reads no token ids",
+    "musicgen": "AutoModelForCausalLM gives its audio decoder the config of the whole model",
+    "musicgen_melody": "AutoModelForCausalLM gives its audio decoder the config of the whole model",
+}
+SEARCHES = ({}, {"num_beams": 3})
 
-def check_packed(model):
-    assert_rows_are_as_if_alone(model, PROMPTS, runner="torch")
-    for search in ({}, {"num_beams": 3}):
+
+def skip_or_fail(model_type, error):
+    """End the test of a type on which transformers fails by itself."""
+    problem = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    if model_type in KNOWN_SKIPS:
+        pytest.skip(f"{model_type}: {KNOWN_SKIPS[model_type]}")
+    if VERSION < LISTED_SINCE:
+        pytest.skip(f"{model_type}: {problem}")
+    pytest.fail(
+        f"transformers {transformers.__version__} cannot build or run a tiny {model_type}, so "
+        f"pydecode is untested on it ({problem}). Add the settings that it needs to "
+        "EXTRA_SETTINGS in tests/hf/every_type.py. If none will do, add it to KNOWN_SKIPS in "
+        "tests/hf/model/test_every_type.py, with the cause."
+    )
+
+
+def check_packed(model_type, model, runner):
+    assert_runners_give_uncached_logits(model, [runner, "torch"], PROMPTS)
+    for search in SEARCHES:
         try:
             expected = stock(model, **search)
-        except Exception:  # transformers' own cache fails on a few types, at these sizes
-            continue
+        except Exception as error:
+            skip_or_fail(model_type, error)
         assert_same(ours(model, runner="packed", **search), expected)
+
+
+@pytest.fixture(scope="module")
+def runner_of_type():
+    """Give a dict in which the tests note each type's runner, so that none is built twice."""
+    return {}
 
 
 @pytest.mark.slow
 @mostly_torch
 @pytest.mark.filterwarnings("ignore")
-def test_every_type_gives_its_own_logits_and_most_are_packed():
-    runners, failures = collections.Counter(), {}
-    for model_type in TYPES:
-        if (model := tiny_or_none(model_type)) is None:
-            continue
-        runners[name := hf.which_runner(model).name] += 1
+@pytest.mark.parametrize("model_type", TYPES)
+def test_every_type_gives_its_own_logits(model_type, runner_of_type):
+    try:
+        model = tiny_model_of_type(model_type)
+    except Exception as error:
+        skip_or_fail(model_type, error)
+    runner_of_type[model_type] = hf.which_runner(model).name
+    if runner_of_type[model_type] == "packed":
+        check_packed(model_type, model, runner=None)
+    else:
+        assert_runners_give_uncached_logits(model, [None], PROMPTS)
+
+
+@pytest.mark.slow
+@mostly_torch
+@pytest.mark.filterwarnings("ignore")
+def test_most_types_are_packed(runner_of_type):
+    for model_type in set(TYPES) - runner_of_type.keys():
         try:
-            assert_rows_are_as_if_alone(model, PROMPTS)
-            if name == "packed":
-                check_packed(model)
-        except Exception as error:
-            failures[model_type] = name, repr(error)[:300]
-    assert failures == {}
-    assert runners["packed"] >= (80 if VERSION >= (5, 27) else 50), runners
+            model = tiny_model_of_type(model_type)
+        except Exception:  # the type's own test reports that
+            continue
+        runner_of_type[model_type] = hf.which_runner(model).name
+    counts = collections.Counter(runner_of_type.values())
+    assert counts["packed"] >= (101 if VERSION >= (5, 27) else 50), counts
+
+
+@pytest.mark.skipif(VERSION < LISTED_SINCE, reason="there any such type is skipped")
+def test_a_type_that_transformers_cannot_build_is_skipped_only_if_that_is_known():
+    error = KeyError("full_attention")
+    with pytest.raises(pytest.skip.Exception, match="gemma3n: its vision tower needs timm"):
+        skip_or_fail("gemma3n", error)
+    with pytest.raises(
+        BaseException, match=r"tiny novel.*full_attention.*EXTRA_SETTINGS"
+    ) as raised:
+        skip_or_fail("novel", error)
+    assert raised.type is pytest.fail.Exception
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "gpt_oss", "deepseek_v3"])
 def test_grouped_heads_windows_caps_sinks_and_latent_attention_are_packed(model_type):
-    model = tiny_or_none(model_type)
-    assert_rows_are_as_if_alone(model, PROMPTS, runner="packed")
-    check_packed(model)
+    check_packed(model_type, tiny_model_of_type(model_type), runner="packed")
 
 
 @pytest.mark.parametrize("attention", ["eager", None])
 def test_a_cap_counts_where_the_models_own_attention_has_it(attention):
     model = tiny_model("gemma2", attn_logit_softcapping=0.5, attn_implementation=attention)
-    for runner in ("packed", "torch"):
-        assert_rows_are_as_if_alone(model, PROMPTS, runner=runner)
+    assert_runners_give_uncached_logits(model, ["packed", "torch"], PROMPTS)

@@ -11,7 +11,13 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, PretrainedConfig, PreTrainedModel
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessorList,
+    PretrainedConfig,
+    PreTrainedModel,
+)
 from transformers.generation.utils import ALL_CACHE_NAMES as ALL_CACHE_NAMES
 
 _HAS_PREFILL = hasattr(GenerationMixin, "_prefill")  # since transformers 5
@@ -79,6 +85,15 @@ def generation_config(model: Any, kwargs: Mapping[str, Any]) -> Any:
     model._extract_generation_mode_kwargs(None, remaining, None, None, None)
     base_config = remaining.pop("generation_config", None)
     return model._prepare_generation_config(base_config, **remaining)[0]
+
+
+def logits_processors(model: Any, config: Any, prompt_length: int) -> LogitsProcessorList:
+    """Return the processors that ``generate()`` builds from a config, and set its `special_ids`."""
+    model._prepare_special_tokens(config, True, device="cpu")
+    processors: LogitsProcessorList = model._get_logits_processor(
+        generation_config=config, input_ids_seq_length=prompt_length, device="cpu", model_kwargs={}
+    )
+    return processors
 
 
 class HookedCall(Protocol):
@@ -216,4 +231,3 @@ Feed = StockStepper  # RENAMED
 Hooks = GenerateHooks  # RENAMED
 commit = hub_commit  # RENAMED
 attention = attention_name  # RENAMED
-version = write_count  # RENAMED

@@ -9,11 +9,12 @@ import torch
 from pydecode._engine.request import refuse_empty
 from pydecode._engine.runner import Runner
 from pydecode._engine.runners.static import StaticRunner
+from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.runner_options import read_cache_mib, read_runner
 from pydecode._models import BuiltInModel, CacheNeed, steps_of
-from pydecode.hf._model import runners
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.route import Route, RunnerChoice
+from pydecode.hf._model.row_batches import PackedRows, RowBatch, TokenRows, start_rows
 
 
 class Model(BuiltInModel):
@@ -58,27 +59,28 @@ class Model(BuiltInModel):
     5
     """
 
-    _batch: Any = None
+    # The names of its attributes are in pickles, and in the hash that runs store of a subclass.
+    # The live rows. A copy of packed rows has only their tokens, and reads those again.
+    _batch: RowBatch | TokenRows | None = None
     _pads_rows = True
-    _runner: str | None = None
-    _cache_mib: float | None = None
 
     def __init__(
-        self, model: Any, *, runner: str | None = None, cache_mib: float | None = None
+        self, model: object, *, runner: str | None = None, cache_mib: float | None = None
     ) -> None:
         self._architecture = Architecture(model)
         self._runner = None if runner is None else read_runner(runner)
         self._cache_mib = read_cache_mib(cache_mib)
         self.context_length = self._architecture.context_length
         self.vocab_size = self._architecture.vocab_size
-        self._lengths: list[int] = []
+        self._lengths: list[int] = []  # of the live rows
 
     def __getstate__(self) -> dict[str, Any]:
-        if isinstance(self._batch, runners.PackedRows):  # a copy reads the rows again
-            return vars(self) | {"_batch": [row.tolist() for row in self._batch.sequences]}
+        if isinstance(self._batch, PackedRows):
+            return vars(self) | {"_batch": self._batch.sequences()}
         return vars(self)
 
     def _route(self) -> Route:
+        """Choose how to run the model as it is now."""
         return Route(self._architecture, self._runner, self._cache_mib)
 
     def _cache_needs(self) -> list[CacheNeed]:
@@ -95,13 +97,15 @@ class Model(BuiltInModel):
         vars(without_rows).update(vars(self), _batch=None)
         return StaticRunner(without_rows, pads=True)
 
-    def decoder_prompts(self, prompts: Iterable[Any]) -> list[list[int]] | None:
+    def decoder_prompts(self, prompts: Iterable[object]) -> list[list[int]] | None:
         """Return the ids that the decoder starts from for each prompt; None for a causal model."""
         if not self._architecture.is_encoder_decoder:
             return None
         return [[self._architecture.decoder_start()] for _ in prompts]
 
-    def start(self, prompts: Iterable[Any], *, decoder_start_token_id: Any = None) -> torch.Tensor:
+    def start(
+        self, prompts: Iterable[ArrayLike], *, decoder_start_token_id: int | ArrayLike | None = None
+    ) -> torch.Tensor:
         """Read the prompts, and forget any earlier rows.
 
         Parameters
@@ -118,17 +122,21 @@ class Model(BuiltInModel):
             The logits of each prompt's next token, ``[prompts, vocab]``.
         """
         rows = [self._checked_prompt(index, prompt) for index, prompt in enumerate(prompts)]
-        given = self._architecture.read_starts(decoder_start_token_id, len(rows))
-        starts = self.decoder_prompts(rows) if given is None else given[:, None].tolist()
-        self._batch, self._times_started = None, self._times_started + 1
+        start_ids = self._architecture.read_starts(decoder_start_token_id, len(rows))
+        if start_ids is None:
+            decoder_prompts = self.decoder_prompts(rows)
+        else:
+            decoder_prompts = start_ids[:, None].tolist()
+        self._batch = None
+        self._times_started += 1
         if not rows:
-            return torch.empty((0, self.vocab_size or 0))
+            return self._no_logits()
         with torch.no_grad():
-            self._batch, logits = runners.start(self._route(), rows, starts)
-        self._lengths = [len(row) for row in starts or rows]
+            self._batch, logits = start_rows(self._route(), rows, decoder_prompts)
+        self._lengths = [len(row) for row in decoder_prompts or rows]
         return logits
 
-    def advance(self, tokens: Any, parents: Any = None) -> torch.Tensor:
+    def advance(self, tokens: ArrayLike, parents: ArrayLike | None = None) -> torch.Tensor:
         """Add one token to each row.
 
         Parameters
@@ -144,33 +152,45 @@ class Model(BuiltInModel):
         torch.Tensor
             The logits of each row's next token, ``[len(tokens), vocab]``.
         """
-        if (batch := self._batch) is None:
+        batch = self._batch
+        if batch is None:
             raise ValueError("there are no rows to advance: call start(prompts) first.")
-        tokens = _integers("tokens", tokens)
-        count = len(self._lengths)
-        parents = list(range(count)) if parents is None else _integers("parents", parents)
-        if len(tokens) != len(parents):
-            raise ValueError(
-                f"tokens must hold one id for each of {len(parents)} rows, got {len(tokens)}."
-            )
-        _check_range("tokens", tokens, self._architecture.target_vocab_size)
-        _check_range("parents", parents, count)
-        lengths = [self._lengths[parent] + 1 for parent in parents]
+        token_ids, parent_rows = self._checked_step(tokens, parents)
+        lengths = [self._lengths[parent] + 1 for parent in parent_rows]
         for row, length in enumerate(lengths):
             self._check_fits(f"row {row}", length)
-        if isinstance(batch, list):
-            return self.start([*batch[p], token] for p, token in zip(parents, tokens, strict=True))
+        if isinstance(batch, list):  # this is a copy, with no KV cache yet
+            pairs = zip(parent_rows, token_ids, strict=True)
+            return self.start([*batch[parent], token] for parent, token in pairs)
+
         # A model that fails part-way leaves its cache half written, so that ends the generation.
         self._batch = None
-        if not tokens:
-            return torch.empty((0, self.vocab_size or 0))
+        if not token_ids:
+            return self._no_logits()
         with torch.no_grad():
-            batch.extend(tokens, parents)
-            logits: torch.Tensor = batch.run()
-        self._batch, self._lengths = batch, lengths
+            logits = batch.advance(token_ids, parent_rows)
+        self._batch = batch
+        self._lengths = lengths
         return logits
 
-    def _checked_prompt(self, index: int, prompt: Any) -> list[int]:
+    def _no_logits(self) -> torch.Tensor:
+        return torch.empty((0, self.vocab_size or 0))
+
+    def _checked_step(self, tokens: object, parents: object) -> tuple[list[int], list[int]]:
+        """Return the arguments of `advance` as lists, if they fit the model and its live rows."""
+        row_count = len(self._lengths)
+        token_ids = _integers("tokens", tokens)
+        parent_rows = list(range(row_count)) if parents is None else _integers("parents", parents)
+        if len(token_ids) != len(parent_rows):
+            raise ValueError(
+                f"tokens must hold one id for each of {len(parent_rows)} rows, "
+                f"got {len(token_ids)}."
+            )
+        _check_range("tokens", token_ids, self._architecture.target_vocab_size)
+        _check_range("parents", parent_rows, row_count)
+        return token_ids, parent_rows
+
+    def _checked_prompt(self, index: int, prompt: object) -> list[int]:
         name = f"prompt {index}"
         ids = [token for token in _integers(name, prompt) if token >= 0]
         refuse_empty(name, ids)
@@ -185,15 +205,16 @@ class Model(BuiltInModel):
             )
 
 
+# As they are defined here, which tells if a user has since patched the class.
 _OWN_STEPS = Model.start, Model.advance
 
 
-def _is_plain(model: Any) -> bool:
+def _is_plain(model: object) -> bool:
     """Say whether this is a `Model` with no `start` or `advance` of its own."""
     return steps_of(model) == (Model.start, Model.advance)
 
 
-def which_runner(model: Any, runner: str | None = None) -> RunnerChoice:
+def which_runner(model: object, runner: str | None = None) -> RunnerChoice:
     """Say how a model would be run now, and why.
 
     Parameters
@@ -215,7 +236,7 @@ def which_runner(model: Any, runner: str | None = None) -> RunnerChoice:
     return Route(Architecture(model), runner).choice
 
 
-def _integers(name: str, values: Any) -> list[int]:
+def _integers(name: str, values: object) -> list[int]:
     array = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(

@@ -1,150 +1,262 @@
-"""Common decoder layers on arrays. On few rows, torch's small operations take much of a step.
+"""Common decoder layers, run on arrays from end to end.
 
-Each gives the bits of the layer's own code around the core's kernels, which the probe checks.
+On few rows, torch's small operations take much of a step. A fused layer has none. It gives the bits
+that the layer's own code gives around the core's kernels, which the probe checks.
 """
 
 import sys
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from pydecode import _core
 from pydecode._inputs.arrays import Array
-from pydecode.hf._model.kernels import Activation, Norm, Product, as_array, as_tensor
+from pydecode.hf._model.cache_pool import CachePool
+from pydecode.hf._model.kernels import ActivationKernel, LinearKernel, RMSNormKernel
 from pydecode.hf._model.obstacles import is_stock_code
+from pydecode.hf._model.tensors import as_array, as_tensor
+
+# A kernel's `on_array`, which takes its input and a number of threads.
+_ArrayKernel = Callable[[Array, int], Array]
+# What `_core.combine(values, other, operation, threads)` does to `values`, in place.
+_ADD, _MULTIPLY = False, True
 
 
-class _LayerNorm:
-    """torch's own, which is one operation already."""
+class _TorchLayerNorm:
+    """torch's layer norm, which is one operation already, in the form of a kernel."""
 
-    def __init__(self, layer: Any) -> None:
-        self._forward = layer.forward
+    def __init__(self, module: Module) -> None:
+        self._forward = module.forward
 
     def on_array(self, x: Array, threads: int) -> Array:
         return as_array(self._forward(as_tensor(x)))
 
 
-class _Fused:
-    """The `forward` of a layer of a packed twin."""
+_Kernel = LinearKernel | ActivationKernel | RMSNormKernel | _TorchLayerNorm
 
+
+class FusedLayer:
+    """The `forward` of a decoder layer in a packed twin. Its batch is one row of tokens."""
+
+    # The name of the layer's attention module.
     ATTENTION: ClassVar[str]
-    FUNCTIONS: ClassVar[tuple[str, ...]] = ()  # those in the model's file whose work it does
-    PARTS: ClassVar[dict[str, type]]
+    # The path of each module whose work it does, and the kernel that this module must have.
+    KERNELS: ClassVar[dict[str, type[_Kernel]]]
+    # The functions in the model's file whose work it does.
+    FUNCTIONS: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, layer: Any, parts: list[Any], dtype: torch.dtype) -> None:
-        # A copy, as a cycle would keep the cache until the next collection.
-        self._layer = object.__new__(type(layer))
-        vars(self._layer).update(vars(layer))
+    def __init__(
+        self, layer: Module, kernels: Mapping[str, _ArrayKernel], dtype: torch.dtype
+    ) -> None:
+        # A shallow copy, as a reference cycle would keep the KV cache until the next collection.
+        self._unfused_layer = object.__new__(type(layer))
+        vars(self._unfused_layer).update(vars(layer))
         self._attention = getattr(layer, self.ATTENTION)
         self._dtype = dtype
-        self._parts = [part.on_array for part in parts]
+        self._take_kernels(kernels)
 
-    def _own(self, *arguments: Any, **options: Any) -> Any:
-        return type(self._layer).forward(self._layer, *arguments, **options)
+    def _take_kernels(self, kernels: Mapping[str, _ArrayKernel]) -> None:
+        """Keep the kernels that `KERNELS` names."""
+        raise NotImplementedError
 
-    def _attend(self, vectors: list[Array], mask: Any) -> Array:
-        """Take queries, keys and values of ``[tokens, heads, size]``, and give a row a token."""
-        pool = self._attention._pydecode
-        mixed = pool.attend_arrays(self._attention, [one.swapaxes(0, 1) for one in vectors], mask)
-        return mixed.reshape(len(mixed), -1)  # type: ignore[no-any-return]
+    def _unfused_forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the layer's own code, for a call that the fused form does not cover."""
+        return type(self._unfused_layer).forward(self._unfused_layer, *args, **kwargs)
+
+    def _attend(self, queries: Array, keys: Array, values: Array, mask: object) -> Array:
+        """Attend with arrays of ``[tokens, heads, head_dim]``, and return a row for each token."""
+        pool: CachePool = self._attention._pydecode
+        attended = pool.attend_arrays(
+            self._attention,
+            queries.swapaxes(0, 1),
+            keys.swapaxes(0, 1),
+            values.swapaxes(0, 1),
+            mask,
+        )
+        return attended.reshape(len(attended), -1)
 
 
-class _Llama(_Fused):
-    ATTENTION, FUNCTIONS = "self_attn", ("apply_rotary_pos_emb", "rotate_half")
-    PARTS: ClassVar[dict[str, type]] = {
-        "input_layernorm": Norm,
-        "post_attention_layernorm": Norm,
-        **{f"self_attn.{name}_proj": Product for name in "qkvo"},
-        **{f"mlp.{name}_proj": Product for name in ("gate", "up", "down")},
-        "mlp.act_fn": Activation,
+class _FusedLlamaLayer(FusedLayer):
+    """RMS norms, RoPE and a gated MLP."""
+
+    ATTENTION = "self_attn"
+    KERNELS: ClassVar[dict[str, type[_Kernel]]] = {
+        "input_layernorm": RMSNormKernel,
+        "self_attn.q_proj": LinearKernel,
+        "self_attn.k_proj": LinearKernel,
+        "self_attn.v_proj": LinearKernel,
+        "self_attn.o_proj": LinearKernel,
+        "post_attention_layernorm": RMSNormKernel,
+        "mlp.gate_proj": LinearKernel,
+        "mlp.up_proj": LinearKernel,
+        "mlp.act_fn": ActivationKernel,
+        "mlp.down_proj": LinearKernel,
     }
+    FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half")
 
-    def __call__(self, hidden_states: Tensor, *others: Any, **options: Any) -> Any:
-        angles = options.get("position_embeddings") or ()
-        if others or [one.dtype for one in (hidden_states, *angles)] != [self._dtype] * 3:
-            return self._own(hidden_states, *others, **options)
-        norm, later_norm, *projections, output, gate, up, down, activation = self._parts[:10]
+    def _take_kernels(self, kernels: Mapping[str, _ArrayKernel]) -> None:
+        self._attention_norm = kernels["input_layernorm"]
+        self._q_proj = kernels["self_attn.q_proj"]
+        self._k_proj = kernels["self_attn.k_proj"]
+        self._v_proj = kernels["self_attn.v_proj"]
+        self._q_norm = kernels.get("self_attn.q_norm")
+        self._k_norm = kernels.get("self_attn.k_norm")
+        self._o_proj = kernels["self_attn.o_proj"]
+        self._mlp_norm = kernels["post_attention_layernorm"]
+        self._gate_proj = kernels["mlp.gate_proj"]
+        self._up_proj = kernels["mlp.up_proj"]
+        self._activation = kernels["mlp.act_fn"]
+        self._down_proj = kernels["mlp.down_proj"]
+
+    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        rope: Any = kwargs.get("position_embeddings")  # the cosines and the sines
+        if args or rope is None or len(rope) != 2:
+            return self._unfused_forward(hidden_states, *args, **kwargs)
+        if not (hidden_states.dtype is rope[0].dtype is rope[1].dtype is self._dtype):
+            return self._unfused_forward(hidden_states, *args, **kwargs)
         threads = torch.get_num_threads()
-        given = as_array(hidden_states.contiguous())[0]
-        cos, sin = self._attention._pydecode.rope_arrays(angles)
+        residual = as_array(hidden_states.contiguous())[0]
+        cos, sin = self._attention._pydecode.rope_arrays(rope)
 
-        normed, shape = norm(given, threads), (len(given), -1, self._attention.head_dim)
-        vectors = [project(normed, threads).reshape(shape) for project in projections]
-        for place, head_norm in enumerate(self._parts[10:]):
-            vectors[place] = head_norm(vectors[place], threads)
-        for vector in vectors[:2]:
-            _core.rotate(vector, cos, sin, threads)
-        state = output(self._attend(vectors, options.get("attention_mask")), threads)
-        _core.combine(state, given, False, threads)
+        normed = self._attention_norm(residual, threads)
+        by_head = len(residual), -1, self._attention.head_dim
+        queries = self._q_proj(normed, threads).reshape(by_head)
+        keys = self._k_proj(normed, threads).reshape(by_head)
+        values = self._v_proj(normed, threads).reshape(by_head)
+        if self._q_norm is not None and self._k_norm is not None:
+            queries, keys = self._q_norm(queries, threads), self._k_norm(keys, threads)
+        _core.rotate(queries, cos, sin, threads)
+        _core.rotate(keys, cos, sin, threads)
+        attended = self._attend(queries, keys, values, kwargs.get("attention_mask"))
+        hidden = self._o_proj(attended, threads)
+        _core.combine(hidden, residual, _ADD, threads)
 
-        normed = later_norm(state, threads)
-        inner = activation(gate(normed, threads), threads)
-        _core.combine(inner, up(normed, threads), True, threads)
-        _core.combine(state, down(inner, threads), False, threads)
-        return as_tensor(state[None])
+        normed = self._mlp_norm(hidden, threads)
+        gated = self._activation(self._gate_proj(normed, threads), threads)
+        _core.combine(gated, self._up_proj(normed, threads), _MULTIPLY, threads)
+        _core.combine(hidden, self._down_proj(gated, threads), _ADD, threads)
+        return as_tensor(hidden[None])
 
 
-class _Qwen3(_Llama):
-    PARTS = _Llama.PARTS | {"self_attn.q_norm": Norm, "self_attn.k_norm": Norm}
+class _FusedQwen3Layer(_FusedLlamaLayer):
+    """Llama's layer, with an RMS norm on each head's query and key."""
 
-
-class _GPT2(_Fused):
-    ATTENTION = "attn"
-    PARTS: ClassVar[dict[str, type]] = {
-        **dict.fromkeys(["ln_1", "ln_2"], _LayerNorm),
-        **dict.fromkeys(["attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"], Product),
-        "mlp.act": Activation,
+    KERNELS: ClassVar[dict[str, type[_Kernel]]] = {
+        **_FusedLlamaLayer.KERNELS,
+        "self_attn.q_norm": RMSNormKernel,
+        "self_attn.k_norm": RMSNormKernel,
     }
 
-    def __call__(self, hidden_states: Tensor, *others: Any, **options: Any) -> Any:
-        # The others are a cache, a mask and an encoder's states.
-        if len(others) != 3 or others[2] is not None or hidden_states.dtype is not self._dtype:
-            return self._own(hidden_states, *others, **options)
-        norm, later_norm, project, output, up, down, activation = self._parts
-        given, threads = as_array(hidden_states.contiguous())[0], torch.get_num_threads()
 
-        shape = len(given), 3, -1, self._attention.head_dim
-        vectors = project(norm(given, threads), threads).reshape(shape).swapaxes(0, 1)
-        state = output(self._attend(list(vectors), others[1]), threads)
-        _core.combine(state, given, False, threads)
+class _FusedGPT2Layer(FusedLayer):
+    """Layer norms, one projection for queries, keys and values, and a plain MLP."""
 
-        inner = activation(up(later_norm(state, threads), threads), threads)
-        _core.combine(state, down(inner, threads), False, threads)
-        return as_tensor(state[None])
+    ATTENTION = "attn"
+    KERNELS: ClassVar[dict[str, type[_Kernel]]] = {
+        "ln_1": _TorchLayerNorm,
+        "attn.c_attn": LinearKernel,
+        "attn.c_proj": LinearKernel,
+        "ln_2": _TorchLayerNorm,
+        "mlp.c_fc": LinearKernel,
+        "mlp.act": ActivationKernel,
+        "mlp.c_proj": LinearKernel,
+    }
+
+    def _take_kernels(self, kernels: Mapping[str, _ArrayKernel]) -> None:
+        self._attention_norm = kernels["ln_1"]
+        self._qkv_proj = kernels["attn.c_attn"]
+        self._o_proj = kernels["attn.c_proj"]
+        self._mlp_norm = kernels["ln_2"]
+        self._up_proj = kernels["mlp.c_fc"]
+        self._activation = kernels["mlp.act"]
+        self._down_proj = kernels["mlp.c_proj"]
+
+    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 3:  # an older release of transformers
+            return self._unfused_forward(hidden_states, *args, **kwargs)
+        _cache, mask, encoder_states = args
+        if encoder_states is not None or hidden_states.dtype is not self._dtype:
+            return self._unfused_forward(hidden_states, *args, **kwargs)
+        threads = torch.get_num_threads()
+        residual = as_array(hidden_states.contiguous())[0]
+
+        qkv = self._qkv_proj(self._attention_norm(residual, threads), threads)
+        qkv = qkv.reshape(len(residual), 3, -1, self._attention.head_dim)
+        attended = self._attend(qkv[:, 0], qkv[:, 1], qkv[:, 2], mask)
+        hidden = self._o_proj(attended, threads)
+        _core.combine(hidden, residual, _ADD, threads)
+
+        normed = self._mlp_norm(hidden, threads)
+        activated = self._activation(self._up_proj(normed, threads), threads)
+        _core.combine(hidden, self._down_proj(activated, threads), _ADD, threads)
+        return as_tensor(hidden[None])
+
+
+class _Family(NamedTuple):
+    """A family of models whose decoder layer has a fused form."""
+
+    name: str  # as the names of its classes begin
+    fused_class: type[FusedLayer]
 
 
 # By the name of a layer's class. Mistral's and Qwen 2's differ from Llama's in biases and windows.
-_KINDS: dict[str, type[_Fused]] = {
-    **{f"{family}DecoderLayer": _Llama for family in ("Llama", "Mistral", "Qwen2")},
-    "Qwen3DecoderLayer": _Qwen3,
-    "GPT2Block": _GPT2,
+_FAMILIES = {
+    "LlamaDecoderLayer": _Family("Llama", _FusedLlamaLayer),
+    "MistralDecoderLayer": _Family("Mistral", _FusedLlamaLayer),
+    "Qwen2DecoderLayer": _Family("Qwen2", _FusedLlamaLayer),
+    "Qwen3DecoderLayer": _Family("Qwen3", _FusedQwen3Layer),
+    "GPT2Block": _Family("GPT2", _FusedGPT2Layer),
 }
 
 
-def _part(module: Any) -> Any:
-    return _LayerNorm(module) if type(module) is torch.nn.LayerNorm else vars(module).get("forward")
+def fused_layer(layer: Module) -> FusedLayer | None:
+    """Return a `forward` for a twin's module, if it is a known decoder layer with known parts."""
+    family = _FAMILIES.get(type(layer).__name__)
+    if family is None:
+        return None
+    modules = dict(layer.named_modules())
+    if not _has_stock_code(layer, modules, family):
+        return None
+
+    kernels = {}
+    for path, kernel_class in family.fused_class.KERNELS.items():
+        kernel = _kernel_of(modules[path]) if path in modules else None
+        if not isinstance(kernel, kernel_class):
+            return None
+        kernels[path] = kernel.on_array
+
+    dtypes = set()
+    for module in modules.values():
+        for weight in module._parameters.values():
+            if weight is not None:
+                dtypes.add(weight.dtype)
+    if len(dtypes) != 1:
+        return None
+    return family.fused_class(layer, kernels, dtypes.pop())
 
 
-def fused_layer(layer: Any) -> _Fused | None:
-    """Return a `forward` for a twin's layer, if it and each of its parts is of a known kind."""
-    name = type(layer).__name__
-    if name not in _KINDS:
-        return None
-    family = name.removesuffix("DecoderLayer").removesuffix("Block")
-    home = f"transformers.models.{family.lower()}.modeling_{family.lower()}"
-    if type(layer).__module__ != home:
-        return None
-    kind, code, modules = _KINDS[name], sys.modules[home], dict(layer.named_modules())
-    parts = [_part(modules.get(name, layer)) for name in kind.PARTS]
-    functions = (getattr(code, name, None) for name in kind.FUNCTIONS)
-    weights = (weight for module in modules.values() for weight in module._parameters.values())
-    dtypes = {weight.dtype for weight in weights if weight is not None}
-    fits = (
-        type(modules.get(kind.ATTENTION)) is getattr(code, f"{family}Attention", None)
-        and type(modules.get("mlp")) is getattr(code, f"{family}MLP", None)
-        and list(map(type, parts)) == list(kind.PARTS.values())
-        and all(is_stock_code(getattr(type(one), "forward", one)) for one in functions)
-        and len(dtypes) == 1
-    )
-    return kind(layer, parts, dtypes.pop()) if fits else None
+def _has_stock_code(layer: Module, modules: Mapping[str, Module], family: _Family) -> bool:
+    """Say whether a layer, its attention, its MLP and their functions are transformers' own."""
+    folder = family.name.lower()
+    if type(layer).__module__ != f"transformers.models.{folder}.modeling_{folder}":
+        return False
+    model_file = sys.modules[type(layer).__module__]
+    for path, suffix in ((family.fused_class.ATTENTION, "Attention"), ("mlp", "MLP")):
+        if type(modules.get(path)) is not getattr(model_file, family.name + suffix, None):
+            return False
+    for name in family.fused_class.FUNCTIONS:
+        function = getattr(model_file, name, None)
+        # A function that transformers has decorated may be a module, whose `forward` has the code.
+        if not is_stock_code(getattr(type(function), "forward", function)):
+            return False
+    return True
+
+
+def _kernel_of(module: Module) -> object:
+    """Return the kernel that a twin's module has as its `forward`, or else None."""
+    if type(module) is torch.nn.LayerNorm:
+        return _TorchLayerNorm(module)
+    return vars(module).get("forward")

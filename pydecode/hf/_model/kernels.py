@@ -21,9 +21,7 @@ from transformers.pytorch_utils import Conv1D
 from pydecode import _core
 from pydecode._inputs.arrays import Array
 from pydecode.errors import own_fault
-from pydecode.hf._model.tensors import KERNEL_DTYPES, can_borrow
-from pydecode.hf._model.tensors import as_array as as_array  # RENAMED
-from pydecode.hf._model.tensors import as_tensor as as_tensor  # RENAMED
+from pydecode.hf._model.tensors import KERNEL_DTYPES, as_array, as_tensor, can_borrow
 from pydecode.hf._model.tensors import borrowed as borrowed  # RENAMED
 from pydecode.hf._model.tensors import is_dense as is_dense  # RENAMED
 
@@ -125,11 +123,6 @@ class LinearKernel:
         self.bias = None if module.bias is None else borrowed(module.bias)
         self.is_transposed = type(module) is Conv1D  # GPT-2's weights are [inputs, outputs]
 
-    @property
-    def weights(self) -> tuple[Array, Array | None, bool]:  # RENAMED
-        """Its weight, its bias and whether the weight is transposed."""
-        return self.weight, self.bias, self.is_transposed
-
     def __call__(self, input: Tensor) -> Tensor:
         if input.dtype is not self._dtype or not input.numel():
             return self._torch_forward(input)
@@ -195,12 +188,13 @@ def kernel_for(module: Any) -> LinearKernel | ActivationKernel | RMSNormKernel |
     # A subclass may compute anything, so only these very classes count.
     if type(module) is Linear or type(module) is Conv1D:
         return LinearKernel(module) if _can_borrow_linear(module) else None
-    class_name = type(module).__name__
+    module_class: type = type(module)
+    class_name = module_class.__name__
     if class_name in _ACTIVATIONS:
         return ActivationKernel(module) if _is_unmodified_activation(module) else None
-    if class_name.endswith("RMSNorm") and _has_code_of_llama_norm(type(module)):
+    if class_name.endswith("RMSNorm") and _has_code_of_llama_norm(module_class):
         # The class of a parametrized module computes its weight anew at each access.
-        is_parametrized = hasattr(type(module), "weight")
+        is_parametrized = hasattr(module_class, "weight")
         if not is_parametrized and can_borrow(module.weight, ndim=1):
             return RMSNormKernel(module)
     return None
@@ -245,8 +239,3 @@ def _has_code_of_llama_norm(norm_class: type[Module]) -> bool:
     llama_code = inspect.unwrap(LlamaRMSNorm.forward).__code__
     fields = ("co_code", "co_names", "co_consts")
     return all(getattr(code, field) == getattr(llama_code, field) for field in fields)
-
-
-Product = LinearKernel  # RENAMED
-Activation = ActivationKernel  # RENAMED
-Norm = RMSNormKernel  # RENAMED

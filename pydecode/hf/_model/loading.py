@@ -13,7 +13,6 @@ from transformers import PreTrainedModel
 from pydecode._inputs import json_files
 from pydecode._inputs.tokenizer import Tokenizer, check_tokenizer
 from pydecode._models import LOOKUP
-from pydecode.contrastive import Contrastive
 
 _transformers: Any = transformers  # its loaders have no annotations
 # The options of a model that its draft model is loaded with too.
@@ -22,64 +21,7 @@ _DRAFT_OPTIONS = ("device", "dtype", "trust_remote_code")
 _MIN_SHARED_TOKENS = 0.9
 
 
-def load(
-    name: str,
-    *,
-    amateur: str | None = None,
-    amateur_revision: str | None = None,
-    contrastive_alpha: float | None = None,
-    contrastive_beta: float | None = None,
-    **options: Any,
-) -> tuple[PreTrainedModel | Contrastive, Tokenizer]:
-    """Return the model and tokenizer of a Hub name or a folder, contrasted with any `amateur`."""
-    contrast: dict[str, Any] = {}
-    for key, value in (("alpha", contrastive_alpha), ("beta", contrastive_beta)):
-        if value is None:
-            continue
-        if amateur is None:
-            raise ValueError(f"contrastive_{key} has no effect without amateur.")
-        contrast[key] = value
-
-    model, tokenizer = _load_pretrained(name, **options)
-    if amateur is None:
-        return model, tokenizer
-    amateur_options: dict[str, Any] = options | {"revision": amateur_revision}
-    amateur_model, amateur_tokenizer = _load_pretrained(amateur, **amateur_options)
-    if not _have_same_tokens(tokenizer, amateur_tokenizer):
-        raise _other_tokens_error(f"the amateur {amateur!r}", repr(name))
-    return Contrastive(model, amateur_model, **contrast), tokenizer
-
-
-def load_draft(draft: object, tokenizer: object, options: Mapping[str, Any]) -> Any:
-    """Return a call's `draft`. A name or a folder is loaded, with the `options` of its model."""
-    if not isinstance(draft, str | os.PathLike) or draft == LOOKUP:
-        return draft
-    name = os.fspath(draft)
-    target_tokenizer = check_tokenizer(tokenizer)
-    draft_options = {key: options[key] for key in _DRAFT_OPTIONS if key in options}
-    try:
-        draft_model, draft_tokenizer = _load_pretrained(name, **draft_options)
-    except OSError as error:
-        raise OSError(f"draft must be {LOOKUP!r} or a model, but: {error}") from error
-    if not _have_same_tokens(target_tokenizer, draft_tokenizer):
-        raise _other_tokens_error(f"the draft model {name!r}", "the model")
-    return draft_model
-
-
-def _have_same_tokens(first: Tokenizer, second: Tokenizer) -> bool:
-    """Say whether two tokenizers share nearly all tokens, and give each of those the same id."""
-    first_ids, second_ids = first.get_vocab(), second.get_vocab()
-    shared = first_ids.keys() & second_ids.keys()
-    if len(shared) <= _MIN_SHARED_TOKENS * len(first_ids):
-        return False
-    return all(first_ids[token] == second_ids[token] for token in shared)
-
-
-def _other_tokens_error(second_model: str, first_model: str) -> ValueError:
-    return ValueError(f"{second_model} has other tokens than {first_model}. They must agree.")
-
-
-def _load_pretrained(
+def load_pretrained(
     name: str, *, device: str = "cpu", dtype: str = "auto", **hub_options: Any
 ) -> tuple[PreTrainedModel, Tokenizer]:
     """Load a model or a PEFT adapter. `hub_options` are `revision` and `trust_remote_code`."""
@@ -98,6 +40,32 @@ def _load_pretrained(
     if device != "auto":
         model = model.to(device)
     return model, tokenizer
+
+
+def load_draft(draft: object, tokenizer: object, options: Mapping[str, Any]) -> Any:
+    """Return a call's `draft`. A name or a folder is loaded, with the `options` of its model."""
+    if not isinstance(draft, str | os.PathLike) or draft == LOOKUP:
+        return draft
+    name = os.fspath(draft)
+    target_tokenizer = check_tokenizer(tokenizer)
+    draft_options = {key: options[key] for key in _DRAFT_OPTIONS if key in options}
+    try:
+        draft_model, draft_tokenizer = load_pretrained(name, **draft_options)
+    except OSError as error:
+        raise OSError(f"draft must be {LOOKUP!r} or a model, but: {error}") from error
+    check_same_tokens("the model", target_tokenizer, f"the draft model {name!r}", draft_tokenizer)
+    return draft_model
+
+
+def check_same_tokens(
+    first_name: str, first: Tokenizer, second_name: str, second: Tokenizer
+) -> None:
+    """Refuse a second model, unless its tokenizer has nearly all the first's tokens and ids."""
+    first_ids, second_ids = first.get_vocab(), second.get_vocab()
+    shared = first_ids.keys() & second_ids.keys()
+    shares_enough = len(shared) > _MIN_SHARED_TOKENS * len(first_ids)
+    if not shares_enough or any(first_ids[token] != second_ids[token] for token in shared):
+        raise ValueError(f"{second_name} has other tokens than {first_name}. They must agree.")
 
 
 def _load_config_and_tokenizer(
@@ -156,3 +124,10 @@ def _check_device(device: str) -> None:
 def silence_progress_bars() -> None:
     """Stop transformers and the Hub client from drawing progress bars."""
     _transformers.utils.logging.disable_progress_bar()
+
+
+def load(name: str, **options: Any) -> Any:  # RENAMED
+    """Call `load_named_model`, until its callers do."""
+    from importlib import import_module
+
+    return import_module("pydecode.evaluate._named_models").load_named_model(name, **options)

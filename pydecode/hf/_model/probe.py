@@ -1,56 +1,244 @@
-"""A short trial of whether a model gives its own logits when its tokens are packed."""
+"""The probe: a trial on a few tokens of whether a model gives its own logits when it is packed."""
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
+from transformers import PreTrainedModel
 
 from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.errors import KernelError
 from pydecode.hf import _internals
 from pydecode.hf._model import obstacles
-from pydecode.hf._model.architecture import Architecture
-from pydecode.hf._model.attention import NO_WINDOW, Attention, Form
-from pydecode.hf._model.packed import Arithmetic, CachePool, PackedModel, Reach
+from pydecode.hf._model.architecture import Architecture, autocast_dtype
+from pydecode.hf._model.attention import NO_WINDOW, AttentionSettings, MaskRule, PackedAttention
+from pydecode.hf._model.cache_pool import CachePool
+from pydecode.hf._model.packed import Arithmetic, PackedModel, single_sequence
 
-_LENGTH = 5
-_SCALARS = {bool, int, float, str, type(None)}
+_PROBE_LENGTH = 5
+_SCALAR_TYPES = {bool, int, float, str, type(None)}
 # The arguments of attention that the pool follows, or that transformers' own functions pass over.
-_KNOWN = {
+_KNOWN_ARGUMENTS = {
     *("scaling", "softcap", "s_aux", "sliding_window", "is_causal", "position_ids"),
     *("cache_position", "return_dict"),
 }
+# The copies of one sequence that `_read_four_copies` interleaves.
+_PLAIN, _POISONED, _BACKWARDS, _MISPLACED = range(4)
 
 
-class Fit(NamedTuple):
-    """How a model can be packed."""
+class ProbeResult(NamedTuple):
+    """What the probe has learnt about a model that can be packed."""
 
-    slot_bytes: int  # what a slot of its pool takes
-    fuses: bool  # fused layers give the same bits as its own
-
-
-# For each model, its structure when it was last probed, and the verdict.
-_PROBED: "weakref.WeakKeyDictionary[Any, tuple[Any, str | Fit]]" = weakref.WeakKeyDictionary()
+    slot_bytes: int  # the memory for one token in the KV cache
+    can_fuse: bool  # it has fused layers, and they give the same bits as its own
 
 
-class _UnfitError(Exception):
-    """Says why a model cannot be packed."""
+class _ProbedState(NamedTuple):
+    """All that a verdict depends on. The model is probed again when any of it changes."""
+
+    forwards: list[object]
+    scalar_attributes: list[tuple[str, object]]
+    weight_classes: set[type]
+    config: str
+    dtype: torch.dtype
+    device: torch.device
+    in_core: bool
 
 
-class _WatchfulPool(CachePool):
-    """Looks at what each layer asks of attention, which the probe is too short to show."""
+# For each model, its state when it was last probed, and the verdict.
+_PROBED = weakref.WeakKeyDictionary[Module, tuple[_ProbedState, str | ProbeResult]]()
 
-    windows: frozenset[int] = frozenset()
-    is_eager = False
-    positions: Tensor  # as the model gets them
+
+class _CannotPackError(Exception):
+    """Its message says why a model cannot be packed."""
+
+
+def probe(architecture: Architecture, *, in_core: bool) -> str | ProbeResult:
+    """Return why a model cannot be packed, or else how it can."""
+    model = architecture.inner
+    state = _state_of(model, in_core)
+    if model in _PROBED:
+        earlier_state, earlier_verdict = _PROBED[model]
+        if earlier_state == state:
+            return earlier_verdict
+
+    gpus = [model.device] if model.device.type == "cuda" else []
+    verdict: str | ProbeResult
+    try:
+        # A model in training mode may draw random numbers, which must not move the user's stream.
+        with torch.no_grad(), torch.random.fork_rng(gpus, enabled=model.training):
+            verdict = _run_probe(architecture, in_core)
+    except _CannotPackError as error:
+        verdict = str(error)
+    except Exception as error:  # not remembered, as it may be a passing lack of memory
+        return f"packed tokens raise {type(error).__name__}"
+    _PROBED[model] = state, verdict
+    return verdict
+
+
+def _state_of(model: PreTrainedModel, in_core: bool) -> _ProbedState:
+    modules = list(model.modules())
+    scalar_attributes = []
+    weight_classes: set[type] = set()
+    for module in modules:
+        for name, value in vars(module).items():
+            if type(value) in _SCALAR_TYPES and name[0] != "_":
+                scalar_attributes.append((name, value))
+        weight_classes.update(map(type, module._parameters.values()))
+    return _ProbedState(
+        forwards=[type(module).forward for module in modules],
+        scalar_attributes=scalar_attributes,
+        weight_classes=weight_classes,
+        config=repr(vars(model.config)),
+        dtype=_compute_dtype(model),
+        device=model.device,
+        in_core=in_core,
+    )
+
+
+def _compute_dtype(model: PreTrainedModel) -> torch.dtype:
+    """Return the dtype whose rounding the logits show: autocast's, or else the weights'."""
+    return autocast_dtype(model) or model.dtype
+
+
+def _run_probe(architecture: Architecture, in_core: bool) -> ProbeResult:
+    """Try the model, and raise `_CannotPackError` at the first check that it fails."""
+    model = architecture.inner
+    ids = _probe_ids(architecture)
+    pool = _InspectingPool(is_eager=_internals.attention_name(model) == "eager")
+    packed_model = PackedModel(architecture, pool, Arithmetic(in_core))
+    logits = _read_four_copies(architecture, packed_model, pool, ids)
+    if not pool.windows:
+        raise _CannotPackError("it does not use transformers' AttentionInterface")
+    if pool.windows != obstacles.cache_windows(model):
+        raise _CannotPackError("its cache and its masks have different windows")
+    if len(logits) != 3 * len(ids):  # the output layer's hook has not picked the wanted tokens
+        raise _CannotPackError("its logits do not come from its output layer")
+    _check_logits(logits, _stock_logits(architecture, ids), _compute_dtype(model))
+    return ProbeResult(pool.slot_bytes, can_fuse=in_core and _can_fuse(architecture, ids))
+
+
+def _probe_ids(architecture: Architecture) -> Array:
+    """Return a few token ids from the middle of the vocabulary, away from the special ones."""
+    vocab_size = architecture.vocab_size or _PROBE_LENGTH
+    length = min(_PROBE_LENGTH, architecture.context_length or _PROBE_LENGTH)
+    return (vocab_size // 3 + 7 * np.arange(length)) % vocab_size
+
+
+def _read_four_copies(
+    architecture: Architecture, model: PackedModel, pool: "_InspectingPool", ids: Array
+) -> Tensor:
+    """Read four copies of a sequence as one row, in which their tokens take turns.
+
+    - The plain copy is read as any sequence is.
+    - The poisoned copy has NaN as its embeddings. That shows where tokens meet outside attention,
+      even through weights that are still 0.
+    - The backwards copy comes in reverse order, with the right positions. That must not matter.
+    - The misplaced copy comes in order, but the model is told that its positions run backwards.
+      That shows how much wrong positions would matter.
+
+    Return the logits of the plain, backwards and misplaced copies, which take turns likewise.
+    """
+    length = len(ids)
+    places = np.arange(4 * length)
+    steps, copies = np.divmod(places, 4)
+    positions = np.where(copies == _BACKWARDS, length - 1 - steps, steps)
+    poisoned_places = architecture.tensor(places[copies == _POISONED])
+
+    def poison(module: Module, inputs: object, embeddings: Tensor) -> Tensor:
+        return embeddings.index_fill(1, poisoned_places, torch.nan)
+
+    def misplace(module: Module, args: object, kwargs: dict[str, Any]) -> None:
+        position_ids = kwargs["position_ids"][0]
+        position_ids[_MISPLACED::4] = position_ids[_BACKWARDS::4]
+        pool.position_ids = position_ids.cpu()
+
+    model.twin.get_input_embeddings().register_forward_hook(poison)
+    model.twin.register_forward_pre_hook(misplace, with_kwargs=True)
+    packed = PackedInput(
+        tokens=ids[positions],
+        positions=positions.astype(np.int32),
+        starts=(copies * length).astype(np.int32),  # each copy has slots of its own
+        slots=places.astype(np.int32),
+        wanted=places[copies != _POISONED],
+    )
+    logits = model.read(packed)
+    assert isinstance(logits, Tensor)  # nothing has asked to defer them
+    return logits
+
+
+def _stock_logits(architecture: Architecture, ids: Array) -> Tensor:
+    """Return the logits of every position, from the user's model with no cache."""
+    inputs = {"input_ids": architecture.tensor(ids[None])}
+    if "attention_mask" in architecture.parameters:
+        # With no mask and no cache, transformers 4 builds a mask that overrides `is_causal`.
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    logits: Tensor = architecture.run(keep=0, use_cache=False, **inputs).logits[0]
+    return logits
+
+
+def _check_logits(packed_logits: Tensor, stock_logits: Tensor, dtype: torch.dtype) -> None:
+    """Compare the logits of `_read_four_copies` with each other, and with the model's own."""
+    # A model may rule tokens out with the least value that there is.
+    is_allowed = (stock_logits.abs() < 1e4).all(dim=0)
+    if not is_allowed.any():
+        raise _CannotPackError("its own logits are not finite")
+    if packed_logits[:, is_allowed].isnan().any():
+        raise _CannotPackError("its tokens also meet outside attention")
+    stock = stock_logits[:, is_allowed].double()
+    plain = packed_logits[0::3, is_allowed].double()
+    backwards = packed_logits[1::3, is_allowed].double()
+    misplaced = packed_logits[2::3, is_allowed].double()
+
+    # Measured against what wrong positions do, this holds in any precision.
+    effect_of_order = (backwards.flip(0) - plain).norm()
+    effect_of_positions = (misplaced - plain).norm()
+    if effect_of_order > effect_of_positions / 8 + 1e-5 * plain.norm():
+        raise _CannotPackError("a token's logits depend on its place in the row")
+
+    eps = torch.finfo(dtype).eps
+    spread = (stock - stock.mean(dim=-1, keepdim=True)).norm()
+    rounding = eps**0.5 * spread + 2 * eps * stock.norm()
+    if not (plain - stock).norm() <= rounding:  # which NaN fails too
+        raise _CannotPackError("packed tokens give other logits than its own")
+
+
+def _can_fuse(architecture: Architecture, ids: Array) -> bool:
+    """Say whether the model has fused layers, and they give the bits of the unfused ones."""
+    fused = PackedModel(architecture, CachePool(0), Arithmetic(in_core=True, fuses=True))
+    if not fused.is_fused:
+        return False
+    unfused = PackedModel(architecture, CachePool(0), Arithmetic(in_core=True))
+    packed = single_sequence(ids, wanted_count=1)
+    expected = unfused.read(packed)
+    try:
+        actual = fused.read(packed)
+    except (AttributeError, IndexError, TypeError, KernelError):  # another release's layer
+        return False
+    assert isinstance(actual, Tensor)
+    assert isinstance(expected, Tensor)
+    return torch.equal(actual, expected)
+
+
+class _InspectingPool(CachePool):
+    """Checks what each layer asks of attention, since a few tokens cannot show all of that."""
+
+    position_ids: Tensor  # as the model gets them
+
+    def __init__(self, *, is_eager: bool) -> None:
+        super().__init__(budget=0)
+        self._is_eager = is_eager
+        self.windows: set[int] = set()  # of the layers that have attended
 
     def attend(
         self,
-        module: Any,
+        module: Module,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -58,161 +246,77 @@ class _WatchfulPool(CachePool):
         scaling: float | None = None,
         **options: Any,
     ) -> Tensor:
-        for name, given in options.items():
-            if name not in _KNOWN and (isinstance(given, Tensor) or given):
-                raise _UnfitError(f"its attention takes {name}")
-        if not _is_causal(attention_mask, self.positions):
-            raise _UnfitError("its attention has a mask of its own")
-        form = self.form(query, attention_mask, scaling, options)
-        self.windows |= {form.window}
-        if self.is_eager and (eager := obstacles.eager_attention(type(module))):
-            own = functools.partial(eager, module, scaling=scaling, **options)
-            _compare_attention(own, form, [query, key, value])
+        for name, option in options.items():
+            if name not in _KNOWN_ARGUMENTS and (isinstance(option, Tensor) or option):
+                raise _CannotPackError(f"its attention takes {name}")
+        if not _is_causal(attention_mask, self.position_ids):
+            raise _CannotPackError("its attention has a mask of its own")
+        settings = self.settings(query.shape[-1], attention_mask, scaling, options)
+        self.windows.add(settings.window)
+        eager = obstacles.eager_attention(type(module)) if self._is_eager else None
+        if eager is not None:
+            attend_eagerly = functools.partial(eager, module, scaling=scaling, **options)
+            _check_eager_attention(attend_eagerly, settings, query, key, value)
         return super().attend(module, query, key, value, attention_mask, scaling, **options)
 
 
-def _compare_attention(eager: Any, form: Form, like: list[Tensor]) -> None:
-    """Look for what a function takes from its module, which rounding or the weights could hide."""
-    noise, device = np.random.default_rng(0), like[0].device
-    shapes = ((one.shape[1], _LENGTH, one.shape[3]) for one in like)
-    vectors = [
-        torch.from_numpy(noise.standard_normal(one, np.float32)).to(device) for one in shapes
-    ]
-    mask = torch.full((1, 1, _LENGTH, _LENGTH), -1e9, device=device).triu(1)
-    own = eager(*(one[None] for one in vectors), mask)[0][0]
-    places = np.arange(_LENGTH, dtype=np.int32)
-    attention = Attention(PackedInput(places, places, 0 * places, places, places), in_core=False)
-    pools = list(map(torch.empty_like, vectors[1:]))
-    if (attention(vectors, pools, form._replace(window=NO_WINDOW)) - own).norm() > own.norm() / 50:
-        raise _UnfitError("its attention has settings of its own")
-
-
-def _is_causal(mask: Any, positions: Tensor) -> bool:
-    """Say whether a token sees its window of those before it and nothing else, however far on."""
-    if isinstance(mask, Reach):
-        window = min(mask.window, 2**20)
-        near = (0, window, 2 * window, 3 * window + window // 2)
-        keys = torch.tensor([max(place + step, 0) for place in near for step in (-1, 0, 1)])
-        distance, first = keys[:, None] - keys, torch.zeros((), dtype=torch.long)
-        seen = mask.function(first, first, keys[:, None], keys[None])
-        return bool((seen == (distance >= 0) & (distance < mask.window)).all())
+def _is_causal(mask: MaskRule | Tensor | None, position_ids: Tensor) -> bool:
+    """Say whether a token sees its window of those before it, and nothing else."""
     if mask is None:
         return True
-    # Older models make their mask themselves, from the places in the row and `cache_position`.
-    seen, places = (mask == 0).cpu(), torch.arange(mask.shape[-1])
-    own = places[: len(positions)]
-    lasts = own, own.maximum(positions)
-    return any(bool((seen == (places <= last[:, None])).all()) for last in lasts)
+    if isinstance(mask, MaskRule):
+        return _is_causal_rule(mask)
+    # Older models make an additive mask themselves, from the places in the row alone, or from
+    # those and `cache_position`.
+    is_visible = (mask == 0).cpu()
+    key_places = torch.arange(mask.shape[-1])
+    query_places = key_places[: len(position_ids)]
+    for last_visible in (query_places, query_places.maximum(position_ids)):
+        if (is_visible == (key_places <= last_visible[:, None])).all():
+            return True
+    return False
 
 
-def probe(architecture: Architecture, *, in_core: bool) -> str | Fit:
-    """Return why a model cannot be packed, or else how it can."""
-    model = architecture.inner
-    layers = list(model.modules())
-    modules = [type(layer).forward for layer in layers]
-    settings = [
-        (name, value)
-        for layer in layers
-        for name, value in vars(layer).items()
-        if type(value) in _SCALARS and name[0] != "_"
-    ]
-    tensor_classes = {type(weight) for layer in layers for weight in layer._parameters.values()}
-    config = repr(vars(model.config))
-    arithmetic = _coarsest_dtype(model), model.device, in_core
-    structure = modules, settings, tensor_classes, config, arithmetic
-    known = _PROBED.get(model)
-    if known is None or known[0] != structure:
-        gpus = [model.device] * (model.device.type == "cuda")
-        try:
-            with torch.no_grad(), torch.random.fork_rng(gpus, enabled=model.training):
-                known = _PROBED[model] = structure, _tried(architecture, in_core)
-        except Exception as error:  # not kept, as it may be a passing lack of memory
-            return f"packed tokens raise {type(error).__name__}"
-    return known[1]
+def _is_causal_rule(rule: MaskRule) -> bool:
+    """Try a mask's function around several multiples of its window, where chunks would show."""
+    window = min(rule.window, 2**20)
+    positions = []
+    for centre in (0, window, 2 * window, 3 * window + window // 2):
+        positions += [max(centre - 1, 0), centre, centre + 1]
+    queries, keys = torch.tensor(positions)[:, None], torch.tensor(positions)[None]
+    row = head = torch.zeros((), dtype=torch.long)
+    distance = queries - keys
+    expected = (distance >= 0) & (distance < rule.window)
+    return bool((rule.function(row, head, queries, keys) == expected).all())
 
 
-def _coarsest_dtype(model: Any) -> Any:
-    device = model.device.type
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if autocast else model.dtype
+def _check_eager_attention(
+    attend_eagerly: Callable[..., Any],
+    settings: AttentionSettings,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+) -> None:
+    """Compare a model's eager attention with ours, on random float32 vectors of the same heads.
 
+    That finds a setting which the function reads from its module. In the model's own pass, rounding
+    or small weights could hide it.
+    """
+    random = np.random.default_rng(0)
 
-def _tried(architecture: Architecture, in_core: bool) -> str | Fit:
-    try:
-        model = PackedModel(architecture, _WatchfulPool(0), Arithmetic(in_core))
-        _compare(architecture, model)
-    except _UnfitError as error:
-        return str(error)
-    size = sum(pool[:, 0].nbytes for pools in model.pool.layers.values() for pool in pools)
-    return Fit(size, in_core and _may_fuse(architecture))
+    def random_like(states: Tensor) -> Tensor:
+        _, heads, _, head_dim = states.shape
+        noise = random.standard_normal((heads, _PROBE_LENGTH, head_dim), np.float32)
+        return torch.from_numpy(noise).to(query.device)
 
+    queries, keys, values = random_like(query), random_like(key), random_like(value)
+    mask = torch.full((1, 1, _PROBE_LENGTH, _PROBE_LENGTH), -1e9, device=query.device).triu(1)
+    expected = attend_eagerly(queries[None], keys[None], values[None], mask)[0][0]
 
-def _may_fuse(architecture: Architecture) -> bool:
-    fused = PackedModel(architecture, CachePool(0), Arithmetic(in_core=True, fuses=True))
-    if not fused.is_fused:
-        return False
-    ids = _some_ids(architecture)
-    places = np.arange(len(ids), dtype=np.int32)
-    piece = PackedInput(ids, places, 0 * places, places, places[-1:])
-    expected = PackedModel(architecture, CachePool(0), Arithmetic(in_core=True)).read(piece)
-    try:
-        return torch.equal(fused.read(piece), expected)
-    except (AttributeError, IndexError, TypeError, KernelError):  # another release's layer
-        return False
-
-
-def _some_ids(architecture: Architecture) -> Array:
-    vocab = architecture.vocab_size or _LENGTH
-    length = min(_LENGTH, architecture.context_length or _LENGTH)
-    return np.array([(vocab // 3 + 7 * place) % vocab for place in range(length)])
-
-
-def _compare(architecture: Architecture, model: PackedModel) -> None:
-    """Read four copies of a sequence in one row: plain, poisoned, backwards, and misplaced."""
-    pool = model.pool
-    assert isinstance(pool, _WatchfulPool)
-    pool.is_eager = _internals.attention_name(architecture.inner) == "eager"
-    length = len(ids := _some_ids(architecture))
-    copies, steps = np.tile(np.arange(4, dtype=np.int32), length), np.arange(length).repeat(4)
-    positions = np.where(copies == 2, length - 1 - steps, steps).astype(np.int32)
-    slots, places = np.arange(4 * length, dtype=np.int32), np.arange(4 * length)
-
-    def poison(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
-        """NaN shows where tokens meet outside attention, even through weights that are still 0."""
-        return embedded.index_fill(1, architecture.tensor(places[copies == 1]), torch.nan)
-
-    def misplace(module: Any, inputs: Any, options: dict[str, Any]) -> None:
-        options["position_ids"][0, 3::4] = options["position_ids"][0, 2::4]
-        pool.positions = options["position_ids"][0].cpu()
-
-    model.twin.get_input_embeddings().register_forward_hook(poison)
-    model.twin.register_forward_pre_hook(misplace, with_kwargs=True)
-    logits = model.read(
-        PackedInput(ids[positions], positions, copies * length, slots, places[copies != 1])
+    packed = single_sequence(np.arange(_PROBE_LENGTH), wanted_count=_PROBE_LENGTH)
+    key_pool, value_pool = torch.empty_like(keys), torch.empty_like(values)
+    actual = PackedAttention(packed, in_core=False).attend(
+        queries, keys, values, key_pool, value_pool, settings._replace(window=NO_WINDOW)
     )
-    if not pool.windows:
-        raise _UnfitError("it does not use transformers' AttentionInterface")
-    if pool.windows != obstacles.cache_windows(architecture.inner):
-        raise _UnfitError("its cache and its masks have different windows")
-    if len(logits) != 3 * length:
-        raise _UnfitError("its logits do not come from its output layer")
-
-    inputs = {"input_ids": architecture.tensor(ids[None])}
-    if "attention_mask" in architecture.parameters:
-        # With no mask and no cache, transformers 4 builds a mask that overrides `is_causal`.
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-    own = architecture.run(0, use_cache=False, **inputs).logits[0]
-    # A model may rule tokens out with the least value that there is.
-    real = (own.abs() < 1e4).all(dim=0)
-    plain, backwards, misplaced = (logits[copy::3, real].double() for copy in range(3))
-    own, eps = own[:, real].double(), torch.finfo(_coarsest_dtype(architecture.inner)).eps
-    if not real.any():
-        raise _UnfitError("its own logits are not finite")
-    if logits[:, real].isnan().any():
-        raise _UnfitError("its tokens also meet outside attention")
-    # Measured against what wrong positions do, this holds in any precision.
-    if (backwards.flip(0) - plain).norm() > (misplaced - plain).norm() / 8 + 1e-5 * plain.norm():
-        raise _UnfitError("a token's logits depend on its place in the row")
-    spread = (own - own.mean(dim=-1, keepdim=True)).norm()
-    if not (plain - own).norm() <= eps**0.5 * spread + 2 * eps * own.norm():
-        raise _UnfitError("packed tokens give other logits than its own")
+    if (actual - expected).norm() > expected.norm() / 50:
+        raise _CannotPackError("its attention has settings of its own")

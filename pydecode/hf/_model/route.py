@@ -14,12 +14,14 @@ from pydecode._inputs.runner_options import MIB, read_cache_mib, read_runner
 from pydecode._models import CacheNeed, shared_budget
 from pydecode.hf._model import kernels, obstacles, support
 from pydecode.hf._model.architecture import Architecture
-from pydecode.hf._model.packed import Arithmetic, CachePool, PackedModel, cannot_follow
-from pydecode.hf._model.probe import Fit, probe
-from pydecode.hf._model.twin import Faster
+from pydecode.hf._model.cache_pool import CachePool, changed_in_mid_call
+from pydecode.hf._model.packed import Arithmetic, PackedModel
+from pydecode.hf._model.probe import ProbeResult, probe
+from pydecode.hf._model.twin import KernelTwin
 
-# The shares that a cache may take by default: of a GPU's free memory, or of the process's.
-_GPU_SHARE, _HOST_SHARE = 0.7, 0.25
+# The shares that the KV cache may take by default.
+_SHARE_OF_FREE_GPU_MEMORY = 0.7
+_SHARE_OF_HOST_MEMORY = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,108 +45,150 @@ class RunnerChoice:
 
 
 class Route:
-    """The choice for one call, and what is made from the model for it.
+    """How a model is run in one call, and what is made from the model for that.
 
     None of it may outlive the call: the model can be trained or changed after that.
+
+    Attributes
+    ----------
+    original
+        The user's model, as it is.
+    choice
+        The runner and the kernels that it gets, as users are told.
+    arithmetic
+        How much of its work the core does.
     """
 
     def __init__(
         self, architecture: Architecture, runner: str | None = None, cache_mib: float | None = None
     ) -> None:
-        self.own, self._cache_mib = architecture, read_cache_mib(cache_mib)
-        self._asked = asked = read_runner(runner)
-        model = architecture.inner
-        untouchable = "runner='plain' was asked for" if asked == "plain" else None
-        untouchable = untouchable or obstacles.twin_obstacle(architecture.model, model)
-        no_kernels = "runner='torch' was asked for" if asked == "torch" else kernels.obstacle(model)
-        self._in_core = not (untouchable or no_kernels)
-        unpackable = untouchable or obstacles.packing_obstacle(architecture)
-        verdict = unpackable or probe(architecture, in_core=self._in_core)
-        self._fit = Fit(0, fuses=False)
-        if isinstance(verdict, Fit):
-            name, reason, self._fit = "packed", "packed tokens give its own logits", verdict
+        self.original = architecture
+        self._cache_mib = read_cache_mib(cache_mib)
+        self._requested_runner = read_runner(runner)
+        self._slot_bytes = 0  # of the packed runner's KV cache, if the model gets that
+
+        # Both the kernels and packing need a twin.
+        twin_obstacle = self._twin_obstacle()
+        if twin_obstacle is not None:
+            self.arithmetic = Arithmetic(in_core=False)
+            self.choice = RunnerChoice(self._unpacked_runner(twin_obstacle), "torch", twin_obstacle)
+            return
+
+        kernel_obstacle = self._kernel_obstacle()
+        in_core = kernel_obstacle is None
+        verdict = obstacles.packing_obstacle(architecture) or probe(architecture, in_core=in_core)
+        if isinstance(verdict, ProbeResult):
+            name, reason = "packed", "packed tokens give its own logits"
+            self._slot_bytes = verdict.slot_bytes
+            self.arithmetic = Arithmetic(in_core, fuses=verdict.can_fuse)
         else:
-            self.refuse_if_packed_is_needed(verdict)
-            name, reason = "padded" if support.can_pad(model) else "row-by-row", verdict
-            self._in_core &= self._keeps_no_state
-        if no_kernels and not untouchable and name != "row-by-row":
-            reason += f"; torch does the arithmetic, as {no_kernels}"
-        self.choice = RunnerChoice(name, _core.current_isa() if self._in_core else "torch", reason)
+            name, reason = self._unpacked_runner(verdict), verdict
+            self.arithmetic = Arithmetic(in_core and self._keeps_no_state())
+        if kernel_obstacle is not None and name != "row-by-row":  # which never has the kernels
+            reason += f"; torch does the arithmetic, as {kernel_obstacle}"
+        instruction_set = _core.current_isa() if self.arithmetic.in_core else "torch"
+        self.choice = RunnerChoice(name, instruction_set, reason)
 
-    @property
+    def _twin_obstacle(self) -> str | None:
+        if self._requested_runner == "plain":
+            return "runner='plain' was asked for"
+        return obstacles.twin_obstacle(self.original.model, self.original.inner)
+
+    def _kernel_obstacle(self) -> str | None:
+        if self._requested_runner == "torch":
+            return "runner='torch' was asked for"
+        return kernels.obstacle(self.original.inner)
+
+    def _unpacked_runner(self, why_not_packed: str) -> str:
+        """Name the runner of a model that is not packed, unless the call needs packing."""
+        self.refuse_if_packed_is_needed(why_not_packed)
+        return "padded" if support.can_pad(self.original.inner) else "row-by-row"
+
     def _keeps_no_state(self) -> bool:
-        """Whether a step is known to leave nothing in the modules, where a twin would lose it."""
-        return support.freedom_of(self.own.inner) == support.Freedom.FULL
+        """Say whether a step is known to leave nothing in the modules, which a twin would lose."""
+        return support.row_independence(self.original.inner) == support.RowIndependence.FULL
 
-    def refuse_if_packed_is_needed(self, reason: str) -> None:
-        """Refuse the options that only the packed runner can follow, which it cannot be here."""
-        if self._asked == "packed" or self._cache_mib is not None:
-            option = "runner='packed'" if self._asked == "packed" else "cache_mib"
-            is_default = self._asked == "packed" == read_runner(None)
-            fix = f"Leave out {option}" + ", and unset PYDECODE_RUNNER" * is_default
-            raise ValueError(f"the packed runner cannot be used: {reason}. {fix}.")
+    def refuse_if_packed_is_needed(self, why_not_packed: str) -> None:
+        """Raise if the call has an option that only the packed runner can follow."""
+        if self._requested_runner == "packed":
+            fix = "Leave out runner='packed'"
+            if read_runner(None) == "packed":  # it is the default, too
+                fix += ", and unset PYDECODE_RUNNER"
+        elif self._cache_mib is not None:
+            fix = "Leave out cache_mib"
+        else:
+            return
+        raise ValueError(f"the packed runner cannot be used: {why_not_packed}. {fix}.")
 
     @property
     def is_packed(self) -> bool:
         """Whether the model gets the packed runner."""
-        return self._fit.slot_bytes > 0
+        return self.choice.name == "packed"
+
+    def cache_need(self) -> CacheNeed:
+        """Return what the KV cache of a packed model may take."""
+        return CacheNeed(self._cache_bytes(), self._slot_bytes)
+
+    def _cache_bytes(self) -> float:
+        if self._cache_mib is not None:
+            return self._cache_mib * MIB
+        device = self.original.inner.device
+        if device.type != "cuda":
+            return _SHARE_OF_HOST_MEMORY * usable_memory()
+        # What torch's allocator holds and does not use is free to us too.
+        idle_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free_bytes, _ = torch.cuda.mem_get_info(device)
+        return _SHARE_OF_FREE_GPU_MEMORY * (free_bytes + idle_bytes)
+
+    @functools.cached_property
+    def budget(self) -> int:
+        """How many tokens the KV cache of a packed model may hold, if it shares with no other."""
+        return shared_budget([self.cache_need()])
 
     def packed_model(self, budget: int) -> PackedModel:
         """Return a new twin of a packed model, with an empty KV cache for so many tokens."""
-        reconsider = functools.partial(_reconsidered, self.own, self._asked)
-        return PackedModel(self.own, CachePool(budget), self.arithmetic, reconsider)
+        # No method of the route, since that reference cycle would keep the KV cache alive.
+        choose_again = functools.partial(_choose_again, self.original, self._requested_runner)
+        return PackedModel(self.original, CachePool(budget), self.arithmetic, choose_again)
 
     def packed_runner(self, budget: int) -> PackedRunner:
         """Return a new runner for a model that is packed."""
-        warning = None
+        over_budget_warning = None
         if self._cache_mib is not None:
-            warning = (
+            over_budget_warning = (
                 f"cache_mib={self._cache_mib:g} holds {budget} tokens, and the rows that must run "
                 "together need more, which they take. Raise cache_mib, or use shorter prompts."
             )
-        return PackedRunner(self.packed_model(budget), budget, warning)
+        return PackedRunner(self.packed_model(budget), budget, over_budget_warning)
 
     @functools.cached_property
     def packed_batch(self) -> FixedBatch:
         """The rows of a packed model, for callers that bring their own batches in turn."""
         return FixedBatch(self.packed_runner(self.budget))
 
-    @property
-    def arithmetic(self) -> Arithmetic:
-        """How much of a packed model's work the core does."""
-        return Arithmetic(self._in_core, self._fit.fuses)
-
     @functools.cached_property
-    def budget(self) -> int:
-        """How many tokens the packed runner's cache may hold."""
-        return shared_budget([self.cache_need()])
-
-    def cache_need(self) -> CacheNeed:
-        """Return what the KV cache of a packed model may take."""
-        return CacheNeed(self._cache_bytes(), self._fit.slot_bytes)
-
-    def _cache_bytes(self) -> float:
-        device = self.own.inner.device
-        if self._cache_mib is not None:
-            return self._cache_mib * MIB
-        if device.type == "cuda":
-            idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            return _GPU_SHARE * (torch.cuda.mem_get_info(device)[0] + idle)
-        return _HOST_SHARE * usable_memory()
-
-    @functools.cached_property
-    def architecture(self) -> Architecture:
-        """What the other runners call: the model, or a twin of it that has the kernels."""
-        if not (self._in_core and self._keeps_no_state):
-            return self.own
-        architecture = copy.copy(self.own)
-        architecture.model = Faster(self.own.inner, self.own.model)
+    def accelerated(self) -> Architecture:
+        """What to call for a batch that is not packed: a `KernelTwin`, or else the `original`."""
+        if not (self.arithmetic.in_core and self._keeps_no_state()):
+            return self.original
+        architecture = copy.copy(self.original)
+        architecture.model = KernelTwin(self.original.inner, self.original.model)
         return architecture
 
+    @property
+    def own(self) -> Architecture:  # RENAMED
+        """The `original`."""
+        return self.original
 
-def _reconsidered(architecture: Architecture, asked: str) -> Arithmetic:
-    """Choose again for a packed model that has changed in mid-call, and has to stay packed."""
-    route = Route(architecture, "torch" if asked == "torch" else "auto")
-    if route.choice.name != "packed":
-        raise cannot_follow(route.choice.reason)
+    @property
+    def architecture(self) -> Architecture:  # RENAMED
+        """What is `accelerated`."""
+        return self.accelerated
+
+
+def _choose_again(architecture: Architecture, requested_runner: str) -> Arithmetic:
+    """Return the arithmetic of a packed model that changed in mid-call, and must stay packed."""
+    route = Route(architecture, "torch" if requested_runner == "torch" else "auto")
+    if not route.is_packed:
+        raise changed_in_mid_call(route.choice.reason)
     return route.arithmetic

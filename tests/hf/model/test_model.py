@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import transformers
@@ -141,6 +143,21 @@ def test_negative_ids_in_a_prompt_are_padding():
     model = hf.Model(tiny_model("gpt2"))
     padded = model.start(torch.tensor([[-1, -1, 5], [6, 7, -1]]))
     assert torch.equal(padded, model.start([[5], [6, 7]]))
+
+
+def test_a_copy_of_packed_rows_follows_each_row_back_through_its_forks():
+    model = tiny_model("llama")
+    stepped = hf.Model(model, runner="packed")
+    stepped.start([[5, 6], [7]])
+    assert copy.deepcopy(stepped).advance([8, 9]).shape == (2, VOCAB)
+    stepped.advance([10, 11, 12], [1, 0, 0])
+    stepped.advance([13, 14], [2, 0])
+    logits = copy.deepcopy(stepped).advance([15, 16])
+    expected = (
+        uncached_logits(model, [5, 6], [12, 13, 15]),
+        uncached_logits(model, [7], [10, 14, 16]),
+    )
+    torch.testing.assert_close(logits, torch.stack(expected), atol=5e-4, rtol=1e-4)
 
 
 def test_no_rows_give_no_logits():

@@ -16,7 +16,7 @@ import transformers
 
 import pydecode
 from pydecode import cli, evaluate, hf
-from pydecode.hf._model.packed import CachePool
+from pydecode.hf._model.cache_pool import CachePool
 from tests.evaluate import runs
 from tests.hf.dropin.compare import assert_as_stock, assert_same, ours, padded_batch, stock
 from tests.hf.model.stepping import PROMPTS, assert_rows_are_as_if_alone, threads

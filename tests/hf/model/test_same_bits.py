@@ -8,6 +8,7 @@ import transformers
 
 from pydecode import evaluate, hf
 from pydecode.hf._model import packed
+from pydecode.hf._model.cache_pool import CachePool
 from tests.conftest import TEXT
 from tests.evaluate import runs
 from tests.hf.model.stepping import threads
@@ -76,14 +77,14 @@ def test_a_text_past_the_budget_is_scored_one_layer_at_a_time(model_type, monkey
         pytest.skip(choice.reason)
     pair = [[5, 6, 7]], [list(range(8, 38))]
     expected = evaluate.score(model, tokenizer, *pair)
-    held, attend = [], packed.CachePool._pools
+    held, attend = [], CachePool._pools_for
 
     def counted(pool, *arguments):
         pools = attend(pool, *arguments)
         held.append(len(pool.layers))
         return pools
 
-    monkeypatch.setattr(packed.CachePool, "_pools", counted)
+    monkeypatch.setattr(CachePool, "_pools_for", counted)
     monkeypatch.setattr(packed, "LOGITS_AT_ONCE", 7 * model.config.vocab_size)
     assert evaluate.score(model, tokenizer, *pair, cache_mib=1e-3) == expected
     assert set(held) == {1}

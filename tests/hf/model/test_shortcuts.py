@@ -12,7 +12,8 @@ from pydecode._engine.resolve import resolve
 from pydecode._engine.scheduler import Scheduler
 from pydecode._models import open_runner
 from pydecode._rows.sketch import SketchedLayer
-from pydecode.hf._model import fused, packed, probe
+from pydecode.hf._model import fused, probe
+from pydecode.hf._model.cache_pool import CachePool
 from tests.evaluate import runs
 from tests.hf import tiny, vocabularies
 from tests.hf.work import reads
@@ -120,17 +121,17 @@ def test_fused_layers_give_the_bits_of_the_models_own(monkeypatch, model_type, d
         weight.data += torch.randn_like(weight) / 10
     assert hf.Model(model)._route().packed_model(1).is_fused
     with monkeypatch.context() as patched:
-        patched.delattr(fused._Fused, "_own")
+        patched.delattr(fused.FusedLayer, "_unfused_forward")
         found = pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=9, **call)
-    monkeypatch.setattr(fused, "_KINDS", {})
+    monkeypatch.setattr(fused, "_FAMILIES", {})
     assert not hf.Model(model)._route().packed_model(1).is_fused
     assert pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=9, **call) == found
 
 
 def test_a_layer_whose_attributes_differ_is_packed_but_not_fused(monkeypatch):
-    model, attend = wide(), packed.CachePool.attend_arrays
+    model, attend = wide(), CachePool.attend_arrays
     monkeypatch.setattr(  # as if a later release had renamed one
-        packed.CachePool, "attend_arrays", lambda pool, module, *rest: attend(pool, None, *rest)
+        CachePool, "attend_arrays", lambda pool, module, *rest: attend(pool, None, *rest)
     )
     probe._PROBED.clear()
     assert not hf.Model(model)._route().packed_model(1).is_fused

@@ -69,8 +69,6 @@ class Defaults:
             return {}
         return self.stored
 
-    own = model_settings  # RENAMED
-
     def num_beams(self, config: Configs, asked: object) -> int:
         """Return the number of beams that a call has asked for, or else the model's."""
         if asked is None:

@@ -30,7 +30,3 @@ def within_max_length(request: Request, options: Mapping[str, Any]) -> Request:
             "more. Raise it, or pass max_new_tokens."
         )
     return dataclasses.replace(request, max_new_tokens=max_length - prompt_length)
-
-
-def within(request: Request, max_length: int) -> Request:  # RENAMED
-    return within_max_length(request, {"max_length": max_length})

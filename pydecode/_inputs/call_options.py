@@ -340,10 +340,6 @@ BEAM_ONLY: dict[str, Any] = {
     if TakenBy.GENERATE in option.taken_by
 }
 
-READERS = {name: OPTIONS[name].check for name in METHODS}  # RENAMED
-TEXT_READERS = {name: OPTIONS[name].check for name in (*CHAT, *REPORTED)}  # RENAMED
-OFF = {name: option.off for name, option in OPTIONS.items()}  # RENAMED
-
 
 def switched_on(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return those of some checked options that do anything."""

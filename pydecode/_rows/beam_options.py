@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pydecode import _core
-from pydecode._inputs.call_options import BEAM_ONLY as BEAM_ONLY  # RENAMED
-from pydecode._inputs.call_options import OPTIONS
+from pydecode._inputs.call_options import BEAM_ONLY, OPTIONS
 from pydecode._inputs.fields import as_ids, token_sequence, token_sequences
 from pydecode._inputs.per_row import is_scalar
 from pydecode._inputs.scalars import integer, show

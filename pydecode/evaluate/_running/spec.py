@@ -114,8 +114,6 @@ class RunSpec:
         values = self.run_wide_values().items()
         return {name: value for name, value in values if value != _RUN_WIDE_DEFAULTS[name]}
 
-    own_options = run_wide_options  # RENAMED
-
 
 def check_chat(options: Mapping[str, object]) -> None:
     """Refuse a system message that no prompt would get."""

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydecode._inputs import stored
 from pydecode._inputs.limits import MAX_DEPTH, check_depth
 from pydecode._inputs.scalars import show
 
@@ -138,13 +137,3 @@ def write(path: FilePath, mapping: Mapping[str, Any]) -> None:
             temporary.replace(target)
         finally:
             temporary.unlink(missing_ok=True)
-
-
-without_version, damaged = stored.without_version, stored.damaged  # RENAMED
-
-
-def read_pretrained(model: FilePath, hub_options: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
-    """Call the function of this name in `pretrained`."""
-    from pydecode._inputs import pretrained  # RENAMED
-
-    return pretrained.read_pretrained(model, hub_options)

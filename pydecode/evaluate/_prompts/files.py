@@ -165,9 +165,3 @@ def _names_a_prompt_field(line: str, fields: Sequence[str]) -> bool:
     if isinstance(value, dict) and names_any_field(value, fields):
         return True
     return header_in(line, fields) is not None
-
-
-Layout = FileLayout  # RENAMED
-Sought = RowKeys  # RENAMED
-opened = open_rows  # RENAMED
-Row = tuple[int, object]  # RENAMED

@@ -58,9 +58,6 @@ class RunPrompt:
     turn: int | None = None
     is_raw: bool = False
 
-    later = property(lambda self: self.later_turns)  # RENAMED
-    template = property(lambda self: self.template_kwargs)  # RENAMED
-
     @property
     def is_reply(self) -> bool:
         """Whether it follows an answer, and so belongs to that one sample."""
@@ -86,9 +83,6 @@ class RunPrompt:
             later_turns=self.later_turns[1:],
             turn=self.turn + 1,
         )
-
-
-Item = RunPrompt  # RENAMED
 
 
 def first_turn(identifier: object, turn: int | None) -> str:

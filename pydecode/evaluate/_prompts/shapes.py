@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from pydecode._inputs import json_files
 from pydecode._inputs.scalars import plain, show, suggest
-from pydecode.evaluate._prompts import messages as _messages
 from pydecode.evaluate._prompts.fields import (
     CsvRow,
     RowFields,
@@ -226,7 +225,3 @@ def _add_metadata(fields: dict[Any, Any], additions: RowFields) -> None:
     elif not isinstance(metadata, Mapping):
         metadata = {"metadata": metadata}
     fields["metadata"] = {**additions, **metadata}
-
-
-Shape = PromptFinder  # RENAMED
-role_name = _messages.role_name  # RENAMED

@@ -6,21 +6,20 @@ A search chooses the tokens of many groups in one call of the core. Its live row
 
 import collections
 import dataclasses
-import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pydecode._engine.beams import Beams
-from pydecode._engine.outcomes import Failure, Outcome, Progress
+from pydecode._engine.outcomes import Failure, Progress
 from pydecode._engine.request import Request
 from pydecode._engine.runner import NO_TOKENS, NewSequences, Runner, SequenceGroup
 from pydecode._engine.samples import WAITS, Sample, Samples
 from pydecode._inputs.arrays import Array, read_mask
 from pydecode._inputs.logits import Logits
 from pydecode._inputs.scalars import show
-from pydecode.errors import LogitsError, blamed_rows
+from pydecode.errors import LogitsError, blamed_rows, clear_blame
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,7 +32,7 @@ class RunningSearch:
     key: Hashable
 
 
-class Turn(NamedTuple):
+class SearchRows(NamedTuple):
     """The rows of one search that take part in a step."""
 
     running: RunningSearch
@@ -63,19 +62,14 @@ class RunningBatch:
         # Those admitted in this step, with their sequences. They enter their searches together.
         self._joining: dict[SequenceGroup, list[object]] = {}
         # All running groups, from the oldest on.
-        self._groups: dict[SequenceGroup, None] = {}
+        self.groups: dict[SequenceGroup, None] = {}
         self._preempted: dict[SequenceGroup, Samples | Beams] = {}
         # The most rows that the running groups can fill, which is what a batch size limits.
-        self.width = 0
-
-    @property
-    def group_count(self) -> int:
-        """How many groups run."""
-        return len(self._groups)
+        self.reserved_rows = 0
 
     # Joining
 
-    def sequences_of(self, group: SequenceGroup) -> NewSequences:
+    def sequences_to_add(self, group: SequenceGroup) -> NewSequences:
         """Return what the runner has to add for a group to run."""
         request = group.request
         preempted = self._preempted.get(group)
@@ -88,17 +82,22 @@ class RunningBatch:
         return NewSequences(
             prompt=request.prompt,
             generated=generated,
-            width=group.width if preempted is None else preempted.width,
+            reserved_rows=group.reserved_rows if preempted is None else preempted.reserved_rows,
             guidance=request.guidance,
             kind=request.kind,
             name=f"prompt {request.index}",
         )
 
-    def admit(self, group: SequenceGroup, new: NewSequences) -> None:
-        """Let a group run from this step on. `new` is from `sequences_of`."""
-        self._joining[group] = self._runner.add(new)
-        self._groups[group] = None
-        self.width += new.width
+    def admit(self, group: SequenceGroup, new: NewSequences) -> Failure | None:
+        """Let a group run from this step on, or return why the runner refuses its prompt."""
+        try:
+            self._joining[group] = self._runner.add(new)
+        except Exception as error:
+            self._preempted.pop(group, None)
+            return Failure.of(error)
+        self.groups[group] = None
+        self.reserved_rows += new.reserved_rows
+        return None
 
     def _start_joining_groups(self) -> None:
         """Put the groups that were just admitted into searches."""
@@ -144,46 +143,56 @@ class RunningBatch:
 
     # Stepping
 
-    def turns_with_logits(self) -> list[Turn]:
+    def rows_with_logits(self) -> list[SearchRows]:
         """Return the rows whose logits the runner has at hand."""
-        turns = []
+        scheduled = []
         for running in self._searches:
             places = self._runner.with_logits(running.sequences)
             if places:
                 sequences = [running.sequences[place] for place in places]
-                turns.append(Turn(running, places, sequences, has_logits=True))
-        return turns
+                scheduled.append(SearchRows(running, places, sequences, has_logits=True))
+        return scheduled
 
-    def all_turns(self) -> list[Turn]:
+    def all_rows(self) -> list[SearchRows]:
         """Return all rows, with those of the groups that were just admitted."""
         if self._joining:
             self._start_joining_groups()
         return [
-            Turn(running, range(len(running.sequences)), running.sequences, has_logits=False)
+            SearchRows(running, range(len(running.sequences)), running.sequences, has_logits=False)
             for running in self._searches
         ]
 
-    def finish(self, turns: list[Turn], logits: Logits, progress: Progress) -> None:
+    def choose_tokens(
+        self, scheduled: list[SearchRows], logits: Logits, progress: Progress
+    ) -> None:
         """Have each search choose its tokens from the step's logits. Add those to `progress`."""
-        masks = _users_masks(turns, vocab=logits.shape[-1])
+        masks = _users_masks(scheduled, vocab=logits.shape[-1])
         first_row = 0
-        for turn in turns:
-            rows = range(first_row, first_row + len(turn.places))
+        for part in scheduled:
+            rows = range(first_row, first_row + len(part.places))
             first_row = rows.stop
-            its_logits = logits if len(turns) == 1 else logits.select(np.array(rows))
-            self._choose(turn, its_logits, masks.get(turn.running), rows, progress)
-            self._collect_ended(turn.running, progress)
-        self._call_on_token(progress)
+            mask = masks.get(part.running)
+            if isinstance(mask, Exception):
+                self._keep_rows(part.running, part.running.search.fail(part.places, mask))
+            else:
+                its_logits = logits if len(scheduled) == 1 else logits.select(np.array(rows))
+                self._choose(part, its_logits, mask, rows, progress)
+            outcomes, ended_groups = part.running.search.take_ended()
+            progress.ended += outcomes
+            for group in ended_groups:
+                del self.groups[group]
+        self._recount()
 
     def _choose(
-        self, turn: Turn, logits: Logits, mask: Array | None, rows: range, progress: Progress
+        self, part: SearchRows, logits: Logits, mask: Array | None, rows: range, progress: Progress
     ) -> None:
         """Step one search. `rows` are the numbers that its rows have in the whole step."""
-        running, search = turn.running, turn.running.search
+        running, search = part.running, part.running.search
         try:
-            tokens, parents = search.choose(logits, mask, places=turn.places, names=rows)
+            tokens, parents = search.choose(logits, mask, places=part.places, names=rows)
         except Exception as error:
-            blamed = sorted(set(blamed_rows(error)).intersection(turn.places))
+            # These are places in the search. Only the error's message uses the step's numbers.
+            blamed = sorted(set(blamed_rows(error)).intersection(part.places))
             if not blamed:
                 raise
             if isinstance(error, LogitsError):
@@ -195,63 +204,45 @@ class RunningBatch:
             self._keep_rows(running, search.fail(blamed, error))
             return
         progress.events += search.events
-        running.sequences = self._continued(turn, tokens, parents)
+        running.sequences = self._continued(part, tokens, parents)
 
-    def _continued(self, turn: Turn, tokens: Array, parents: Array) -> list[object]:
+    def _continued(self, part: SearchRows, tokens: Array, parents: Array) -> list[object]:
         """Return the sequences of a search's rows after it has chosen these tokens and parents."""
-        before = turn.running.sequences
-        if len(turn.places) == len(before):
+        before = part.running.sequences
+        if len(part.places) == len(before):
             return self._runner.extend(before, tokens, parents)
         moved = tokens != WAITS
-        parents_in_turn = np.searchsorted(turn.places, parents[moved])
-        extended = iter(self._runner.extend(turn.sequences, tokens[moved], parents_in_turn))
+        parents_in_part = np.searchsorted(part.places, parents[moved])
+        extended = iter(self._runner.extend(part.sequences, tokens[moved], parents_in_part))
         return [
             next(extended) if has_moved else before[parent]
             for has_moved, parent in zip(moved.tolist(), parents.tolist(), strict=True)
         ]
 
-    def _call_on_token(self, progress: Progress) -> None:
-        """Tell callbacks of the new tokens. One that raises is not called again in this step."""
-        errors: dict[int, Exception] = {}  # by the callback's id
-        for request, token in progress.events:
-            if request.on_token is not None and id(request.on_token) not in errors:
-                try:
-                    request.on_token(token)
-                except Exception as error:
-                    errors[id(request.on_token)] = error
-        if not errors:
-            return
-        for request in dict.fromkeys(request for request, _ in progress.events):
-            if id(request.on_token) in errors:
-                self.cancel(request)
-                failure = Failure.of(errors[id(request.on_token)])
-                progress.ended = [one for one in progress.ended if one.request is not request]
-                progress.ended.append(Outcome(request, request.samples, failure=failure))
-
     # Leaving
 
     def preempt_youngest(self) -> SequenceGroup:
         """Free the sequences of the group that joined last, and keep what it has chosen."""
-        group = next(reversed(self._groups))
+        group = next(reversed(self.groups))
         self._preempted[group] = self._take_out(group)
         return group
 
     def cancel(self, request: Request) -> None:
         """Forget a request's groups."""
-        for group in [group for group in self._groups if group.request is request]:
+        for group in [group for group in self.groups if group.request is request]:
             self._take_out(group)
         for group in [group for group in self._preempted if group.request is request]:
             del self._preempted[group]
 
     def abandon(self) -> list[SequenceGroup]:
         """Drop all running groups, in whatever state they are, and return what is left of each."""
-        unfinished = {group: group.samples for group in self._groups}
+        unfinished = {group: group.samples for group in self.groups}
         for running in self._searches:
             unfinished |= running.search.unreported()
-        for group in self._groups:
+        for group in self.groups:
             self._preempted.pop(group, None)
-        self._searches, self._joining, self._groups = [], {}, {}
-        self.width = 0
+        self._searches, self._joining, self.groups = [], {}, {}
+        self.reserved_rows = 0
         self._runner.clear()
         return [SequenceGroup(group.request, samples) for group, samples in unfinished.items()]
 
@@ -260,7 +251,7 @@ class RunningBatch:
         running = next(running for running in self._searches if group in running.search.groups)
         taken, staying = running.search.split_off(group)
         self._keep_rows(running, staying)
-        del self._groups[group]
+        del self.groups[group]
         self._recount()
         return taken
 
@@ -271,40 +262,45 @@ class RunningBatch:
         self._runner.drop(leaving)
         running.sequences = [running.sequences[place] for place in places]
 
-    def _collect_ended(self, running: RunningSearch, progress: Progress) -> None:
-        """Hand back what has ended in a search."""
-        outcomes, ended_groups = running.search.take_ended()
-        progress.ended += outcomes
-        for group in ended_groups:
-            del self._groups[group]
-        self._recount()
-
     def _recount(self) -> None:
         self._searches = [running for running in self._searches if running.sequences]
-        self.width = sum(running.search.width for running in self._searches)
+        self.reserved_rows = sum(running.search.reserved_rows for running in self._searches)
 
 
-def _users_masks(turns: list[Turn], vocab: int) -> dict[RunningSearch, Array]:
-    """Call each `mask_fn` once, with all its rows, and return the part of each search."""
+def _users_masks(
+    scheduled: list[SearchRows], vocab: int
+) -> dict[RunningSearch, Array | Exception | None]:
+    """Call each `mask_fn` once, with all its rows. Return each search's mask, or the error."""
     by_function = collections.defaultdict(list)
-    for turn in turns:
-        if turn.running.search.mask_fn is not None:
-            by_function[id(turn.running.search.mask_fn)].append(turn)
+    for part in scheduled:
+        if part.running.search.mask_fn is not None:
+            by_function[id(part.running.search.mask_fn)].append(part)
 
-    masks = {}
-    for its_turns in by_function.values():
-        prompt_numbers, sequences = [], []
-        for turn in its_turns:
-            search = turn.running.search
-            prompt_numbers.append(search.prompt_numbers()[list(turn.places)])
-            tokens_of_rows = search.sequences()
-            sequences += [tokens_of_rows[place] for place in turn.places]
-        mask_fn = its_turns[0].running.search.mask_fn
-        assert mask_fn is not None
-        shape = len(sequences), vocab
-        mask = read_mask(mask_fn(np.concatenate(prompt_numbers), sequences), shape)
-        if mask is not None:
-            ends = itertools.accumulate(len(turn.places) for turn in its_turns)
-            for turn, end in zip(its_turns, ends, strict=True):
-                masks[turn.running] = mask[end - len(turn.places) : end]
+    masks: dict[RunningSearch, Array | Exception | None] = {}
+    for parts in by_function.values():
+        try:
+            mask = _call_mask_fn(parts, vocab)
+        except Exception as error:
+            clear_blame(error)  # any rows that it names are those of a call within the function
+            masks |= {part.running: error for part in parts}
+            continue
+        first_row = 0
+        for part in parts:
+            rows = slice(first_row, first_row + len(part.places))
+            masks[part.running] = None if mask is None else mask[rows]
+            first_row = rows.stop
     return masks
+
+
+def _call_mask_fn(parts: list[SearchRows], vocab: int) -> Array | None:
+    """Return the mask for the rows of searches that have the same `mask_fn`."""
+    prompt_numbers, sequences = [], []
+    for part in parts:
+        search = part.running.search
+        prompt_numbers.append(search.prompt_numbers()[list(part.places)])
+        tokens_of_rows = search.sequences()
+        sequences += [tokens_of_rows[place] for place in part.places]
+    mask_fn = parts[0].running.search.mask_fn
+    assert mask_fn is not None
+    mask = mask_fn(np.concatenate(prompt_numbers), sequences)
+    return read_mask(mask, (len(sequences), vocab))

@@ -54,7 +54,7 @@ class Beams(BeamSearch):
         self._unguided_logprobs: list[dict[tuple[int, int], float]] = []
 
     @property
-    def width(self) -> int:
+    def reserved_rows(self) -> int:
         """The most rows that it can have."""
         return len(self.groups) * self._options.num_beams
 

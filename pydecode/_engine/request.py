@@ -183,7 +183,7 @@ class Request:
             return False
         return not is_greedy(self.config._changed)
 
-    @property
+    @functools.cached_property
     def calls_user_code(self) -> bool:
         """Whether decoding it calls a function of the user's, which could change the model."""
         callbacks = self.on_token, self.stop_fn, self.mask_fn

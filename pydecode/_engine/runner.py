@@ -32,8 +32,10 @@ class NewSequences(NamedTuple):
     # For each sequence, the tokens after the prompt. Only one that was preempted has any.
     generated: Sequence[Array] = (NO_TOKENS,)
     # How many rows of the batch they may come to fill. One sequence grows into several beams.
-    width: int = 1
+    reserved_rows: int = 1
     guidance: Guidance | None = None
+    # How many more tokens come with them, such as a negative prompt's.
+    extra_tokens: int = 0
     # Equal for the sequences of requests that are searched and reported on in the same way.
     kind: Hashable = None
     # What an error calls the prompt.
@@ -49,7 +51,7 @@ class SequenceGroup:
     samples: Sequence[int]
 
     @property
-    def width(self) -> int:
+    def reserved_rows(self) -> int:
         """The most rows that it fills."""
         beams = self.request.beams
         return len(self.samples) if beams is None else beams.num_beams
@@ -60,10 +62,10 @@ class Purpose(enum.Enum):
 
     # They may be reported, or read by the user's code. So they are computed in full.
     ANYTHING = enum.auto()
-    # Tokens are drawn from them at once. They may be left pending, for the draw to compute the few
-    # that it needs.
+    # Tokens are drawn from them at once. They may be `Pending`: the output layer is left out, and
+    # the draw computes only the few logits that could win.
     DRAW = enum.auto()
-    # As DRAW, for a draft. A shortcut that is out of date can only spoil a guess.
+    # As DRAW, in a draft model. Logits that are out of date can only spoil a guess.
     GUESS = enum.auto()
 
 
@@ -85,11 +87,17 @@ class Runner(Protocol[Handle]):
     def queue(self, requests: Sequence[Request], batch_size: int | None) -> list[SequenceGroup]:
         """Return the requests in groups, in the order in which this runner does them best."""
 
-    def can_add(self, new: NewSequences, spare_tokens: int) -> bool:
-        """Say whether these can join the present sequences, and leave room for so many tokens."""
+    def make_room_for(self, new: NewSequences, rows: int) -> bool:
+        """Say whether these can join, after which so many rows will be growing.
 
-    def has_room(self, spare_tokens: int) -> bool:
-        """Say whether the present sequences fit in memory, with room for so many more tokens."""
+        This may free what is only cached, but never a sequence.
+        """
+
+    def make_room(self, spare_tokens: int) -> bool:
+        """Say whether the present sequences fit in memory, with room for so many more tokens.
+
+        This may free what is only cached, but never a sequence.
+        """
 
     def most_tokens_with_drafts(self, batch_size: int | None) -> int:
         """Return how many tokens drafts may fill a step up to; 0 if it cannot read drafts."""

@@ -99,7 +99,7 @@ class Samples:
         self.join(samples)
 
     @property
-    def width(self) -> int:
+    def reserved_rows(self) -> int:
         """How many rows it has."""
         return len(self.live)
 

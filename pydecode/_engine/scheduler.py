@@ -1,15 +1,26 @@
 """The scheduler: continuous batching of requests over one runner.
 
-A step is: schedule (decide what runs), run (the model gives logits), and finish (the searches
-choose tokens). Requests may be submitted and cancelled between any two steps. When a request runs
-changes none of its tokens, since its noise was fixed when it was made.
+A step has three parts: schedule (decide which rows run), run (the runner gives their logits), and
+finish (the searches choose their tokens). Requests may be submitted and cancelled between any two
+steps. Scheduling never changes a request's tokens, since each draw depends only on the request's
+seed and on the position.
+
+The words, from large to small:
+
+request   one prompt with its settings. It asks for some samples, or for one beam search.
+group     what waits and is admitted as one: some samples of a request, or all its beams.
+row       one sample or beam that is running. The runner holds a sequence of tokens for each.
+search    what chooses the tokens of many rows in one call of the C core: `Samples` or `Beams`.
+
+The user's code matters here because it may edit the model. After a callback, a stage or the reader
+of a stream has run, the runner must check the model again, and cannot rely on copies of weights.
 """
 
 import collections
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from pydecode._engine.batch import RunningBatch, Turn
+from pydecode._engine.batch import RunningBatch, SearchRows
 from pydecode._engine.drafts import Drafter, drafts_for, warn_if_useless
 from pydecode._engine.outcomes import FailedStep, Failure, Outcome, Progress, without_tokens
 from pydecode._engine.request import Request, needs_only_tokens
@@ -19,16 +30,13 @@ from pydecode._engine.team import torchs_team
 from pydecode._inputs.arrays import HostBuffer
 from pydecode._inputs.logits import Logits
 
-# A group joins only if every row then has room for so many more tokens. With less, the group would
-# soon be preempted again.
-_HEADROOM = 8
-
 
 class Scheduler:
-    """Decodes requests, with at most `batch_size` rows at once. It is for one thread at a time.
+    """Decodes requests. It is for one thread at a time.
 
-    Pass ``user_code_between_steps=False`` to promise that the caller runs none of the user's code
-    between two steps. The runner then need not check at each step whether the model has changed.
+    At most `batch_size` rows run at once, but for a beam search that is wider by itself.
+    ``user_code_between_steps=False`` promises that the caller runs none of the user's code between
+    two steps, unless it then submits something.
     """
 
     def __init__(
@@ -39,39 +47,35 @@ class Scheduler:
         *,
         user_code_between_steps: bool = True,
     ) -> None:
+        # Any request may ask for guidance. The others pass straight through this wrapper.
         self._runner = with_guidance(runner)
         self._batch_size = batch_size
         self._drafter = drafter
         self._waiting: collections.deque[SequenceGroup] = collections.deque()
         self._running = RunningBatch(self._runner)
-        self._progress = Progress()  # what the next step will hand back
+        # Requests that may not have a single token. The next step hands them back.
+        self._ended_at_once: list[Outcome] = []
         self._host_buffer = HostBuffer()
-        self._vocab: int | None = None  # known once the model has run
+        self._vocab_size: int | None = None  # known once the model has run
 
-        self._always_runs_user_code = user_code_between_steps
+        self._user_code_runs_at_each_step = user_code_between_steps
         if drafter is not None and drafter.runs_user_code:
-            self._always_runs_user_code = True
-        # These two sum up all requests that were submitted since the scheduler was last idle.
-        self._runs_user_code = self._always_runs_user_code
-        self._needs_only_tokens = True
-        self._was_submitted_to = False  # since the last step
+            self._user_code_runs_at_each_step = True
+        self._user_code_ran = True  # since the runner's last step
 
     @property
     def is_idle(self) -> bool:
         """Whether every request has been handed back, or cancelled."""
-        return not (self._waiting or self._running.width or self._progress.ended)
+        return not (self._waiting or self._running.groups or self._ended_at_once)
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue requests behind those that wait. The runner chooses the order among them."""
         to_run = [request for request in requests if request.limit > 0]
-        if to_run:
-            if self._drafter is not None:
-                warn_if_useless(to_run, self._runner.most_tokens_with_drafts(self._batch_size))
-            self._note_needs(to_run)
-            self._waiting.extend(self._runner.queue(to_run, self._batch_size))
-        for request in requests:
-            if request.limit == 0:
-                self._progress.ended.append(without_tokens(request))
+        if to_run and self._drafter is not None:
+            warn_if_useless(to_run, self._runner.most_tokens_with_drafts(self._batch_size))
+        self._waiting.extend(self._runner.queue(to_run, self._batch_size))
+        self._ended_at_once += [without_tokens(r) for r in requests if r.limit <= 0]
+        self._user_code_ran = True
 
     def cancel(self, request: Request) -> None:
         """Forget a request, whether it waits or runs. No later step reports on it."""
@@ -79,94 +83,130 @@ class Scheduler:
             group for group in self._waiting if group.request is not request
         )
         self._running.cancel(request)
-        self._progress.ended = [
-            outcome for outcome in self._progress.ended if outcome.request is not request
+        self._ended_at_once = [
+            outcome for outcome in self._ended_at_once if outcome.request is not request
         ]
 
-    def step(self) -> Progress:
-        """Move the running requests on by a token, and return what that gave.
+    def cancel_all(self) -> None:
+        """Forget all requests. The runner is then free for another scheduler."""
+        if self._running.groups:
+            self._running.abandon()
+        self._running = RunningBatch(self._runner)
+        self._waiting.clear()
+        self._ended_at_once = []
 
-        Errors are returned, not raised. A row whose error is its own leaves, and the others go on.
-        After any other error all running requests have left, and those that wait can go on.
+    def step(self) -> Progress:
+        """Give the scheduled rows one token each, and return the new tokens and what has ended.
+
+        Errors are returned, not raised. If an error names its rows, those leave and the others go
+        on. After any other error all running groups have left, and those that wait can go on.
+        An interrupt, such as Ctrl-C, cancels all requests and is raised.
         """
-        progress, self._progress = self._progress, Progress()
+        progress = Progress(ended=self._ended_at_once)
+        self._ended_at_once = []
         try:
+            # The model and the draws use OpenMP teams of one size, so no thread is started anew.
             with torchs_team():
-                turns = self._schedule(progress)
-                if turns:
-                    logits = self._run(turns)
-                    self._running.finish(turns, logits, progress)
+                scheduled = self._schedule(progress)
+                if scheduled:
+                    logits = self._get_logits(scheduled)
+                    self._running.choose_tokens(scheduled, logits, progress)
         except Exception as error:
             progress.failed_step = FailedStep(error, self._running.abandon())
+        except BaseException:
+            self.cancel_all()
+            raise
+        self._call_on_token(progress)
         return progress
 
     def run(self, requests: Sequence[Request]) -> Generator[Progress, None, None]:
-        """Make a whole call: submit requests, and step until the scheduler is idle."""
+        """Make a whole call: submit requests, and step until idle. Closing it cancels the rest."""
         self.submit(requests)
         try:
             while not self.is_idle:
                 yield self.step()
         finally:
-            if self._running.width:  # the caller stopped early, and may use the runner again
-                self._running.abandon()
+            self.cancel_all()
 
-    def _schedule(self, progress: Progress) -> list[Turn]:
+    def _schedule(self, progress: Progress) -> list[SearchRows]:
         """Decide which rows run in this step."""
-        # Rows whose logits are at hand cost no call of the model, so they catch up first.
-        turns = self._running.turns_with_logits()
-        if turns:
-            return turns
+        # The runner may have some rows' logits already: their last token was the one that a draft
+        # had guessed, or another row's error cut their last step short. Those rows step alone,
+        # which costs no call of the model, until all rows need one again.
+        ready = self._running.rows_with_logits()
+        if ready:
+            return ready
 
-        # While memory is short, the youngest group goes back to the front of the queue, to be
-        # prefilled again later. The oldest always runs, so that every request ends.
-        while not self._runner.has_room(0) and self._running.group_count > 1:
+        # While the KV cache is over its budget, the youngest group goes back to the front of the
+        # queue, to be prefilled again later. The oldest always runs, so that every request ends.
+        while not self._runner.make_room(0) and len(self._running.groups) > 1:
             self._waiting.appendleft(self._running.preempt_youngest())
 
-        # Groups join in the queue's order, for as long as they fit. The first always does.
+        # Groups join in the queue's order, for as long as they fit. An empty batch takes any.
         while self._waiting:
             group = self._waiting[0]
-            new = self._running.sequences_of(group)
-            width = self._running.width + new.width
-            if self._running.width > 0:
-                if self._batch_size is not None and width > self._batch_size:
+            new = self._running.sequences_to_add(group)
+            if self._running.groups:
+                rows = self._running.reserved_rows + new.reserved_rows
+                if self._batch_size is not None and rows > self._batch_size:
                     break
-                if not self._runner.can_add(new, spare_tokens=_HEADROOM * width):
+                if not self._runner.make_room_for(new, rows):
                     break
             self._waiting.popleft()
-            try:
-                self._running.admit(group, new)
-            except Exception as error:  # the runner refuses this prompt
-                failure = Failure.of(error)
-                progress.ended.append(Outcome(group.request, group.samples, failure=failure))
+            refusal = self._running.admit(group, new)
+            if refusal is not None:
+                progress.ended.append(Outcome(group.request, group.samples, failure=refusal))
 
-        return self._running.all_turns()
+        return self._running.all_rows()
 
-    def _run(self, turns: list[Turn]) -> Logits:
-        """Return the logits of the rows that were scheduled."""
-        step = ModelStep(
-            sequences=[sequence for turn in turns for sequence in turn.sequences],
-            after_user_code=self._runs_user_code or self._was_submitted_to,
+    def _get_logits(self, scheduled: list[SearchRows]) -> Logits:
+        """Step the runner, and return one row of logits for each scheduled row."""
+        requests = [group.request for group in self._running.groups]
+        runs_user_code = self._user_code_runs_at_each_step or any(
+            request.calls_user_code for request in requests
         )
-        if self._needs_only_tokens and not self._runs_user_code:
-            step.purpose = Purpose.DRAW
-        if self._drafter is not None and self._vocab is not None and not turns[0].has_logits:
-            most_tokens = self._runner.most_tokens_with_drafts(self._batch_size)
-            if self._runner.has_room(most_tokens - len(step.sequences)):
-                samples = [sample for turn in turns for sample in turn.samples()]
-                step.drafts = drafts_for(self._drafter, samples, most_tokens, self._vocab)
-        self._was_submitted_to = False
+        step = ModelStep(
+            sequences=[sequence for rows in scheduled for sequence in rows.sequences],
+            drafts=self._drafts(scheduled),
+            after_user_code=self._user_code_ran,
+        )
+        if not runs_user_code and needs_only_tokens(requests):
+            step.purpose = Purpose.DRAW  # so most logits need never be computed
+        self._user_code_ran = runs_user_code
 
         logits = self._runner.step(step).on_host(self._host_buffer)
-        self._vocab = logits.shape[-1]
+        self._vocab_size = logits.shape[-1]
         return logits
 
-    def _note_needs(self, requests: Sequence[Request]) -> None:
-        """Take note of what new requests allow the runner to leave out."""
-        if self.is_idle:
-            self._runs_user_code = self._always_runs_user_code
-            self._needs_only_tokens = True
-        if any(request.calls_user_code for request in requests):
-            self._runs_user_code = True
-        if not needs_only_tokens(requests):
-            self._needs_only_tokens = False
-        self._was_submitted_to = True
+    def _drafts(self, scheduled: list[SearchRows]) -> list[list[int]]:
+        """Return a guess at each row's next tokens, for the model to read ahead; or none at all."""
+        if self._drafter is None or any(rows.has_logits for rows in scheduled):
+            return []
+        if self._vocab_size is None:  # a guessed token could be one that the model does not have
+            return []
+        samples = [sample for rows in scheduled for sample in rows.samples()]
+        most_tokens = self._runner.most_tokens_with_drafts(self._batch_size)
+        drafted_tokens = most_tokens - len(samples)
+        if drafted_tokens <= 0 or not self._runner.make_room(drafted_tokens):
+            return []
+        return drafts_for(self._drafter, samples, most_tokens, self._vocab_size)
+
+    def _call_on_token(self, progress: Progress) -> None:
+        """Tell callbacks of the new tokens. A request whose callback raises fails as a whole."""
+        errors: dict[int, Exception] = {}  # by the callback's id
+        failed: dict[Request, Exception] = {}
+        for request, token in progress.events:
+            if request.on_token is None:
+                continue
+            callback = id(request.on_token)
+            if callback not in errors:  # one that has raised is not called again in this step
+                try:
+                    request.on_token(token)
+                except Exception as error:
+                    errors[callback] = error
+            if callback in errors:
+                failed[request] = errors[callback]
+        for request, cause in failed.items():
+            self.cancel(request)
+            progress.ended = [other for other in progress.ended if other.request is not request]
+            progress.ended.append(Outcome(request, request.samples, failure=Failure.of(cause)))

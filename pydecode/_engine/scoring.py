@@ -64,8 +64,8 @@ def read_in_tree(
     def is_full(next_ids: Array) -> bool:
         if tree.unwritten_count >= most_unwritten:
             return True
-        new_slots = last_prompt.new_slots_for(next_ids)
-        return len(tree) + new_slots > budget
+        last_prompt.cut_to_common_start(next_ids)
+        return len(tree) + last_prompt.new_slots_for(next_ids) > budget
 
     for batch in batches:
         if model.refresh():

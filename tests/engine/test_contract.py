@@ -22,7 +22,7 @@ NODES = [
 ]
 PROTOCOL = {name for name in vars(Runner) if not name.startswith("_")}
 # What the engine calls the runners that it holds.
-A_RUNNER = re.compile(r"(self\._)?(runner|main|other)")
+A_RUNNER = re.compile(r"runner|self\._(runner|main|other)")
 
 
 def test_nothing_asks_what_kind_a_runner_is():

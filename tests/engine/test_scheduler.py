@@ -183,8 +183,8 @@ def test_cancelled_and_finished_requests_leave_the_cache_empty():
         collector.step()
         collector.scheduler.cancel(requests[0])
     collector.finish()
-    assert runner.has_room(200)
-    assert not runner.has_room(201)
+    assert runner.make_room(200)
+    assert not runner.make_room(201)
 
 
 def test_a_request_without_room_for_a_token_ends_at_the_next_step_unless_it_is_cancelled():
@@ -301,6 +301,56 @@ def test_a_callback_that_raises_ends_its_own_call_and_no_other():
         "the client has gone"
     ] * 2
     assert collector.results(other) == alone(FORMULA, other)
+
+
+def test_a_request_whose_callback_raises_leaves_the_queue_too():
+    def on_token(event):
+        raise OSError("the client has gone")
+
+    requests = requests_for(FORMULA, [[5]], on_token=on_token, num_return_sequences=3)
+    [progress] = Scheduler(open_runner(FORMULA), batch_size=1).run(requests)
+    assert [list(outcome.samples) for outcome in progress.ended] == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize("call", [{}, {"num_beams": 2}], ids=["samples", "beams"])
+def test_a_mask_fn_that_raises_ends_its_own_call_and_no_other(call):
+    def mask_fn(prompts, sequences):
+        return None if len(sequences[0]) < 4 else pydecode.sample([[0.0], [np.nan]])
+
+    model = llama()
+    broken = requests_for(model, [[5], [6]], mask_fn=mask_fn, eos_token_id=None, **call)
+    [other] = requests_for(model, [[7]], eos_token_id=None, **call)
+    collector = Collector(Scheduler(open_runner(model)))
+    collector.scheduler.submit([*broken, other])
+    collector.finish()
+    assert [failure.message[:21] for failure in collector.failures.values()] == [
+        "row 1 has a NaN logit"
+    ] * 2
+    assert collector.results(other) == alone(model, other)
+
+
+def test_an_interrupt_or_a_call_that_is_closed_leaves_nothing_behind():
+    model = llama(cache_mib=200 * SLOT_MIB)
+    from tests.hf.work import reads
+
+    def interrupt(calls_so_far):
+        raise KeyboardInterrupt
+
+    runner = open_runner(model)
+    scheduler = Scheduler(runner, batch_size=1)
+    requests = requests_for(model, [[5, 6, 7], [5, 6, 8]], logprobs="raw")
+    scheduler.submit(requests)
+    with reads(model._architecture.model, interrupt), pytest.raises(KeyboardInterrupt):
+        scheduler.step()
+    assert scheduler.is_idle
+
+    steps = scheduler.run(requests)
+    next(steps)
+    steps.close()
+    assert scheduler.is_idle
+    assert runner.make_room(200)
+    ended = [outcome for progress in scheduler.run(requests) for outcome in progress.ended]
+    assert [outcome.results() for outcome in ended] == [alone(model, r) for r in requests]
 
 
 def test_after_an_error_that_names_no_row_those_that_wait_go_on():

@@ -125,21 +125,21 @@ class CombinedRunner:
         """Return the main runner's order."""
         return self._main.queue(requests, batch_size)
 
-    def can_add(self, new: NewSequences, spare_tokens: int) -> bool:
+    def make_room_for(self, new: NewSequences, rows: int) -> bool:
         """Say whether these fit, and their partners too."""
         if self._contrast is not None:
-            return self._main.can_add(new, spare_tokens) and self._other.can_add(new, spare_tokens)
-        if self._partners or new.guidance is not None:
-            spare_tokens *= 2  # the partners grow too
-        if new.guidance is not None:
-            spare_tokens += len(new.guidance.negative) + sum(map(len, new.generated))
-        return self._main.can_add(new, spare_tokens)
+            return self._main.make_room_for(new, rows) and self._other.make_room_for(new, rows)
+        if new.guidance is None:
+            return self._main.make_room_for(new, rows + len(self._partners))
+        partners = len(self._partners) + new.reserved_rows
+        partner_tokens = len(new.guidance.negative) + sum(map(len, new.generated))
+        return self._main.make_room_for(new._replace(extra_tokens=partner_tokens), rows + partners)
 
-    def has_room(self, spare_tokens: int) -> bool:
+    def make_room(self, spare_tokens: int) -> bool:
         """Say whether both runners have."""
-        if self._contrast is not None and not self._other.has_room(spare_tokens):
+        if self._contrast is not None and not self._other.make_room(spare_tokens):
             return False
-        return self._main.has_room(spare_tokens)
+        return self._main.make_room(spare_tokens)
 
     def most_tokens_with_drafts(self, batch_size: int | None) -> int:
         """Allow drafts only under guidance, where they are for the sequences that have none."""
@@ -153,8 +153,8 @@ class CombinedRunner:
             partners = self._other.add(new)
         elif new.guidance is not None:
             prompt = dataclasses.replace(new.prompt, ids=new.guidance.negative)
-            # The width of the main sequences stands for both.
-            partners = self._other.add(new._replace(prompt=prompt, width=0))
+            # A pair counts as one row of the batch.
+            partners = self._other.add(new._replace(prompt=prompt, reserved_rows=0))
         else:
             return self._main.add(new)
         try:

@@ -45,11 +45,11 @@ class FunctionRunner:
             requests = queue_order.by_shared_prefix(requests, batch_size)
         return queue_order.in_groups(requests, most_samples=1)
 
-    def can_add(self, new: NewSequences, spare_tokens: int) -> bool:
+    def make_room_for(self, new: NewSequences, rows: int) -> bool:
         """Say yes: there is no cache to fill."""
         return True
 
-    def has_room(self, spare_tokens: int) -> bool:
+    def make_room(self, spare_tokens: int) -> bool:
         """Say yes: there is no cache to fill."""
         return True
 

@@ -13,7 +13,10 @@ from pydecode._inputs.logits import ModelOutput
 
 
 class LastPrompt:
-    """Holds the slots of one prompt, or of what is left of it once it has been cut."""
+    """Holds the slots of one prompt, or of what is left of it once it has been cut.
+
+    For a sequence that was preempted and is added again, the prompt includes its generated tokens.
+    """
 
     def __init__(self, tree: PrefixTree) -> None:
         self._tree = tree
@@ -22,15 +25,18 @@ class LastPrompt:
         # The one row of logits that follows it, if kept. Its later samples need no model call.
         self.logits: ModelOutput | None = None
 
-    def new_slots_for(self, prompt: Array) -> int:
-        """Count the slots that the next prompt would add. What it does not share is freed now."""
+    def cut_to_common_start(self, prompt: Array) -> None:
+        """Free what this prompt, which comes next, does not share."""
         self._cut(_common_length(self._tokens, prompt))
+
+    def new_slots_for(self, prompt: Array) -> int:
+        """Count the slots that a prompt would add to the tree, after `cut_to_common_start`."""
         rest = prompt[len(self.slots) :].tolist()
         return len(rest) - self._tree.cached_length(self.slots, rest)
 
     def replace(self, prompt: Array) -> None:
         """Hold this prompt instead."""
-        self._cut(_common_length(self._tokens, prompt))
+        self.cut_to_common_start(prompt)
         rest = prompt[len(self.slots) :].tolist()
         if rest:
             self._set(self._tree.hold(self.slots, rest), prompt.copy())

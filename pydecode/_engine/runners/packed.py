@@ -1,8 +1,14 @@
 """The packed runner: continuous batching with no padding, and with common prefixes stored once.
 
-The model's KV cache is a pool of slots, one for each token. `tree.py` decides which slots a
-sequence has, and `packing.py` sends the tokens of the unwritten ones through the model. This
-module ties them to the runner's contract, and keeps the cache within its budget.
+The model's KV cache is a pool of slots, one for each token. A `PrefixTree` gives each distinct
+prefix one slot, and frees it when no sequence holds it any more. `read_packed` sends the tokens of
+all unwritten slots through the model, as one row. This module ties the two to the runner's
+contract, and keeps the cache within its budget.
+
+Besides the scheduler's sequences, two things hold slots. Both are only cached, and give way:
+
+- the last prompt that was added, so that the next can share its start after its rows have ended;
+- the drafts of the model's last call, in case their tokens are drawn.
 """
 
 import dataclasses
@@ -16,7 +22,7 @@ from pydecode._engine.request import Request, refuse_empty
 from pydecode._engine.runner import ModelStep, NewSequences, Purpose, SequenceGroup
 from pydecode._engine.runners import queue_order
 from pydecode._engine.runners.last_prompt import LastPrompt
-from pydecode._engine.runners.packing import PooledModel, Wanted, read_packed
+from pydecode._engine.runners.packing import PackedLogits, PooledModel, Wanted, read_packed
 from pydecode._engine.runners.read_ahead import (
     MOST_TOKENS_WITH_DRAFTS,
     KnownLogits,
@@ -27,22 +33,23 @@ from pydecode._engine.runners.tree import NO_SLOTS, PrefixTree, Slots, last_slot
 from pydecode._inputs.arrays import Array, Pending
 from pydecode._inputs.logits import Logits
 
-# To guess whether a whole call fits in the cache at once, each sample counts as so many tokens.
-_TOKENS_PER_SAMPLE = 8
+# Sequences join only if every row then has room for so many more tokens. With less, they would soon
+# be preempted again.
+_HEADROOM = 8
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class PackedSequence:
-    """The tokens in `slots`, which it holds in the tree, and then `new_token` if there is one.
-
-    A new token gets its slot only at the next step. By then the scheduler has made room for it, so
-    no slot past the budget is handed out.
-    """
+    """The tokens in `slots`, which it holds in the tree, and then `new_token` if there is one."""
 
     slots: Slots
+    # This gets its slot only at the next step, once the scheduler has preempted what it must.
+    # Before that, the slot could lie past the budget, and the pool would grow for nothing.
     new_token: int | None = None
+    # Its next logits, if the model's last call gave them: after a step, or along an accepted draft.
     known: KnownLogits | None = None
-    has_been_stepped: bool = True
+    # Whether it was added since the last step, and so has yet to be prefilled.
+    is_joining: bool = False
 
 
 class PackedRunner:
@@ -51,8 +58,8 @@ class PackedRunner:
     `budget` is the number of slots that it allows. The scheduler runs one group even if that needs
     more, and then `over_budget_warning` is given, once.
 
-    When the user changes the model in mid-call, running sequences keep their keys and values, as in
-    transformers' cache. Nothing else that was computed before is used again.
+    The user may change the model in mid-call. Once the model notices that, running sequences keep
+    their keys and values, as in transformers' cache, and no other sequence gets to share them.
     """
 
     def __init__(
@@ -81,25 +88,26 @@ class PackedRunner:
     # What fits
 
     def queue(self, requests: Sequence[Request], batch_size: int | None) -> list[SequenceGroup]:
-        """Let each sample start by itself. If some must wait, put common prefixes side by side."""
+        """Make one group for each sample. If some must wait, put common prefixes side by side."""
         tokens = sum(
-            len(request.prompt.history) + _TOKENS_PER_SAMPLE * len(request.samples)
-            for request in requests
+            len(request.prompt.history) + _HEADROOM * len(request.samples) for request in requests
         )
         if batch_size is not None or self._slots_needed() + tokens > self._budget:
             requests = queue_order.by_shared_prefix(requests, batch_size)
         return queue_order.in_groups(requests, most_samples=1)
 
-    def can_add(self, new: NewSequences, spare_tokens: int) -> bool:
+    def make_room_for(self, new: NewSequences, rows: int) -> bool:
         """Say whether these fit in the budget. A prefix that is in the cache costs nothing."""
         self._free_drafts()
         first, *others = new.generated
-        new_slots = self._last_prompt.new_slots_for(np.concatenate([new.prompt.history, first]))
+        tokens = np.concatenate([new.prompt.history, first])
+        self._last_prompt.cut_to_common_start(tokens)
+        new_slots = self._last_prompt.new_slots_for(tokens) + new.extra_tokens
         new_slots += sum(map(len, others))  # at most, since beams share much
-        return self._slots_needed() + new_slots + spare_tokens <= self._budget
+        return self._slots_needed() + new_slots + _HEADROOM * rows <= self._budget
 
-    def has_room(self, spare_tokens: int) -> bool:
-        """Say whether so many more tokens fit in the budget, once all that can go has gone."""
+    def make_room(self, spare_tokens: int) -> bool:
+        """Say whether so many more tokens fit in the budget, once what is only cached has gone."""
         self._free_drafts()
         if self._slots_needed() + spare_tokens > self._budget:
             self._last_prompt.free_unshared()
@@ -113,7 +121,10 @@ class PackedRunner:
         return len(self._tree) + self._new_token_count
 
     def _free_drafts(self) -> None:
-        """Free the slots of drafted tokens, but for those that a sequence has taken over."""
+        """Let go of the last drafts. A token that was drawn stays, as its sequence holds it too.
+
+        If its sequence does not hold it yet, that token is merely read again.
+        """
         while self._draft_slots:
             self._tree.release(self._draft_slots.pop())
 
@@ -126,7 +137,7 @@ class PackedRunner:
         for generated in new.generated:
             self._last_prompt.replace(np.concatenate([new.prompt.history, generated]))
             slots = self._tree.hold(self._last_prompt.slots)
-            sequences.append(PackedSequence(slots, has_been_stepped=False))
+            sequences.append(PackedSequence(slots, is_joining=True))
         return sequences
 
     def extend(
@@ -158,12 +169,13 @@ class PackedRunner:
 
     def step(self, step: ModelStep[PackedSequence]) -> Logits:
         """Return the next-token logits of the step's sequences."""
-        model_has_changed = self._catch_up_with_model(step)
-        if model_has_changed:
-            self._stop_reusing(step.sequences)
+        if step.after_user_code and step.purpose is not Purpose.GUESS:
+            self._forget_copies_of_output()
+        if self._model_has_changed(step):
+            self._stop_sharing_old_slots(step.sequences)
         for sequence in step.sequences:
             self._give_slot_to_new_token(sequence)
-            sequence.has_been_stepped = True
+            sequence.is_joining = False
 
         at_hand = logits_at_hand([sequence.known for sequence in step.sequences])
         if at_hand is not None:
@@ -183,74 +195,94 @@ class PackedRunner:
     def _run_model(self, step: ModelStep[PackedSequence]) -> Logits:
         """Compute the logits after each sequence, and after each token of its draft."""
         prefixes = [sequence.slots for sequence in step.sequences]
-        for sequence, draft in zip(step.sequences, step.drafts, strict=False):
-            with_draft = self._tree.hold(sequence.slots, draft)
-            self._draft_slots.append(with_draft)
-            prefixes += [
-                with_draft[: end + 1] for end in range(len(sequence.slots), len(with_draft))
-            ]
+        if step.drafts:
+            for sequence, draft in zip(step.sequences, step.drafts, strict=True):
+                prefixes += self._hold_draft(sequence, draft)
         if self._over_budget_warning is not None and len(self._tree) > self._budget:
             warning, self._over_budget_warning = self._over_budget_warning, None
             warnings.warn(warning, stacklevel=1)
 
+        # Pending logits are hidden states, from which a draw computes only the logits it needs.
         may_be_pending = step.purpose is not Purpose.ANYTHING
         self._model.defer(on=may_be_pending)
         if not may_be_pending and isinstance(self._last_prompt.logits, Pending):
-            self._last_prompt.logits = None
+            self._last_prompt.logits = None  # this step's reader needs real ones
         logits = self._logits_after(prefixes)
 
         count = len(step.sequences)
-        for sequence, known in zip(
-            step.sequences, known_from_call(logits, count, step.drafts), strict=True
-        ):
+        known_of_each = known_from_call(logits, count, step.drafts)
+        for sequence, known in zip(step.sequences, known_of_each, strict=True):
             sequence.known = known
         return logits if len(prefixes) == count else logits.select(np.arange(count))
 
+    def _hold_draft(self, sequence: PackedSequence, draft: Sequence[int]) -> list[Slots]:
+        """Give a draft its slots, and return the sequence as far as each of the draft's tokens."""
+        with_draft = self._tree.hold(sequence.slots, draft)
+        self._draft_slots.append(with_draft)
+        return [with_draft[: end + 1] for end in range(len(sequence.slots), len(with_draft))]
+
     def _logits_after(self, prefixes: list[Slots]) -> Logits:
-        """Return a row for each prefix. Keep the last prompt's, for samples that join late."""
+        """Return one row of logits for each prefix.
+
+        The samples of a prompt may join at different steps. So the row after the last prompt is
+        kept when it is computed, and stands in for the model when it is wanted again.
+        """
         last_prompt = self._last_prompt
-        is_last_prompt = np.array(list(map(last_slot, prefixes))) == last_slot(last_prompt.slots)
-        kept_logits = last_prompt.logits if is_last_prompt.any() else None
-        needs_model = np.ones(len(prefixes), bool) if kept_logits is None else ~is_last_prompt
+        prompts_slot = last_slot(last_prompt.slots)
+        is_last_prompt = np.array([last_slot(prefix) == prompts_slot for prefix in prefixes])
+        if not is_last_prompt.any():
+            return self._computed_logits(prefixes)
 
-        wanted = [Wanted(prefixes[place], 1) for place in np.flatnonzero(needs_model).tolist()]
-        packed = read_packed(self._model, self._tree, wanted)
+        if last_prompt.logits is None:
+            logits = self._computed_logits(prefixes)
+            its_row = logits.select(np.flatnonzero(is_last_prompt)[:1])
+            last_prompt.logits = its_row.gathered()  # a copy, so the other rows can be freed
+            return logits
+
+        rows = np.zeros(len(prefixes), np.int64)  # the kept row comes first
+        other_places = np.flatnonzero(~is_last_prompt)
+        if not len(other_places):
+            return Logits(last_prompt.logits, rows)
+        others = self._read([prefixes[place] for place in other_places.tolist()])
+        rows[other_places] = 1 + others.rows
+        return Logits(self._model.join([last_prompt.logits, *others.chunks]), rows)
+
+    def _computed_logits(self, prefixes: list[Slots]) -> Logits:
+        """Have the model give a row for each prefix. Equal prefixes share theirs."""
+        packed = self._read(prefixes)
         chunks = list(packed.chunks)
-        if kept_logits is not None:
-            chunks.append(kept_logits)
         output = chunks[0] if len(chunks) == 1 else self._model.join(chunks)
+        is_in_order = np.array_equal(packed.rows, np.arange(output.shape[0]))
+        return Logits(output) if is_in_order else Logits(output, packed.rows)
 
-        rows = np.full(len(prefixes), output.shape[0] - 1)  # where the kept row is, if there is one
-        rows[needs_model] = packed.rows
-        logits = Logits(output, rows)
-        if kept_logits is None and is_last_prompt.any():
-            last_prompt.logits = logits.select(np.flatnonzero(is_last_prompt)[:1]).gathered()
-        is_in_order = np.array_equal(rows, np.arange(output.shape[0]))
-        return Logits(output) if is_in_order else logits
+    def _read(self, prefixes: list[Slots]) -> PackedLogits:
+        last_tokens = [Wanted(prefix, token_count=1) for prefix in prefixes]
+        return read_packed(self._model, self._tree, last_tokens)
 
     # When the user changes the model
 
-    def _catch_up_with_model(self, step: ModelStep[PackedSequence]) -> bool:
-        """Check the model if anything could have changed it, and say whether something has."""
-        if step.after_user_code and step.purpose is not Purpose.GUESS:
-            # An edit of the weights in place may leave no trace that `refresh` could find.
-            self._model.drop_sketch()
-            self._last_prompt.logits = None
+    def _forget_copies_of_output(self) -> None:
+        """Forget what is cheap to make again. An edit of weights in place may leave no trace."""
+        self._model.drop_sketch()  # a copy of the output layer in 8 bits, for pending logits
+        self._last_prompt.logits = None
+
+    def _model_has_changed(self, step: ModelStep[PackedSequence]) -> bool:
+        """Have the model look for changes, unless no code has run that could have made any."""
         if not (step.after_user_code or self._has_other_threads):
             return False
         self._has_other_threads = _other_threads_exist()
         return self._model.refresh()
 
-    def _stop_reusing(self, sequences: Sequence[PackedSequence]) -> None:
-        """Keep what the old model computed from all but the running sequences that hold it."""
+    def _stop_sharing_old_slots(self, sequences: Sequence[PackedSequence]) -> None:
+        """Leave what the old model computed to the running sequences, and forget all its logits."""
         self._free_drafts()
         self._last_prompt.forget()
         self._tree.stop_sharing()
         for sequence in sequences:
             sequence.known = None
-        # Those that were just added may share slots that the old model wrote. All let go before
-        # any takes new ones, so that the cache does not grow.
-        joining = [sequence for sequence in sequences if not sequence.has_been_stepped]
+        # Those that are joining may have found slots that the old model wrote, so they get new
+        # ones. All let go first, so that the new slots are the freed ones where they can be.
+        joining = [sequence for sequence in sequences if sequence.is_joining]
         tokens_of_each = [self._tree.tokens(sequence.slots) for sequence in joining]
         for sequence in joining:
             self._tree.release(sequence.slots)

@@ -93,15 +93,15 @@ class StaticRunner:
             ordered = queue_order.longest_first(requests)
         return queue_order.in_groups(ordered, most_samples=batch_size)
 
-    def can_add(self, new: NewSequences, spare_tokens: int) -> bool:
+    def make_room_for(self, new: NewSequences, rows: int) -> bool:
         """Allow sequences into a batch that has not started, if they are like those in it."""
         if self._running or new.kind != self._next_kind:
             return False
         if not self._pads:
             return True
-        return not self._next_size.plus(new.width, len(new.prompt.ids)).is_mostly_padding
+        return not self._next_size.plus(new.reserved_rows, len(new.prompt.ids)).is_mostly_padding
 
-    def has_room(self, spare_tokens: int) -> bool:
+    def make_room(self, spare_tokens: int) -> bool:
         """Say yes: the model sees to its own memory."""
         return True
 
@@ -112,8 +112,8 @@ class StaticRunner:
     def add(self, new: NewSequences) -> list[StaticSequence]:
         """Take in sequences for the next batch. Those that are just the prompt share a row."""
         self._next_kind = new.kind
-        if self._pads and new.width:
-            self._next_size = self._next_size.plus(new.width, len(new.prompt.ids))
+        if self._pads and new.reserved_rows:
+            self._next_size = self._next_size.plus(new.reserved_rows, len(new.prompt.ids))
         prompt_alone = _Prefill(new.prompt, new.prompt.ids)
         sequences = []
         for generated in new.generated:
@@ -188,7 +188,8 @@ def _wastes_padding(requests: Sequence[Request]) -> bool:
     """Say whether a batch would become mostly padding, if these requests joined in this order."""
     size = PaddedSize()
     for request in requests:
-        size = size.plus(SequenceGroup(request, request.samples).width, len(request.prompt.ids))
+        rows = SequenceGroup(request, request.samples).reserved_rows
+        size = size.plus(rows, len(request.prompt.ids))
         if size.is_mostly_padding:
             return True
     return False

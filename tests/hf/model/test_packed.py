@@ -9,7 +9,6 @@ import torch
 
 import pydecode
 from pydecode import evaluate, hf
-from pydecode._engine import scheduler
 from pydecode._engine.batch import RunningBatch
 from pydecode.hf._model import packed, route
 from pydecode.hf._model.route import Route
@@ -81,7 +80,7 @@ def test_a_row_that_outlasts_all_others_adds_no_step_to_its_own(model):
 def test_a_budget_that_puts_rows_back_changes_nothing(model, search, monkeypatch):
     put_back, real = [], RunningBatch.preempt_youngest
     monkeypatch.setattr(RunningBatch, "preempt_youngest", lambda *a: put_back.append(1) or real(*a))
-    monkeypatch.setattr(scheduler, "_HEADROOM", 1)
+    monkeypatch.setattr("pydecode._engine.runners.packed._HEADROOM", 1)
     expected = generate(model, batch_size=12, **search)
     assert not put_back
     for slots in (1, 60):

@@ -31,6 +31,14 @@ def read(path):
     return [json.loads(line, parse_constant=refuse) for line in lines]
 
 
+def run_path(output):
+    return Path(f"{output}.run.json")
+
+
+def read_run(output):
+    return json.loads(run_path(output).read_text(encoding="utf-8"))
+
+
 def tokens(path):
     """Return each record's tokens by its key, which must not repeat."""
     records = read(path)

@@ -10,11 +10,7 @@ from pydecode._inputs import json_files
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.scalars import show
 from pydecode._inputs.stored import without_version
-from pydecode.evaluate._records.config_names import config_named as config_named  # RENAMED
-from pydecode.evaluate._records.replies import reply_of as reply_of  # RENAMED
-from pydecode.evaluate._records.schema import CUT_OFF as CUT_OFF  # RENAMED
-from pydecode.evaluate._records.schema import FORMAT_VERSION, RunRecord
-from pydecode.evaluate._records.schema import Record as Record  # RENAMED
+from pydecode.evaluate._records.schema import FORMAT_VERSION, Record, RunRecord
 
 # The keys by which a line is known to be a record, and a file to be a run's record.
 _RECORD_KEYS = {"id": str | int, "config": str, "sample": int, "digest": str, "error": str | None}
@@ -148,10 +144,3 @@ def _was_cut_short(line: bytes) -> bool:
     written = line.rstrip(b"\0")  # after a crash, a file may end in zeros
     starts_as_a_record = _RECORD_START.startswith(written[: len(_RECORD_START)])
     return starts_as_a_record and _parsed(line) is None
-
-
-def replay(*arguments: Any, **keywords: Any) -> Any:  # RENAMED
-    """Call `replay.replay`."""
-    from pydecode.evaluate._records.replay import replay
-
-    return replay(*arguments, **keywords)

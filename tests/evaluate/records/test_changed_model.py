@@ -11,7 +11,6 @@ import pytest
 
 import pydecode
 from pydecode import evaluate
-from pydecode.evaluate._records.files import read_run, run_path
 from tests.evaluate import runs
 from tests.fresh_process import mostly_torch
 
@@ -41,10 +40,10 @@ def run(out):
 @pytest.fixture
 def refused(run, out):
     def call(model, cause, **options):
-        before = out.read_bytes(), run_path(out).read_bytes()
+        before = out.read_bytes(), runs.run_path(out).read_bytes()
         with pytest.raises(ValueError, match=cause):
             run(model, 6, **options)
-        assert (out.read_bytes(), run_path(out).read_bytes()) == before
+        assert (out.read_bytes(), runs.run_path(out).read_bytes()) == before
 
     return call
 
@@ -81,7 +80,7 @@ def test_the_way_of_loading_and_the_place_of_a_model_do_not_count(run, out, tmp_
     eager = transformers.AutoModelForCausalLM.from_pretrained(moved, attn_implementation="eager")
     with pytest.warns(UserWarning, match="attention was 'sdpa' and is now 'eager'"):
         assert run(eager, 3).written == 1
-    assert read_run(out)["model"]["name"] == str(moved)
+    assert runs.read_run(out)["model"]["name"] == str(moved)
 
 
 def test_only_keys_that_both_versions_of_a_library_have_are_compared(run, refused, out):
@@ -91,7 +90,7 @@ def test_only_keys_that_both_versions_of_a_library_have_are_compared(run, refuse
         stored["model"]["derived"] = {"class": "Other"}
 
     run(llama())
-    edit_json(run_path(out), as_of_another_version)
+    edit_json(runs.run_path(out), as_of_another_version)
     refused(llama(rms_norm_eps=0.1), r"config\.rms_norm_eps was")
     assert run(llama(), 3).written == 1
 

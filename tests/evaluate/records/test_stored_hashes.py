@@ -3,13 +3,11 @@
 Release 0.1 gave the fingerprints here. The text of the functions and classes below is in them.
 """
 
-import json
-
 import numpy as np
 import pytest
 
 import pydecode
-from tests.evaluate import calls_of_0_1
+from tests.evaluate import calls_of_0_1, runs
 from tests.fresh_process import mostly_torch
 
 pytestmark = mostly_torch
@@ -49,7 +47,7 @@ MODELS = {
 
 def stored_run(output, **changes):
     calls_of_0_1.run("greedy", output, max_new_tokens=1, **changes)
-    return json.loads(output.with_name(f"{output.name}.run.json").read_text())
+    return runs.read_run(output)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from pydecode import SamplingConfig, evaluate
-from pydecode.evaluate._records.files import read_run, run_path
 from pydecode.evaluate._records.replay import replay
 from tests.evaluate import calls_of_0_1, runs
 from tests.fresh_process import mostly_torch
@@ -34,7 +33,7 @@ def test_a_stored_record_gives_what_redoes_it():
 def test_a_stored_run_resumes_to_its_own_tokens(tmp_path):
     pytest.importorskip("transformers")
     output = tmp_path / STORED.name
-    shutil.copy(run_path(STORED), tmp_path)
+    shutil.copy(runs.run_path(STORED), tmp_path)
     output.write_bytes(b"".join(STORED.read_bytes().splitlines(keepends=True)[::3]))
     with pytest.raises(ValueError, match=r"Pass --top-k 50 \(in Python, top_k=50\)"):
         evaluate.run(PROMPTS, MODEL, output, **OPTIONS)
@@ -56,7 +55,7 @@ def half_done(out):
     pytest.importorskip("transformers")
 
     def put(name):
-        run_path(out).write_text(json.dumps(OF_0_1[name]["run"]))
+        runs.run_path(out).write_text(json.dumps(OF_0_1[name]["run"]))
         runs.write_jsonl(out, [one for one in OF_0_1[name]["records"] if one["index"] == 0])
         return functools.partial(calls_of_0_1.run, name, out)
 
@@ -74,10 +73,10 @@ def assert_is_the_run_of_0_1(output, name):
 @pytest.mark.parametrize("name", WITH_THE_CUT)
 def test_a_run_with_the_hidden_cut_goes_on_only_with_the_flag(half_done, out, name):
     run = half_done(name)
-    before = out.read_bytes(), run_path(out).read_bytes()
+    before = out.read_bytes(), runs.run_path(out).read_bytes()
     with pytest.raises(ValueError, match="Pass --top-k 50"):
         run()
-    assert (out.read_bytes(), run_path(out).read_bytes()) == before
+    assert (out.read_bytes(), runs.run_path(out).read_bytes()) == before
     assert run(top_k=50).written > 0
     assert_is_the_run_of_0_1(out, name)
     with pytest.raises(ValueError, match="Pass --top-k 50"):
@@ -98,7 +97,7 @@ def test_a_value_that_joins_a_sweep_with_the_cut_needs_a_choice(half_done, out):
     with pytest.raises(ValueError, match=r"Pass --top-k 50 .* or --top-k 0"):
         run(sweep={"temperature": [2]})
     run(sweep={"temperature": [2]}, top_k=50)
-    assert read_run(out)["configs"]["temperature=2"]["top_k"] == 50
+    assert runs.read_run(out)["configs"]["temperature=2"]["top_k"] == 50
 
 
 def test_the_flag_is_no_default_in_a_run_that_never_had_the_cut(half_done):
@@ -119,7 +118,7 @@ def test_the_command_takes_the_flag_that_it_names(half_done, out, tmp_path, prin
         part.save_pretrained(tmp_path / "model")
     run = OF_0_1[name]["run"]
     run = run | {"model": run["model"] | {"name": str(tmp_path / "model")}}
-    run_path(out).write_text(json.dumps(run))
+    runs.run_path(out).write_text(json.dumps(run))
     rows = calls_of_0_1.calls()[name].get("prompts", calls_of_0_1.PROMPTS)
     command = "run", runs.write_jsonl(tmp_path / "p.jsonl", rows), "--output", out, *flags
     command += "--model", tmp_path / "model", "--max-new-tokens", 4

@@ -10,7 +10,6 @@ import pytest
 import pydecode
 from pydecode import evaluate
 from pydecode.evaluate._records import fingerprints
-from pydecode.evaluate._records.files import read_run
 from tests.evaluate import runs
 from tests.fresh_process import mostly_torch
 
@@ -80,7 +79,7 @@ def test_a_stage_with_state_gives_the_same_tokens_at_any_batch_size_and_after_a_
 def test_a_resume_notices_an_edit_and_a_record_loads_no_code(call, command, stage, out, tmp_path):
     file, arguments = tmp_path / "mine.py", command("--stage", stage, "--order", "tiring,top_k")
     call(*arguments)
-    function, last = read_run(out)["configs"]["default"]["order"]
+    function, last = runs.read_run(out)["configs"]["default"]["order"]
     assert (function["function"], len(function["source"]), last) == ("tiring", 16, "top_k")
     explain = "explain", "--record", out, "--id", runs.read(out)[0]["id"], "--step", 5
     shown = call(*explain, "--stage", stage)
@@ -195,7 +194,7 @@ def test_a_model_of_ones_own_runs_resumes_and_is_told_from_another(parts, out, t
     run = functools.partial(evaluate.run, tokenizer=tokenizer, seed=0, max_new_tokens=5, top_k=0)
     own = Sharpened(model, 2)
     run(PROMPTS[:3], own, out)
-    assert (run(PROMPTS, own, out).written, read_run(out)["model"]["name"]) == (
+    assert (run(PROMPTS, own, out).written, runs.read_run(out)["model"]["name"]) == (
         5,
         "Sharpened",
     )
@@ -245,7 +244,7 @@ def test_a_method_is_the_same_everywhere_and_is_recorded_and_explained(
     assert f"\n{line}" in call("explain", *one)
 
     call(*command(*flags, prompts=PROMPTS[1:2]))
-    [record], stored = runs.read(out), read_run(out)["configs"]["default"]
+    [record], stored = runs.read(out), runs.read_run(out)["configs"]["default"]
     assert (record["text"], record["finish_reason"]) == (expected.text, expected.finish_reason)
     assert options.keys() <= stored.keys()
     call(*command(*flags, prompts=PROMPTS[1:2]))

@@ -10,7 +10,6 @@ import pytest
 import pydecode
 from pydecode import SamplingConfig, evaluate
 from pydecode.cli import main
-from pydecode.evaluate._records.files import read_run, run_path
 from pydecode.evaluate._records.replay import replay
 from tests.evaluate import runs
 
@@ -215,10 +214,10 @@ def test_another_run_is_refused_and_the_files_stay_as_they_were(run, out, change
     prompts = {"prompts": [{"id": 0, "prompt": "a"}]}
     run(**prompts)
     out.write_bytes(out.read_bytes() + b'{"id": ')
-    before = out.read_bytes(), run_path(out).read_bytes()
+    before = out.read_bytes(), runs.run_path(out).read_bytes()
     with pytest.raises(ValueError, match=message):
         run(**prompts | change)
-    assert (out.read_bytes(), run_path(out).read_bytes()) == before
+    assert (out.read_bytes(), runs.run_path(out).read_bytes()) == before
 
 
 def test_other_weights_or_tokens_under_the_same_name_are_refused(run, parts, out):
@@ -234,7 +233,7 @@ def test_other_weights_or_tokens_under_the_same_name_are_refused(run, parts, out
 
 def test_new_library_versions_are_noted_and_a_newer_format_is_refused(run, out):
     run(["a"])
-    path = run_path(out)
+    path = runs.run_path(out)
     stored = json.loads(path.read_text())
     assert (stored["format_version"], stored["stream_version"]) == (1, 1)
     assert stored["configs"]["default"].keys() > SamplingConfig().to_dict().keys()
@@ -278,7 +277,7 @@ def test_the_command_resumes_after_a_kill(command, out, tmp_path):
     process.wait()
     assert out.read_bytes().count(b"\n") < 120
     assert main(arguments) == 0
-    seed = str(read_run(out)["seed"])
+    seed = str(runs.read_run(out)["seed"])
     assert main([*arguments, "--seed", seed, "--output", str(tmp_path / "whole")]) == 0
     assert runs.tokens(out) == runs.tokens(tmp_path / "whole")
 
@@ -313,7 +312,7 @@ def test_the_command_takes_several_configs_and_flags_override_them(command, out,
     flags = ["--config", tmp_path / "mine.json", "--preset", "code", "--min-p", 0.1]
     assert main(command(["a"], *flags)) == 0
     assert [r["config"] for r in runs.read(out)] == ["mine", "mine", "code"]
-    mine, code = read_run(out)["configs"].values()
+    mine, code = runs.read_run(out)["configs"].values()
     assert (mine["top_k"], mine["min_p"], mine["max_new_tokens"]) == (4, 0.1, 1)
     assert (code["top_p"], code["min_p"], code["max_new_tokens"]) == (0.95, 0.1, 256)
     assert main(command(["a"], "--preset", "code", "--preset", "code")) == 2

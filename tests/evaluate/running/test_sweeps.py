@@ -7,7 +7,6 @@ import re
 import pytest
 
 from pydecode import SamplingConfig, evaluate
-from pydecode.evaluate._records.files import read_run, run_path
 from tests.evaluate import runs
 from tests.fresh_process import mostly_torch
 
@@ -37,7 +36,7 @@ def command(printed, folder, out, tmp_path):
 
 def whole(path):
     records = sorted(runs.read(path), key=lambda one: (one["id"], one["config"], one["sample"]))
-    return records, json.loads(run_path(path).read_text())
+    return records, json.loads(runs.run_path(path).read_text())
 
 
 def test_a_sweep_is_the_grid_of_configs_that_its_names_spell(command, run, out, tmp_path):
@@ -47,7 +46,7 @@ def test_a_sweep_is_the_grid_of_configs_that_its_names_spell(command, run, out, 
         for temperature in (0.7, 2)
         for min_p in (0, 0.1)
     }
-    assert list(read_run(out)["configs"]) == list(configs)
+    assert list(runs.read_run(out)["configs"]) == list(configs)
     assert runs.tokens(out) == runs.tokens(run(configs, tmp_path / "listed").output)
     sweep = {"temperature": [0.7, 2], "min_p": [0, 0.1]}
     assert runs.tokens(out) == runs.tokens(run(None, tmp_path / "swept", sweep=sweep).output)
@@ -56,7 +55,7 @@ def test_a_sweep_is_the_grid_of_configs_that_its_names_spell(command, run, out, 
 
 def test_each_config_is_swept_and_options_can_be_too(command, out):
     command("--preset", "chat", "--sweep", 'stop=",",". "', "--sweep", "num_return_sequences=1,2")
-    configs = read_run(out)["configs"]
+    configs = runs.read_run(out)["configs"]
     assert list(configs)[1] == 'chat,stop=",",num_return_sequences=2'
     assert [one["stop"] for one in configs.values()] == [[","], [","], [". "], [". "]]
     assert len(runs.read(out)) == 6 * len(PROMPTS)
@@ -152,7 +151,7 @@ def test_a_sweep_of_any_setting_grows_in_any_order(
 )
 def test_another_spelling_of_a_value_is_the_same_config(run, out, tmp_path, name, value, respelt):
     run(prompts=PROMPTS[:1], sweep={name: [value]})
-    [config] = read_run(out)["configs"]
+    [config] = runs.read_run(out)["configs"]
     assert run(prompts=PROMPTS[:2], sweep={name: [respelt]}).written == 1
     assert [record["config"] for record in runs.read(out)] == [config, config]
     run(None, tmp_path / "plain", PROMPTS[:1], **{name: value})
@@ -180,7 +179,7 @@ def test_a_rows_own_number_of_samples_stays_as_a_run_grows(run, out, tmp_path, r
     run(prompts=rows)
     run(prompts=rows, num_return_sequences=2)
     once = run(None, tmp_path / "once", rows, num_return_sequences=2).output
-    assert (runs.tokens(out), read_run(out)) == (runs.tokens(once), read_run(once))
+    assert (runs.tokens(out), runs.read_run(out)) == (runs.tokens(once), runs.read_run(once))
     assert (len(evaluate.texts(out)), list(recwarn)) == (3, [])
 
 
@@ -188,7 +187,7 @@ def test_a_run_keeps_the_configs_that_a_later_call_leaves_out(run, out, capsys):
     run({"a": {"top_k": 2}}, num_return_sequences=2)
     assert run({"b": {"top_k": 3}}).records == 3 * len(PROMPTS)
     assert "also keeps the records of: a." in capsys.readouterr().err
-    assert list(read_run(out)["configs"]) == ["a", "b"]
+    assert list(runs.read_run(out)["configs"]) == ["a", "b"]
     before = whole(out)
     with pytest.raises(ValueError, match=r"a\.num_return_sequences was 2 and is now 1"):
         run({"a": {"top_k": 2}})
@@ -250,7 +249,7 @@ def test_a_report_knows_the_prompts_number_and_their_latest_order(run, out):
         run(prompts=prompts)
         by_prompt = {record["prompt"]: record["text"] for record in runs.read(out)}
         assert evaluate.texts(out) == [by_prompt[prompt] for prompt in prompts]
-    assert read_run(out)["indices"] == "3,1,0,2"
+    assert runs.read_run(out)["indices"] == "3,1,0,2"
     runs.write_jsonl(out, [record for record in runs.read(out) if record["index"] < 3])
     with pytest.warns(UserWarning, match="has 3 of 4 records"):
         evaluate.texts(out)

@@ -327,3 +327,26 @@ def test_a_local_run_needs_no_ray_and_a_cluster_says_how_to_get_it(run, monkeypa
         run(["a"], ray_address="local")
     check = "import sys, pydecode.cli; assert not {'ray', 'torch'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", check], env=runs.environment(), check=True)
+
+
+@pytest.mark.parametrize(
+    ("option", "key"),
+    [
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"kept_tokens": True}, "kept_tokens"),
+        ({"logprobs": "both"}, "processed_logprobs"),
+    ],
+)
+def test_a_row_gets_what_it_alone_in_its_batch_asks_to_have_recorded(run, out, option, key):
+    run(["a", {"prompt": "b", **option}, "c"])
+    [record] = [record for record in runs.read(out) if key in record]
+    assert record["prompt"] == "b"
+    assert len(record[key]) == len(record["tokens"]) > 0
+
+
+def test_settings_that_a_row_switches_off_stand_in_the_order_of_its_config(run, out):
+    run([{"prompt": "a", "num_beams": 1}], num_beams=2)
+    [record], config = runs.read(out), runs.read_run(out)["configs"]["default"]
+    switched_off = [name for name, value in record["settings"].items() if value is None]
+    assert "length_penalty" in switched_off
+    assert switched_off == [name for name in config if name in switched_off]

@@ -134,13 +134,14 @@ def load(arguments: argparse.Namespace, **recorded: Any) -> "TextModel":
     if sys.stderr.isatty():  # a script reads the seed or an error there
         print(harmless(f"loading {arguments.model} ..."), file=sys.stderr, flush=True)
 
+    from pydecode.evaluate._named_models import load_named_model
     from pydecode.hf._model import loading
     from pydecode.hf._text.calls import TextModel
 
     if not sys.stderr.isatty():
         loading.silence_progress_bars()
     options = {name: getattr(arguments, name, None) for name in (*LOADING, *CONTRASTIVE)}
-    model, tokenizer = loading.load(arguments.model, **options | recorded)
+    model, tokenizer = load_named_model(arguments.model, **options | recorded)
     draft = loading.load_draft(getattr(arguments, "draft", None), tokenizer, options)
     return TextModel(
         model, tokenizer, arguments.runner, draft=draft, seed=short_seed(), forgiving=True

@@ -135,10 +135,10 @@ def test_generate_colours_the_text_that_it_prints_without(run, models, flags):
 
 
 def test_a_terminals_colours_follow_the_probability(run, tokenizer, monkeypatch):
-    from pydecode.hf._model import loading
+    from pydecode.evaluate import _named_models
 
     model, _ = spelling("abc\nde", tokenizer, [0.9, 0.5, 0.1, 0.9, 0.02, 0.008])
-    monkeypatch.setattr(loading, "load", lambda *_, **__: (model, tokenizer))
+    monkeypatch.setattr(_named_models, "load_pretrained", lambda *_, **__: (model, tokenizer))
     flags = "--prompt", "a", "--max-new-tokens", 6, "--no-do-sample", "--color"
     _, coloured, legend = run("generate", "--model", "any", *flags)
     keys = [colour for colour, _ in ANSI.findall(legend)]

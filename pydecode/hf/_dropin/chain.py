@@ -1,27 +1,32 @@
-"""Dividing a call's logits processors between Python and the core, in their order."""
+"""Dividing a call's logits processors between Python and the core, in their order.
+
+The chain is a list of links. A link is `CoreSettings`, or a processor that has no translation.
+"""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, TypeAlias
 
-import numpy as np
-import torch
 from transformers.generation import logits_process
 
-from pydecode._engine.request import Prompt, Request
-from pydecode._engine.samples import core_rows
-from pydecode._inputs.arrays import Array, like
+from pydecode._engine.request import Request
 from pydecode._inputs.fields import as_ids
-from pydecode._inputs.per_row import token_rows
-from pydecode._rows import core, user_stages
-from pydecode._rows.settings import STAGE_FIELDS, refuse_stateful
+from pydecode._rows.settings import STAGE_FIELDS, refuse_stateful, without_stages
 from pydecode.config import SamplingConfig
-from pydecode.errors import LogitsError
-from pydecode.hf._dropin.equals import Part, Place, translate
+from pydecode.hf._dropin.call import StandInCall
+from pydecode.hf._dropin.core_processor import CoreProcessor
 from pydecode.hf._dropin.extras import PerPrompt
-from pydecode.hf._dropin.job import Job, PaddedPrompts
+from pydecode.hf._dropin.translation import (
+    CoreSettings,
+    Phase,
+    Processor,
+    TranslationContext,
+    translate,
+)
 
-# What transformers puts before its bans, and what it puts after its warpers.
+_Link: TypeAlias = CoreSettings | Processor
+
+# What transformers puts before its biases, before its bans, and after its warpers.
 _BEFORE_BIAS = ("UnbatchedClassifierFreeGuidanceLogitsProcessor", "SequenceBiasLogitsProcessor")
 _BEFORE_BANS = (
     *_BEFORE_BIAS,
@@ -32,174 +37,190 @@ _WATERMARKS = (
     logits_process.WatermarkLogitsProcessor,
     logits_process.SynthIDTextWatermarkLogitsProcessor,
 )
-_WITHOUT_SCORES = "Leave out output_scores with beams, or the watermark"
 _FORCED = {"forced_bos_token_id", "forced_eos_token_id"}
 _SUPPRESSED = {"suppress_tokens", "begin_suppress_tokens"}
-# Own edits that never read the prompt.
+# The edits that never read the prompt.
 _BLIND_TO_PADDING = {"frequency_penalty", "presence_penalty", "min_new_tokens", *_SUPPRESSED}
 
 
-class CoreStep:
-    """A call's `requests`, with these configs, and with or without the padding in their history."""
-
-    def __init__(
-        self, requests: list[Request], configs: Any, prompts: PaddedPrompts, padded: bool
-    ) -> None:
-        self._prompts = prompts
-        histories = token_rows("prompt", prompts.histories(padded))
-        self.requests = [
-            dataclasses.replace(request, config=config, prompt=Prompt(history))
-            for request, config, history in zip(requests, configs, histories, strict=True)
-        ]
-
-    def apply(self, input_ids: torch.Tensor, scores: torch.Tensor, slots: Array) -> Any:
-        """Return what the settings make of the scores of these rows, whether they ended or not.
-
-        A row with no token left is all -inf, as from a processor of transformers: it may be a
-        beam that dies, or a row that nothing is drawn for.
-        """
-        generated = input_ids[:, self._prompts.width :].numpy(force=True)[slots]
-        places = (divmod(slot, self._prompts.copies) for slot in slots.tolist())
-        samples = [(self.requests[prompt], copy) for prompt, copy in places]
-        try:
-            rows = core_rows(samples, token_rows("generated", generated))
-            user_stages.refuse_state(rows, "scores made outside the draw", _WITHOUT_SCORES)
-            return like(scores, core.run(rows.write, scores, None, False))
-        except LogitsError as error:
-            if scores[error.rows].isnan().any():
-                raise
-            others = np.delete(np.arange(len(slots)), error.rows)
-        result = torch.full_like(scores, -torch.inf, dtype=torch.float32)
-        if others.size:
-            result[others] = self.apply(input_ids, scores[others], slots[others])
-        return result
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:
-        """Act on the full batch."""
-        return self.apply(input_ids, scores, np.arange(len(scores)))
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Chain:
-    """`before` runs in Python, on the full batch. `core` follows, in the draw or the search."""
+    """`in_python` runs first, on the full batch. `in_core` follows, in the draw or the search."""
 
-    before: Any
-    core: CoreStep
-    renormalizes: bool
+    in_python: logits_process.LogitsProcessorList
+    in_core: CoreProcessor
+    renormalizes: bool  # transformers' `renormalize_logits`, which comes last
 
 
-def build_chain(job: Job) -> Chain:
-    """Give the core the longest run of last processors that it can do at once."""
-    processors = list(job.processors)
+def build_chain(
+    processors: Sequence[Processor], call: StandInCall, context: TranslationContext
+) -> Chain:
+    """Give the core the longest run of last processors that it can do in one pass."""
+    processors = list(processors)
     renormalizes = bool(processors) and type(processors[-1]) is logits_process.LogitNormalization
     if renormalizes:
         processors.pop()
-    items = _with_own_settings(processors, job)
-    core = _Stretch()
-    while items and isinstance(items[-1], Part) and core.can_follow(items[-1]):
-        core.prepend(items.pop())
+    links = _links(processors, call, context)
 
-    before = logits_process.LogitsProcessorList()
-    for item in items:
-        if not isinstance(item, Part):
-            before.append(item)
-        elif item.processor is not None:
-            before.append(item.processor)
-        else:
-            step = _Stretch().prepend(item).step(job)
-            configs = (one.config for one in step.requests)
-            refuse_stateful(configs, "a stage before a watermark", "Drop the watermark")
-            before.append(step)
-    return Chain(before, core.step(job), renormalizes)
+    last_pass = _CorePass()
+    while links and isinstance(links[-1], CoreSettings) and last_pass.can_start_with(links[-1]):
+        last_pass.prepend(links[-1])
+        links.pop()
+    in_python = logits_process.LogitsProcessorList(_as_processor(link, context) for link in links)
+    return Chain(
+        in_python=in_python, in_core=last_pass.processor(context), renormalizes=renormalizes
+    )
 
 
-def _with_own_settings(processors: list[Any], job: Job) -> list[Any]:
-    """Return a Part or else the processor for each, with the own settings in their places.
+def as_greedy(requests: Sequence[Request]) -> list[Request]:
+    """Return requests that take the best token after their edits."""
+    return [
+        dataclasses.replace(request, config=without_stages(request.config, greedy=True))
+        for request in requests
+    ]
 
-    Those are the settings that transformers built no processor for.
+
+def _as_processor(link: _Link, context: TranslationContext) -> Processor:
+    """Return what runs a link that cannot be part of the core's last pass."""
+    if not isinstance(link, CoreSettings):
+        return link
+    if link.processor is not None:
+        return link.processor
+    own_pass = _CorePass()
+    own_pass.prepend(link)
+    processor = own_pass.processor(context)
+    configs = (request.config for request in processor.requests)
+    refuse_stateful(configs, "a stage before a watermark", "Drop the watermark")
+    return processor
+
+
+def _links(
+    processors: list[Processor], call: StandInCall, context: TranslationContext
+) -> list[_Link]:
+    """Translate the processors, and put the call's extra settings in their places among them.
+
+    The extra settings are those that transformers has built no processor for.
     """
-    own = job.notes.extras.settings(job.prompts.count, job.notes.tokenizer, job.vocab)
-    items = [translate(processor, job) or processor for processor in processors]
-    from_user = set(map(id, job.notes.user_processors))
-    is_users = [id(processor) in from_user for processor in processors]
-    stages = {name: value for name, value in own.items() if name in STAGE_FIELDS}
-    edits = {name: value for name, value in own.items() if name not in stages}
+    extra = call.extras.settings(context.prompts.count, call.tokenizer, context.vocab)
+    stages = {name: value for name, value in extra.items() if name in STAGE_FIELDS}
+    edits = {name: value for name, value in extra.items() if name not in STAGE_FIELDS}
+    bias = edits.pop("logit_bias", None)
+    links: list[_Link] = [translate(processor, context) or processor for processor in processors]
+    ids_of_users = set(map(id, call.user_processors))
+    is_users = [id(processor) in ids_of_users for processor in processors]
 
-    def after(names: Sequence[str]) -> int:
-        for index, processor in enumerate(processors):
-            if is_users[index] or type(processor).__name__ not in names:
-                return index
+    def place_after(class_names: Sequence[str]) -> int:
+        """Return how many of the first processors are transformers' own, of these classes."""
+        for place, processor in enumerate(processors):
+            if is_users[place] or type(processor).__name__ not in class_names:
+                return place
         return len(processors)
 
-    if stages and job.notes.samples:
-        # They and transformers' warpers take turns, so the core must have them all as one.
-        end = len(items) - (bool(items) and type(processors[-1]) in _WATERMARKS)
-        start = end
-        while start and not is_users[start - 1] and _is_stage(items[start - 1]):
-            start -= 1
-            stages = items[start].settings | stages
-        items[start:end] = [Part(Place.STAGE, stages)]
-        items[:start] = [item.processor if _is_stage(item) else item for item in items[:start]]
-    bias = edits.pop("logit_bias", None)
+    # From the last to the first, so that an insertion moves no place that is yet to be used.
+    if stages and context.do_sample:
+        links = _with_stages(links, is_users, stages)
     if edits:
-        sees_prompt = job.prompts.is_padded and not edits.keys() <= _BLIND_TO_PADDING
-        items.insert(after(_BEFORE_BANS), Part(Place.BAN, edits, False if sees_prompt else None))
+        padding_matters = context.prompts.is_padded and not edits.keys() <= _BLIND_TO_PADDING
+        bans = CoreSettings(Phase.BAN, edits, sees_padding=False if padding_matters else None)
+        links.insert(place_after(_BEFORE_BANS), bans)
     if bias is not None:
-        items.insert(after(_BEFORE_BIAS), Part(Place.BIAS, {"logit_bias": bias}))
-    return items
+        links.insert(place_after(_BEFORE_BIAS), CoreSettings(Phase.BIAS, {"logit_bias": bias}))
+    return links
 
 
-def _is_stage(item: Any) -> bool:
-    return isinstance(item, Part) and item.place >= Place.STAGE
+def _with_stages(links: list[_Link], is_users: list[bool], stages: dict[str, Any]) -> list[_Link]:
+    """Merge the extra stages with transformers' warpers, which stand last but for a watermark.
+
+    The two take turns in the core's order, so the core must have them all as one link.
+    """
+    end = len(links)
+    if links and type(links[-1]) in _WATERMARKS:
+        end -= 1
+    start = end
+    while start > 0 and not is_users[start - 1]:
+        warper = links[start - 1]
+        if not (isinstance(warper, CoreSettings) and warper.phase >= Phase.STAGE):
+            break
+        stages = warper.values | stages
+        start -= 1
+    earlier = [_stage_in_python(link) for link in links[:start]]
+    return [*earlier, CoreSettings(Phase.STAGE, stages), *links[end:]]
 
 
-class _Stretch:
-    """Parts that the core does at once, gathered from the last to the first."""
+def _stage_in_python(link: _Link) -> _Link:
+    """Undo the translation of a warper, which would otherwise take its turn among later stages."""
+    if isinstance(link, CoreSettings) and link.phase >= Phase.STAGE and link.processor is not None:
+        return link.processor
+    return link
+
+
+class _CorePass:
+    """Links that the core does in one pass over a row, gathered from the last to the first."""
 
     def __init__(self) -> None:
-        self._parts: list[Part] = []
-        self._settings: dict[str, Any] = {}
-        self._padded: bool | None = None
+        self._links: list[CoreSettings] = []
+        self._values: dict[str, Any] = {}
+        self._sees_padding: bool | None = None
 
-    def can_follow(self, part: Part) -> bool:
-        """Say whether the core's own order does the same as this part and then the run."""
-        if None not in (part.padded, self._padded) and part.padded != self._padded:
+    def can_start_with(self, link: CoreSettings) -> bool:
+        """Say whether one pass, in the core's own order, does this link and then the others."""
+        padding_matters_to_both = link.sees_padding is not None and self._sees_padding is not None
+        if padding_matters_to_both and link.sees_padding != self._sees_padding:
             return False
-        for name in part.settings.keys() & self._settings.keys():
-            if name != "min_tokens_to_keep" or part.settings[name] != self._settings[name]:
+        # A pass has one value for each setting. Only this one can serve several links.
+        for name in link.values.keys() & self._values.keys():
+            if name != "min_tokens_to_keep" or link.values[name] != self._values[name]:
                 return False
-        return all(_in_order(part, later) for later in self._parts)
+        return all(_core_keeps_order(link, later) for later in self._links)
 
-    def prepend(self, part: Part) -> Self:
-        """Add a part that comes before the others."""
-        self._parts.append(part)
-        self._settings |= part.settings
-        self._padded = self._padded if part.padded is None else part.padded
-        return self
+    def prepend(self, link: CoreSettings) -> None:
+        """Add a link that comes before the others."""
+        self._links.append(link)
+        self._values |= link.values
+        if link.sees_padding is not None:
+            self._sees_padding = link.sees_padding
 
-    def step(self, job: Job) -> CoreStep:
-        """Return the run as the core takes it."""
-        settings: dict[str, Any] = self._settings | {"eos_token_id": job.eos}
-        columns = {k: v for k, v in settings.items() if isinstance(v, PerPrompt)}
-        shared = SamplingConfig(**{k: v for k, v in settings.items() if k not in columns})
+    def processor(self, context: TranslationContext) -> CoreProcessor:
+        """Return the pass as the core takes it."""
+        configs = self._configs(context)
+        sees_padding = bool(self._sees_padding)
+        return CoreProcessor(context.requests, configs, context.prompts, sees_padding=sees_padding)
 
-        def config(row: int) -> SamplingConfig:
-            one = shared._with({name: column[row] for name, column in columns.items()})
-            # The scores that are returned must be those of the search.
-            return beams.applied(one) if beams and job.notes.samples else one
+    def _configs(self, context: TranslationContext) -> list[SamplingConfig]:
+        """Return a config for each prompt."""
+        values = self._values | {"eos_token_id": context.eos}
+        columns = {name: value for name, value in values.items() if isinstance(value, PerPrompt)}
+        for_all = {name: value for name, value in values.items() if name not in columns}
+        shared = SamplingConfig(**for_all)
+        beams = context.requests[0].beams
 
-        beams, count = job.requests[0].beams, job.prompts.count
-        configs = list(map(config, range(count))) if columns else [config(0)] * count
-        return CoreStep(job.requests, configs, job.prompts, bool(self._padded))
+        def config_of(prompt: int) -> SamplingConfig:
+            config = shared._with({name: column[prompt] for name, column in columns.items()})
+            if beams is not None and context.do_sample:
+                return beams.applied(config)  # the returned scores must be those of the search
+            return config
+
+        if columns:
+            return [config_of(prompt) for prompt in range(context.prompts.count)]
+        return [config_of(0)] * context.prompts.count
 
 
-def _in_order(first: Part, second: Part) -> bool:
-    if first.place == Place.BAN:
+def _core_keeps_order(first: CoreSettings, second: CoreSettings) -> bool:
+    """Say whether the core's own order gives what `first` and then `second` give."""
+    if first.phase == Phase.BAN:
         return True  # no edit lifts a ban, and a forced token beats it either way
-    if first.place == Place.FORCE and second.place == Place.BAN:
-        forced = {t for name in _FORCED for t in as_ids(first.settings.get(name))}
-        return second.settings.keys() <= _SUPPRESSED and not any(
-            isinstance(banned, PerPrompt) or forced.intersection(banned)
-            for banned in second.settings.values()
-        )
-    return first.place <= second.place
+    if first.phase == Phase.FORCE and second.phase == Phase.BAN:
+        return _spares_forced_tokens(forcing=first, bans=second)
+    return first.phase <= second.phase
+
+
+def _spares_forced_tokens(*, forcing: CoreSettings, bans: CoreSettings) -> bool:
+    if not bans.values.keys() <= _SUPPRESSED:  # what other bans hit depends on the history
+        return False
+    forced: set[int] = set()
+    for name in _FORCED:
+        forced.update(as_ids(forcing.values.get(name)))
+    for banned in bans.values.values():
+        if isinstance(banned, PerPrompt) or forced.intersection(banned):
+            return False
+    return True

@@ -1,27 +1,23 @@
-"""`generate`, `patch` and `unpatch`, which reach the base method through what stands before it.
-
-Whisper overrides it and calls it inside; PEFT and BLIP-2 call that of a model that they hold.
-Their code runs as it is, on a view in which the base method is pydecode's.
-"""
+"""`generate`, `patch` and `unpatch`."""
 
 import contextlib
 import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import torch
 from transformers import GenerationMixin
 
-from pydecode.hf._dropin import defaults, routing
+from pydecode.hf._dropin import defaults, routing, views
 from pydecode.hf._dropin.extras import Extras
 
-_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
-# The keyword by which a patch says that it is the model's generate(), whatever wraps it since.
+# A patch is a partial of `generate` with these two keywords, so a patched model's pickle has them.
+# The first says that the call is the model's generate(), whatever has wrapped that since.
 _AS_METHOD = "_pydecode_patch"
 _DEFAULTS = "_pydecode_defaults"
-# The modules whose replaced generate() is running, and may well call pydecode's.
+# The ids of the modules whose replaced generate() is running, and may well call pydecode's.
 _HANDED_TO = contextvars.ContextVar[frozenset[int]]("handed_to", default=frozenset())
 
 
@@ -59,25 +55,27 @@ def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     >>> pydecode.hf.generate(model, ids, max_new_tokens=3, do_sample=True, seed=0).shape
     torch.Size([1, 5])
     """
-    return generate_with(model, args, kwargs, {})
+    return generate_with(model, args, kwargs, implied={})
 
 
-def generate_with(model: Any, args: Any, kwargs: dict[str, Any], implied: dict[str, Any]) -> Any:
-    """Do `generate`, with an entry point's own defaults for the keywords that it adds."""
+# A pickle of a patched model names this function, so it must be the public name.
+generate.__module__ = "pydecode.hf"
+
+
+def generate_with(
+    model: Any, args: Sequence[object], kwargs: dict[str, Any], implied: Mapping[str, object]
+) -> Any:
+    """Do `generate`, with an entry point's own defaults, `implied`, for the keywords it adds."""
     _check_model(model)
-    streamer = (dict(zip(_POSITIONAL, args, strict=False)) | kwargs).get("streamer")
+    streamer = views.by_name(args, kwargs).get("streamer")
     try:
-        return _Views().generate(model, args, kwargs, implied)
+        return _Interception().generate(model, args, kwargs, implied)
     except BaseException:
         # Its reader, often in another thread, would wait for ever.
         if streamer is not None:
             with contextlib.suppress(Exception):
                 streamer.end()
         raise
-
-
-# A pickle of a patched model names this function, so it must be the public name.
-generate.__module__ = "pydecode.hf"
 
 
 def patch(model: Any, **settings: Any) -> contextlib.AbstractContextManager[Any]:
@@ -111,9 +109,11 @@ def patch(model: Any, **settings: Any) -> contextlib.AbstractContextManager[Any]
             "If that is what you want, run `del model.generate` first."
         )
     defaults.check(settings)
-    marks = {_AS_METHOD: True, **({_DEFAULTS: settings} if settings else {})}
-    vars(model)["generate"] = functools.partial(generate, model, **marks)
-    return _until_exit(model, previous)
+    keywords: dict[str, object] = {_AS_METHOD: True}
+    if settings:
+        keywords[_DEFAULTS] = settings
+    vars(model)["generate"] = functools.partial(generate, model, **keywords)
+    return _patched_until_exit(model, previous)
 
 
 def unpatch(model: Any) -> None:
@@ -135,21 +135,21 @@ def unpatch(model: Any) -> None:
 
 
 @contextlib.contextmanager
-def _until_exit(model: Any, previous: Any) -> Iterator[Any]:
+def _patched_until_exit(model: torch.nn.Module, previous_patch: object) -> Iterator[Any]:
     try:
         yield model
     finally:
-        if previous is None:
+        if previous_patch is None:
             unpatch(model)
         elif _is_patch(vars(model).get("generate")):
-            vars(model)["generate"] = previous
+            vars(model)["generate"] = previous_patch
 
 
-def _is_patch(function: object) -> bool:
+def _is_patch(function: object) -> TypeGuard[functools.partial[Any]]:
     return isinstance(function, functools.partial) and function.func is generate
 
 
-def _check_model(model: Any) -> None:
+def _check_model(model: object) -> None:
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
         hint = "Pass its .model." if hasattr(model, "model") else "Try AutoModelForCausalLM."
         raise TypeError(
@@ -158,79 +158,84 @@ def _check_model(model: Any) -> None:
         )
 
 
-class _Unpatched:
-    """Hides a patch, which would start the call again."""
+class _Interception:
+    """Runs one call of a model's ``generate()``, and takes over where it reaches the base method.
 
-    @property
-    def generate(self) -> Any:
-        return super().generate  # type: ignore[misc]
+    Whisper overrides that method and calls it inside; PEFT and BLIP-2 call that of a model that
+    they hold. Their code runs as it is, on a view in which the base method is pydecode's.
+    """
 
+    def __init__(self) -> None:
+        # What the walk over the modules finds:
+        self._override_arguments: set[str] = set()  # those that overrides of generate() name
+        self._replaced: set[int] = set()  # ids of modules whose generate() other code has replaced
+        self._patch_defaults: dict[str, Any] = {}
+        # The ids of modules whose replaced generate() has led here, and must not run again.
+        self._already_running = set(_HANDED_TO.get())
+        self._has_reached_base = False
 
-class _Base(GenerationMixin):
-    """Comes just before GenerationMixin, and so after the model's own overrides."""
-
-    _pydecode: Callable[..., Any]
-
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > len(_POSITIONAL) or kwargs.keys() & _POSITIONAL[: len(args)]:
-            inspect.signature(GenerationMixin.generate).bind(self, *args, **kwargs)  # raises
-        return self._pydecode(dict(zip(_POSITIONAL, args, strict=False)) | kwargs)
-
-
-class _Views:
-    """One call's view of a model."""
-
-    _reached = False
-
-    def generate(self, model: Any, args: Any, kwargs: dict[str, Any], implied: Any) -> Any:
-        self._named: set[str] = set()  # the arguments that the overrides of generate() name
-        self._replaced: set[int] = set()
-        self._past = _HANDED_TO.get() | ({id(model)} if kwargs.pop(_AS_METHOD, False) else set())
-        self._defaults: dict[str, Any] = kwargs.pop(_DEFAULTS, {})
+    def generate(
+        self,
+        model: torch.nn.Module,
+        args: Sequence[object],
+        kwargs: dict[str, Any],
+        implied: Mapping[str, object],
+    ) -> Any:
+        """Make the call."""
+        if kwargs.pop(_AS_METHOD, False):
+            self._already_running.add(id(model))
+        self._patch_defaults = kwargs.pop(_DEFAULTS, {})
         view = self._view_of(model)
-        if self._defaults:
-            call = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-            kwargs |= defaults.lacking_in(call, self._defaults, model)
-        self._extras = Extras(model, args, kwargs, self._named, implied)
+        if self._patch_defaults:
+            kwargs |= defaults.added_to(views.by_name(args, kwargs), self._patch_defaults, model)
+        self._extras = Extras(model, args, kwargs, self._override_arguments, implied)
+
         if self._replaced:
             routing.hand_back("a generate() that something else has replaced", self._extras)
-        before = _HANDED_TO.set(_HANDED_TO.get() | self._replaced)
+        reset_token = _HANDED_TO.set(_HANDED_TO.get() | self._replaced)
         try:
             result = view.generate(*args, **kwargs)
         finally:
-            _HANDED_TO.reset(before)
-        if not self._reached and not self._replaced:
+            _HANDED_TO.reset(reset_token)
+        if not self._has_reached_base and not self._replaced:
             routing.hand_back(f"the own decoding loop of {type(model).__name__}", self._extras)
         return result
 
-    def _run(self, model: Any, kwargs: dict[str, Any]) -> Any:
-        self._reached = True
+    def _base_generate(self, model: GenerationMixin, kwargs: dict[str, Any]) -> object:
+        self._has_reached_base = True
         return routing.run(model, self._extras, kwargs)
 
-    def _view_of(self, module: Any) -> Any:
-        """Return a module's view, or the module if nothing in it generates."""
-        own = vars(module).get("generate")
-        if own is not None and not _is_patch(own) and id(module) not in self._past:
+    def _view_of(self, module: torch.nn.Module) -> Any:
+        """Return a view of a module, or the module itself if nothing in it can be taken over."""
+        on_instance = vars(module).get("generate")
+        if _is_patch(on_instance):  # those of an outer patch come first
+            self._patch_defaults = on_instance.keywords.get(_DEFAULTS, {}) | self._patch_defaults
+        elif on_instance is not None and id(module) not in self._already_running:
             self._replaced.add(id(module))
             return module
-        if isinstance(own, functools.partial) and _is_patch(own):
-            self._defaults = own.keywords.get(_DEFAULTS, {}) | self._defaults
-        kind = type(module)
-        method = getattr(kind, "generate", None)
-        holder, children = module, {}
-        if method is not GenerationMixin.generate:
-            if method is not None:
-                self._named.update(inspect.signature(method).parameters)
-            for name, child in module._modules.items():
-                # Wrappers hand the lookup on to the model that they hold.
-                if hasattr(child, "generate") and (view := self._view_of(child)) is not child:
-                    children[name] = view
-        if children or (own is not None and not isinstance(module, GenerationMixin)):
-            attributes = {k: v for k, v in vars(module).items() if k != "generate"}
-            holder = object.__new__(kind)
-            vars(holder).update(attributes, _modules=module._modules | children)
-        if not isinstance(module, GenerationMixin):
-            return holder
-        return routing.view_of(
-            holder, (_Unpatched, kind, _Base), functools.partial(self._run, module)
-        )
+
+        child_views = {}
+        on_class = getattr(type(module), "generate", None)
+        if on_class is not GenerationMixin.generate:
+            if on_class is not None:
+                self._override_arguments.update(inspect.signature(on_class).parameters)
+            child_views = self._views_of_children(module)
+
+        if isinstance(module, GenerationMixin):
+            base_generate = functools.partial(self._base_generate, module)
+            holder = views.with_children(module, child_views) if child_views else module
+            return views.with_base_generate(holder, base_generate)
+        if child_views or on_instance is not None:  # it is a wrapper
+            return views.with_children(module, child_views)
+        return module
+
+    def _views_of_children(self, module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+        """Return the views of those of a module's children that have one, by name."""
+        child_views = {}
+        for name, child in module._modules.items():
+            # A wrapper hands this lookup on to the model that it holds.
+            if child is not None and hasattr(child, "generate"):
+                view = self._view_of(child)
+                if view is not child:
+                    child_views[name] = view
+        return child_views

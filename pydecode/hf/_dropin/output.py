@@ -1,62 +1,89 @@
 """What ``return_dict_in_generate`` asks to keep of each step, and the object that holds it."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
+from transformers import GenerationConfig
 from transformers.generation import utils
+from transformers.utils import ModelOutput
 
-# By (beam search, encoder-decoder).
-_OUTPUTS: dict[tuple[bool, bool], Any] = {
-    (False, False): utils.GenerateDecoderOnlyOutput,
-    (False, True): utils.GenerateEncoderDecoderOutput,
-    (True, False): utils.GenerateBeamDecoderOnlyOutput,
-    (True, True): utils.GenerateBeamEncoderDecoderOutput,
-}
+
+def _output_class(*, has_beams: bool, has_encoder: bool) -> type[ModelOutput]:
+    if has_beams:
+        if has_encoder:
+            return utils.GenerateBeamEncoderDecoderOutput
+        return utils.GenerateBeamDecoderOnlyOutput
+    return utils.GenerateEncoderDecoderOutput if has_encoder else utils.GenerateDecoderOnlyOutput
 
 
 class StepLog:
-    """The fields of the output that grow by one item a step."""
+    """Collects the fields of the output, most of which grow by one item a step.
 
-    def __init__(self, config: Any, encoder_outputs: Any, ids: torch.Tensor) -> None:
-        self._device, self._wanted = ids.device, bool(config.return_dict_in_generate)
-        encodes = encoder_outputs is not None
-        self._type = _OUTPUTS[config.num_beams > 1, encodes]
+    `encoder_outputs` is None for a causal model. Scores and logits are kept on `device`.
+    """
+
+    def __init__(
+        self,
+        config: GenerationConfig,
+        encoder_outputs: Mapping[str, object] | None,
+        device: torch.device,
+    ) -> None:
+        self._device = device
+        self._returns_dict = bool(config.return_dict_in_generate)
+        self._output_class = _output_class(
+            has_beams=config.num_beams > 1, has_encoder=encoder_outputs is not None
+        )
         self._fields: dict[str, Any] = {}
-        self._from_model: list[str] = []
-        for name in ("scores", "logits", "attentions", "hidden_states"):
-            if not (self._wanted and getattr(config, f"output_{name}")):
-                continue
-            if name in ("scores", "logits"):
-                self._fields[name] = ()
-            elif encodes:
-                self._fields[f"encoder_{name}"] = encoder_outputs.get(name)
-                self._from_model += [f"decoder_{name}"]
-                self._from_model += ["cross_attentions"] * (name == "attentions")
-            else:
-                self._from_model.append(name)
-        self._fields |= dict.fromkeys(self._from_model, ())
+        self._activation_names: list[str] = []  # the fields that the model's outputs have too
+        if not self._returns_dict:
+            return
+        if config.output_scores:
+            self._fields["scores"] = ()
+        if config.output_logits:
+            self._fields["logits"] = ()
+        if config.output_attentions:
+            self._keep_activations("attentions", encoder_outputs)
+        if config.output_hidden_states:
+            self._keep_activations("hidden_states", encoder_outputs)
+
+    def _keep_activations(self, kind: str, encoder_outputs: Mapping[str, object] | None) -> None:
+        if encoder_outputs is None:
+            names = [kind]
+        else:
+            self._fields[f"encoder_{kind}"] = encoder_outputs.get(kind)
+            names = [f"decoder_{kind}"]
+            if kind == "attentions":
+                names.append("cross_attentions")
+        self._activation_names += names
+        self._fields |= dict.fromkeys(names, ())
 
     @property
-    def scores(self) -> tuple[torch.Tensor, ...] | None:
+    def scores(self) -> tuple[Tensor, ...] | None:
         """The scores so far, if they are kept."""
         return self._fields.get("scores")
 
-    def add_step(self, outputs: Any, logits: torch.Tensor) -> None:
+    def add_step(self, outputs: object, logits: Tensor) -> None:
         """Keep what was asked for of the model's outputs."""
         if "logits" in self._fields:
             self._fields["logits"] += (logits.to(self._device, torch.float32, copy=True),)
-        for name in self._from_model:
+        for name in self._activation_names:
             self._fields[name] += (getattr(outputs, name),)
 
-    def add_scores(self, scores: torch.Tensor) -> None:
+    def add_scores(self, scores: Tensor) -> None:
         """Keep a step's scores."""
         self._fields["scores"] += (scores.to(self._device),)
 
-    def output(self, sequences: torch.Tensor, cache: Any, **beam_fields: Any) -> Any:
+    def output(
+        self, sequences: Tensor, cache: object, **beam_fields: Tensor | None
+    ) -> Tensor | ModelOutput:
         """Return what ``generate()`` does."""
-        if not self._wanted:
+        if not self._returns_dict:
             return sequences
-        names = {field.name for field in dataclasses.fields(self._type)}
-        cache_field = {"cache" if "cache" in names else "past_key_values": cache}
-        return self._type(sequences=sequences, **self._fields, **beam_fields, **cache_field)
+        # The name of the KV cache's field depends on the release.
+        names = {field.name for field in dataclasses.fields(self._output_class)}
+        cache_name = "cache" if "cache" in names else "past_key_values"
+        fields = {"sequences": sequences, cache_name: cache, **self._fields, **beam_fields}
+        return self._output_class(**fields)

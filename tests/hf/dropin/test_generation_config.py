@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from pydecode.hf._dropin import chain, routing
+from pydecode.hf._dropin import chain, loop, routing
 from tests.hf.dropin.compare import (
     MANY_EOS,
     VERSION,
@@ -142,12 +142,14 @@ def test_a_field_changes_sampled_scores_as_in_transformers(name):
 
 @pytest.mark.parametrize("name", present(SAMPLING))
 def test_a_stage_runs_in_the_core_and_gives_the_stock_scores(name, monkeypatch):
+    def record(*arguments):
+        chains.append(chain.build_chain(*arguments))
+        return chains[-1]
+
     chains = []
-    monkeypatch.setattr(
-        chain, "Chain", lambda *a, c=chain.Chain: chains.append(c(*a)) or chains[-1]
-    )
+    monkeypatch.setattr(loop, "build_chain", record)
     actual = assert_scores_as_stock(shared_model("llama"), **{name: SAMPLING[name]})
-    assert not chains[0].before
+    assert not chains[0].in_python
     others = {"do_sample": name != "do_sample", **WITH_SCORES}
     assert differ(actual.scores[0], ours(shared_model("llama"), **others).scores[0])
 

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from pydecode._inputs.json_stream import JsonStream, ValueTooLongError
 from pydecode._inputs.limits import MAX_FIELDS
 from pydecode._inputs.scalars import show
 from pydecode.evaluate._prompts.fields import (
@@ -16,6 +15,7 @@ from pydecode.evaluate._prompts.fields import (
     names_any_field,
     splits_at_dots,
 )
+from pydecode.evaluate._prompts.json_stream import JsonStream, ValueTooLongError
 
 # An array of texts under another name may as well be the choices of a single row.
 _ARRAYS_OF_TEXTS = ("prompts", "questions", "texts", "inputs", "examples", "data", "rows", "items")

@@ -2,13 +2,13 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import UnionType
 from typing import TypeGuard, cast
 
 from pydecode._inputs import json_files
-from pydecode._inputs.json_stream import JsonStream
 from pydecode._inputs.scalars import show
 from pydecode.evaluate._records.files import read_records
 from pydecode.evaluate._records.schema import Record
@@ -29,6 +29,7 @@ _TYPES: dict[str, type | UnionType] = {
     "turn": int | None,
 }
 _TYPES_UNLESS_FAILED = _TYPES | {"text": str, "reply": str | None}
+_NOT_SPACE = re.compile(r"\S")
 
 
 def records_in(path: Path) -> Iterator[Record]:
@@ -83,13 +84,17 @@ def _looks_like_a_record(item: object) -> TypeGuard[dict[str, object]]:
 
 def _items(text: str, path: Path) -> Iterator[object]:
     """Yield each JSON value of a text, and in place of an array its items."""
-    stream = JsonStream([text], max_characters=len(text))  # a record may be longer than a prompt
-    with json_files.blame(path):
-        while not stream.at_end():
-            if stream.at_array():
-                yield from (item for _, item in stream.read_items())
-            else:
-                yield stream.read_value()
+    decoder = json.JSONDecoder()
+    end = 0
+    while start := _NOT_SPACE.search(text, end):
+        try:
+            value, end = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            cause = json_files.cause(error, "file")
+            raise ValueError(f"{path}: line {error.lineno}: not valid JSON: {cause}.") from None
+        except RecursionError:
+            raise ValueError(f"{path}: {json_files.TOO_DEEP}") from None
+        yield from value if isinstance(value, list) else [value]
 
 
 def _with_table_edits_undone(saved: Mapping[str, object]) -> dict[str, object]:

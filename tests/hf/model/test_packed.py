@@ -91,9 +91,9 @@ def test_a_budget_that_puts_rows_back_changes_nothing(model, search, monkeypatch
 
 
 def test_the_pool_keeps_to_the_budget_and_one_row_past_it_runs_with_a_warning(model, monkeypatch):
-    sizes, empty = [], packed.CachePool._empty
+    sizes, empty = [], packed.CachePool._new_pool
     monkeypatch.setattr(
-        packed.CachePool, "_empty", lambda *both: sizes.append(new := empty(*both)) or new
+        packed.CachePool, "_new_pool", lambda *both: sizes.append(new := empty(*both)) or new
     )
     generate(model, cache_mib=100 * SLOT_MIB, num_return_sequences=2)
     assert max(pool.shape[1] for pool in sizes) == 100

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from pydecode._inputs import json_stream
-from pydecode._inputs.json_stream import JsonStream
+from pydecode.evaluate._prompts.json_stream import JsonStream
 
 ijson = pytest.importorskip("ijson")
 

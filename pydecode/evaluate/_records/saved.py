@@ -29,7 +29,8 @@ _TYPES: dict[str, type | UnionType] = {
     "turn": int | None,
 }
 _TYPES_UNLESS_FAILED = _TYPES | {"text": str, "reply": str | None}
-_NOT_SPACE = re.compile(r"\S")
+# Files that were joined have a byte order mark at each seam.
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
 def records_in(path: Path) -> Iterator[Record]:

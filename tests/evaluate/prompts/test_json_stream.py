@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from pydecode._inputs import json_stream
+from pydecode.evaluate._prompts import json_stream
 from pydecode.evaluate._prompts.json_stream import JsonStream
 
 ijson = pytest.importorskip("ijson")

@@ -229,5 +229,3 @@ class StockStepper:
 
 Feed = StockStepper  # RENAMED
 Hooks = GenerateHooks  # RENAMED
-commit = hub_commit  # RENAMED
-attention = attention_name  # RENAMED

@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from pydecode import _core
 from pydecode._inputs.arrays import Array
-from pydecode.errors import own_fault
+from pydecode.errors import kernel_error
 from pydecode.hf._model.tensors import KERNEL_DTYPES, as_array, as_tensor, can_borrow
 from pydecode.hf._model.tensors import borrowed as borrowed  # RENAMED
 from pydecode.hf._model.tensors import is_dense as is_dense  # RENAMED
@@ -109,7 +109,7 @@ def _call_on_tensor(kernel: Callable[[Array, int], Array], x: Tensor) -> Tensor:
     try:
         return as_tensor(kernel(as_array(x.contiguous()), torch.get_num_threads()))
     except ValueError as error:
-        raise own_fault(error) from error
+        raise kernel_error(error) from error
 
 
 class LinearKernel:

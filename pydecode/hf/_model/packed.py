@@ -17,7 +17,7 @@ from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.logits import ModelOutput
 from pydecode._rows.sketch import HeadLogits
-from pydecode.errors import own_fault
+from pydecode.errors import kernel_error
 from pydecode.hf import _internals
 from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture, output_layer
 from pydecode.hf._model.attention import NO_WINDOW, MaskRule
@@ -162,7 +162,7 @@ class PackedModel:
         try:
             output = self.twin(input_ids=ids, **inputs, use_cache=False, return_dict=True)
         except ValueError as error:  # the ids and lengths were checked before they came here
-            raise own_fault(error) from error
+            raise kernel_error(error) from error
         logits: Tensor = output.logits
         if self._deferred_head is None:
             return logits[0]

@@ -28,7 +28,3 @@ __all__ = [
     "names_by_id",
     "settings_of",
 ]
-
-autocast_dtype = autocast_name  # RENAMED
-flat = flat_settings  # RENAMED
-own_attributes = extra_attributes  # RENAMED

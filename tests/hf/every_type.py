@@ -76,7 +76,7 @@ EXTRA_SETTINGS = {
     "kimi_linear": {"linear_num_heads": 4, "linear_head_dim": 32, "num_experts_per_token": 2},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
-    "longcat_flash": {"num_layers": 2, "zero_expert_num": 2},
+    "longcat_flash": {"num_layers": 2, "zero_expert_num": 2, "moe_topk": 2},
     "mamba2": {"num_heads": 8, "n_groups": 2},
     "phi4_multimodal_audio": {"num_blocks": 1, "nemo_conv_channels": 8},
     "qwen4_exp_text": {

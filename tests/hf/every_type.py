@@ -115,6 +115,9 @@ def _tiny_config(model_type):
     if model_type == "qwen2_moe" and transformers.__version__.startswith("4."):
         # There its mask and its cache disagree, so generate() has other logits too.
         settings["use_sliding_window"] = False
+    if model_type == "gemma3n_text" and transformers.__version__.startswith("4."):
+        # There only a pass with a cache shares keys and values, so the uncached logits are wrong.
+        settings["num_kv_shared_layers"] = 0
     return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
 
 

@@ -96,6 +96,8 @@ class Architecture:
         """
         if "logits_to_keep" in self.parameters:
             inputs["logits_to_keep"] = keep
+        if inputs.get("use_cache") is False and _is_wrong_without_cache(self.inner):
+            inputs["use_cache"] = True  # it makes a new one for this call
         return self.model(**inputs, return_dict=True)
 
     def forward(
@@ -159,6 +161,15 @@ def autocast_dtype(model: PreTrainedModel) -> torch.dtype | None:
     if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
     return None
+
+
+def _is_wrong_without_cache(model: PreTrainedModel) -> bool:
+    """Say whether a model may need a KV cache even to read a whole row in one call.
+
+    Gemma 3n's later layers reuse the keys and values of earlier ones. transformers 4.57 passes them
+    on in the cache, and if there is none, silently computes others.
+    """
+    return model.config.model_type in ("gemma3n", "gemma3n_text")
 
 
 def _unwrap(model: Any) -> Any:

@@ -5,8 +5,9 @@ import torch
 import transformers
 
 import pydecode
-from pydecode import hf
+from pydecode import evaluate, hf
 from pydecode.hf._model.support import CAUSAL_TYPES, ENCODER_DECODER_TYPES
+from tests.hf.dropin.compare import tiny_tokenizer
 from tests.hf.model.stepping import PARENTS, PROMPTS, assert_rows_are_as_if_alone
 from tests.hf.tiny import CONTEXT, VOCAB, record_calls, tiny_model, uncached_logits
 
@@ -222,6 +223,23 @@ def test_greedy_tokens_equal_those_of_transformers(model_type):
     for prompt, [result] in zip(PROMPTS, results, strict=True):
         expected = model.generate(torch.tensor([prompt]), do_sample=False, **settings)[0].tolist()
         assert result.tokens == expected[1 if model.config.is_encoder_decoder else len(prompt) :]
+
+
+def test_layers_that_share_keys_and_values_through_the_cache_always_get_one():
+    """In transformers 4.57, Gemma 3n's later layers use other weights when there is no cache."""
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    sizes = {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8}
+    model = tiny_model("gemma3n_text", num_kv_shared_layers=2, **layers, **sizes)
+    prompt = [5, 6, 7]
+    ids = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=8)
+    expected = ids[0, len(prompt) :].tolist()
+    [[result]] = pydecode.generate(hf.Model(model), [prompt], temperature=0, max_new_tokens=8)
+    assert result.tokens == expected
+
+    with torch.no_grad():
+        logprobs = model(ids, use_cache=True).logits[0, len(prompt) - 1 : -1].log_softmax(dim=-1)
+    [score] = evaluate.score(model, tiny_tokenizer(), [prompt], [expected])
+    assert score.logprobs == pytest.approx(logprobs.amax(dim=-1).tolist(), abs=1e-4)
 
 
 def test_a_row_that_fills_the_context_ends_alone():

@@ -60,9 +60,6 @@ def kernel_error(error: ValueError) -> KernelError:
     )
 
 
-own_fault = kernel_error  # RENAMED
-
-
 class _RowFailure(NamedTuple):
     """A row's entry in the core's `RowError`, which holds a list of these and the vocab size."""
 

@@ -13,7 +13,7 @@ from pydecode._inputs.call_options import METHODS
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.per_row import token_rows
 from pydecode._inputs.scalars import show
-from pydecode._models import read_prompts
+from pydecode._models import AnyModel, read_prompts
 from pydecode._rows.settings import FIELDS
 from pydecode._rows.user_stages import Function, name_of
 from pydecode.config import SamplingConfig
@@ -48,14 +48,14 @@ class Replay:
     contrastive: dict[str, Any] = dataclasses.field(default_factory=dict)
     is_distinct: bool = False  # it is one of several samples without replacement
 
-    def request(self, runner: Any, tokenizer: object = None) -> Request:
+    def request(self, model: AnyModel, tokenizer: object = None) -> Request:
         """Return the request that drew the sample."""
         decoder_starts = None
         if self.decoder_start_token_id is not None:
             decoder_starts = np.array([self.decoder_start_token_id])
         rows = token_rows("prompt_tokens", [self.prompt_ids])
         [request] = resolve(
-            read_prompts(runner, rows, decoder_starts),
+            read_prompts(model, rows, decoder_starts),
             self.config,
             tokenizer=tokenizer,
             seed=self.seed,

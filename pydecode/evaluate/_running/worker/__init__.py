@@ -8,6 +8,7 @@ from pydecode._engine.isolation import decode_isolated
 from pydecode._inputs.call_options import laid_over
 from pydecode._inputs.json_files import blame
 from pydecode._models import open_drafter, open_runner
+from pydecode.evaluate._named_models import load_named_model
 from pydecode.evaluate._records import provenance
 from pydecode.evaluate._records.schema import PromptId, Record, RunSettings, StoredConfig
 from pydecode.evaluate._running.spec import RunSpec
@@ -24,7 +25,7 @@ from pydecode.evaluate._running.worker.encoding import EncoderCache
 from pydecode.evaluate._running.worker.resolving import TaskResolver
 from pydecode.evaluate._running.worker.sample_records import records_of_failure, records_of_outcome
 from pydecode.evaluate._running.worker.turns import Conversations
-from pydecode.hf._model import loading
+from pydecode.hf._model.loading import load_draft
 from pydecode.hf._text.calls import TextModel
 
 
@@ -138,10 +139,10 @@ def _load(spec: RunSpec, seed: int) -> TextModel:
     """Load what a run gives by name: its model, that model's tokenizer, and any draft model."""
     model, tokenizer = spec.model, spec.tokenizer
     if isinstance(model, str):
-        model, models_tokenizer = loading.load(model, **spec.loading)
+        model, models_tokenizer = load_named_model(model, **spec.loading)
         if tokenizer is None:
             tokenizer = models_tokenizer
-    draft = loading.load_draft(spec.draft, tokenizer, spec.loading)
+    draft = load_draft(spec.draft, tokenizer, spec.loading)
     text_model = TextModel(model, tokenizer, spec.runner, spec.cache_mib, draft, seed=seed)
     if spec.default_top_k is not None:
         text_model.give_default("top_k", spec.default_top_k)

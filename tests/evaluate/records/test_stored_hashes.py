@@ -13,9 +13,13 @@ from tests.fresh_process import mostly_torch
 pytestmark = mostly_torch
 hf = pytest.importorskip("pydecode.hf")
 
+# The hashed code names no NumPy, which counts as a user's if it is installed outside site-packages.
+ZEROS = np.zeros((1, 273), np.float32)
+MARGINS = np.arange(3.0)
+
 
 def uniform(rows):
-    return np.zeros((len(rows), 273), np.float32)
+    return ZEROS.repeat(len(rows), axis=0)
 
 
 class Cooled(hf.Model):
@@ -31,11 +35,11 @@ class Margin:
     limits = (1.0, 8.0)
 
     def __init__(self):
-        self.table, self.seen = {"margin": np.arange(3.0), "names": {"a", "b"}}, {"calls": 0}
+        self.table, self.seen = {"margin": MARGINS, "names": {"a", "b"}}, {"calls": 0}
 
     def __call__(self, ids, values):
-        self.seen["calls"] += 1
-        return values >= values[0] - np.clip(self.table["margin"][2], *self.limits)
+        self.seen["calls"] = self.seen["calls"] + 1  # state that is read goes into `rest`
+        return values >= values[0] - self.table["margin"][2].clip(*self.limits)
 
 
 MODELS = {
@@ -54,7 +58,7 @@ def stored_run(output, **changes):
     ("name", "fingerprint"),
     [
         ("subclass of Model", "fe8c33b425cee079"),
-        ("contrast with a function", "bc4dfdc4bbebf56c"),
+        ("contrast with a function", "fc6403e81cc68621"),
         ("subclass of Contrastive", "de83b8c7ecfcd951"),
     ],
 )
@@ -66,4 +70,4 @@ def test_a_users_stage_keeps_both_parts_of_its_hash(out):
     run = stored_run(out, config=pydecode.SamplingConfig(order=[Margin()]))
     [stage] = run["configs"]["default"]["order"]
     # Release 0.1 stored no `rest`. This is the one that it was first stored with.
-    assert stage == {"function": "Margin", "source": "8fad85699873b9ef", "rest": "778d5d27b716881d"}
+    assert stage == {"function": "Margin", "source": "ff11df49d0f6a51c", "rest": "1c0bb99f33fb26f3"}

@@ -198,23 +198,25 @@ class Sampler:
             new_defaults = RowSettings(self._config, settings)
             with self._rows_for(new_defaults.count or 0) as batch:
                 chosen = list(range(len(batch))) if rows is None else self._indices(rows).tolist()
-                if self._rows_ever_held:
-                    limits = numbers_of(batch)[chosen, LIMIT].tolist()
-                else:
-                    limits = [self._limit]
-                refuse_endless(settings, endless=NO_LIMIT in limits)
+                refuse_endless(settings, endless=NO_LIMIT in self._limits(batch, chosen))
 
                 configs = batch.each_config()
                 changed = RowSettings([configs[row] for row in chosen], settings)
                 for row, config in zip(chosen, changed.configs(len(chosen)), strict=True):
                     configs[row] = config
+
                 config_for_later_rows = new_defaults.shared if rows is None else self._config
-                if (
-                    not self._rows_ever_held
-                ):  # there may be no row yet whose config would be checked
-                    compiled(config_for_later_rows)
+                if not self._rows_ever_held:
+                    compiled(config_for_later_rows)  # which checks it, as no row may do so yet
                 batch.configure([compiled(config) for config in configs])
                 self._config = config_for_later_rows
+
+    def _limits(self, batch: _core.Rows, rows: list[int]) -> list[int]:
+        """Return the length limits of some rows or, before there are any, the one they will get."""
+        if not self._rows_ever_held:
+            return [self._limit]
+        limits: list[int] = numbers_of(batch)[rows, LIMIT].tolist()
+        return limits
 
     @untraced
     def select(self, rows: ArrayLike, stream: int | ArrayLike | None = None) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from pydecode._display import tables
 from pydecode._display.wording import describe
 from pydecode._explain import render
-from pydecode._explain.candidates import Candidate  # older pickles look for it here
+from pydecode._explain.candidates import Candidate  # stored pickles also name it here
 from pydecode._explain.trace import Trace
 from pydecode._explain.vocabulary import Vocabulary
 from pydecode._inputs.arrays import Array

@@ -223,7 +223,7 @@ class RepetitionOption(CallOption):
         return FlagSyntax(lambda text: self.check(parse_json(text)), "JSON")
 
 
-class BeamPenaltyOption(CallOption):
+class BeamPenaltyOption(NumberOption):
     """A penalty of beam search. Of a file, only its type is checked until the search is made."""
 
     def check(self, value: object) -> float:

@@ -5,8 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from pydecode._inputs.fields import Spec, is_empty, unquote
-from pydecode._inputs.fields import read_word as read_word  # RENAMED
+from pydecode._inputs.fields import Spec, is_empty, read_word, unquote
 from pydecode._inputs.scalars import show
 
 Settings = dict[str, Any]  # keywords of a SamplingConfig
@@ -104,7 +103,7 @@ def is_greedy(settings: Mapping[str, Any]) -> bool:
     return "xtc" not in before_temperature
 
 
-def switched_on(settings: Settings, specs: Specs) -> list[str]:
+def stages_switched_on(settings: Settings, specs: Specs) -> list[str]:
     """Return the stages that some settings switch on."""
     stages = []
     for name, spec in specs.items():
@@ -117,7 +116,7 @@ def switched_on(settings: Settings, specs: Specs) -> list[str]:
 def with_order(settings: Settings, order: Iterable[str], specs: Specs) -> Settings:
     """Add a library's order. Stages that it lacks, and that are on, follow its own."""
     stages = list(order)
-    for stage in switched_on(settings, specs):
+    for stage in stages_switched_on(settings, specs):
         always_runs_last = stage in ("mirostat", "adaptive_p")
         if stage not in stages and not always_runs_last:
             stages.append(stage)

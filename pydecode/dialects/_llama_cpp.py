@@ -13,7 +13,7 @@ from pydecode.dialects._dialect import (
     Specs,
     off_above_one,
     off_below,
-    switched_on,
+    stages_switched_on,
     with_order,
 )
 
@@ -188,7 +188,7 @@ def _is_valid(spec: Spec, value: float) -> bool:
 
 def _check_edits_come_first(chain: list[str], settings: Settings, specs: Specs) -> None:
     """Refuse a chain whose samplers, of those that are on, do not start with penalties and DRY."""
-    stages_on = set(switched_on(settings, specs)) - {"adaptive_p"}
+    stages_on = set(stages_switched_on(settings, specs)) - {"adaptive_p"}
     edits_on = [edit for edit in _WINDOWS if _is_on(_SAMPLERS[edit], settings, specs)]
     chain_on = [name for name in chain if name in stages_on or name in edits_on]
     for expected, actual in zip(edits_on, chain_on, strict=False):

@@ -189,7 +189,6 @@ def _is_at_default(key: str, value: object, dialect: Dialect, specs: Specs) -> b
 
 @functools.lru_cache(maxsize=MAX_FIELDS)  # the rows of a file have the same keys
 def _resembles(key: object, known: tuple[str, ...]) -> bool:
-    # Models' files hold many ids of their own, such as image_token_id or no_timestamps_token_id.
     """Say whether a key is a known name with a prefix, as in "sampling.top_k", or is near one."""
     if str(key).rpartition(".")[2] in known:
         return True

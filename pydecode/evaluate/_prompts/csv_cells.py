@@ -3,13 +3,14 @@
 import re
 
 from pydecode._inputs import json_files
+from pydecode._inputs.call_options import OPTIONS
+from pydecode._inputs.option_kinds import NumberOption
 from pydecode._rows.settings import FIELDS
 from pydecode.evaluate._prompts.row_options import SETTINGS
 
 _JSON_COLUMNS = ("messages", "settings", "chat_template_kwargs")
 _STOP_COLUMNS = ("stop", "stop_strings")
 _TEXT_OR_LIST_COLUMNS = (*_STOP_COLUMNS, "force_words")
-_BEAM_PENALTIES = ("length_penalty", "diversity_penalty")
 _WITH_DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+")
 _WITH_THOUSANDS_SEPARATOR = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
@@ -33,4 +34,6 @@ def cell_value(column: str, cell: str) -> object:
 
 
 def _takes_real_number(setting: str) -> bool:
-    return setting in _BEAM_PENALTIES or (setting in FIELDS and FIELDS[setting].metavar == "X")
+    if setting in FIELDS:
+        return FIELDS[setting].metavar == "X"
+    return isinstance(OPTIONS.get(setting), NumberOption)

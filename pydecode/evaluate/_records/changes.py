@@ -163,9 +163,8 @@ def _in_model(old: object, new: StoredModel, path: str, acting: Collection[str] 
     has_all_weights = "weights" in old and "weights" in new
     if "weights" not in old and "rest" not in old:  # as 0.1 stored it
         old = {key: new[key] for key in _MODEL_KEYS_SINCE_0_1 if key in new} | old
-    is_rebuilt = old.get("built_by") != new.get(
-        "built_by"
-    )  # by other libraries, or on another device
+    # Other libraries, or another device, derive other values from the same files.
+    is_rebuilt = old.get("built_by") != new.get("built_by")
     label_changes: list[str] = []
     changes: list[str] = []
     for key in old | new:

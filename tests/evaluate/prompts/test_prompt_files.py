@@ -233,3 +233,10 @@ def test_what_a_template_reads_is_data_whatever_its_name():
 def test_a_template_does_nothing_else(template, message):
     with pytest.raises(ValueError, match=message):
         load([{"a": "x", "question": "y", "none": None, "blank": " "}], template=template)
+
+
+def test_a_decimal_comma_is_read_in_every_column_of_real_numbers(tmp_path):
+    path = tmp_path / "p.csv"
+    path.write_text("prompt;top_p;length_penalty;diversity_penalty\na;0,9;1,250;0,5\n")
+    [(_, _, options, _)] = load(path)
+    assert options == {"top_p": 0.9, "length_penalty": 1.25, "diversity_penalty": 0.5}

@@ -22,6 +22,7 @@ from lm_eval.models.huggingface import HFLM
 
 from pydecode import evaluate, hf
 from pydecode.cli import main
+from pydecode.evaluate import harness
 from pydecode.evaluate.harness import PydecodeLM
 from tests.hf import vocabularies
 from tests.hf.tiny import tiny_model
@@ -179,6 +180,75 @@ def test_generation_agrees_with_the_hf_model_run_a_prompt_at_a_time(options):
     ours, theirs = tiny_pair()
     assert generate(ours, **options) == generate(theirs, **options)
     assert "generate" not in vars(ours.model)
+
+
+@pytest.fixture
+def stand_in_calls(monkeypatch):
+    """List the number of prompts in each call of the stand-in for generate()."""
+    calls, real = [], harness.generate_with
+
+    def record(model, args, options, implied):
+        calls.append(len(options["input_ids"]))
+        return real(model, args, options, implied)
+
+    monkeypatch.setattr(harness, "generate_with", record)
+    return calls
+
+
+SAMPLING = {"do_sample": True, "temperature": 1.5}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {}),
+        ("llama", {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "min_new_tokens": 3}),
+        ("llama", {**SAMPLING, "top_p": 0.9}),
+        ("llama", {**SAMPLING, "top_n_sigma": 3.0, "presence_penalty": 1.0, "seed": 4}),
+        ("t5", SAMPLING),
+        ("bart", {"forced_bos_token_id": 70, "forced_eos_token_id": 71}),
+    ],
+    ids=str,
+)
+def test_a_plain_task_skips_the_stand_in_and_gets_its_texts(kind, options, stand_in_calls):
+    ours, _ = tiny_pair(kind)
+    options = {"until": ["e", "a"], **options}
+    texts = generate(ours, **options)
+    assert not stand_in_calls
+    assert any(texts)
+    # This changes no logit here, and only transformers has it.
+    assert generate(ours, **options, remove_invalid_values=True) == texts
+    assert stand_in_calls == [4, 1]
+
+
+@pytest.mark.parametrize("of_model", [False, True], ids=["task", "model"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 2},
+        {"encoder_repetition_penalty": 9.0},
+        {"guidance_scale": 3.0},
+    ],
+    ids=str,
+)
+def test_an_option_that_requests_lack_acts_through_the_stand_in(options, of_model, stand_in_calls):
+    ours, theirs = tiny_pair(batch_size=1)
+    contexts = CONTEXTS[:2]
+    without = generate(ours, contexts)
+    if of_model:
+        ours.model.generation_config.update(**options)
+        options = {}
+    assert generate(ours, contexts, **options) == generate(theirs, contexts, **options) != without
+    assert stand_in_calls == [1, 1]
+
+
+def test_a_patchs_defaults_and_a_misspelt_option_are_not_dropped():
+    ours, _ = tiny_pair()
+    with hf.patch(ours.model, repetition_penalty=3.0):
+        patched = generate(ours)
+    assert patched == generate(ours, repetition_penalty=3.0) != generate(ours)
+    with pytest.raises(ValueError, match="top_q"):
+        generate(ours, top_q=0.5)
 
 
 def test_an_encoder_decoder_model_generates_and_stops_as_under_hf():

@@ -12,4 +12,6 @@ chain, translation
     Turn its logits processors into settings of the core, where that is exact.
 loop, sample_loop, beam_loop
     Decode, while the user's callbacks see transformers' own batch.
+
+`bypass` is for a caller that needs only tokens. It makes requests for the scheduler instead.
 """

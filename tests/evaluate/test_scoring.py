@@ -14,7 +14,7 @@ from tokenizers.processors import TemplateProcessing
 
 from pydecode import hf
 from pydecode.evaluate import score
-from pydecode.hf._model import packed, scorer
+from pydecode.hf._model import packed, row_scorer, split_model
 from tests.hf import vocabularies
 from tests.hf.tiny import tiny_model
 
@@ -51,13 +51,13 @@ def model_of(kind):
 @pytest.fixture
 def tiled(monkeypatch):
     """List the number of tokens in each call of head_logprobs."""
-    calls, real = [], scorer.head_logprobs
+    calls, real = [], split_model.head_logprobs
 
     def record(hidden, *args, **options):
         calls.append(len(hidden))
         return real(hidden, *args, **options)
 
-    monkeypatch.setattr(scorer, "head_logprobs", record)
+    monkeypatch.setattr(split_model, "head_logprobs", record)
     return calls
 
 
@@ -142,8 +142,8 @@ def test_small_batches_and_a_low_memory_limit_change_no_score(kind, runner, monk
     model = model_of(kind)
     scored = functools.partial(score, model, TOKENIZER, PROMPTS, runner=runner)
     assert_own_scores(model, PROMPTS, LONG, scored(LONG, batch_size=4))
-    monkeypatch.setattr(scorer, "LOGITS_AT_ONCE", 3 * VOCAB)
-    monkeypatch.setattr(packed, "LOGITS_AT_ONCE", 3 * VOCAB)
+    for module in (packed, row_scorer, split_model):
+        monkeypatch.setattr(module, "LOGITS_AT_ONCE", 3 * VOCAB)
     assert_own_scores(model, PROMPTS, SHORT, scored(SHORT))
 
 
@@ -199,11 +199,11 @@ def test_is_greedy_is_exact_on_the_tiled_route(tiled):
     ranks = torch.zeros(200, 10, dtype=torch.long)
     ranks[50:, 3] = torch.tensor([1, 1, 49]).repeat(50)
     tokens = ranked.gather(-1, ranks[..., None])
-    layer = scorer.OutputLayer(None, head)
-    logprobs, greedy = layer.score(hidden.flatten(0, 1), tokens.flatten(), [10] * 200)
+    model = split_model.SplitModel(None, head)
+    scores = model.score(hidden.flatten(0, 1), tokens.flatten(), [10] * 200)
     assert tiled == [2000]
-    assert (logprobs.view(200, 10)[50:].argmin(1) != 3).any()
-    assert greedy == [True] * 50 + [False] * 150
+    assert (torch.tensor([text.logprobs for text in scores[50:]]).argmin(1) != 3).any()
+    assert [text.is_greedy for text in scores] == [True] * 50 + [False] * 150
 
 
 def test_choices_of_one_token_share_one_row():

@@ -121,7 +121,7 @@ def test_a_subclass_that_has_one_set_of_rows_says_when_it_has_lost_them():
 
 
 def test_nan_logits_off_the_cpu_are_the_cpus_error():
-    from pydecode.hf._model.scorer import from_logits
+    from pydecode.hf._model.text_scores import from_logits
 
     class Elsewhere(torch.Tensor):
         is_cpu = False

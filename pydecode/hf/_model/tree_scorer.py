@@ -1,0 +1,94 @@
+"""Scoring with a packed model, over the tree of the texts' prefixes."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pydecode._engine.runners.packing import PackedLogits
+from pydecode._engine.scoring import ScoredText, batches_by_prefix, read_in_tree
+from pydecode._inputs.arrays import Pending
+from pydecode.hf._model.cache_pool import OneLayerPool
+from pydecode.hf._model.packed import PackedModel, single_sequence
+from pydecode.hf._model.route import Route
+from pydecode.hf._model.row_scorer import RowScorer
+from pydecode.hf._model.text_scores import (
+    TextScore,
+    TokenScores,
+    from_logits,
+    from_logits_in_parts,
+)
+
+# Each given token gets a copy of the logits before it, so many at a time.
+_ROWS_GATHERED = 32
+
+
+class TreeScorer:
+    """A `Scorer` that reads each distinct prefix once."""
+
+    def __init__(self, route: Route, temperature: float) -> None:
+        self._route = route
+        self._temperature = temperature
+
+    def scores(
+        self, texts: Sequence[ScoredText], batch_size: int
+    ) -> Iterator[tuple[ScoredText, TextScore]]:
+        """Yield each text with its score. Those that do not fit in the KV cache come last."""
+        budget = self._route.budget
+        batches = (
+            [text for text in batch if len(text.decoder_ids) <= budget]
+            for batch in batches_by_prefix(texts, batch_size)
+        )
+        for some_texts, logits in read_in_tree(self._route.packed_model(budget), budget, batches):
+            yield from zip(some_texts, self._score_from(some_texts, logits), strict=True)
+        for text in texts:
+            if len(text.decoder_ids) > budget:
+                yield text, self._score_without_cache(text)
+
+    def _score_from(self, texts: Sequence[ScoredText], packed: PackedLogits) -> list[TextScore]:
+        """Score texts from their logits, which the model makes a chunk at a time."""
+        targets = torch.from_numpy(np.concatenate([text.continuation for text in texts]))
+        logprobs = torch.empty(len(targets), dtype=torch.float32)
+        is_best = torch.empty(len(targets), dtype=torch.bool)
+        first_row = 0
+        for chunk in packed.chunks:
+            row_in_chunk = packed.rows - first_row  # for each target
+            first_row += chunk.shape[0]
+            served = np.flatnonzero((row_in_chunk >= 0) & (row_in_chunk < chunk.shape[0]))
+            for first in range(0, len(served), _ROWS_GATHERED):
+                places = served[first : first + _ROWS_GATHERED]
+                scores = from_logits(
+                    chunk[row_in_chunk[places]], targets[places], self._temperature
+                )
+                logprobs[places] = scores.logprobs
+                is_best[places] = scores.is_best
+            del chunk  # before the model makes the next
+        lengths = [len(text.continuation) for text in texts]
+        return TokenScores(logprobs, is_best).by_text(lengths)
+
+    def _score_without_cache(self, text: ScoredText) -> TextScore:
+        """Score a text in one call of the model, so that no layer's keys and values are kept."""
+        if not self._route.arithmetic.in_core:  # torch's attention on a pool would need more memory
+            return self._row_scorer.score_batch([text])[0]
+        tokens = np.array(text.decoder_ids)
+        targets = torch.tensor(text.continuation)
+        model = PackedModel(self._route.original, OneLayerPool(len(tokens)), self._route.arithmetic)
+        # From its second call on, a model that allows it leaves logits to be computed in parts.
+        model.defer(on=True)
+        model.read(single_sequence(tokens[:1], wanted_count=1))
+        logits = model.read(single_sequence(tokens, wanted_count=len(targets)))
+
+        size = model.most_wanted
+        parts = (_computed(logits[first : first + size]) for first in range(0, len(targets), size))
+        scores = from_logits_in_parts(parts, torch.split(targets, size), self._temperature)
+        return scores.by_text([len(targets)])[0]
+
+    @functools.cached_property
+    def _row_scorer(self) -> RowScorer:
+        return RowScorer(self._route.original, self._temperature)
+
+
+def _computed(logits: Tensor | Pending) -> Tensor:
+    return logits.computed() if isinstance(logits, Pending) else logits

@@ -8,7 +8,7 @@ import torch
 import transformers
 from packaging.version import Version
 from torch import Tensor
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from pydecode._engine.beams import Beams
 from pydecode._engine.request import Request
@@ -39,7 +39,7 @@ class BeamLoop(DecodingLoop):
         options = dataclasses.replace(
             requests[0].beams,
             admit_by_sum=_ADMITS_BY_SUM,
-            normalized=bool(self._chain.in_python),  # those processors were given logprobs
+            normalized=self._chain.in_python is not None,  # which was given logprobs
             renormalize_logits=self._chain.renormalizes,
         )
         requests = [dataclasses.replace(request, beams=options) for request in requests]
@@ -49,7 +49,7 @@ class BeamLoop(DecodingLoop):
         return self._search.mask(logits_shape)
 
     def _reported_scores(self, logits: Tensor) -> Tensor:
-        if not self._chain.in_python:  # otherwise they are masked logprobs already
+        if self._chain.in_python is None:  # otherwise they are masked logprobs already
             logits = self._masked(logits.float().log_softmax(-1))
         return self._chain.in_core(self._sequences, logits)
 
@@ -83,7 +83,7 @@ class BeamLoop(DecodingLoop):
 
         # After that, they take their best token, which is an EOS only if nothing else is allowed.
         done_rows = spare_rows[~prompt_is_live]
-        if self._chain.in_python and done_rows.size:
+        if self._chain.in_python is not None and done_rows.size:
             scores = model_logits[done_rows]
             lowest = torch.finfo(scores.dtype).min
             scores[:, self._eos] = scores[:, self._eos].clamp(max=lowest)

@@ -191,7 +191,7 @@ def _translated(
         penalize_padding=False,
     )
     chain = build_chain(processors, call, context)
-    if chain.in_python:
+    if chain.in_python is not None:
         return None
     # The chain's prompts hold only the history, without what an encoder reads.
     requests = [

@@ -47,7 +47,7 @@ _BLIND_TO_PADDING = {"frequency_penalty", "presence_penalty", "min_new_tokens", 
 class Chain:
     """`in_python` runs first, on the full batch. `in_core` follows, in the draw or the search."""
 
-    in_python: logits_process.LogitsProcessorList
+    in_python: Processor | None  # None if the core does it all
     in_core: CoreProcessor
     renormalizes: bool  # transformers' `renormalize_logits`, which comes last
 
@@ -66,7 +66,11 @@ def build_chain(
     while links and isinstance(links[-1], CoreSettings) and last_pass.can_start_with(links[-1]):
         last_pass.prepend(links[-1])
         links.pop()
-    in_python = logits_process.LogitsProcessorList(_as_processor(link, context) for link in links)
+    in_python = None
+    if links:
+        in_python = logits_process.LogitsProcessorList(
+            _as_processor(link, context) for link in links
+        )
     return Chain(
         in_python=in_python, in_core=last_pass.processor(context), renormalizes=renormalizes
     )
@@ -188,7 +192,7 @@ class _CorePass:
 
     def _configs(self, context: TranslationContext) -> list[SamplingConfig]:
         """Return a config for each prompt."""
-        values = self._values | {"eos_token_id": context.eos}
+        values: dict[str, Any] = self._values | {"eos_token_id": context.eos}
         columns = {name: value for name, value in values.items() if isinstance(value, PerPrompt)}
         for_all = {name: value for name, value in values.items() if name not in columns}
         shared = SamplingConfig(**for_all)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from pydecode._engine.request import Request, needs_only_tokens
 from pydecode._engine.team import torchs_team
@@ -75,7 +75,7 @@ class DecodingLoop(abc.ABC):
         self._start_search(requests)
 
         runs_user_code = (
-            len(self._chain.in_python) > 0
+            self._chain.in_python is not None
             or prepared.calls_user_code
             or any(request.calls_user_code for request in requests)
         )
@@ -87,7 +87,7 @@ class DecodingLoop(abc.ABC):
         """Given the logits of the model's rows, move the search and the sequences on by a token."""
         chain = self._chain
         log = self._prepared.log
-        if chain.in_python:
+        if chain.in_python is not None:
             scores = logits.to(self._sequences.device, torch.float32, copy=True)
             if self._prepared.config.num_beams > 1:
                 scores = scores.log_softmax(-1)
@@ -107,8 +107,8 @@ class DecodingLoop(abc.ABC):
         batch = self._prepared.batch
         earlier_rows = self._model_rows
         all_are_live = len(self._live_rows) == len(self._all_rows)
-        # A processor in Python may keep something for each row.
-        if all_are_live or self._chain.in_python or not batch.rows_may_leave:
+        has_python_processor = self._chain.in_python is not None  # it may keep a state for each row
+        if all_are_live or has_python_processor or not batch.rows_may_leave:
             self._model_rows = self._all_rows
             sequences = self._sequences
         else:
@@ -116,7 +116,7 @@ class DecodingLoop(abc.ABC):
             sequences = self._sequences[self._live_rows]
 
         tokens = continuations.tokens
-        if self._chain.in_python or self._prepared.other_criteria:
+        if has_python_processor or self._prepared.other_criteria:
             tokens = self._sequences[:, -1].numpy(force=True)  # they may have edited the sequences
         parents = np.searchsorted(earlier_rows, continuations.parents[self._model_rows])
         output = batch.decode_step(sequences, tokens[self._model_rows], parents)

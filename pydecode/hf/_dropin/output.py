@@ -1,6 +1,6 @@
 """What ``return_dict_in_generate`` asks to keep of each step, and the object that holds it."""
 
-import dataclasses
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 from transformers.generation import utils
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 
 def _output_class(*, has_beams: bool, has_encoder: bool) -> type[ModelOutput]:
@@ -83,7 +83,7 @@ class StepLog:
         if not self._returns_dict:
             return sequences
         # The name of the KV cache's field depends on the release.
-        names = {field.name for field in dataclasses.fields(self._output_class)}
+        names = inspect.signature(self._output_class).parameters
         cache_name = "cache" if "cache" in names else "past_key_values"
         fields = {"sequences": sequences, cache_name: cache, **self._fields, **beam_fields}
         return self._output_class(**fields)

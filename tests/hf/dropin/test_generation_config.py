@@ -149,7 +149,7 @@ def test_a_stage_runs_in_the_core_and_gives_the_stock_scores(name, monkeypatch):
     chains = []
     monkeypatch.setattr(loop, "build_chain", record)
     actual = assert_scores_as_stock(shared_model("llama"), **{name: SAMPLING[name]})
-    assert not chains[0].in_python
+    assert chains[0].in_python is None
     others = {"do_sample": name != "do_sample", **WITH_SCORES}
     assert differ(actual.scores[0], ours(shared_model("llama"), **others).scores[0])
 

@@ -218,14 +218,3 @@ class StockStepper:
             raise ValueError(
                 f"beam search cannot reorder a {type(self.cache).__name__}. Pass use_cache=False."
             )
-
-    call_through = use_twin  # RENAMED
-    read_prompts = prefill  # RENAMED
-    read_newest = decode_step  # RENAMED
-    move_on = update_inputs  # RENAMED
-    decoding = decode_context  # RENAMED
-    reorder = reorder_cache  # RENAMED
-
-
-Feed = StockStepper  # RENAMED
-Hooks = GenerateHooks  # RENAMED

@@ -133,6 +133,3 @@ def gather_rows(model_input: Any, parents: Sequence[int], row_count: int) -> Any
     if isinstance(model_input, Tensor) and len(model_input) == row_count:
         return model_input[parents]
     return model_input
-
-
-gathered = gather_rows  # RENAMED

@@ -21,9 +21,7 @@ from transformers.pytorch_utils import Conv1D
 from pydecode import _core
 from pydecode._inputs.arrays import Array
 from pydecode.errors import kernel_error
-from pydecode.hf._model.tensors import KERNEL_DTYPES, as_array, as_tensor, can_borrow
-from pydecode.hf._model.tensors import borrowed as borrowed  # RENAMED
-from pydecode.hf._model.tensors import is_dense as is_dense  # RENAMED
+from pydecode.hf._model.tensors import KERNEL_DTYPES, as_array, as_tensor, borrowed, can_borrow
 
 
 class _SigmoidGate(NamedTuple):

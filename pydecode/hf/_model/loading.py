@@ -124,10 +124,3 @@ def _check_device(device: str) -> None:
 def silence_progress_bars() -> None:
     """Stop transformers and the Hub client from drawing progress bars."""
     _transformers.utils.logging.disable_progress_bar()
-
-
-def load(name: str, **options: Any) -> Any:  # RENAMED
-    """Call `load_named_model`, until its callers do."""
-    from importlib import import_module
-
-    return import_module("pydecode.evaluate._named_models").load_named_model(name, **options)

@@ -22,7 +22,6 @@ from pydecode.hf import _internals
 from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture, output_layer
 from pydecode.hf._model.attention import NO_WINDOW, MaskRule
 from pydecode.hf._model.cache_pool import CachePool
-from pydecode.hf._model.cache_pool import OneLayerPool as OneLayerPool  # RENAMED
 from pydecode.hf._model.deferred import install_deferred_head, join_logits
 from pydecode.hf._model.fused import fused_layer
 from pydecode.hf._model.snapshot import Snapshot

@@ -175,16 +175,6 @@ class Route:
         architecture.model = KernelTwin(self.original.inner, self.original.model)
         return architecture
 
-    @property
-    def own(self) -> Architecture:  # RENAMED
-        """The `original`."""
-        return self.original
-
-    @property
-    def architecture(self) -> Architecture:  # RENAMED
-        """What is `accelerated`."""
-        return self.accelerated
-
 
 def _choose_again(architecture: Architecture, requested_runner: str) -> Arithmetic:
     """Return the arithmetic of a packed model that changed in mid-call, and must stay packed."""

@@ -129,8 +129,3 @@ def has_hooks(module: Module) -> bool:
         if not getattr(hook, "__module__", "").startswith("transformers."):
             return True
     return False
-
-
-Freedom = RowIndependence  # RENAMED
-freedom_of = row_independence  # RENAMED
-freedom_in_generate = row_independence_in_generate  # RENAMED

@@ -120,6 +120,3 @@ class KernelTwin:
         if self._snapshot.differs():  # the model may no longer allow a twin, so just call it
             return functools.partial, (self._wrapper,)
         return KernelTwin, (self._model, self._wrapper)
-
-
-Faster = KernelTwin  # RENAMED

@@ -4,6 +4,7 @@ A model is a function of whole sequences, an object with `start` and `advance`, 
 own. Past this module nothing asks which.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -13,10 +14,12 @@ from pydecode._engine.drafters import DraftModel, Lookup
 from pydecode._engine.drafts import Drafter
 from pydecode._engine.request import Prompt, check_ids
 from pydecode._engine.runner import Runner
+from pydecode._engine.runners.combined import CombinedRunner, Contrast, ContrastedLogits
 from pydecode._engine.runners.function import FunctionRunner, ModelFunction
 from pydecode._engine.runners.packed import PackedRunner
-from pydecode._engine.runners.static import StaticRunner, SteppedModel
-from pydecode._inputs.arrays import Array
+from pydecode._engine.runners.static import StaticRunner, SteppedModel, static_queue
+from pydecode._inputs.arrays import Array, HostBuffer
+from pydecode._inputs.logits import Logits, checked_output
 from pydecode._inputs.scalars import show
 
 AnyModel: TypeAlias = SteppedModel | ModelFunction
@@ -48,10 +51,10 @@ class BuiltInModel:
     This is no ABC, since that would add attributes to a user's subclass, whose hash runs store.
     """
 
-    # Whether its `start` and `advance` pad their rows, and how often `start` has been called. Both
-    # are also found through a user's wrapper that passes attributes on.
-    _pads_rows = False
+    # These three are also found through a user's wrapper that passes attributes on.
+    _pads_rows = False  # whether its `start` and `advance` pad their rows
     _times_started = 0
+    _last_contrast: ContrastedLogits | None = None  # what its last step combined, if anything
 
     def start(self, prompts: Any, /) -> Any:
         """Return the logits of each prompt's next token."""
@@ -65,8 +68,12 @@ class BuiltInModel:
         """Return the need of each packed model in it."""
         raise NotImplementedError
 
+    def _for_one_call(self) -> "BuiltInModel":
+        """Return a copy that holds no rows, or itself if a copy could not stand in for it."""
+        raise NotImplementedError
+
     def _open_runner(self, budget: int | None) -> Runner[Any] | None:
-        """Return a new runner, or None if the user has replaced its `start` or `advance`.
+        """Return a runner that needs no `start` and `advance`, if the model allows one.
 
         `budget` is the number of tokens that its KV cache may hold, if others share the memory.
         """
@@ -138,25 +145,35 @@ class _WholeSequences:
         return self.start([np.append(self._sequences[parent], token) for parent, token in pairs])
 
 
-class _RestartGuard:
-    """Steps a model that holds one set of rows, and notices if someone else has started it anew."""
+class _Stepper:
+    """Steps an object with `start` and `advance`, which may be or hold one of pydecode's models."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
         self._times_started: int | None = None
+        self._host_buffer = HostBuffer()
 
-    def start(self, prompts: list[Array], **options: object) -> object:
+    def start(self, prompts: list[Array], **options: object) -> Logits:
         output = self._model.start(prompts, **options)
         self._times_started = getattr(self._model, "_times_started", None)
-        return output
+        return self._as_logits(output, len(prompts))
 
-    def advance(self, tokens: Array, parents: Array) -> object:
+    def advance(self, tokens: Array, parents: Array) -> Logits:
         if getattr(self._model, "_times_started", None) != self._times_started:
             raise RuntimeError(
                 "the model was started again while this generation was open, and has lost its "
                 "rows. Give each generation in progress a Model of its own."
             )
-        return self._model.advance(tokens, parents)
+        return self._as_logits(self._model.advance(tokens, parents), len(tokens))
+
+    def _as_logits(self, output: object, rows: int) -> Logits:
+        """Check an output. Behind a contrast's, keep its two sets of logits, which a mask needs."""
+        logits = checked_output(output, rows)
+        pair = getattr(self._model, "_last_contrast", None)
+        if not isinstance(pair, ContrastedLogits):
+            return logits
+        combined = logits.on_host(self._host_buffer)
+        return ContrastedLogits(pair.expert, pair.amateur, pair.contrast, combined)
 
 
 def as_stepped(model: AnyModel) -> SteppedModel:
@@ -164,6 +181,11 @@ def as_stepped(model: AnyModel) -> SteppedModel:
     if is_stepped(model):
         return cast(SteppedModel, model)
     return _WholeSequences(cast(ModelFunction, model))
+
+
+def stepped_for_one_call(model: AnyModel) -> SteppedModel:
+    """Do `as_stepped`, with rows that no other call shares, as far as the model allows."""
+    return model._for_one_call() if isinstance(model, BuiltInModel) else as_stepped(model)
 
 
 def open_runner(
@@ -179,10 +201,22 @@ def open_runner(
         if runner is not None:
             return runner
     if is_stepped(model):
-        return StaticRunner(_RestartGuard(model), pads=getattr(model, "_pads_rows", False))
+        stepper = _Stepper(stepped_for_one_call(model))
+        return StaticRunner(stepper, pads=getattr(model, "_pads_rows", False))
     if for_drafts:
         return FunctionRunner(cast(ModelFunction, model))
     return StaticRunner(as_stepped(model), pads=False)
+
+
+def open_contrast(pair: ModelPair, contrast: Contrast, budget: int | None) -> Runner[Any]:
+    """Return what runs two models side by side for the length of one call."""
+    expert = open_runner(pair.expert, budget=budget)
+    amateur = open_runner(pair.amateur, budget=budget)
+    if isinstance(expert, PackedRunner) and isinstance(amateur, PackedRunner):
+        return CombinedRunner(expert, amateur, contrast, expert.queue)
+    # If either runs one batch after another, the pair does.
+    queue_order = functools.partial(static_queue, pads=pair._pads_rows)
+    return CombinedRunner(expert, amateur, contrast, queue_order)
 
 
 def open_drafter(draft: Draft) -> Drafter | None:

@@ -1,11 +1,12 @@
 """Contrastive decoding: a model that favours what an expert knows and an amateur does not."""
 
+import copy
 from typing import Any
 
 import numpy as np
 
 from pydecode._engine.runner import Runner
-from pydecode._engine.runners.combined import CombinedRunner, Contrast
+from pydecode._engine.runners.combined import Contrast, ContrastedLogits
 from pydecode._inputs.arrays import Array, HostBuffer
 from pydecode._inputs.fields import Number, Share
 from pydecode._inputs.logits import checked_output
@@ -19,8 +20,9 @@ from pydecode._models import (
     decoder_prompts_of,
     is_stepped,
     limits_of,
-    open_runner,
+    open_contrast,
     shared_budget,
+    stepped_for_one_call,
     steps_of,
 )
 
@@ -105,7 +107,9 @@ class Contrastive(ModelPair):
             checked_output(output, rows).on_host(buffer)
             for buffer, output in zip(self._buffers, outputs, strict=True)
         )
-        return Contrast(self.alpha, self.beta).applied(expert, amateur)
+        contrast = Contrast(self.alpha, self.beta)
+        self._last_contrast = ContrastedLogits(expert, amateur, contrast)
+        return contrast.applied(expert, amateur)
 
     def _with_models(self, expert: AnyModel, amateur: AnyModel) -> "Contrastive":
         return Contrastive(expert, amateur, self.alpha, self.beta)
@@ -117,15 +121,20 @@ class Contrastive(ModelPair):
                 needs += model._cache_needs()
         return needs
 
+    def _for_one_call(self) -> "Contrastive":
+        without_rows = copy.copy(self)
+        models = self.expert, self.amateur
+        without_rows._runners = [stepped_for_one_call(model) for model in models]
+        without_rows._buffers = HostBuffer(), HostBuffer()
+        return without_rows
+
     def _open_runner(self, budget: int | None) -> Runner[Any] | None:
         if steps_of(self) != _OWN_STEPS:
             return None
         needs = self._cache_needs() if budget is None else []
         if needs:
             budget = shared_budget(needs)
-        expert = open_runner(self.expert, budget=budget)
-        amateur = open_runner(self.amateur, budget=budget)
-        return CombinedRunner(expert, amateur, Contrast(self.alpha, self.beta))
+        return open_contrast(self, Contrast(self.alpha, self.beta), budget)
 
 
 _OWN_STEPS = Contrastive.start, Contrastive.advance

@@ -1,6 +1,9 @@
 """The exceptions, and the words for what the core reports."""
 
+import bisect
 import itertools
+import operator
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -60,6 +63,19 @@ def kernel_error(error: ValueError) -> KernelError:
     )
 
 
+# On a CPU, torch has no class of error for it.
+_OUT_OF_MEMORY = re.compile(
+    r"out ?of ?memory|(can.{1,3}t|not) allocate|bad_alloc|_ALLOC_", re.IGNORECASE
+)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Say whether an error, of Python or of a framework, is for a lack of memory."""
+    if isinstance(error, RuntimeError):
+        return _OUT_OF_MEMORY.search(repr(error)) is not None
+    return isinstance(error, MemoryError)
+
+
 class _RowFailure(NamedTuple):
     """A row's entry in the core's `RowError`, which holds a list of these and the vocab size."""
 
@@ -86,6 +102,8 @@ def clear_blame(error: Exception) -> None:
 
 def blamed_rows(error: Exception) -> list[int]:
     """Return the places of the rows that an error comes from, as far as that is known."""
+    if is_out_of_memory(error):  # it may strike any row, and pass in a smaller batch
+        return []
     places, _ = vars(error).get(_BLAME, ((), None))
     return list(places)
 
@@ -95,11 +113,12 @@ def as_if_alone(error: Exception, places: range, config: object, masked: bool) -
     _, report = vars(error).get(_BLAME, ((), None))
     if report is None:
         return error
-    failures, vocab = report
+    entries, vocab = report  # in the order of their rows
+    first = bisect.bisect_left(entries, places.start, key=operator.itemgetter(0))
+    end = bisect.bisect_left(entries, places.stop, key=operator.itemgetter(0))
     renumbered = [
         failure._replace(row=failure.row - places.start)
-        for failure in itertools.starmap(_RowFailure, failures)
-        if failure.row in places
+        for failure in itertools.starmap(_RowFailure, entries[first:end])
     ]
     error_alone = _core.RowError(list(map(tuple, renumbered)), vocab)
     return explain_rows(error_alone, [config] * len(places), masked)

@@ -6,13 +6,13 @@ A search chooses the tokens of many groups in one call of the core. Its live row
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pydecode._engine.beams import Beams
-from pydecode._engine.outcomes import Failure, Progress
+from pydecode._engine.outcomes import Failure, Outcome, Progress
 from pydecode._engine.request import Request
 from pydecode._engine.runner import NO_TOKENS, NewSequences, Runner, SequenceGroup
 from pydecode._engine.samples import WAITS, Sample, Samples
@@ -20,6 +20,9 @@ from pydecode._inputs.arrays import Array, read_mask
 from pydecode._inputs.logits import Logits
 from pydecode._inputs.scalars import show
 from pydecode.errors import LogitsError, blamed_rows, clear_blame
+
+# A group that is preempted takes along a copy of its search, with the other groups' sequences.
+_GROUPS_PER_BEAM_SEARCH = 64
 
 
 @dataclasses.dataclass(eq=False)
@@ -88,16 +91,16 @@ class RunningBatch:
             name=f"prompt {request.index}",
         )
 
-    def admit(self, group: SequenceGroup, new: NewSequences) -> Failure | None:
-        """Let a group run from this step on, or return why the runner refuses its prompt."""
+    def admit(self, group: SequenceGroup, new: NewSequences, progress: Progress) -> None:
+        """Let a group run from this step on. If the runner refuses its prompt, it fails at once."""
         try:
             self._joining[group] = self._runner.add(new)
         except Exception as error:
             self._preempted.pop(group, None)
-            return Failure.of(error)
+            progress.ended.append(Outcome(group.request, group.samples, failure=Failure.of(error)))
+            return
         self.groups[group] = None
         self.reserved_rows += new.reserved_rows
-        return None
 
     def _start_joining_groups(self) -> None:
         """Put the groups that were just admitted into searches."""
@@ -129,7 +132,7 @@ class RunningBatch:
         running.search.join(samples)
 
     def _start_beams(self, key: Hashable, groups: list[SequenceGroup]) -> None:
-        """Give groups a new beam search, since all prompts of one are at the same step."""
+        """Give groups new beam searches, since all prompts of one are at the same step."""
         fresh = []
         for group in groups:
             preempted = self._preempted.pop(group, None)
@@ -137,9 +140,10 @@ class RunningBatch:
                 fresh.append(group)
             else:
                 self._searches.append(RunningSearch(preempted, self._joining[group], key))
-        if fresh:
-            sequences = [sequence for group in fresh for sequence in self._joining[group]]
-            self._searches.append(RunningSearch(Beams(fresh), sequences, key))
+        for first in range(0, len(fresh), _GROUPS_PER_BEAM_SEARCH):
+            together = fresh[first : first + _GROUPS_PER_BEAM_SEARCH]
+            sequences = [sequence for group in together for sequence in self._joining[group]]
+            self._searches.append(RunningSearch(Beams(together), sequences, key))
 
     # Stepping
 
@@ -166,22 +170,47 @@ class RunningBatch:
         self, scheduled: list[SearchRows], logits: Logits, progress: Progress
     ) -> None:
         """Have each search choose its tokens from the step's logits. Add those to `progress`."""
-        masks = _users_masks(scheduled, vocab=logits.shape[-1])
+        masks = self._users_masks(scheduled, vocab=logits.shape[-1])
         first_row = 0
         for part in scheduled:
             rows = range(first_row, first_row + len(part.places))
             first_row = rows.stop
-            mask = masks.get(part.running)
-            if isinstance(mask, Exception):
-                self._keep_rows(part.running, part.running.search.fail(part.places, mask))
-            else:
+            if part.running in masks:
                 its_logits = logits if len(scheduled) == 1 else logits.select(np.array(rows))
-                self._choose(part, its_logits, mask, rows, progress)
-            outcomes, ended_groups = part.running.search.take_ended()
-            progress.ended += outcomes
-            for group in ended_groups:
-                del self.groups[group]
+                self._choose(part, its_logits, masks[part.running], rows, progress)
+            self._hand_back_ended(part.running.search, progress)
         self._recount()
+
+    def _users_masks(
+        self, scheduled: list[SearchRows], vocab: int
+    ) -> dict[RunningSearch, Array | None]:
+        """Call each `mask_fn` once, with all its rows, and return each search's mask or None.
+
+        If a function raises, its rows fail, and their searches are left out.
+        """
+        masks: dict[RunningSearch, Array | None] = {}
+        by_function = collections.defaultdict(list)
+        for part in scheduled:
+            mask_fn = part.running.search.mask_fn
+            if mask_fn is None:
+                masks[part.running] = None
+            else:
+                by_function[id(mask_fn)].append(part)
+
+        for parts in by_function.values():
+            try:
+                masks |= _call_mask_fn(parts, vocab)
+            except Exception as error:
+                clear_blame(error)  # any rows that it names are those of a call within the function
+                for part in parts:
+                    self._keep_rows(part.running, part.running.search.fail(part.places, error))
+        return masks
+
+    def _hand_back_ended(self, search: Samples | Beams, progress: Progress) -> None:
+        outcomes, ended_groups = search.take_ended()
+        progress.ended += outcomes
+        for group in ended_groups:
+            del self.groups[group]
 
     def _choose(
         self, part: SearchRows, logits: Logits, mask: Array | None, rows: range, progress: Progress
@@ -224,15 +253,24 @@ class RunningBatch:
     def preempt_youngest(self) -> SequenceGroup:
         """Free the sequences of the group that joined last, and keep what it has chosen."""
         group = next(reversed(self.groups))
-        self._preempted[group] = self._take_out(group)
+        running = next(running for running in self._searches if group in running.search.groups)
+        self._preempted[group], staying = running.search.split_off(group)
+        self._keep_rows(running, staying)
+        del self.groups[group]
+        self._recount()
         return group
 
-    def cancel(self, request: Request) -> None:
-        """Forget a request's groups."""
-        for group in [group for group in self.groups if group.request is request]:
-            self._take_out(group)
-        for group in [group for group in self._preempted if group.request is request]:
+    def cancel(self, requests: Collection[Request]) -> None:
+        """Forget the groups of these requests."""
+        for running in self._searches:
+            leaving = {group for group in running.search.groups if group.request in requests}
+            if leaving:
+                self._keep_rows(running, running.search.drop(leaving))
+        for group in [group for group in self.groups if group.request in requests]:
+            del self.groups[group]
+        for group in [group for group in self._preempted if group.request in requests]:
             del self._preempted[group]
+        self._recount()
 
     def abandon(self) -> list[SequenceGroup]:
         """Drop all running groups, in whatever state they are, and return what is left of each."""
@@ -246,15 +284,6 @@ class RunningBatch:
         self._runner.clear()
         return [SequenceGroup(group.request, samples) for group, samples in unfinished.items()]
 
-    def _take_out(self, group: SequenceGroup) -> Samples | Beams:
-        """Stop running a group, and return a search that holds its state and no other's."""
-        running = next(running for running in self._searches if group in running.search.groups)
-        taken, staying = running.search.split_off(group)
-        self._keep_rows(running, staying)
-        del self.groups[group]
-        self._recount()
-        return taken
-
     def _keep_rows(self, running: RunningSearch, places: Sequence[int]) -> None:
         """Free the sequences of the rows that a search no longer has."""
         staying = set(places)
@@ -267,33 +296,8 @@ class RunningBatch:
         self.reserved_rows = sum(running.search.reserved_rows for running in self._searches)
 
 
-def _users_masks(
-    scheduled: list[SearchRows], vocab: int
-) -> dict[RunningSearch, Array | Exception | None]:
-    """Call each `mask_fn` once, with all its rows. Return each search's mask, or the error."""
-    by_function = collections.defaultdict(list)
-    for part in scheduled:
-        if part.running.search.mask_fn is not None:
-            by_function[id(part.running.search.mask_fn)].append(part)
-
-    masks: dict[RunningSearch, Array | Exception | None] = {}
-    for parts in by_function.values():
-        try:
-            mask = _call_mask_fn(parts, vocab)
-        except Exception as error:
-            clear_blame(error)  # any rows that it names are those of a call within the function
-            masks |= {part.running: error for part in parts}
-            continue
-        first_row = 0
-        for part in parts:
-            rows = slice(first_row, first_row + len(part.places))
-            masks[part.running] = None if mask is None else mask[rows]
-            first_row = rows.stop
-    return masks
-
-
-def _call_mask_fn(parts: list[SearchRows], vocab: int) -> Array | None:
-    """Return the mask for the rows of searches that have the same `mask_fn`."""
+def _call_mask_fn(parts: list[SearchRows], vocab: int) -> dict[RunningSearch, Array | None]:
+    """Return the mask of each of some searches that have the same `mask_fn`."""
     prompt_numbers, sequences = [], []
     for part in parts:
         search = part.running.search
@@ -302,5 +306,12 @@ def _call_mask_fn(parts: list[SearchRows], vocab: int) -> Array | None:
         sequences += [tokens_of_rows[place] for place in part.places]
     mask_fn = parts[0].running.search.mask_fn
     assert mask_fn is not None
-    mask = mask_fn(np.concatenate(prompt_numbers), sequences)
-    return read_mask(mask, (len(sequences), vocab))
+    mask = read_mask(mask_fn(np.concatenate(prompt_numbers), sequences), (len(sequences), vocab))
+
+    masks: dict[RunningSearch, Array | None] = {}
+    first_row = 0
+    for part in parts:
+        rows = slice(first_row, first_row + len(part.places))
+        masks[part.running] = None if mask is None else mask[rows]
+        first_row = rows.stop
+    return masks

@@ -1,6 +1,6 @@
 """Beam searches for requests that start at the same step. They go to the core in one call."""
 
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Callable, Collection, MutableSequence, Sequence
 
 import numpy as np
 
@@ -176,7 +176,7 @@ class Beams(BeamSearch):
             alone = as_if_alone(error, range(rows[0], rows[-1] + 1), None, is_masked)
             failure = Failure(error, message_of(alone))
             self._outcomes.append(Outcome(group.request, group.samples, failure=failure))
-        staying = self._keep_groups([group for group in self.groups if group not in failed])
+        staying = self.drop(failed)
         self._failed_groups = failed
         return staying
 
@@ -185,7 +185,11 @@ class Beams(BeamSearch):
         taken = object.__new__(Beams)
         vars(taken).update(vars(self), _outcomes=[], _failed_groups=[])
         taken._keep_groups([group])
-        return taken, self._keep_groups([other for other in self.groups if other is not group])
+        return taken, self.drop({group})
+
+    def drop(self, groups: Collection[SequenceGroup]) -> list[int]:
+        """Forget some groups, and return the places that the other rows had."""
+        return self._keep_groups([group for group in self.groups if group not in groups])
 
     def _keep_groups(self, groups: list[SequenceGroup]) -> list[int]:
         """Go on with only these groups, and return the places that their rows had.

@@ -6,7 +6,6 @@ in halves, until the one at fault is alone.
 """
 
 import dataclasses
-import re
 import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,11 +15,7 @@ from pydecode._engine.outcomes import FailedStep, Failure, Outcome
 from pydecode._engine.request import Request
 from pydecode._engine.runner import Runner
 from pydecode._engine.scheduler import Scheduler
-
-# On a CPU, torch has no class of error for it.
-_OUT_OF_MEMORY = re.compile(
-    r"out ?of ?memory|(can.{1,3}t|not) allocate|bad_alloc|_ALLOC_", re.IGNORECASE
-)
+from pydecode.errors import is_out_of_memory
 
 
 def decode_isolated(
@@ -90,11 +85,5 @@ def _as_recorded(outcome: Outcome) -> Outcome:
 
 
 def _raise_unless_a_requests_fault(error: Exception) -> None:
-    if is_from_draft(error) or not (isinstance(error, ValueError) or _is_out_of_memory(error)):
+    if is_from_draft(error) or not (isinstance(error, ValueError) or is_out_of_memory(error)):
         raise error
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, RuntimeError):
-        return _OUT_OF_MEMORY.search(repr(error)) is not None
-    return isinstance(error, MemoryError)

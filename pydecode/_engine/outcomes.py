@@ -54,12 +54,21 @@ class Progress:
     failed_step: FailedStep | None = None
 
     def raise_any_error(self) -> None:
-        """Raise the step's first error, for a caller to whom any failure ends the whole call."""
-        for outcome in self.ended:
-            if outcome.failure is not None:
-                raise outcome.failure.error
+        """Raise the step's first error, for a caller to whom any failure ends the whole call.
+
+        An error holds its frames, and so a model's tensors. If anything in those frames held the
+        error, they would outlast an ``except`` block, in which a caller may try a smaller batch.
+        So the engine keeps an error only in a `Progress`, and this empties it.
+        """
+        errors = [outcome.failure.error for outcome in self.ended if outcome.failure is not None]
         if self.failed_step is not None:
-            raise self.failed_step.error
+            errors.append(self.failed_step.error)
+        if not errors:
+            return
+        self.ended.clear()
+        self.failed_step = None
+        del errors[1:]
+        raise errors.pop()
 
 
 def without_tokens(request: Request) -> Outcome:

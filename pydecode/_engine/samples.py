@@ -1,7 +1,7 @@
 """Independent samples, greedy or drawn. All their rows go to the core in one call."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -151,9 +151,17 @@ class Samples:
     def split_off(self, group: SequenceGroup) -> tuple["Samples", list[int]]:
         """Move a group to a search of its own. Return that, and the places of the other rows."""
         self._save_stage_states(group)
-        staying = [place for place, sample in enumerate(self.live) if sample.group is not group]
+        samples = self.groups[group]
+        staying = self.drop({group})
+        return Samples(samples), staying
+
+    def drop(self, groups: Collection[SequenceGroup]) -> list[int]:
+        """Forget some groups, and return the places that the other rows had."""
+        for group in groups:
+            del self.groups[group]
+        staying = [place for place, sample in enumerate(self.live) if sample.group not in groups]
         self.keep(staying)
-        return Samples(self.groups.pop(group)), staying
+        return staying
 
     def take_all(self) -> list[Sample]:
         """Return all samples, for another search to `join`. This one is then used up."""

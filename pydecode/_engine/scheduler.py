@@ -17,7 +17,7 @@ of a stream has run, the runner must check the model again, and cannot rely on c
 """
 
 import collections
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 from pydecode._engine.batch import RunningBatch, SearchRows
@@ -77,14 +77,15 @@ class Scheduler:
         self._ended_at_once += [without_tokens(r) for r in requests if r.limit <= 0]
         self._user_code_ran = True
 
-    def cancel(self, request: Request) -> None:
-        """Forget a request, whether it waits or runs. No later step reports on it."""
+    def cancel(self, requests: Iterable[Request]) -> None:
+        """Forget requests, whether they wait or run. No later step reports on them."""
+        cancelled = set(requests)
         self._waiting = collections.deque(
-            group for group in self._waiting if group.request is not request
+            group for group in self._waiting if group.request not in cancelled
         )
-        self._running.cancel(request)
+        self._running.cancel(cancelled)
         self._ended_at_once = [
-            outcome for outcome in self._ended_at_once if outcome.request is not request
+            outcome for outcome in self._ended_at_once if outcome.request not in cancelled
         ]
 
     def cancel_all(self) -> None:
@@ -152,10 +153,7 @@ class Scheduler:
                     break
                 if not self._runner.make_room_for(new, rows):
                     break
-            self._waiting.popleft()
-            refusal = self._running.admit(group, new)
-            if refusal is not None:
-                progress.ended.append(Outcome(group.request, group.samples, failure=refusal))
+            self._running.admit(self._waiting.popleft(), new, progress)
 
         return self._running.all_rows()
 
@@ -193,20 +191,24 @@ class Scheduler:
 
     def _call_on_token(self, progress: Progress) -> None:
         """Tell callbacks of the new tokens. A request whose callback raises fails as a whole."""
-        errors: dict[int, Exception] = {}  # by the callback's id
-        failed: dict[Request, Exception] = {}
-        for request, token in progress.events:
-            if request.on_token is None:
+        have_raised: set[int] = set()  # the ids of callbacks, which are not called again
+        for place, (request, token) in enumerate(progress.events):
+            callback = request.on_token
+            if callback is None or id(callback) in have_raised:
                 continue
-            callback = id(request.on_token)
-            if callback not in errors:  # one that has raised is not called again in this step
-                try:
-                    request.on_token(token)
-                except Exception as error:
-                    errors[callback] = error
-            if callback in errors:
-                failed[request] = errors[callback]
-        for request, cause in failed.items():
-            self.cancel(request)
-            progress.ended = [other for other in progress.ended if other.request is not request]
-            progress.ended.append(Outcome(request, request.samples, failure=Failure.of(cause)))
+            try:
+                callback(token)
+            except Exception as error:
+                have_raised.add(id(callback))
+                untold = [
+                    other for other, _ in progress.events[place:] if other.on_token is callback
+                ]
+                self._fail(untold, error, progress)
+
+    def _fail(self, requests: Iterable[Request], error: Exception, progress: Progress) -> None:
+        """End requests with an error, in place of any outcome that they had in this step."""
+        failed = dict.fromkeys(requests)
+        self.cancel(failed)
+        progress.ended = [outcome for outcome in progress.ended if outcome.request not in failed]
+        for request in failed:
+            progress.ended.append(Outcome(request, request.samples, failure=Failure.of(error)))

@@ -87,6 +87,8 @@ def core_logits(logits: object) -> CoreLogits:
 
 def checked_output(output: Any, rows: int) -> Logits:
     """Return what a user's model gave, if it has one row of logits for each of so many rows."""
+    if isinstance(output, Logits):  # which are checked already
+        return output
     if not (is_tensor(output) or isinstance(output, Pending)):
         output = read_logits(output, "the model's output")
     shape = tuple(output.shape)

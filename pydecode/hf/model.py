@@ -8,7 +8,6 @@ import torch
 
 from pydecode._engine.request import refuse_empty
 from pydecode._engine.runner import Runner
-from pydecode._engine.runners.static import StaticRunner
 from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.runner_options import read_cache_mib, read_runner
 from pydecode._models import BuiltInModel, CacheNeed, steps_of
@@ -87,15 +86,20 @@ class Model(BuiltInModel):
         route = self._route()
         return [route.cache_need()] if route.is_packed else []
 
+    def _for_one_call(self) -> "Model":
+        if steps_of(self) != _OWN_STEPS:  # the user's steps may keep state in this very object
+            return self
+        without_rows = object.__new__(type(self))
+        vars(without_rows).update(vars(self), _batch=None)
+        return without_rows
+
     def _open_runner(self, budget: int | None) -> Runner[Any] | None:
         if steps_of(self) != _OWN_STEPS:
             return None
         route = self._route()
-        if route.is_packed:
-            return route.packed_runner(route.budget if budget is None else budget)
-        without_rows = object.__new__(type(self))
-        vars(without_rows).update(vars(self), _batch=None)
-        return StaticRunner(without_rows, pads=True)
+        if not route.is_packed:
+            return None
+        return route.packed_runner(route.budget if budget is None else budget)
 
     def decoder_prompts(self, prompts: Iterable[object]) -> list[list[int]] | None:
         """Return the ids that the decoder starts from for each prompt; None for a causal model."""

@@ -65,3 +65,16 @@ def test_configs_that_report_different_things_share_a_batch(parts, tmp_path):
             expected = apart[record["id"]]
             assert record["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-4)
             assert len(record.get("top_logprobs", ())) == len(expected.get("top_logprobs", ()))
+
+
+def test_a_passing_lack_of_memory_in_a_stage_fails_no_prompt(parts, tmp_path):
+    calls = []
+
+    def stage(ids, values):
+        calls.append(None)
+        if len(calls) == 20:
+            raise MemoryError
+        return values
+
+    summary = run(parts, tmp_path / "out.jsonl", pydecode.SamplingConfig(order=[stage]))
+    assert (summary.records, summary.failed) == (len(PROMPTS), 0)

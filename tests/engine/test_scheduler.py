@@ -1,6 +1,10 @@
 """A scheduler stays open: requests come, go and fail while it runs, and others keep their bits."""
 
+import contextlib
+import gc
+import itertools
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -117,7 +121,7 @@ def test_a_request_joins_a_running_scheduler_and_another_leaves(make_model):
         collector.step()
     collector.scheduler.submit([late])
     collector.step()
-    collector.scheduler.cancel(cancelled)
+    collector.scheduler.cancel([cancelled])
     before_cancel = len(collector.events)
     collector.finish()
 
@@ -161,7 +165,7 @@ def test_requests_of_any_kinds_come_and_go_at_random(make_model, batch_size, dra
         if unfinished:
             cancelled.append(unfinished[rng.randrange(min(len(unfinished), 3))])
             kept.remove(cancelled[-1])
-            collector.scheduler.cancel(cancelled[-1])
+            collector.scheduler.cancel([cancelled[-1]])
     collector.finish()
 
     assert len(cancelled) > 4
@@ -181,7 +185,7 @@ def test_cancelled_and_finished_requests_leave_the_cache_empty():
         collector.scheduler.submit(requests)
         collector.step()
         collector.step()
-        collector.scheduler.cancel(requests[0])
+        collector.scheduler.cancel([requests[0]])
     collector.finish()
     assert runner.make_room(200)
     assert not runner.make_room(201)
@@ -191,7 +195,7 @@ def test_a_request_without_room_for_a_token_ends_at_the_next_step_unless_it_is_c
     empty, cancelled = requests_for(FORMULA, [[5], [6]], max_new_tokens=0)
     collector = Collector(Scheduler(open_runner(FORMULA)))
     collector.scheduler.submit([empty, cancelled])
-    collector.scheduler.cancel(cancelled)
+    collector.scheduler.cancel([cancelled])
     collector.finish()
     assert list(collector.by_sample) == [empty]
     assert [result.tokens for result in collector.results(empty)] == [[]]
@@ -365,3 +369,45 @@ def test_after_an_error_that_names_no_row_those_that_wait_go_on():
     assert [group.request for group in failed.groups] == requests[:2]
     ended = [outcome for progress in steps for outcome in progress.ended]
     assert [outcome.results() for outcome in ended] == [alone(FORMULA, r) for r in requests[2:]]
+
+
+@pytest.mark.parametrize(
+    ("source", "beams"),
+    [
+        *itertools.product(["model", "logits", "order", "stop_fn", "mask_fn"], [1, 2]),
+        ("on_token", 1),
+    ],
+)
+def test_an_error_that_was_caught_holds_none_of_the_models_memory(source, beams):
+    outputs = []
+
+    def model(rows):
+        logits = np.full((len(rows), VOCAB), np.nan if source == "logits" else 0, np.float32)
+        outputs.append(weakref.ref(logits))
+        if source == "model":
+            raise ValueError("no")
+        return logits
+
+    def refuse(*arguments):
+        raise ValueError("no")
+
+    options = {}
+    if source == "order":
+        options = {"order": [refuse], "do_sample": True}
+    elif source not in ("model", "logits"):
+        options = {source: refuse}
+    gc.disable()  # so that what is in a cycle stays
+    try:
+        with contextlib.suppress(ValueError):
+            pydecode.generate(model, [[1], [2]], max_new_tokens=3, num_beams=beams, **options)
+            pytest.fail("no error")
+        assert [output() is None for output in outputs] == [True]
+    finally:
+        gc.enable()
+
+
+def test_more_beam_searches_than_go_to_the_core_at_once():
+    prompts = [[1 + number % 50, number // 50] for number in range(150)]
+    call = {"max_new_tokens": 4, "num_beams": 2, "mask_fn": odd_ids_at_odd_lengths}
+    together = pydecode.generate(FORMULA, prompts, **call)
+    assert together == pydecode.generate(FORMULA, prompts, batch_size=20, **call)

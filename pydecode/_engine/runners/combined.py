@@ -6,7 +6,7 @@ contrastive decoding it follows the same prompt, in another model.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,9 @@ from pydecode.sampling import process
 
 # In place of a row of logits, for a sequence that has no partner.
 _NO_ROW = -1
+
+# A function that does `Runner.queue`.
+QueueOrder = Callable[[Sequence[Request], int | None], list[SequenceGroup]]
 
 
 class Contrast(NamedTuple):
@@ -40,25 +43,36 @@ class Contrast(NamedTuple):
 
 
 class ContrastedLogits(Logits):
-    """The logits of an expert and of an amateur, which `final` combines."""
+    """The logits of an expert and of an amateur, which `final` combines.
 
-    __slots__ = ("amateur", "contrast", "expert")
+    If the user's code has stepped the two, `combined` is what it made of them.
+    """
 
-    def __init__(self, expert: Logits, amateur: Logits, contrast: Contrast) -> None:
-        super().__init__(expert.source, expert.rows)
+    __slots__ = ("amateur", "combined", "contrast", "expert")
+
+    def __init__(
+        self, expert: Logits, amateur: Logits, contrast: Contrast, combined: Logits | None = None
+    ) -> None:
+        shaped = expert if combined is None else combined
+        super().__init__(shaped.source, shaped.rows)
         self.expert = expert
         self.amateur = amateur
         self.contrast = contrast
+        self.combined = combined
 
     def select(self, places: Array) -> "ContrastedLogits":
         """Return the logits of the sequences at these places."""
         expert, amateur = self.expert.select(places), self.amateur.select(places)
-        return ContrastedLogits(expert, amateur, self.contrast)
+        combined = None if self.combined is None else self.combined.select(places)
+        return ContrastedLogits(expert, amateur, self.contrast, combined)
 
     def final(self, mask: Array | None) -> Logits:
         """Combine the two. Count from the best allowed token, or the mask might leave none."""
+        depends_on_mask = mask is not None and self.contrast.alpha > 0
+        if self.combined is not None and not depends_on_mask:
+            return self.combined
         expert = self.expert.final(None)
-        if mask is not None and self.contrast.alpha > 0:
+        if depends_on_mask:
             expert = Logits(process(expert.gathered(), mask=mask))
         return Logits(self.contrast.applied(expert, self.amateur.final(None)))
 
@@ -103,7 +117,7 @@ class _Partner(NamedTuple):
 
 def with_guidance(runner: Runner[Any]) -> "CombinedRunner":
     """Return a runner that also follows the `guidance` of sequences. Others pass through it."""
-    return CombinedRunner(runner, runner, contrast=None)
+    return CombinedRunner(runner, runner, contrast=None, queue_order=runner.queue)
 
 
 class CombinedRunner:
@@ -113,17 +127,24 @@ class CombinedRunner:
     with guidance have. Its handles are those of the main sequences.
     """
 
-    def __init__(self, main: Runner[Any], other: Runner[Any], contrast: Contrast | None) -> None:
+    def __init__(
+        self,
+        main: Runner[Any],
+        other: Runner[Any],
+        contrast: Contrast | None,
+        queue_order: QueueOrder,
+    ) -> None:
         self._main = main
         self._other = other
         self._contrast = contrast
+        self._queue_order = queue_order
         self._partners: dict[object, _Partner] = {}  # by the main sequence
         self._main_buffer = HostBuffer()
         self._other_buffer = HostBuffer()
 
     def queue(self, requests: Sequence[Request], batch_size: int | None) -> list[SequenceGroup]:
-        """Return the main runner's order."""
-        return self._main.queue(requests, batch_size)
+        """Return the requests in the order that suits both runners."""
+        return self._queue_order(requests, batch_size)
 
     def make_room_for(self, new: NewSequences, rows: int) -> bool:
         """Say whether these fit, and their partners too."""

@@ -76,9 +76,8 @@ class PackedRunner:
         self._tree = PrefixTree()
         self._last_prompt = LastPrompt(self._tree)
         self._new_token_count = 0  # of the sequences whose `new_token` has no slot yet
-        self._draft_slots: list[
-            Slots
-        ] = []  # each sequence with its draft, from the last model call
+        # Each sequence with its draft, from the last call of the model.
+        self._draft_slots: list[Slots] = []
 
     def clear(self) -> None:
         """Free all sequences. After an error, the tree may count on slots that were not written."""

@@ -87,11 +87,8 @@ class StaticRunner:
         self._next_kind: Hashable = None
 
     def queue(self, requests: Sequence[Request], batch_size: int | None) -> list[SequenceGroup]:
-        """Keep the call's order if all can run at once. A request's samples start together."""
-        ordered = queue_order.by_kind(requests)
-        if batch_size is not None or (self._pads and _wastes_padding(ordered)):
-            ordered = queue_order.longest_first(requests)
-        return queue_order.in_groups(ordered, most_samples=batch_size)
+        """Return the requests in the order for static batches."""
+        return static_queue(requests, batch_size, pads=self._pads)
 
     def make_room_for(self, new: NewSequences, rows: int) -> bool:
         """Allow sequences into a batch that has not started, if they are like those in it."""
@@ -182,6 +179,16 @@ class StaticRunner:
     def drop(self, sequences: Sequence[StaticSequence]) -> None:
         """Leave these sequences out of the model's next step."""
         self._running -= sum(sequence.prefill is None for sequence in sequences)
+
+
+def static_queue(
+    requests: Sequence[Request], batch_size: int | None, *, pads: bool
+) -> list[SequenceGroup]:
+    """Keep the call's order if all can run at once. A request's samples start together."""
+    ordered = queue_order.by_kind(requests)
+    if batch_size is not None or (pads and _wastes_padding(ordered)):
+        ordered = queue_order.longest_first(requests)
+    return queue_order.in_groups(ordered, most_samples=batch_size)
 
 
 def _wastes_padding(requests: Sequence[Request]) -> bool:

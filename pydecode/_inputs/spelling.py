@@ -10,9 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydecode._inputs.limits import check_text
-from pydecode._inputs.tokenizer import Tokenizer, TokenizerCache, added_tokens
-from pydecode._inputs.tokenizer import check_tokenizer as check_tokenizer  # RENAMED
-from pydecode._inputs.tokenizer import is_mistral_common as is_mistral_common  # RENAMED
+from pydecode._inputs.tokenizer import Tokenizer, TokenizerCache, added_tokens, is_mistral_common
 
 ANCHOR = "a"
 REPLACEMENT_CHARACTER = "\ufffd"  # what a tokenizer decodes a part of a character to

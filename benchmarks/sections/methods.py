@@ -120,7 +120,7 @@ def _masks() -> tuple[float, float]:
     with (
         tempfile.TemporaryDirectory() as folder,
         timed(samples, "mask_of"),
-        timed(grammar.InGrammar, "after"),
+        timed(grammar.GrammarCursor, "after"),
         timed(grammar.Grammar, "start"),
         timed(grammar.Grammar, "__init__"),
     ):

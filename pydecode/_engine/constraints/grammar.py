@@ -198,6 +198,3 @@ class GrammarCursor:
                 if not has_token(bitmask, token) and matcher.validate_tokens([token]):
                     bitmask[token // 32] |= np.uint32(1 << (token % 32))
         return bitmask
-
-
-InGrammar = GrammarCursor  # RENAMED

@@ -76,24 +76,27 @@ class Defaults:
         num_beams: int = OPTIONS["num_beams"].check(asked)
         return num_beams
 
-    def samples(self, config: Configs, keywords: Mapping[str, object]) -> bool:
-        """Decide whether a call samples, or takes the best tokens."""
+    def should_sample(self, config: Configs, keywords: Mapping[str, object]) -> bool:
+        """Decide a call's ``do_sample``. Under it, a temperature of 0 still takes the best token.
+
+        A `config` means sampling unless there are beams, since its own settings can make it greedy.
+        """
         if keywords.get("do_sample") is not None:
             return bool(OPTIONS["do_sample"].check(keywords["do_sample"]))
         has_beams = self.num_beams(config, keywords.get("num_beams")) > 1
         model_samples = bool(self.model_settings(config).get("do_sample"))
-        if self.as_transformers:
+        if self.as_transformers:  # where no other keyword has a say
             return model_samples or (config is not None and not has_beams)
-        if config is not None or self.stored is None:
+        goes_by_the_model = config is None and self.stored is not None
+        if not goes_by_the_model:
             return not has_beams
 
-        # The call goes by the model's generation config, unless a keyword says otherwise.
-        asks_for_beams = keywords.get("num_beams") is not None
-        if has_beams and (asks_for_beams or plain(keywords.get("temperature")) == 0):
-            return False
-        if model_samples or keywords.get("replacement") is False:
-            return True
-        return any(keywords.get(name) is not None for name in ("seed", *STAGE_FIELDS))
+        if has_beams:
+            call_asks_for_them = keywords.get("num_beams") is not None
+            # A search that samples has no meaning at a temperature of 0.
+            if call_asks_for_them or plain(keywords.get("temperature")) == 0:
+                return False
+        return model_samples or _implies_sampling(keywords)
 
     def max_new_tokens(self, prompt_length: int) -> int:
         """Return the length limit of a call that gives none."""
@@ -123,6 +126,13 @@ class Defaults:
             return config  # an item of the call's list, which `RowSettings` refuses
         eos = tuple(dict.fromkeys(as_ids(config.eos_token_id) + self.eos))
         return self.to_tokens(config).replace(eos_token_id=eos or None)
+
+
+def _implies_sampling(keywords: Mapping[str, object]) -> bool:
+    """Say whether a call has a keyword that only a draw can use, such as a seed or ``top_p``."""
+    if keywords.get("replacement") is False:  # distinct samples
+        return True
+    return any(keywords.get(name) is not None for name in ("seed", *STAGE_FIELDS))
 
 
 def _config_of_model(
@@ -309,7 +319,7 @@ def _take_search(
         asked_beams = 1  # in place of the model's
 
     checked = {**keywords, "num_beams": asked_beams, "replacement": replacement}
-    do_sample = defaults.samples(config, checked)
+    do_sample = defaults.should_sample(config, checked)
     num_beams = defaults.num_beams(config, asked_beams)
     if num_beams > 1:
         model_settings = defaults.model_settings(config)

@@ -10,10 +10,12 @@ The words, from large to small:
 request   one prompt with its settings. It asks for some samples, or for one beam search.
 group     what waits and is admitted as one: some samples of a request, or all its beams.
 row       one sample or beam that is running. The runner holds a sequence of tokens for each.
+          A group reserves all the rows that it can come to have: beams start as one row.
 search    what chooses the tokens of many rows in one call of the C core: `Samples` or `Beams`.
 
-The user's code matters here because it may edit the model. After a callback, a stage or the reader
-of a stream has run, the runner must check the model again, and cannot rely on copies of weights.
+The user's code matters here because it may edit the model: a callback, a sampling stage of the
+user's, or the reader of a stream. After any has run, the runner must check the model again, and
+drop what it has made of the weights, such as its 8-bit copy of the output layer.
 """
 
 import collections
@@ -34,7 +36,7 @@ from pydecode._inputs.logits import Logits
 class Scheduler:
     """Decodes requests. It is for one thread at a time.
 
-    At most `batch_size` rows run at once, but for a beam search that is wider by itself.
+    At most `batch_size` rows run at once. A beam search that is wider than that runs alone.
     ``user_code_between_steps=False`` promises that the caller runs none of the user's code between
     two steps, unless it then submits something.
     """
@@ -53,7 +55,7 @@ class Scheduler:
         self._drafter = drafter
         self._waiting: collections.deque[SequenceGroup] = collections.deque()
         self._running = RunningBatch(self._runner)
-        # Requests that may not have a single token. The next step hands them back.
+        # Requests whose limit of new tokens is 0. The next step hands them back.
         self._ended_at_once: list[Outcome] = []
         self._host_buffer = HostBuffer()
         self._vocab_size: int | None = None  # known once the model has run
@@ -90,7 +92,7 @@ class Scheduler:
 
     def cancel_all(self) -> None:
         """Forget all requests. The runner is then free for another scheduler."""
-        if self._running.groups:
+        if self._running.groups:  # clearing an idle runner would lose the prompt that it has cached
             self._running.abandon()
         self._running = RunningBatch(self._runner)
         self._waiting.clear()
@@ -99,25 +101,19 @@ class Scheduler:
     def step(self) -> Progress:
         """Give the scheduled rows one token each, and return the new tokens and what has ended.
 
-        Errors are returned, not raised. If an error names its rows, those leave and the others go
-        on. After any other error all running groups have left, and those that wait can go on.
-        An interrupt, such as Ctrl-C, cancels all requests and is raised.
+        Errors are returned, not raised. One that names its rows becomes their outcome, in
+        `choose_tokens`, and the other rows go on. After any other error all running groups have
+        left, and those that wait can go on. An interrupt, such as Ctrl-C, cancels all requests and
+        is raised.
         """
         progress = Progress(ended=self._ended_at_once)
         self._ended_at_once = []
         try:
-            # The model and the draws use OpenMP teams of one size, so no thread is started anew.
-            with torchs_team():
-                scheduled = self._schedule(progress)
-                if scheduled:
-                    logits = self._get_logits(scheduled)
-                    self._running.choose_tokens(scheduled, logits, progress)
-        except Exception as error:
-            progress.failed_step = FailedStep(error, self._running.abandon())
+            self._advance(progress)
+            self._call_on_token(progress)
         except BaseException:
             self.cancel_all()
             raise
-        self._call_on_token(progress)
         return progress
 
     def run(self, requests: Sequence[Request]) -> Generator[Progress, None, None]:
@@ -128,6 +124,18 @@ class Scheduler:
                 yield self.step()
         finally:
             self.cancel_all()
+
+    def _advance(self, progress: Progress) -> None:
+        """Schedule, run and finish one step, and note in `progress` what came of it."""
+        try:
+            # The model and the draws use OpenMP teams of one size, so no thread is started anew.
+            with torchs_team():
+                scheduled = self._schedule(progress)
+                if scheduled:
+                    logits = self._get_logits(scheduled)
+                    self._running.choose_tokens(scheduled, logits, progress)
+        except Exception as error:
+            progress.failed_step = FailedStep(error, self._running.abandon())
 
     def _schedule(self, progress: Progress) -> list[SearchRows]:
         """Decide which rows run in this step."""
@@ -140,7 +148,7 @@ class Scheduler:
 
         # While the KV cache is over its budget, the youngest group goes back to the front of the
         # queue, to be prefilled again later. The oldest always runs, so that every request ends.
-        while not self._runner.make_room(0) and len(self._running.groups) > 1:
+        while not self._runner.make_room(spare_tokens=0) and len(self._running.groups) > 1:
             self._waiting.appendleft(self._running.preempt_youngest())
 
         # Groups join in the queue's order, for as long as they fit. An empty batch takes any.
@@ -168,8 +176,10 @@ class Scheduler:
             drafts=self._drafts(scheduled),
             after_user_code=self._user_code_ran,
         )
+        # By default the runner computes all logits. For a mere draw it computes few, with its copy
+        # of the output layer, which the user's code would outdate at each step.
         if not runs_user_code and needs_only_tokens(requests):
-            step.purpose = Purpose.DRAW  # so most logits need never be computed
+            step.purpose = Purpose.DRAW
         self._user_code_ran = runs_user_code
 
         logits = self._runner.step(step).on_host(self._host_buffer)
@@ -182,16 +192,17 @@ class Scheduler:
             return []
         if self._vocab_size is None:  # a guessed token could be one that the model does not have
             return []
+        # A beam has None in place of a sample.
         samples = [sample for rows in scheduled for sample in rows.samples()]
         most_tokens = self._runner.most_tokens_with_drafts(self._batch_size)
-        drafted_tokens = most_tokens - len(samples)
-        if drafted_tokens <= 0 or not self._runner.make_room(drafted_tokens):
+        room_for_drafts = most_tokens - len(samples)
+        if room_for_drafts <= 0 or not self._runner.make_room(room_for_drafts):
             return []
         return drafts_for(self._drafter, samples, most_tokens, self._vocab_size)
 
     def _call_on_token(self, progress: Progress) -> None:
         """Tell callbacks of the new tokens. A request whose callback raises fails as a whole."""
-        have_raised: set[int] = set()  # the ids of callbacks, which are not called again
+        have_raised: set[int] = set()  # the ids of callbacks that this step calls no more
         for place, (request, token) in enumerate(progress.events):
             callback = request.on_token
             if callback is None or id(callback) in have_raised:

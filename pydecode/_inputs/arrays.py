@@ -121,8 +121,9 @@ def read_logits(logits: ArrayLike, name: str = "logits") -> Array:
     if is_tensor(logits):
         torch = sys.modules["torch"]
         if logits.dtype == torch.bfloat16:
+            # NumPy has no such dtype, so the bits travel as uint16, in a class that says so.
             bits = logits.detach().view(torch.int16).numpy(force=True)
-            return _with_vocab_axis(name, bits.view(np.uint16, _Bfloat16))
+            return _refusing_a_scalar(name, bits.view(np.uint16, _Bfloat16))
         if logits.dtype.is_floating_point and logits.dtype.itemsize == 1:  # NumPy has no float8
             logits = logits.float()
     array = to_numpy(name, logits)
@@ -133,7 +134,7 @@ def read_logits(logits: ArrayLike, name: str = "logits") -> Array:
         )
     if array.dtype not in NATIVE_FLOATS:
         array = _in_core_dtype(name, array, type(logits))
-    return _with_vocab_axis(name, array)
+    return _refusing_a_scalar(name, array)
 
 
 def _stacked(name: str, parts: Sequence[object]) -> ArrayLike:
@@ -174,7 +175,7 @@ def as_float32(array: Array) -> Array:
         return array.astype(np.float32, copy=False)
 
 
-def _with_vocab_axis(name: str, array: Array) -> Array:
+def _refusing_a_scalar(name: str, array: Array) -> Array:
     """Return an array that has at least one axis, or refuse it."""
     if array.ndim == 0:
         raise ValueError(f"{name} must have the shape [..., vocab], got a single number.")

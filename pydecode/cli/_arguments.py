@@ -70,7 +70,7 @@ def call(arguments: argparse.Namespace, path: str | None, preset: str | None) ->
         fields["order"] = _stages.placed(order, arguments.stage)
     if keywords.get("num_beams", 1) != 1:
         _check_beams(keywords)
-    if not Defaults().samples(None, keywords):
+    if not Defaults().should_sample(None, keywords):
         _refuse_idle_stages(arguments, fields, keywords)
     return keywords | fields
 

@@ -186,7 +186,7 @@ class PydecodeLM(huggingface.HFLM):  # type: ignore[misc]
         if not options.get("temperature"):  # to the harness, that means greedy by default
             stored["do_sample"] = False
         asked = options | {"do_sample": read_word(options.get("do_sample"))}
-        return Defaults(stored=stored, as_transformers=True).samples(None, asked)
+        return Defaults(stored=stored, as_transformers=True).should_sample(None, asked)
 
     def _stop_reader(self, stop: list[str]) -> Detokenizer:
         """Return what finds a batch's stop strings. From now on, `tok_decode` reads as it does."""
@@ -333,6 +333,8 @@ def _check_task_options(options: dict[str, object]) -> None:
     """Refuse the options of ``generate()`` whose effect the harness would lose."""
     if "stop" in options:
         raise ValueError("the harness calls its stop strings until. Rename stop.")
+    if options.get("stopping_criteria"):
+        raise ValueError("the harness sets stopping_criteria itself. Use until, or max_gen_toks.")
     if options.get("num_return_sequences") not in (None, 1):
         raise ValueError(
             "the harness takes one text for each request. Leave out num_return_sequences, "

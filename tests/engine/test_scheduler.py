@@ -406,6 +406,17 @@ def test_an_error_that_was_caught_holds_none_of_the_models_memory(source, beams)
         gc.enable()
 
 
+def test_an_interrupt_in_a_callback_cancels_all_requests():
+    def interrupt(event):
+        raise KeyboardInterrupt
+
+    scheduler = Scheduler(open_runner(FORMULA), batch_size=1)
+    scheduler.submit(requests_for(FORMULA, [[5], [6]], on_token=interrupt))
+    with pytest.raises(KeyboardInterrupt):
+        scheduler.step()
+    assert scheduler.is_idle
+
+
 def test_more_beam_searches_than_go_to_the_core_at_once():
     prompts = [[1 + number % 50, number // 50] for number in range(150)]
     call = {"max_new_tokens": 4, "num_beams": 2, "mask_fn": odd_ids_at_odd_lengths}

@@ -439,5 +439,7 @@ def test_a_tasks_key_acts_or_is_refused_with_a_fix_that_a_task_can_make():
     assert set(generate(ours, choices=["yes", "no"])) <= {"yes", "no"}
     with pytest.raises(ValueError, match="until"):
         generate(ours, stop=["."])
+    with pytest.raises(ValueError, match="sets stopping_criteria itself"):
+        generate(ours, stopping_criteria=[lambda ids, scores: True])
     with pytest.raises(ValueError, match="repeats"):
         generate(ours, num_return_sequences=2, temperature=1.0)

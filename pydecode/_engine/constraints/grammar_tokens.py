@@ -26,6 +26,8 @@ from pydecode._inputs.tokenizer import Tokenizer, added_tokens, is_mistral_commo
 
 # Only a forced text's first token is used, so only this many characters are tokenized with care.
 _FORCED_HEAD = 256
+# A grammar can do without a few odd tokens. With more than one in so many, it would miss words.
+_ONE_UNUSABLE_IN = 10
 
 
 class TokensByText:
@@ -192,37 +194,53 @@ class TokenTable:
 
 
 def _usable_texts(
-    tokenizer: Tokenizer, ids: Iterable[int], fallback_tokens: Collection[int]
+    tokenizer: Tokenizer, ids: Iterable[int], byte_fallback_tokens: Collection[int]
 ) -> dict[int, bytes]:
-    """Return the bytes of each token that adds some, and that changes no text around it."""
+    """Return the bytes of each token that adds some, and that changes no text around it.
+
+    Each is decoded behind an anchor, a fixed word, since a text's first token may lose its space.
+    """
     token_bytes = TokenBytes(tokenizer)
-    plain = [token for token in ids if token not in token_bytes.special]
+    ordinary = [token for token in ids if token not in token_bytes.special]
     anchor = encode_bare(tokenizer, ANCHOR)
     anchor_text = decode_verbatim(tokenizer, anchor)
 
-    # A token of whole characters must leave the text before it as it is.
-    texts: dict[int, bytes] = {}
-    candidates: dict[int, str] = {}
-    for token, text in decode_each(tokenizer, plain, before=anchor).items():
-        if REPLACEMENT_CHARACTER in text or text == anchor_text or token in fallback_tokens:
-            texts[token] = token_bytes.within_text(token)  # perhaps a part of a character
+    bytes_of: dict[int, bytes] = {}
+    characters_of: dict[int, str] = {}  # for tokens that leave the text before them as it is
+    for token, text in decode_each(tokenizer, ordinary, before=anchor).items():
+        # Decoding shows a part of a character as a replacement, or drops it.
+        may_be_a_part = REPLACEMENT_CHARACTER in text or text == anchor_text
+        if may_be_a_part or token in byte_fallback_tokens:
+            bytes_of[token] = token_bytes.within_text(token)
         elif text.startswith(anchor_text):
-            candidates[token] = text[len(anchor_text) :]
+            characters_of[token] = text.removeprefix(anchor_text)
 
-    # And so the text after it. Tokenizers that mark where words end, or set added tokens apart,
-    # put a space before the next token. That shows in a next token that has none of its own.
-    next_token = next((token for token, text in candidates.items() if text.isalpha()), anchor[-1])
-    next_text = token_bytes.within_text(next_token).decode()
-    in_context = decode_each(tokenizer, list(candidates), before=anchor, after=[next_token])
-    for token, text in in_context.items():
-        if text == anchor_text + candidates[token] + next_text:
-            texts[token] = candidates[token].encode()
-
-    changing_the_next = candidates.keys() - texts.keys() - added_tokens(tokenizer).keys()
-    if len(changing_the_next) > len(plain) // 10:
+    changing = _changing_the_next(tokenizer, token_bytes, anchor, characters_of)
+    if len(changing - added_tokens(tokenizer).keys()) > len(ordinary) // _ONE_UNUSABLE_IN:
         raise ValueError(
             f"the tokens of this {type(tokenizer).__name__} change each other's text, as where a "
             "token marks the end of a word. Use a model with another kind of tokenizer, or give "
             "the call a mask_fn."
         )
-    return {token: texts[token] for token in plain if texts.get(token)}
+    for token in characters_of.keys() - changing:
+        bytes_of[token] = characters_of[token].encode()
+    return {token: bytes_of[token] for token in ordinary if bytes_of.get(token)}
+
+
+def _changing_the_next(
+    tokenizer: Tokenizer, token_bytes: TokenBytes, anchor: list[int], texts: Mapping[int, str]
+) -> set[int]:
+    """Return those of some tokens, given with their texts, after which a token reads otherwise.
+
+    A tokenizer that marks the ends of words, or sets added tokens apart, puts a space there. So the
+    token that is tried after each is one of letters alone, with no space of its own.
+    """
+    trial_token = next((token for token, text in texts.items() if text.isalpha()), anchor[-1])
+    trial_text = token_bytes.within_text(trial_token).decode()
+    anchor_text = decode_verbatim(tokenizer, anchor)
+    decoded = decode_each(tokenizer, list(texts), before=anchor, after=[trial_token])
+    return {
+        token
+        for token, text in texts.items()
+        if decoded.get(token) != anchor_text + text + trial_text
+    }

@@ -2,13 +2,17 @@
 
 The model's KV cache is a pool of slots, one for each token. A `PrefixTree` gives each distinct
 prefix one slot, and frees it when no sequence holds it any more. `read_packed` sends the tokens of
-all unwritten slots through the model, as one row. This module ties the two to the runner's
+all unwritten slots through the model, as one flat input. This module ties the two to the runner's
 contract, and keeps the cache within its budget.
 
 Besides the scheduler's sequences, two things hold slots. Both are only cached, and give way:
 
-- the last prompt that was added, so that the next can share its start after its rows have ended;
+- the last prompt that was added, so that the next can share its start after its rows have ended.
+  If a preempted sequence came back last, its generated tokens count as part of that prompt;
 - the drafts of the model's last call, in case their tokens are drawn.
+
+A step's `Purpose` says who reads its logits. For ANYTHING, all are computed. For a DRAW, or a draft
+model's GUESS, they may be `Pending`: hidden states, from which a draw computes only what it needs.
 """
 
 import dataclasses
@@ -91,18 +95,24 @@ class PackedRunner:
         tokens = sum(
             len(request.prompt.history) + _HEADROOM * len(request.samples) for request in requests
         )
-        if batch_size is not None or self._slots_needed() + tokens > self._budget:
+        some_may_wait = batch_size is not None or self._slots_needed() + tokens > self._budget
+        if some_may_wait:
             requests = queue_order.by_shared_prefix(requests, batch_size)
         return queue_order.in_groups(requests, most_samples=1)
 
     def make_room_for(self, new: NewSequences, rows: int) -> bool:
-        """Say whether these fit in the budget. A prefix that is in the cache costs nothing."""
+        """Say whether these fit in the budget. A prefix that is in the cache costs nothing.
+
+        Whatever the answer, this frees the part of the last prompt that they do not share.
+        """
         self._free_drafts()
+        # Only a group that was preempted has generated any tokens. The first of its samples or
+        # beams is priced exactly, and the others as if they shared nothing but the prompt.
         first, *others = new.generated
         tokens = np.concatenate([new.prompt.history, first])
         self._last_prompt.cut_to_common_start(tokens)
-        new_slots = self._last_prompt.new_slots_for(tokens) + new.extra_tokens
-        new_slots += sum(map(len, others))  # at most, since beams share much
+        new_slots = self._last_prompt.new_slots_for(tokens) + sum(map(len, others))
+        new_slots += new.extra_tokens  # of a negative prompt, which is added with them
         return self._slots_needed() + new_slots + _HEADROOM * rows <= self._budget
 
     def make_room(self, spare_tokens: int) -> bool:
@@ -122,7 +132,7 @@ class PackedRunner:
     def _free_drafts(self) -> None:
         """Let go of the last drafts. A token that was drawn stays, as its sequence holds it too.
 
-        If its sequence does not hold it yet, that token is merely read again.
+        One that is still a sequence's `new_token` loses its slot, and is merely read again.
         """
         while self._draft_slots:
             self._tree.release(self._draft_slots.pop())
@@ -168,6 +178,7 @@ class PackedRunner:
 
     def step(self, step: ModelStep[PackedSequence]) -> Logits:
         """Return the next-token logits of the step's sequences."""
+        # A guess from old weights can only be rejected, so a draft model keeps its copies.
         if step.after_user_code and step.purpose is not Purpose.GUESS:
             self._forget_copies_of_output()
         if self._model_has_changed(step):
@@ -201,7 +212,6 @@ class PackedRunner:
             warning, self._over_budget_warning = self._over_budget_warning, None
             warnings.warn(warning, stacklevel=1)
 
-        # Pending logits are hidden states, from which a draw computes only the logits it needs.
         may_be_pending = step.purpose is not Purpose.ANYTHING
         self._model.defer(on=may_be_pending)
         if not may_be_pending and isinstance(self._last_prompt.logits, Pending):
@@ -238,7 +248,8 @@ class PackedRunner:
             last_prompt.logits = its_row.gathered()  # a copy, so the other rows can be freed
             return logits
 
-        rows = np.zeros(len(prefixes), np.int64)  # the kept row comes first
+        # Prefix i gets row ``rows[i]`` of one array: the kept row, and then the model's new ones.
+        rows = np.zeros(len(prefixes), np.int64)
         other_places = np.flatnonzero(~is_last_prompt)
         if not len(other_places):
             return Logits(last_prompt.logits, rows)
@@ -261,7 +272,7 @@ class PackedRunner:
     # When the user changes the model
 
     def _forget_copies_of_output(self) -> None:
-        """Forget what is cheap to make again. An edit of weights in place may leave no trace."""
+        """Forget what is cheap to make again, since `refresh` can miss an edit in place."""
         self._model.drop_sketch()  # a copy of the output layer in 8 bits, for pending logits
         self._last_prompt.logits = None
 

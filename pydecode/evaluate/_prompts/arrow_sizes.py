@@ -34,7 +34,7 @@ def small_slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch | None]:
 def min_json_length(array: pa.Array) -> int:
     """Return a lower bound on the characters that an array's values take as JSON."""
     data_type = array.type
-    value_count = _count_values(array)
+    value_count = _count_non_null(array)
     if not value_count:
         return 0
     if isinstance(data_type, pa.BaseExtensionType):
@@ -42,7 +42,7 @@ def min_json_length(array: pa.Array) -> int:
     if isinstance(data_type, pa.StructType):
         length = value_count * len("{}")
         for field, values in zip(data_type, array.flatten(), strict=True):
-            length += _count_values(values) * len(field.name) + min_json_length(values)
+            length += _count_non_null(values) * len(field.name) + min_json_length(values)
         return length
     if isinstance(data_type, pa.MapType):
         pair_type = pa.struct([data_type.key_field, data_type.item_field])
@@ -56,6 +56,7 @@ def min_json_length(array: pa.Array) -> int:
         return value_count if lengths is None else _total(lengths.take(array.indices))
     if pa.types.is_string_view(data_type) or pa.types.is_binary_view(data_type):
         # Many views may share one text, which measuring them exactly would copy for each.
+        # So that is left for below, once this rough bound has shown that they are small.
         length = _bytes_behind_views(array) // MAX_BYTES_A_CHARACTER
         if length > MAX_CHARACTERS:
             return length
@@ -63,8 +64,7 @@ def min_json_length(array: pa.Array) -> int:
     return value_count if lengths is None else _total(lengths)
 
 
-def _count_values(array: pa.Array) -> int:
-    """Count the values that are not null."""
+def _count_non_null(array: pa.Array) -> int:
     return int(len(array) - array.null_count)
 
 

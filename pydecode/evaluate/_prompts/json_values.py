@@ -27,29 +27,33 @@ def as_json(value: object, depth: int = 0) -> object:
         return {plain(key): as_json(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         return [as_json(item, depth + 1) for item in value]
-    return _scalar_as_json(value, depth)
+    return _library_value_as_json(value, depth)
 
 
-def _scalar_as_json(value: object, depth: int) -> object:
-    """Convert the numbers, dates and marks of a gap that JSON lacks, and tensors."""
+def _library_value_as_json(value: object, depth: int) -> object:
+    """Convert a missing value, a number, a time or a tensor of a type that JSON does not have."""
     pandas = sys.modules.get("pandas")
     if pandas is not None and (value is pandas.NA or value is pandas.NaT):
         return None
     if isinstance(value, np.float16 | np.float32):
         return float(str(value))  # 0.7, as it was written, and not 0.699999988
-    if isinstance(value, np.datetime64 | np.timedelta64) and "[ns]" in value.dtype.name:
-        value = value.astype(value.dtype.name.replace("ns", "us"))  # or it gives a bare integer
-    if isinstance(value, datetime.datetime) and value.isoformat().endswith("T00:00:00"):
-        return value.date().isoformat()  # Arrow and pandas read a date as its midnight
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
-    if isinstance(value, datetime.timedelta):  # pandas has a subclass, which it spells otherwise
-        return str(datetime.timedelta(value.days, value.seconds, value.microseconds))
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return _time_as_text(value)
     if isinstance(value, decimal.Decimal | uuid.UUID):
         return str(value)
-    if hasattr(value, "tolist"):
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        # Of nanoseconds, `tolist` gives a bare integer. Of microseconds, it gives Python's type.
+        value = value.astype(value.dtype.name.replace("[ns]", "[us]"))
+    if hasattr(value, "tolist"):  # NumPy's scalars, and tensors
         return as_json(value.tolist(), depth + 1)
     return value
+
+
+def _time_as_text(value: datetime.date | datetime.time | datetime.timedelta) -> str:
+    if isinstance(value, datetime.timedelta):  # pandas has a subclass, which it spells otherwise
+        return str(datetime.timedelta(value.days, value.seconds, value.microseconds))
+    # Arrow and pandas read a plain date as its midnight.
+    return value.isoformat().removesuffix("T00:00:00")
 
 
 def each_as_json(values: Iterable[object]) -> Iterator[object]:

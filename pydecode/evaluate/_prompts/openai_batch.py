@@ -1,7 +1,7 @@
 """The body of a request in OpenAI's batch format, rewritten as the fields of a plain row."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from pydecode._inputs.call_options import switched_on
@@ -13,7 +13,7 @@ from pydecode.dialects._keys import ACTING
 from pydecode.dialects._libraries import VLLM
 from pydecode.dialects._structure import STRUCTURE
 from pydecode.dialects._translate import entries, refuse_unknown
-from pydecode.evaluate._prompts.row_options import SETTINGS, acts_by_its_form, put_once
+from pydecode.evaluate._prompts.row_options import SETTINGS, is_request_option, put_once
 
 Message = dict[str, Any]
 # These go in the row's settings even when they are off.
@@ -25,37 +25,49 @@ _RENAMED = {
 
 
 def fields_of_body(body: object) -> dict[str, Any]:
-    """Return a row's fields, `settings` among them. No key of a request is taken for data."""
+    """Return a request's body as the fields of a row. An unknown key is refused."""
     if not isinstance(body, Mapping):
         raise TypeError(f"body must be an object, got {show(body)}.")
-    options = read_call(body, "vllm")  # whose server takes OpenAI's keys, and more
+    # What the body asks of a call, read as vLLM's server does: that takes OpenAI's keys, and more.
+    call = read_call(body, "vllm")
     refuse_unknown(body, FIELDS)
-    _refuse_hosted_tools(options.get("chat_template_kwargs", {}).get("tools") or ())
+    _refuse_hosted_tools(call.get("chat_template_kwargs", {}).get("tools") or ())
+    columns, settings = _columns_and_settings(body, unset_keys=left_blank(call))
 
-    fields: dict[str, Any] = {}
+    num_samples = call.get("num_return_sequences", 1)
+    if num_samples > 1 and read_word(columns.get("best_of")) == num_samples:
+        del columns["best_of"]  # the best n of n samples are all of them, so it changes nothing
+    if "stop_after" in call:  # the body may only imply it: min_tokens holds back stop strings too
+        columns["stop_after"] = call["stop_after"]
+    if "input" in columns:  # the Responses API's prompt
+        if "prompt" in columns:
+            raise ValueError("it has both 'input' and 'prompt'. Write all of it in 'input'.")
+        content = columns.pop("input")
+        columns["prompt"] = _messages(content) if isinstance(content, list | tuple) else content
+    return columns | {"settings": settings}
+
+
+def _columns_and_settings(
+    body: Mapping[str, Any], unset_keys: Collection[str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Sort a body's keys into those that stand beside a row's prompt, and its ``settings``.
+
+    `unset_keys` were sent as empty texts. They stay beside the prompt, where they do not act.
+    """
+    columns: dict[str, Any] = {}
     settings: dict[str, Any] = {}
-    blank = left_blank(options)
     for key, given in entries(body):
         if key == "text" and not isinstance(given, Mapping):
             raise TypeError(f"text must be an object with a format, got {show(given)}.")
         name = _RENAMED.get(key, key)
-        value = VLLM.readers[name](given) if key == "thinking_token_budget" else given
-        if _belongs_in_settings(key, given) and key not in blank:
+        value = given
+        if key == "thinking_token_budget":  # to vLLM, a negative one means no limit
+            value = VLLM.readers[name](given)
+        if _belongs_in_settings(key, given) and key not in unset_keys:
             put_once(settings, name, value)
         else:
-            put_once(fields, name, value)
-
-    num_samples = options.get("num_return_sequences", 1)
-    if num_samples > 1 and read_word(fields.get("best_of")) == num_samples:
-        del fields["best_of"]  # it keeps all the samples
-    if "stop_after" in options:  # as vLLM's min_tokens implies
-        fields["stop_after"] = options["stop_after"]
-    if "input" in fields:
-        if "prompt" in fields:
-            raise ValueError("it has both 'input' and 'prompt'. Write all of it in 'input'.")
-        content = fields.pop("input")
-        fields["prompt"] = _messages(content) if isinstance(content, list | tuple) else content
-    return fields | {"settings": settings}
+            put_once(columns, name, value)
+    return columns, settings
 
 
 def _belongs_in_settings(key: str, value: object) -> bool:
@@ -66,7 +78,7 @@ def _belongs_in_settings(key: str, value: object) -> bool:
         return bool(read_word(value))
     if key in SETTINGS or key in ("system", "instructions"):
         return False
-    if key not in ACTING or acts_by_its_form(key, value):
+    if key not in ACTING or is_request_option(key, value):
         return False
     return bool(switched_on(ACTING[key](key, value)))
 

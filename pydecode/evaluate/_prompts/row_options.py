@@ -3,7 +3,7 @@
 Inside a row's ``settings``, every key is an option. Beside the prompt, a field is one of three:
 
 - an option, if its name is in `SETTINGS`;
-- an option that is kept as metadata too, if `acts_by_its_form` says so;
+- an option that is kept as metadata too, if `is_request_option` says so;
 - metadata, unless it can only be a misplaced or misspelt option, which is refused.
 """
 
@@ -29,25 +29,30 @@ _STOP_IDS = Tokens(name="stop_token_ids", help="tokens that end a row, beside th
 # These act beside the prompt. Any other option acts in the row's `settings`.
 SETTINGS = {*_COLUMN_FIELDS, *COLUMN_KEYS, _STOP_IDS.name}
 _IN_SETTINGS = {*FIELDS, *ACTING, _STOP_IDS.name} - {"system", "instructions"}
-# Beside the prompt these are data, unless `acts_by_its_form` says otherwise.
+# Beside the prompt these are data, unless `is_request_option` says otherwise.
 _MAY_BE_DATA = {
     *(name for name, option in OPTIONS.items() if option.may_be_data),
     *("text", "instructions", "tools", "functions", "documents", "reasoning", "reasoning_effort"),
     *("n_probs", "chat_template"),
 }
 _TEMPLATE_SWITCHES = ("add_generation_prompt", "continue_final_message", "enable_thinking")
+# Those that act, and those that pydecode cannot follow and so must refuse.
+_REQUEST_KEYS = {*ACTING, *LACKING, *LACKING_IN_CALL}
 
 
-def acts_by_its_form(name: str, field: object) -> bool:
-    """Say whether a field has the name of a request's key, and the form that requests give it.
+def is_request_option(name: str, field: object) -> bool:
+    """Say whether a field beside the prompt is an option of a chat request, and no data.
 
-    Such a field stays in the record's metadata, and is left out of the row's digest.
+    Data sets have columns such as ``tools`` or ``reasoning`` too. So the name decides alone only
+    for the chat template's switches. Otherwise the value must have the form that a request gives
+    it. Such a field stays in the record's metadata, and is left out of the row's digest.
     """
     if name in _TEMPLATE_SWITCHES:
         return True
-    if name not in ACTING and name not in LACKING and name not in LACKING_IN_CALL:
+    if name not in _REQUEST_KEYS:
         return False
-    value: Any = read_word(field) if isinstance(field, str) else field  # CSV cells are text
+    # A CSV cell is text, which may spell a boolean, a number or JSON.
+    value: Any = read_word(field) if isinstance(field, str) else field
     match name:
         case "tools":
             return _are_objects(value) or _is_meant_as_tools(value)
@@ -58,17 +63,19 @@ def acts_by_its_form(name: str, field: object) -> bool:
         case "logprobs" if isinstance(value, str):
             return value in LOGPROB_KINDS
         case "logprobs" | "top_logprobs" | "n_probs" | "prompt_logprobs":
+            # A count. ``logprobs: true`` asks for nothing, since every record has those.
             return type(value) in (int, float) and value >= 0 and value % 1 == 0
         case "echo" | "kept_tokens" | "parallel_tool_calls":
             return isinstance(value, bool)
         case "tool_choice" | "function_call":
+            # In a data set, any other value is likely to be the call that is expected.
             return isinstance(value, str) and value == "none"
         case "reasoning":
             return isinstance(value, Mapping) and "effort" in value
         case "reasoning_effort":
             return isinstance(value, str)
         case "chat_template":
-            return isinstance(field, str) and "{" in field
+            return isinstance(field, str) and "{" in field  # Jinja, and not a template's name
     return False
 
 
@@ -92,10 +99,10 @@ def _is_meant_as_tools(value: object) -> bool:
 
 
 def options_in_metadata(metadata: Mapping[str, Any]) -> Options:
-    """Return what the fields that act by their form ask for. Refuse those that would be lost."""
+    """Return what a request's options among the metadata ask for. Refuse those that would be lost."""
     fields = {key: value for key, value in metadata.items() if key != "extra_body"}
     by_name = {field_name(key): value for key, value in fields.items() if value is not None}
-    acting = {name: value for name, value in by_name.items() if acts_by_its_form(name, value)}
+    acting = {name: value for name, value in by_name.items() if is_request_option(name, value)}
     try:
         for key, value in entries(fields):
             if key not in acting and _is_misplaced_option(key, value):

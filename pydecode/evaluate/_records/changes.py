@@ -157,25 +157,31 @@ def may_turn_sampling_on(row_settings: Collection[str]) -> bool:
 
 
 def _in_model(old: object, new: StoredModel, path: str, acting: Collection[str] = ()) -> list[str]:
-    """Say how a model differs. Of its generation config, only the `acting` settings count."""
-    if not isinstance(old, dict):
+    """Say how a model differs. Of its generation config, only the settings in `acting` count."""
+    if not isinstance(old, dict):  # the stored run has no such part
         return list(_differences(old, new.get("name"), path))
-    has_all_weights = "weights" in old and "weights" in new
-    if "weights" not in old and "rest" not in old:  # as 0.1 stored it
+    both_hash_all_weights = "weights" in old and "weights" in new
+    # Since 0.1, a model has a hash of all its weights, or a user's code has a second hash.
+    is_from_0_1 = "weights" not in old and "rest" not in old
+    if is_from_0_1:  # what it did not store is taken to be unchanged
         old = {key: new[key] for key in _MODEL_KEYS_SINCE_0_1 if key in new} | old
-    # Other libraries, or another device, derive other values from the same files.
+    # Other libraries, or another device, derive other buffers and classes from the same files.
     is_rebuilt = old.get("built_by") != new.get("built_by")
+    ignored_keys = ("built_by", "derived") if is_rebuilt else ()
+
     label_changes: list[str] = []
     changes: list[str] = []
     for key in old | new:
         before, now = old.get(key), new.get(key)
-        if before == now or key == "built_by" or (key == "derived" and is_rebuilt):
+        if before == now or key in ignored_keys:
             continue
-        if key in _MODEL_LABELS and has_all_weights:
+        if key in _MODEL_LABELS and both_hash_all_weights:
             label_changes += _differences(before, now, f"{path}.{key}")
         else:
             changes += _in_model_key(key, before, now, path, acting=acting, is_rebuilt=is_rebuilt)
-    return label_changes + changes if changes else []
+    if not changes:  # another name alone is no change, but it helps to explain one
+        return []
+    return label_changes + changes
 
 
 def _in_model_key(

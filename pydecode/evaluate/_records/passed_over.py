@@ -10,7 +10,7 @@ from pydecode.dialects._keys import ACTING
 from pydecode.evaluate._prompts.fields import field_name
 from pydecode.evaluate._prompts.items import RunPrompt
 from pydecode.evaluate._prompts.messages import role_name
-from pydecode.evaluate._prompts.row_options import acts_by_its_form, options_of_row
+from pydecode.evaluate._prompts.row_options import is_request_option, options_of_row
 from pydecode.evaluate._records.schema import Record, RunRecord
 
 _METADATA_IN_THE_FIRST_RUNS = ("decoder_start_token_id", "skip_special_tokens", "stop_after")
@@ -83,5 +83,5 @@ def in_prompt(item: RunPrompt) -> list[str]:
     return [
         key
         for key, value in item.metadata.items()
-        if field_name(key) in _FOR_THE_CHAT_TEMPLATE and acts_by_its_form(field_name(key), value)
+        if field_name(key) in _FOR_THE_CHAT_TEMPLATE and is_request_option(field_name(key), value)
     ]

@@ -30,6 +30,26 @@ Judge = Callable[[dict[str, Any]], bool]
 NEEDS_ANSWERS = "has no effect without the right answers. Name their field (answer, or --answer)."
 
 
+def _check_arguments(
+    answer_field: object, extract: object, judge: object, choices: object, first_index: object
+) -> None:
+    """Refuse arguments of `report` that contradict each other, or that could have no effect."""
+    if not isinstance(answer_field, str | None):
+        raise TypeError(f"answer must be the name of a field, got {show(answer_field)}.")
+    if not (judge is None or callable(judge)):
+        raise TypeError(f"judge must be a function of a record, got {show(judge)}.")
+    if answer_field is not None:
+        if judge is not None:
+            raise ValueError("answer and judge both say what is right. Keep one.")
+        return
+    if extract is not None and judge is None:
+        raise ValueError(f"extract {NEEDS_ANSWERS}")
+    if choices is not None:
+        raise ValueError(f"choices {NEEDS_ANSWERS}")
+    if first_index is not None:
+        raise ValueError(f"first_index {NEEDS_ANSWERS}")
+
+
 class Marker:
     """Marks one run's records against a field of their prompts, or by the user's `judge`.
 
@@ -38,40 +58,31 @@ class Marker:
 
     def __init__(
         self,
-        field: str | None = None,
+        answer_field: str | None = None,
         extract: Extract | None = None,
         judge: Judge | None = None,
         choices: str | Sequence[str] | None = None,
         first_index: int | None = None,
     ) -> None:
-        if not isinstance(field, str | None):
-            raise TypeError(f"answer must be the name of a field, got {show(field)}.")
-        if not (judge is None or callable(judge)):
-            raise TypeError(f"judge must be a function of a record, got {show(judge)}.")
-        if field is not None and judge is not None:
-            raise ValueError("answer and judge both say what is right. Keep one.")
-        self.knows_what_is_right = field is not None or judge is not None
-        if extract is not None and not self.knows_what_is_right:
-            raise ValueError(f"extract {NEEDS_ANSWERS}")
-        if choices is not None and field is None:
-            raise ValueError(f"choices {NEEDS_ANSWERS}")
-        if first_index is not None and field is None:
-            raise ValueError(f"first_index {NEEDS_ANSWERS}")
-
-        self._field = field
+        _check_arguments(answer_field, extract, judge, choices, first_index)
+        self._field = answer_field
         self._judge = judge
         self._extract = checked_extract(extract)
+        # `first_index` is the number that the right answers give the first choice: 0 or 1.
         is_multiple_choice = choices is not None or first_index is not None
         self._answer_key = AnswerKey(choices, first_index) if is_multiple_choice else None
         self._formulas = FormulaChecker() if self._extract == "math" else None
-        # A judge says what is right, but not what a text's answer is.
-        self.has_votes = field is not None or extract is not None
+
+        self.knows_what_is_right = answer_field is not None or judge is not None
+        # A majority vote needs each sample's answer. A judge alone only says whether that is right.
+        self.can_vote = answer_field is not None or extract is not None
         self.has_time_limit = self._formulas is not None
 
         self._expected_by_text: dict[str, Answer | None] = {}
         # What marking finds out, for `finish`.
+        expects_numbers = self._extract in ("number", "math")  # a 2 may then be no choice's index
         self._choice_mismatch = ChoiceMismatch(
-            field or "", needs_choices=self._extract in ("number", "math")
+            answer_field or "", only_rows_with_choices=expects_numbers
         )
         self._boxes_without_number: list[str] = []
         self._unreadable_right_answers: set[Answer] = set()
@@ -122,7 +133,7 @@ class Marker:
                 f"the judge must return True or False, and gave {show(verdict)} for "
                 f"{record['id']!r}."
             )
-        answer = answer_of_reply(self._extract, reply, record) if self.has_votes else None
+        answer = answer_of_reply(self._extract, reply, record) if self.can_vote else None
         return Mark(answer, is_right=bool(verdict))
 
     def _mark_choice(

@@ -24,13 +24,12 @@ _BY_INDEX = "an index"
 class ChoiceMismatch:
     """Refuses a run whose replies name choices in one style, and whose right answers in another.
 
-    Replies like "C" against right answers like 2 would all be wrong, with no word of why. With
-    `needs_choices`, only the rows that list choices are looked at.
+    Replies like "C" against right answers like 2 would all be wrong, with no word of why.
     """
 
-    def __init__(self, answer_field: str, *, needs_choices: bool) -> None:
+    def __init__(self, answer_field: str, *, only_rows_with_choices: bool) -> None:
         self._answer_field = answer_field
-        self._needs_choices = needs_choices
+        self._only_rows_with_choices = only_rows_with_choices
         # Each of these is by the style of the right answer.
         self._comparable: collections.Counter[str] = collections.Counter()
         self._mismatched: collections.Counter[str] = collections.Counter()
@@ -40,7 +39,7 @@ class ChoiceMismatch:
         """Note whether a sample's answer is in a style that could match the right one."""
         field, choices = self._likely_choices(record["metadata"])
         right_styles = _styles_of(right_value, choices)
-        if not right_styles or (self._needs_choices and not choices):
+        if not right_styles or (self._only_rows_with_choices and not choices):
             return
         answer_styles = _styles_of(answer, choices)
         if choices and not answer_styles:  # it says nothing either way

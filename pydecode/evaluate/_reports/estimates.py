@@ -62,7 +62,7 @@ class Estimates:
             row: dict[str, float] = {}
             if self.run.marker.knows_what_is_right:
                 row |= measures.of_answers(marks, self._pass_at)
-            if self.run.marker.has_votes:
+            if self.run.marker.can_vote:
                 row["majority"] = measures.majority(marks)
             rows.append(row | measures.of_texts(samples))
         frame = pd.DataFrame(rows, index=[prompt.conversation for prompt in prompts.values()])

@@ -135,7 +135,7 @@ def _verdict_by_spelling(expected: str, answer: str) -> bool | None:
     if first == second:
         return True
     if _IN_A_BASE.search(first) or _IN_A_BASE.search(second):
-        return first.rpartition("=")[2] == second.rpartition("=")[2]
+        return first.rpartition("=")[2] == second.rpartition("=")[2]  # x=101_2 is 101_2
 
     first_clock = _CLOCK.fullmatch(first.lower())
     second_clock = _CLOCK.fullmatch(second.lower())
@@ -147,8 +147,9 @@ def _verdict_by_spelling(expected: str, answer: str) -> bool | None:
     second_word = second.strip("()")
     if first_word.isalpha() and second_word.isalpha():
         is_marked_as_text = _TEXT_COMMAND.search(expected + answer) is not None
-        is_product = max(len(first_word), len(second_word)) in (2, 3) and not is_marked_as_text
-        if not is_product:  # as ab and ba would be
+        # Two or three letters may be a product, in which ab equals ba.
+        may_be_product = max(len(first_word), len(second_word)) in (2, 3) and not is_marked_as_text
+        if not may_be_product:
             return first_word.casefold() == second_word.casefold()
     return None
 

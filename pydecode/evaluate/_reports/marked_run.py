@@ -64,7 +64,7 @@ class MarkedRun:
             raise ValueError(
                 f"{self.path} holds no records. Name the output of a run, as it wrote it."
             )
-        if marker.has_votes:
+        if marker.can_vote:
             self._pool_votes()
         self._warn_if_unfinished(all_configs, totals)
         for note in notes:

@@ -44,9 +44,10 @@ def last_answer(pattern: re.Pattern[str], text: str) -> str | None:
 
 
 def expected_reading(pattern: re.Pattern[str], text: str) -> ExpectedReading:
-    """Read a right answer, which the pattern cuts only if it truly has the replies' marker.
+    """Read a right answer. The replies' pattern applies to it too, unless it matches by chance.
 
-    '#### (.+)' cuts a solution of GSM8K, but ':(.+)' must leave "10:30" whole.
+    '#### (.+)' finds the answer in a solution of GSM8K, but ':(.+)' must leave "10:30" whole. If
+    neither is sure, the whole text counts, and the reading names the part that is in doubt.
     """
     match = _last_match(pattern, text)
     if match is None or exact_number(text) is not None:
@@ -54,17 +55,22 @@ def expected_reading(pattern: re.Pattern[str], text: str) -> ExpectedReading:
     part = _answer_in(match)
     before = text[: match.start()]
     after = text[match.end() :]
-    if not before.strip(_DECORATION) and not after.strip(_DECORATION):
+    matches_all_of_it = not before.strip(_DECORATION) and not after.strip(_DECORATION)
+    if matches_all_of_it:
         return ExpectedReading(part)
 
     outside_the_group = match[0].replace(match[_answer_group(match)], "", 1)
     marker = "".join(outside_the_group.split())
-    if not marker or before[-1:].isdigit():
+    splits_a_number = before[-1:].isdigit()
+    if not marker or splits_a_number:
         return ExpectedReading(text)
-    follows_a_sentence = re.search(r"\n|[.!?]\s", before.lstrip()) is not None
+
+    # Any of these shows that the marker is meant as one.
+    is_long = len(marker) >= _UNMISTAKABLE_MARKER_LENGTH  # "####"
+    follows_a_sentence = re.search(r"\n|[.!?]\s", before.lstrip()) is not None  # "Add. A: 5"
     number = exact_number(part)
-    is_its_only_number = number is not None and number == sole_number(text)
-    if len(marker) >= _UNMISTAKABLE_MARKER_LENGTH or follows_a_sentence or is_its_only_number:
+    marks_the_only_number = number is not None and number == sole_number(text)  # "x = 5"
+    if is_long or follows_a_sentence or marks_the_only_number:
         return ExpectedReading(part)
     return ExpectedReading(text, doubtful_part=part)
 

@@ -23,8 +23,8 @@ NUMBER = re.compile(
     rf"""(?:
         # A fraction in LaTeX or with a slash, perhaps mixed: 3/4, 2 1/2, 2 and 1/2
         (?: (?P<whole> \d+ ) (?: \ and\  | \ ? (?=\\) | \  ) )?
-        (?: \\frac \ ? (?P<top> {_FRAC_ARGUMENT} ) \ ? (?P<bottom> {_FRAC_ARGUMENT} )
-            | (?P<numerator> {_DECIMAL} ) \ ?/\ ? (?P<denominator> {_DECIMAL} ) )
+        (?: \\frac \ ? (?P<latex_top> {_FRAC_ARGUMENT} ) \ ? (?P<latex_bottom> {_FRAC_ARGUMENT} )
+            | (?P<slash_top> {_DECIMAL} ) \ ?/\ ? (?P<slash_bottom> {_DECIMAL} ) )
         # A decimal with a bar over the digits that repeat
         | (?P<fixed> \d* \. \d* ) \\(?:overline|bar) \ ? (?P<repeating> \d | \{{\d+\}} )
         # A power: 2^10
@@ -98,19 +98,25 @@ def _scaled_value(match: re.Match[str]) -> Fraction:
 
 
 def _unscaled_value(match: re.Match[str]) -> Fraction:
+    """Return the value of the number alone: the 1.5 of "1.5 x 10^3" or of "1.5 million"."""
     if match["repeating"]:
-        # 0.1 with 23 repeating is 0.1 + 23/990.
-        period = match["repeating"].strip("{}")
-        fixed_decimals = match["fixed"].partition(".")[2]
-        tail = Fraction(int(period), (10 ** len(period) - 1) * 10 ** len(fixed_decimals))
-        return _exact(f"0{match['fixed']}") + tail
+        return _repeating_decimal(match["fixed"], period=match["repeating"].strip("{}"))
     if match["base"]:
         return _power(match["base"], match["exponent"])
     if match["decimal"]:
         return _exact(match["decimal"]) * _power("10", match["e_exponent"] or "0")
-    numerator = _exact(match["top"] or match["numerator"])
-    denominator = _exact(match["bottom"] or match["denominator"])
-    return int(match["whole"] or "0") + numerator / denominator
+    numerator = _exact(match["latex_top"] or match["slash_top"])
+    denominator = _exact(match["latex_bottom"] or match["slash_bottom"])
+    whole = int(match["whole"] or "0")  # the 2 of "2 1/2"
+    return whole + numerator / denominator
+
+
+def _repeating_decimal(fixed: str, period: str) -> Fraction:
+    """Return the value of a decimal that repeats: "0.1" with the period "23" is 0.1 + 23/990."""
+    _, _, fixed_decimals = fixed.partition(".")
+    nines = 10 ** len(period) - 1
+    tail = Fraction(int(period), nines * 10 ** len(fixed_decimals))
+    return _exact(f"0{fixed}") + tail  # `fixed` may be a bare point
 
 
 def _exact(decimal: str) -> Fraction:

@@ -110,7 +110,7 @@ def _was_stored_without_stages(options: Options, stored: StoredConfig) -> bool:
 def _old_default_acts(keywords: Options, defaults: Defaults) -> bool:
     """Say whether the old default would act on a prompt that has these keywords."""
     config = keywords.get("config")
-    if "top_k" in keywords or not defaults.samples(config, keywords):
+    if "top_k" in keywords or not defaults.should_sample(config, keywords):
         return False
     settings = dict(keywords) if config is None else {**config.to_dict(), **keywords}
     # A user's stage may come before the temperature, and sees what the cut has left.

@@ -65,7 +65,7 @@ def _config_turns_sampling_on(model: Any, extras: Extras, kwargs: Mapping[str, o
         or 1
     )
     defaults = Defaults(stored={"num_beams": num_beams}, as_transformers=True)
-    return defaults.samples(extras.config, kwargs)
+    return defaults.should_sample(extras.config, kwargs)
 
 
 def warn_if_untested() -> None:

@@ -122,7 +122,11 @@ class ValueWalk:
             self._revisits_left += _REVISITS_PER_ITEM * items
 
     def _describe_contents(self, value: object) -> object:
-        """Describe a value by its kind. Containers recurse from here, to spare Python's stack."""
+        """Describe a value by its kind.
+
+        What goes into the backlog is hashed later, in the `rest`. Containers have no method of
+        their own, as each level of nested data would then take one more frame of Python's stack.
+        """
         if is_tensor(value):
             value = _as_array(value)
         if isinstance(value, np.ndarray):
@@ -134,7 +138,9 @@ class ValueWalk:
         if isinstance(value, list | tuple):
             return list(map(self.describe, value))
         if isinstance(value, set | frozenset):
-            return sorted(repr(self.describe(item)) for item in sorted(value, key=_sort_key))
+            in_order = sorted(value, key=_sort_key)  # describing them fills the backlog in turn
+            return sorted(repr(self.describe(item)) for item in in_order)
+
         if isinstance(value, functools.partial):
             return self._describe_partial(value)
         if isinstance(value, types.MethodType):

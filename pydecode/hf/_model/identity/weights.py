@@ -75,14 +75,17 @@ def fetch_if_offloaded(module: Module, name: str, tensor: Tensor) -> Tensor:
 
 
 def hash_tensor(tensor: Tensor) -> str:
-    """Hash a tensor's shape and the bits of its values."""
+    """Hash a tensor's shape and the bits of its values. One with no values has only its shape."""
     flatten = getattr(tensor, "__tensor_flatten__", None)
-    if flatten is not None:  # a subclass that is made of other tensors
-        parts = [getattr(tensor, name) for name in flatten()[0]]
+    if flatten is not None:  # a subclass that is made of other tensors, as a quantised one may be
+        part_names, _ = flatten()
+        parts = [getattr(tensor, name) for name in part_names]
         return digest([hash_tensor(part) for part in parts if isinstance(part, Tensor)])
+
     sha256 = hashlib.sha256(repr(tuple(tensor.shape)).encode())
     if not tensor.is_meta and tensor.numel():
         values = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
         for chunk in torch.split(values.reshape(-1), _VALUES_AT_ONCE):
-            sha256.update(chunk.cpu().contiguous().view(torch.uint8).numpy().data)
+            as_bytes = chunk.cpu().contiguous().view(torch.uint8)
+            sha256.update(as_bytes.numpy().data)
     return sha256.hexdigest()[:16]

@@ -99,7 +99,7 @@ def _is_meant_as_tools(value: object) -> bool:
 
 
 def options_in_metadata(metadata: Mapping[str, Any]) -> Options:
-    """Return what a request's options among the metadata ask for. Refuse those that would be lost."""
+    """Return the request's options among the metadata. Refuse those that would be lost."""
     fields = {key: value for key, value in metadata.items() if key != "extra_body"}
     by_name = {field_name(key): value for key, value in fields.items() if value is not None}
     acting = {name: value for name, value in by_name.items() if is_request_option(name, value)}

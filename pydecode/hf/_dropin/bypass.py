@@ -73,7 +73,7 @@ def as_requests(
     call = StandInCall(model, extras, tokenizer)
     if route.original.is_encoder_decoder:
         start = _decoder_start(config)
-        if start is None or not _is_padded_on_the_left(attention_mask.flip(1)):
+        if start is None or not obstacles.is_padded_on_the_left(attention_mask.flip(1)):
             return None
         padded = PaddedPrompts(torch.full((len(input_ids), 1), start), None)
         prompts = [
@@ -81,7 +81,7 @@ def as_requests(
             for prompt in padded.unpadded(input_ids, attention_mask)
         ]
     else:
-        if not _is_padded_on_the_left(attention_mask):
+        if not obstacles.is_padded_on_the_left(attention_mask):
             return None
         padded = PaddedPrompts(input_ids, attention_mask)
         prompts = padded.unpadded(None, None)
@@ -149,13 +149,6 @@ def _decoder_start(config: GenerationConfig) -> int | None:
     if start is None:
         start = config.bos_token_id
     return start if isinstance(start, int) else None
-
-
-def _is_padded_on_the_left(mask: Tensor) -> bool:
-    """Say whether each row is any padding, and then at least one token."""
-    is_token = mask != 0
-    has_no_gaps = torch.equal(is_token.cumsum(dim=1) > 0, is_token)
-    return has_no_gaps and bool(is_token.any(dim=1).all())
 
 
 def _lengths_fit(

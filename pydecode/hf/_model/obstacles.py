@@ -171,16 +171,22 @@ def _padding_obstacle(ids: Tensor, mask: Tensor | None, positions: Tensor | None
         mask = torch.ones_like(ids)
     if mask.shape != ids.shape or not ids.numel():
         return "the mask does not fit the ids"
-    is_token = mask != 0
-    tokens_so_far = is_token.cumsum(dim=1)
-    has_no_gaps = torch.equal(tokens_so_far > 0, is_token)
-    if not (has_no_gaps and is_token[:, -1].all() and (ids >= 0).all()):
+    if not (is_padded_on_the_left(mask) and (ids >= 0).all()):
         return "the prompts are not padded on the left alone"
     if positions is None:
         return None
-    if positions.shape != ids.shape or ((positions != tokens_so_far - 1) & is_token).any():
+    is_token = mask != 0
+    usual_positions = is_token.cumsum(dim=1) - 1
+    if positions.shape != ids.shape or ((positions != usual_positions) & is_token).any():
         return "the call has position_ids of its own"
     return None
+
+
+def is_padded_on_the_left(mask: Tensor) -> bool:
+    """Say whether each row of an attention mask is any padding, and then at least one token."""
+    is_token = mask != 0
+    has_no_gaps = torch.equal(is_token.cumsum(dim=1) > 0, is_token)
+    return has_no_gaps and bool(is_token.any(dim=1).all())
 
 
 def cache_windows(model: PreTrainedModel) -> set[int]:

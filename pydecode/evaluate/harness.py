@@ -60,6 +60,13 @@ class _GenerateCall(NamedTuple):
     history_length: int  # the number of columns that come before the new tokens
 
 
+class _StandInResult(NamedTuple):
+    """What ``generate()`` returns, and the EOS ids that it went by."""
+
+    sequences: Tensor  # the prompts, the new tokens and padding
+    eos: tuple[int, ...]
+
+
 @register_model("pydecode")
 class PydecodeLM(huggingface.HFLM):  # type: ignore[misc]
     """The harness's ``hf`` model, with pydecode choosing and scoring the tokens.
@@ -135,16 +142,15 @@ class PydecodeLM(huggingface.HFLM):  # type: ignore[misc]
         with self._autocast():
             if self._route is None:
                 # A subclass has a generate_until of its own, and expects what generate() returns.
-                return self._run_stand_in(call, criterion, stop)
+                return self._run_stand_in(call, criterion, stop).sequences
             requests = bypass.as_requests(
                 self._route, call.input_ids, call.attention_mask, call.options, call.implied
             )
             if requests is not None:
                 new_tokens = self._run_requests(requests, reader)
             else:
-                sequences = self._run_stand_in(call, criterion, stop)
-                eos = call.options.get("eos_token_id", self.model.generation_config.eos_token_id)
-                new_tokens = criterion.new_tokens(sequences, as_ids(eos))
+                sequences, eos = self._run_stand_in(call, criterion, stop)
+                new_tokens = criterion.new_tokens(sequences, eos)
         return _as_batch_of_ids(new_tokens, call.history_length).to(context.device)
 
     def _generate_call(
@@ -227,8 +233,9 @@ class PydecodeLM(huggingface.HFLM):  # type: ignore[misc]
                 new_tokens[outcome.request] = tokens[:-1] if has_eos else tokens
         return [new_tokens[request] for request in requests]
 
-    def _run_stand_in(self, call: _GenerateCall, criterion: StopStrings, stop: list[str]) -> Tensor:
-        """Return what ``generate()`` does: the prompts, the new tokens and padding."""
+    def _run_stand_in(
+        self, call: _GenerateCall, criterion: StopStrings, stop: list[str]
+    ) -> _StandInResult:
         self._runner = None  # so that only one KV cache is held at a time
         defaults = Defaults(stored=self.model.generation_config.to_diff_dict())
         num_beams = defaults.num_beams(None, call.options.get("num_beams"))
@@ -243,7 +250,9 @@ class PydecodeLM(huggingface.HFLM):  # type: ignore[misc]
             options["attention_mask"] = call.attention_mask
         implied = call.implied | {"runner": self._route or self._runner_option}
         sequences: Tensor = generate_with(self.model, (), options, implied)
-        return sequences
+        # The call has added any EOS ids of a patch or of a `config` to the options.
+        eos = options.get("eos_token_id", self.model.generation_config.eos_token_id)
+        return _StandInResult(sequences, as_ids(eos))
 
     # Scoring
 

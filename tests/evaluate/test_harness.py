@@ -20,7 +20,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 from lm_eval.models.huggingface import HFLM
 
-from pydecode import evaluate, hf
+from pydecode import SamplingConfig, evaluate, hf
 from pydecode.cli import main
 from pydecode.evaluate import harness
 from pydecode.evaluate.harness import PydecodeLM
@@ -443,3 +443,21 @@ def test_a_tasks_key_acts_or_is_refused_with_a_fix_that_a_task_can_make():
         generate(ours, stopping_criteria=[lambda ids, scores: True])
     with pytest.raises(ValueError, match="repeats"):
         generate(ours, num_return_sequences=2, temperature=1.0)
+
+
+@pytest.mark.parametrize("source", ["patch", "config"])
+def test_a_text_ends_before_an_eos_that_only_the_stand_in_knows(source):
+    ours, theirs = tiny_pair()
+    context = CONTEXTS[0]
+    ids = torch.tensor([ours.tok_encode(context)])
+    eos = ours.model.generate(ids, max_new_tokens=2, do_sample=False)[0, -1].item()
+    [expected] = generate(ours, [context], eos_token_id=eos)
+    [with_eos] = generate(theirs, [context], eos_token_id=eos)
+    assert expected != with_eos
+    if source == "patch":
+        with hf.patch(ours.model, eos_token_id=eos):
+            texts = generate(ours, [context])
+    else:
+        config = SamplingConfig(temperature=0, eos_token_id=eos)
+        texts = generate(ours, [context], config=config, renormalize_logits=True)
+    assert texts == [expected]

@@ -87,6 +87,7 @@ def _switched_on(
     values = {
         "token_healing": model_settings.get("token_healing") or None,
         **options,
+        "stop_after": options.get("stop_after") or None,
         "decoder_start_token_id": None,
         "encoder_no_repeat_ngram_size": request.encoder_no_repeat_ngram_size,
         "guidance_scale": None if request.guidance is None else request.guidance.scale,

@@ -289,3 +289,8 @@ def test_a_field_that_was_once_passed_over_is_named_with_a_fix_that_works(run, o
 
 def test_a_row_without_stop_strings_runs_beside_those_that_hold_theirs_back(run):
     assert not run(["a", {"prompt": "b", "stop": []}], stop="x", stop_after=1).failed
+
+
+def test_an_empty_stop_after_is_stored_as_none(run):
+    run(["a"], stop="x", stop_after="")
+    assert run(["a", "b"], stop="x").written == 1

@@ -6,7 +6,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
+#include "batch/crowding.h"
 #include "batch/float_mode.h"
 
 /* A thread has to be worth waking: this many logits take about 20 microseconds. */
@@ -21,6 +23,8 @@ typedef void team_runner(void (*function)(void *), void *argument, unsigned thre
 static _Atomic(team_runner *) shared_runtime;
 static atomic_int thread_count = 1;
 static _Thread_local int team_size;
+static atomic_bool dynamic_teams = true;
+static _Thread_local pd_crowding crowding;
 static atomic_bool forked;
 static _Atomic(const pd_kernels *) current_kernels;
 
@@ -55,39 +59,66 @@ static void return_scratch(pd_scratch *scratch)
     pd_scratch_free(scratch);
 }
 
+static double seconds_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
 typedef struct {
     void (*function)(void *);
     void *argument;
-    atomic_int vacancies;
+    int workers;
+    atomic_int started, finished;
+    pd_job_times *times;
 } team_job;
 
 static void work_if_needed(void *argument)
 {
     team_job *job = argument;
-    if (atomic_fetch_sub(&job->vacancies, 1) > 0) {
-        job->function(job->argument);
+    const int rank = atomic_fetch_add(&job->started, 1);
+    if (rank >= job->workers) {
+        return;
+    }
+    if (rank == 0) {
+        job->times->first_busy = seconds_now();
+    }
+    job->function(job->argument);
+    if (atomic_fetch_add(&job->finished, 1) == 0) {
+        job->times->first_idle = seconds_now();
     }
 }
 
-/* Always the whole team: OpenMP ends the threads that a smaller one leaves out, and the next
- * caller, which may be the model, would have to start them again. */
-static void run_team(void (*function)(void *), void *argument, int threads)
+/* The whole team, unless cores are crowded: OpenMP ends the threads that a smaller one leaves out,
+ * and the next caller, which may be the model, would have to start them again. Returns the job's
+ * times, which are only taken for two threads or more. */
+static pd_job_times run_team(void (*function)(void *), void *argument, int threads)
 {
-    if (threads == 1 || forked) {
+    pd_job_times times = {.threads = 1};
+    if (threads > 1 && !forked) {
+        times.start = seconds_now();
+        const int whole_team = team_size > 1 ? team_size : threads;
+        times.threads =
+            dynamic_teams ? pd_uncrowded_size(&crowding, whole_team, times.start) : whole_team;
+    }
+    if (times.threads == 1) {
         function(argument);
-        return;
+        return times;
     }
     team_runner *const runtime = shared_runtime;
-    team_job job = {function, argument, threads};
-    const int size = team_size > 1 ? team_size : threads;
+    team_job job = {
+        .function = function, .argument = argument, .workers = threads, .times = &times};
     if (runtime) {
-        runtime(work_if_needed, &job, (unsigned)size, 0);
+        runtime(work_if_needed, &job, (unsigned)times.threads, 0);
     } else {
 #ifdef _OPENMP
-#pragma omp parallel num_threads(size)
+#pragma omp parallel num_threads(times.threads)
 #endif
         work_if_needed(&job);
     }
+    times.end = seconds_now();
+    return times;
 }
 
 int pd_set_team(int size)
@@ -95,6 +126,11 @@ int pd_set_team(int size)
     const int before = team_size;
     team_size = size;
     return before;
+}
+
+bool pd_set_dynamic(bool dynamic)
+{
+    return atomic_exchange(&dynamic_teams, dynamic);
 }
 
 bool pd_share_threads(void)
@@ -153,7 +189,13 @@ static void take_tasks(void *argument)
 
 bool pd_run_work(pd_work *work, int threads)
 {
-    run_team(take_tasks, work, work->cost < COST_FOR_A_TEAM || work->tasks < 2 ? 1 : threads);
+    const bool is_small = work->cost < COST_FOR_A_TEAM || work->tasks < 2;
+    const pd_job_times times = run_team(take_tasks, work, is_small ? 1 : threads);
+    /* In other jobs, a thread may wait long though each has a core. */
+    const bool is_even = work->has_equal_tasks && work->tasks >= (size_t)times.threads;
+    if (dynamic_teams && times.threads > 1 && is_even) {
+        pd_note_job(&crowding, &times);
+    }
     return work->next >= work->tasks;
 }
 

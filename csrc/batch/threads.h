@@ -15,7 +15,8 @@ typedef void pd_row_task(void *context, size_t row, pd_scratch *scratch);
 void pd_run_rows(pd_row_task *task, void *context, size_t first, size_t end, size_t vocab,
                  size_t work);
 
-/* Runs a job of a model's step on a team of this size. False if memory ran out. */
+/* Runs a job of a model's step on a team of this size, or a smaller one while other programs crowd
+ * the cores. False if memory ran out. */
 bool pd_run_work(pd_work *work, int threads);
 
 /* From now on, use the OpenMP runtime that another library has made global, if there is one. A
@@ -32,6 +33,8 @@ bool pd_has_openmp(void);
 /* Makes each team that the calling thread starts this large, if that is 2 or more. No more of its
  * threads work than were asked for. Returns the size that was set before, at first 0. */
 int pd_set_team(int size);
+/* Sets whether teams shrink while cores are crowded. Returns the choice before, at first true. */
+bool pd_set_dynamic(bool dynamic);
 
 void pd_set_kernels(const pd_kernels *kernels);
 const pd_kernels *pd_get_kernels(void);

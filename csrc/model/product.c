@@ -210,7 +210,8 @@ void pd_plan_product(pd_product *product, size_t threads)
                       product->block_rows * (spread_out(product->depth) + spread_out(slab)) + copy,
                   /* Reading a weight takes about as long as eight multiplications. */
                   .cost = (product->rows + 8) * product->depth * product->outputs,
-                  .tasks = blocks * pd_parts(product->outputs, product->span)};
+                  .tasks = blocks * pd_parts(product->outputs, product->span),
+                  .has_equal_tasks = true};
 }
 
 static void panel_at(const pd_product *product, const pd_kernels *kernels, const float *x,

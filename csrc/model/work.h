@@ -16,6 +16,7 @@ typedef struct pd_work {
     size_t scratch_floats;
     size_t cost; /* in multiplications, or as many as would take as long */
     size_t tasks;
+    bool has_equal_tasks; /* which cost about the same */
     atomic_size_t next;
 } pd_work;
 

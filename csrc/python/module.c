@@ -63,6 +63,12 @@ static PyObject *set_team(PyObject *Py_UNUSED(module), PyObject *argument)
     return PyLong_FromLong(pd_set_team((int)size));
 }
 
+static PyObject *set_dynamic(PyObject *Py_UNUSED(module), PyObject *argument)
+{
+    const int dynamic = PyObject_IsTrue(argument);
+    return dynamic < 0 ? NULL : PyBool_FromLong(pd_set_dynamic(dynamic));
+}
+
 static PyObject *open_blas(PyObject *Py_UNUSED(module), PyObject *path)
 {
     const char *bytes = PyBytes_AsString(path);
@@ -95,6 +101,7 @@ static PyMethodDef functions[] = {
     {"set_threads", set_threads, METH_O, NULL},
     {"get_threads", get_threads, METH_NOARGS, NULL},
     {"set_team", set_team, METH_O, NULL},
+    {"set_dynamic", set_dynamic, METH_O, NULL},
     {"open_blas", open_blas, METH_O, NULL},
     {"head_logprobs", py_head_logprobs, METH_VARARGS, NULL},
     {"sketch", py_sketch, METH_VARARGS, NULL},

@@ -17,6 +17,7 @@ SOURCES = [
     *sorted(ROOT.glob("csrc/decode/*.c")),
     *sorted(ROOT.glob("csrc/beam/*.c")),
     *sorted(ROOT.glob("csrc/model/*.c")),
+    ROOT / "csrc/batch/crowding.c",
     *sorted(ROOT.glob("tests/c/*.c")),
 ]
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", f"-I{ROOT / 'csrc'}"]

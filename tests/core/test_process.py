@@ -3,6 +3,7 @@
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -162,6 +163,34 @@ def test_large_work_starts_a_second_thread_and_small_work_does_not():
         print(threads() - before, pydecode.get_num_threads())
     """
     assert run(code) == ["0", "1", "2"]
+
+
+@linux_only
+def test_a_team_on_one_core_leaves_a_thread_out_unless_told_not_to():
+    if len(os.sched_getaffinity(0)) < 2 or "libgomp" not in Path("/proc/self/maps").read_text():
+        pytest.skip("it needs threads that spin as GNU OpenMP's do on a core each")
+    # On one core, a job that waits for both threads takes a switch between them.
+    code = """
+        import resource
+        from pydecode import _core
+
+        rng = np.random.default_rng(0)
+        x, weight = rng.standard_normal((1, 256), "f"), rng.standard_normal((256, 256), "f")
+        alone, outputs = np.empty((1, 256), "f"), np.zeros((200, 1, 256), "f")
+        _core.product(x, weight, None, False, alone, 1)
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        switches = lambda usage: usage.ru_nvcsw + usage.ru_nivcsw
+        before = switches(resource.getrusage(resource.RUSAGE_SELF))
+        for out in outputs:
+            _core.product(x, weight, None, False, out, 2)
+        assert (outputs == alone).all()
+        print((switches(resource.getrusage(resource.RUSAGE_SELF)) - before) / len(outputs))
+    """
+    spinning = {"OMP_WAIT_POLICY": "active", "OMP_PROC_BIND": None}
+    (switches_per_job,) = run(code, OMP_DYNAMIC=None, **spinning)
+    assert float(switches_per_job) < 0.5
+    (switches_per_job,) = run(code, OMP_DYNAMIC="false", **spinning)
+    assert float(switches_per_job) >= 1
 
 
 @pytest.mark.parametrize(("error", "count"), [(ValueError, 0), (ValueError, -1), (TypeError, "2")])

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import pydecode
-from pydecode import cli, evaluate, hf
+from pydecode import _core, cli, evaluate, hf
 from pydecode.hf._model.cache_pool import CachePool
 from tests.evaluate import runs
 from tests.hf.dropin.compare import assert_as_stock, assert_same, ours, padded_batch, stock
@@ -383,10 +383,12 @@ def test_a_call_starts_no_threads_anew_if_the_two_counts_differ(ours_, torchs):
     options = {"max_new_tokens": 6, "seed": 0, "num_return_sequences": 8}
     before = pydecode.get_num_threads()
     pydecode.set_num_threads(ours_)
+    was_dynamic = _core.set_dynamic(False)  # Or the machine's load would have a say in the teams.
     try:
         with threads(torchs):
             pydecode.generate(model, [[5]], on_token=lambda _: seen.append(thread_ids()), **options)
     finally:
+        _core.set_dynamic(was_dynamic)
         pydecode.set_num_threads(before)
     second_step, *later = seen[8:]
     assert set().union(*later) <= second_step

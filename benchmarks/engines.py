@@ -9,7 +9,6 @@ teams' threads than cores, GNU OpenMP sleeps between parallel regions instead of
 
 import dataclasses
 import functools
-import hashlib
 import importlib.metadata
 import importlib.util
 import itertools
@@ -19,12 +18,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pydecode
-from benchmarks import logits, works
-from benchmarks.works import ROWS, Work
-
-# Each prompt's new tokens, or each choice's log-likelihood.
-Answers = list[list[int]] | list[float]
-Run = Callable[[], Answers]
+from benchmarks import converted, llama_engine, openvino_engine, works
+from benchmarks.works import ROWS, Answers, Run, Work
 
 # On a CPU, continuous batching attends over all the keys of a step with one mask. Small steps keep
 # that cheap, and let later requests find a common prefix in the cache.
@@ -50,6 +45,10 @@ def lacking(engine: str, work: Work) -> str | None:
         return "needs lm-eval"
     if engine == "CTranslate2" and not importlib.util.find_spec("ctranslate2"):
         return "needs ctranslate2"
+    if engine == "OpenVINO":
+        return openvino_engine.lacking()
+    if engine == "llama.cpp":
+        return llama_engine.lacking()
     if engine == "continuous batching":
         release = importlib.metadata.version("transformers").split(".")[:2]
         return "needs transformers 5.17" if tuple(map(int, release)) < (5, 17) else None
@@ -123,7 +122,7 @@ def continuous_batching(work: Work) -> Run:
         with model.continuous_batching_context_manager(
             greedy, continuous_batching_config=batching, warmup=False
         ) as manager:
-            for row in _longest_first(limits):
+            for row in works.longest_first(limits):
                 manager.add_request(prompts[row], str(row), limits[row])
             results = {one.request_id: one for one in itertools.islice(manager, work.count)}
         if errors := [result.error for result in results.values() if result.error]:
@@ -168,6 +167,8 @@ def ctranslate2(work: Work, workers: int = 1) -> Run:
 ENGINES: dict[str, Callable[[Work], Run]] = {
     "pydecode": ours,
     "CTranslate2": ctranslate2,
+    "OpenVINO": openvino_engine.prepare,
+    "llama.cpp": llama_engine.prepare,
     "stock": stock,
     "continuous batching": continuous_batching,
     "our float32": ours_in_float32,
@@ -190,7 +191,7 @@ def _batches(generate: Callable, work: Work) -> Run:
     if work.beams > 1:
         # CTranslate2's rule: a search ends once it has as many finished hypotheses as beams.
         shared |= {"num_beams": work.beams, "early_stopping": True}
-    order = _longest_first(limits)
+    order = works.longest_first(limits)
 
     def batch(rows: list[int]) -> dict[int, list[int]]:
         inputs = tokenizer.pad({"input_ids": [prompts[row] for row in rows]}, return_tensors="pt")
@@ -224,10 +225,6 @@ def _harness(model_class: type, work: Work, batch_size: int) -> Run:
     return lambda: [score for score, _ in scorer.loglikelihood(requests, disable_tqdm=True)]
 
 
-def _longest_first(limits: list[int]) -> list[int]:
-    return sorted(range(len(limits)), key=lambda row: -limits[row])
-
-
 @functools.lru_cache(maxsize=1)
 def loaded(name: str, dtype: str):
     """Return a model, which is kept until another is asked for."""
@@ -243,12 +240,9 @@ def _converted(name: str, translates: bool, workers: int, threads: int):
     """Load CTranslate2's float32 copy of a model, which is made on first use."""
     from ctranslate2 import Generator, Translator, __version__, converters
 
-    key = hashlib.sha256(f"{name} {__version__}".encode()).hexdigest()[:12]
-    path = logits.cache_folder() / f"{Path(name).name}-ctranslate2-{key}"
-    if not path.exists():
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            unfinished = Path(folder, "model")
-            converters.TransformersConverter(name).convert(str(unfinished), quantization="float32")
-            unfinished.replace(path)
+    def convert(path: Path) -> None:
+        converters.TransformersConverter(name).convert(str(path), quantization="float32")
+
+    path = converted.cached(name, "ctranslate2", __version__, convert)
     engine = Translator if translates else Generator
     return engine(str(path), compute_type="float32", inter_threads=workers, intra_threads=threads)

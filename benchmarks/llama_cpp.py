@@ -1,18 +1,18 @@
 """llama.cpp's sampler chain through its C API, on given logits and without a model.
 
-The signatures are those of ``llama.h`` in build b9222.
+The signatures are those of ``llama.h`` at commit f5e6915, which llama-cpp-python 0.3.38 holds.
 """
 
 import ctypes
-import ctypes.util
 import functools
 import os
+import re
 import shlex
 import subprocess
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable
-from ctypes import c_bool, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,8 @@ LIBRARY_VARIABLE = "PYDECODE_LIBLLAMA"
 CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 # A stage is the NAME of a llama_sampler_init_NAME function, followed by its arguments. Those
-# of "dry" are the context's size, multiplier, base, allowed length, window and a list of breakers.
+# of "dry" are the context's size, multiplier, base, allowed length, window (-1 for the whole
+# context) and a list of breakers. Those of "penalties" leave out the size of the vocabulary.
 Stage = tuple[str, *tuple[Any, ...]]
 _STAGE_ARGUMENTS = {
     "greedy": [],
@@ -34,7 +35,7 @@ _STAGE_ARGUMENTS = {
     "top_k": [c_int32],
     "top_p": [c_float, c_size_t],
     "min_p": [c_float, c_size_t],
-    "penalties": [c_int32, c_float, c_float, c_float],
+    "penalties": [c_int32, c_int32, c_float, c_float, c_float],
     "typical": [c_float, c_size_t],
     "temp_ext": [c_float, c_float, c_float],
     "top_n_sigma": [c_float],
@@ -44,7 +45,7 @@ _STAGE_ARGUMENTS = {
     "adaptive_p": [c_float, c_float, c_uint32],
 }
 # The C function for DRY needs a model's vocabulary. This C++ one takes breakers as token ids.
-_DRY_WITHOUT_MODEL = "_Z30llama_sampler_init_dry_testingiffiiRKSt6vectorIS_IiSaIiEESaIS1_EE"
+_DRY_WITHOUT_MODEL = "_Z30llama_sampler_init_dry_testingffiiRKSt6vectorIS_IiSaIiEESaIS1_EE"
 
 
 class _ChainParams(ctypes.Structure):
@@ -56,21 +57,19 @@ class _CandidateArray(ctypes.Structure):
 
 
 def locate() -> str | None:
-    """Return the library that the environment names, or else the system's, or else None."""
-    return os.environ.get(LIBRARY_VARIABLE) or ctypes.util.find_library("llama")
+    """Return the library that the environment names, or else None."""
+    return os.environ.get(LIBRARY_VARIABLE) or None
 
 
 def version() -> str:
-    """Name the library's commit, and its release if conda installed it.
+    """Name the library's release and commit, and the CPU features that it was built for."""
+    release, commit = _llama().llama_version().decode(), _llama().ggml_commit().decode()
+    return f"{release} (commit {commit}, built with {' '.join(features()) or 'no CPU features'})"
 
-    The C API has no release number, and conda-forge's programs all call themselves build 1.
-    """
-    commit = f"commit {_llama().ggml_commit().decode()}"
-    prefix = Path(_llama()._name).parent.parent
-    for record in prefix.glob("conda-meta/llama.cpp-*.json"):
-        _, release, build = record.stem.split("-")
-        return f"b{release} ({commit}, conda build {build})"
-    return commit
+
+def features() -> list[str]:
+    """Return what the build uses, such as AVX2 and OPENMP."""
+    return re.findall(r"(\w+) = 1", _llama().llama_print_system_info().decode())
 
 
 class Chain:
@@ -113,18 +112,31 @@ class Chain:
 
 def _create(name: str, arguments: list[Any]) -> int:
     if name == "dry":
-        if not (arguments[1] and arguments[4]):  # llama.cpp would crash
-            raise ValueError("a DRY stage needs a multiplier and a window. Leave it out instead.")
-        create = getattr(_llama(), _DRY_WITHOUT_MODEL)
-        create.argtypes = [c_int32, c_float, c_float, c_int32, c_int32, c_void_p]
-        breakers = [np.array(breaker, np.int32) for breaker in arguments[-1]]
-        vectors = np.array([_vector(breaker) for breaker in breakers], np.uintp)
-        arguments = [*arguments[:-1], (c_void_p * 3)(*_vector(vectors))]
-    else:
-        create = getattr(_llama(), f"llama_sampler_init_{name}")
-        create.argtypes = _STAGE_ARGUMENTS[name]
-    create.restype = c_void_p
+        return _create_dry(*arguments)
+    if name == "penalties":
+        arguments = [0, *arguments]  # Only sampling inside a model's graph reads the size.
+    create = getattr(_llama(), f"llama_sampler_init_{name}")
+    create.argtypes, create.restype = _STAGE_ARGUMENTS[name], c_void_p
     return int(create(*arguments))
+
+
+def _create_dry(
+    context: int,
+    multiplier: float,
+    base: float,
+    allowed_length: int,
+    window: int,
+    breakers: list[list[int]],
+) -> int:
+    if not (multiplier and window):  # llama.cpp would crash
+        raise ValueError("a DRY stage needs a multiplier and a window. Leave it out instead.")
+    if window == -1:
+        window = context
+    create = getattr(_llama(), _DRY_WITHOUT_MODEL)
+    create.argtypes, create.restype = [c_float, c_float, c_int32, c_int32, c_void_p], c_void_p
+    arrays = [np.array(breaker, np.int32) for breaker in breakers]
+    vectors = np.array([_vector(array) for array in arrays], np.uintp)
+    return int(create(multiplier, base, allowed_length, window, (c_void_p * 3)(*_vector(vectors))))
 
 
 def _vector(items: NDArray[Any]) -> tuple[int, int, int]:
@@ -180,7 +192,14 @@ def _llama() -> ctypes.CDLL:
         llama = ctypes.CDLL(path)
     except OSError as error:
         raise OSError(f"{error}. Set {LIBRARY_VARIABLE} to the path of libllama.") from error
-    llama.ggml_commit.restype = ctypes.c_char_p
+    if not hasattr(llama, _DRY_WITHOUT_MODEL):  # Older builds' penalties take other arguments too.
+        raise OSError(
+            f"{path} has another sampler API. Build llama.cpp as docs/benchmarks.md says, "
+            f"or unset {LIBRARY_VARIABLE}."
+        )
+    llama.ggml_commit.restype = c_char_p
+    llama.llama_version.restype = c_char_p
+    llama.llama_print_system_info.restype = c_char_p
     llama.llama_sampler_chain_init.argtypes = [_ChainParams]
     llama.llama_sampler_chain_init.restype = c_void_p
     llama.llama_sampler_chain_add.argtypes = [c_void_p, c_void_p]
@@ -189,15 +208,20 @@ def _llama() -> ctypes.CDLL:
     return llama
 
 
+def compiled(file_name: str, *flags: str) -> ctypes.CDLL:
+    """Compile and load a C file of this folder, at the optimisation level of llama.cpp's builds."""
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    source = Path(__file__).with_name(file_name)
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, f"{source.stem}.so")
+        command = [*compiler, "-O3", "-shared", "-fPIC", source, *flags, "-o", built]
+        subprocess.run(command, check=True)
+        return ctypes.CDLL(str(built))
+
+
 @functools.cache
 def _row_loop() -> ctypes.CDLL:
-    """Compile and load llama_rows.c, at the optimisation level of llama.cpp's release builds."""
-    compiler = shlex.split(os.environ.get("CC", "cc"))
-    source = Path(__file__).with_name("llama_rows.c")
-    with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, "llama_rows.so")
-        subprocess.run([*compiler, "-O3", "-shared", "-fPIC", source, "-o", built], check=True)
-        loop = ctypes.CDLL(str(built))
+    loop = compiled("llama_rows.c")
     loop.apply_row.argtypes = [c_void_p, c_void_p, c_void_p, c_int32, c_void_p]
     loop.apply_row.restype = _CandidateArray
     loop.sample_rows.argtypes = [*[c_void_p] * 4, c_size_t, c_int32, c_void_p, c_void_p]

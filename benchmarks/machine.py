@@ -33,7 +33,8 @@ def describe(options: Options, peer_versions: dict[str, str]) -> str:
         lines += [
             f"{peer}: not found; {fixes[peer]}" for peer in fixes if peer not in options.peers
         ]
-        lines += [f"{package}: {_version(package)}" for package in ("ctranslate2", "lm-eval")]
+        packages = ("ctranslate2", "openvino-genai", "lm-eval")
+        lines += [f"{package}: {_version(package)}" for package in packages]
     else:
         lines.append(f"NumPy: {np.__version__}. Peers were left out")
     return "\n".join(f"- {line}" for line in lines)

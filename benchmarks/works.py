@@ -7,6 +7,7 @@ import math
 import random
 import re
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -15,6 +16,10 @@ ROWS = 32  # The most that any engine runs at once.
 SHOTS = 5
 # A ragged row's number of new tokens is log-normal.
 MEDIAN, SIGMA, FEWEST = 24, 0.8, 4
+
+# Each prompt's new tokens, or each choice's log-likelihood.
+Answers = list[list[int]] | list[float]
+Run = Callable[[], Answers]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +54,13 @@ CHOICES = Work(kind="choices", count=16)
 BFLOAT16 = dataclasses.replace(RAGGED, dtype="bfloat16")
 LARGER = dataclasses.replace(RAGGED, count=32, model="HuggingFaceTB/SmolLM2-360M-Instruct")
 LONG = Work(kind="batch", count=2, lengths=(2000, 2000), new_tokens=8)
+
+RAGGED_360M = dataclasses.replace(BFLOAT16, model=LARGER.model)
+ONE_ROW_360M = dataclasses.replace(ONE_ROW, model=LARGER.model, dtype="bfloat16")
+PROMPT_360M = dataclasses.replace(ONE_ROW_360M, lengths=(2000, 2000), new_tokens=4)
+PROMPT_1_7B = dataclasses.replace(
+    PROMPT_360M, lengths=(512, 512), model="HuggingFaceTB/SmolLM2-1.7B-Instruct"
+)
 
 
 @functools.cache
@@ -93,6 +105,11 @@ def limits(work: Work) -> list[int]:
     lengths = [round(math.exp(logs.inv_cdf((i + 0.5) / work.count))) for i in range(work.count)]
     random.Random(1).shuffle(lengths)
     return [min(max(length, FEWEST), work.new_tokens) for length in lengths]
+
+
+def longest_first(limits: list[int]) -> list[int]:
+    """Return the rows in the order that leaves the fewest to run on alone at the end."""
+    return sorted(range(len(limits)), key=lambda row: -limits[row])
 
 
 def choices(work: Work) -> list[tuple[str, str]]:

@@ -1,9 +1,9 @@
 """Other engines.
 
 Whole runs, greedy and in float32 unless the case says otherwise, on SmolLM2-135M-Instruct, its 360M
-sibling, distilgpt2, or t5-small for translation. `stock` is transformers' `generate()`, or the
-harness's `hf` model for the choices. A time is the median of three turns, unless its cell counts
-fewer. In brackets is the share of rows with the same answer as pydecode's.
+and 1.7B siblings, distilgpt2, or t5-small for translation. `stock` is transformers' `generate()`,
+or the harness's `hf` model for the choices. A time is the median of three turns, unless its cell
+counts fewer. In brackets is the share of rows with the same answer as pydecode's.
 """
 
 import collections
@@ -21,39 +21,68 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass
 
 from benchmarks import engines, works
-from benchmarks.engines import Answers
 from benchmarks.options import Options
 from benchmarks.report import AtLeast, Row, duration, multiple
-from benchmarks.works import Work
+from benchmarks.works import Answers, Work
 
 TURNS = 3
-# A peer that the target does not name takes no further turn after this many seconds on a case.
+# A peer that no goal names takes no further turn after this many seconds on a case.
 TURN_BUDGET = 30
 SCORE_TOLERANCE = 0.01  # Log-likelihoods this close are the same answer.
 LENGTH_TOLERANCE = 0.02  # Where EOS ends the rows, a near-tie can change a length.
+
+
+class Goal:
+    """The least speed-up over the fastest of some engines."""
+
+    def __init__(self, speed_up: float, *rivals: str) -> None:
+        self.speed_up, self.rivals = speed_up, rivals
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     work: Work
-    speed_up: float
-    rival: str
+    goals: list[Goal]
     others: tuple[str, ...] = ()
 
+    @property
+    def peers(self) -> list[str]:
+        """Every engine that is timed beside pydecode."""
+        return [*(rival for goal in self.goals for rival in goal.rivals), *self.others]
 
+
+TRANSFORMERS = ("stock", "continuous batching")
 CASES = (
-    Case("ragged, 135M", works.RAGGED, 1.1, "CTranslate2", ("stock", "continuous batching")),
-    Case("few-shot", works.FEW_SHOT, 2.5, "CTranslate2", ("stock", "continuous batching")),
-    Case("beams", works.BEAMS, 1.2, "CTranslate2", ("stock",)),
-    Case("translation", works.TRANSLATION, 0.75, "CTranslate2", ("stock",)),
-    Case("one row", works.ONE_ROW, 0.85, "CTranslate2"),
-    Case("one row, against stock", works.ONE_ROW, 1.6, "stock"),
-    Case("one row, distilgpt2", works.SMALL_ROW, 2.3, "stock", ("CTranslate2",)),
-    Case("5-shot choices", works.CHOICES, 8, "stock"),
-    Case("ragged, bfloat16", works.BFLOAT16, 1, "our float32"),
-    Case("ragged, 360M", works.LARGER, 1, "stock", ("CTranslate2",)),
-    Case("long prompts", works.LONG, 1, "stock", ("CTranslate2",)),
+    Case("ragged, 135M", works.RAGGED, [Goal(1.1, "CTranslate2")], TRANSFORMERS),
+    Case("few-shot", works.FEW_SHOT, [Goal(2.5, "CTranslate2")], TRANSFORMERS),
+    Case("beams", works.BEAMS, [Goal(1.2, "CTranslate2")], ("stock",)),
+    Case("translation", works.TRANSLATION, [Goal(0.75, "CTranslate2")], ("stock",)),
+    Case("one row", works.ONE_ROW, [Goal(0.85, "CTranslate2"), Goal(1.6, "stock")]),
+    Case("one row, distilgpt2", works.SMALL_ROW, [Goal(2.3, "stock")], ("CTranslate2",)),
+    Case("5-shot choices", works.CHOICES, [Goal(8, "stock")]),
+    Case("ragged, bfloat16", works.BFLOAT16, [Goal(1, "our float32")]),
+    Case("ragged, 360M", works.LARGER, [Goal(1, "stock")], ("CTranslate2",)),
+    Case("long prompts", works.LONG, [Goal(1, "stock")], ("CTranslate2",)),
+    Case("360M in bfloat16, ragged", works.RAGGED_360M, [Goal(1.25, "OpenVINO", "llama.cpp")]),
+    Case(
+        "360M in bfloat16, long prompt",
+        works.PROMPT_360M,
+        [Goal(0.9, "OpenVINO"), Goal(1.2, "stock")],
+        ("llama.cpp",),
+    ),
+    Case(
+        "1.7B in bfloat16, 512-token prompt",
+        works.PROMPT_1_7B,
+        [Goal(0.9, "OpenVINO"), Goal(1.1, "stock")],
+        ("llama.cpp",),
+    ),
+    Case(
+        "360M in bfloat16, one row",
+        works.ONE_ROW_360M,
+        [Goal(1, "OpenVINO", "llama.cpp")],
+        ("stock",),
+    ),
 )
 
 
@@ -65,7 +94,7 @@ def rows(options: Options) -> Iterator[Row]:
         processes = collections.defaultdict(lambda: stack.enter_context(_process()))
         for case in CASES:
             if options.wants(case.name):
-                yield _row(case, processes, options)
+                yield from _case_rows(case, processes, options)
 
 
 def agreement(work: Work, ours: Answers, theirs: Answers) -> float:
@@ -85,10 +114,24 @@ def agreement(work: Work, ours: Answers, theirs: Answers) -> float:
     return statistics.fmean(one == other for one, other in zip(ours, theirs, strict=True))
 
 
-def _row(case: Case, processes: Mapping[str, Executor], options: Options) -> Row:
+def verdict(goal: Goal, medians: Mapping[str, float]) -> Row:
+    """Give the speed-up over the fastest rival that ran. It is judged only if they all did."""
+    timed = [rival for rival in goal.rivals if rival in medians]
+    if not timed:
+        return {"speed-up": "", "target": ""}
+    fastest = min(timed, key=medians.get)
+    speed_up = medians[fastest] / medians["pydecode"]
+    return {
+        "speed-up": f"{multiple(speed_up)} {fastest}",
+        "target": AtLeast(speed_up, goal.speed_up) if len(timed) == len(goal.rivals) else "",
+    }
+
+
+def _case_rows(case: Case, processes: Mapping[str, Executor], options: Options) -> Iterator[Row]:
+    """Time a case once, and yield a row for each of its goals."""
     # Spinning threads would count as CPU time.
     work = dataclasses.replace(case.work, threads=1) if options.cpu_time else case.work
-    wanted = ("pydecode", case.rival, *case.others) if options.peers else ("pydecode",)
+    wanted = ("pydecode", *case.peers) if options.peers else ("pydecode",)
     cells = {name: engines.lacking(name, work) for name in wanted}
     turns: dict[str, list[float]] = {name: [] for name in wanted if not cells[name]}
     answers, same = {}, {}
@@ -108,15 +151,17 @@ def _row(case: Case, processes: Mapping[str, Executor], options: Options) -> Row
         share = "" if name == "pydecode" else f" ({same[name]:.0%})"
         fewer = f", {len(seconds)} of {count} turns" if len(seconds) < count else ""
         cells[name] = duration(medians[name]) + share + fewer
-    speed_up = medians[case.rival] / medians["pydecode"] if case.rival in medians else None
-    return {
+    row: Row = {
         "case": case.name,
         "threads": str(work.threads),
         "work": _amount(work, answers["pydecode"]) if answers else "",
         **{name: cells.get(name, "") for name in engines.ENGINES},
-        "speed-up": f"{multiple(speed_up)} {case.rival}" if speed_up else "",
-        "target": AtLeast(speed_up, case.speed_up) if speed_up else "",
     }
+    first, *further = case.goals
+    yield row | verdict(first, medians)
+    for goal in further:
+        name = f"{case.name}, against {' and '.join(goal.rivals)}"
+        yield row | {"case": name} | verdict(goal, medians)
 
 
 def _amount(work: Work, answers: Answers) -> str:

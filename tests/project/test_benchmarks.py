@@ -11,7 +11,18 @@ import numpy as np
 import pytest
 
 import pydecode
-from benchmarks import engines, llama_cpp, logits, report, samplers, timing, works
+from benchmarks import (
+    converted,
+    engines,
+    llama_cpp,
+    llama_engine,
+    logits,
+    openvino_engine,
+    report,
+    samplers,
+    timing,
+    works,
+)
 from benchmarks.__main__ import main
 from benchmarks.sections import SECTIONS, drafts, end_to_end, hidden, stages
 from benchmarks.sections import engines as engines_table
@@ -267,7 +278,9 @@ def tiny_cases(tmp_path_factory):
         for case in engines_table.CASES
         # These have no route of their own.
         if case.work not in (works.BFLOAT16, works.LARGER, works.LONG, works.SMALL_ROW)
-        for peer in (case.rival, *case.others)
+        # The converters of OpenVINO and llama.cpp need a published model: see the next test.
+        if "OpenVINO" not in case.peers
+        for peer in case.peers
     ],
 )
 def test_every_engine_gives_our_answers(tiny_cases, name, peer):
@@ -276,6 +289,107 @@ def test_every_engine_gives_our_answers(tiny_cases, name, peer):
         pytest.skip(lack)
     ours, theirs = (engines.ENGINES[engine](work)() for engine in ("pydecode", peer))
     assert engines_table.agreement(work, ours, theirs) == 1
+
+
+@pytest.mark.models
+@pytest.mark.usefixtures("restore_threads")
+@pytest.mark.parametrize("peer", ["OpenVINO", "llama.cpp"])
+def test_an_engine_with_16_bit_weights_gives_nearly_all_of_our_answers(peer):
+    work = dataclasses.replace(works.RAGGED, count=works.ROWS + 4, lengths=(4, 8), new_tokens=6)
+    if lack := engines.lacking(peer, work):
+        pytest.skip(lack)
+    ours, theirs = (engines.ENGINES[engine](work)() for engine in ("pydecode", peer))
+    assert engines_table.agreement(work, ours, theirs) >= 0.75
+
+
+class CountingContext:
+    """Stands in for llama.cpp. A sequence's next token is the sum of those in its KV cache."""
+
+    sequences = 2
+
+    def __init__(self):
+        self.kv_cache = collections.defaultdict(list)
+        self.batches = []
+
+    def step(self, running):
+        batch = {key: sequence.tokens[sequence.cached :] for key, sequence in running.items()}
+        self.batches.append(list(batch.items()))
+        for key, tokens in batch.items():
+            self.kv_cache[key] += tokens
+        return [sum(self.kv_cache[key]) for key in batch]
+
+    def drop(self, sequence_id):
+        del self.kv_cache[sequence_id]
+
+
+def test_llama_cpp_gets_the_longest_rows_first_and_a_new_prompt_as_soon_as_a_row_ends():
+    context = CountingContext()
+    answers = llama_engine.generate(context, [[5, 6], [1, 2], [10]], limits=[1, 3, 2])
+    assert answers == [[11], [3, 6, 12], [10, 20]]
+    assert context.batches == [
+        [(0, [1, 2]), (1, [10])],
+        [(0, [3]), (1, [10])],
+        [(0, [6]), (1, [5, 6])],
+    ]
+    assert not context.kv_cache
+
+
+def test_the_peers_use_bfloat16_only_where_the_cpu_has_it():
+    assert llama_engine.weight_type(["AVX2", "AVX512", "AVX512_BF16"]) == "bf16"
+    assert llama_engine.weight_type(["AVX2", "F16C"]) == "f16"
+    for capabilities, expected in (["BF16", "FP32"], ("bf16", "bf16")), (["FP32"], ("f32", "f16")):
+        settings = openvino_engine.properties(capabilities, threads=2)
+        assert (settings["INFERENCE_PRECISION_HINT"], settings["KV_CACHE_PRECISION"]) == expected
+
+
+def test_a_goal_is_judged_against_the_fastest_rival_and_only_if_all_of_them_ran():
+    goal = engines_table.Goal(1.25, "slow", "fast")
+    assert engines_table.verdict(goal, {"pydecode": 2, "slow": 4, "fast": 2.2, "other": 1}) == {
+        "speed-up": "1.10x fast",
+        "target": report.AtLeast(1.1, 1.25),
+    }
+    without_fast = engines_table.verdict(goal, {"pydecode": 2, "slow": 4})
+    assert without_fast == {"speed-up": "2.00x slow", "target": ""}
+    assert engines_table.verdict(goal, {"pydecode": 2}) == {"speed-up": "", "target": ""}
+
+
+def test_a_model_is_converted_once_a_version_and_a_failure_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(logits, "cache_folder", lambda: tmp_path)
+
+    def fail(path):
+        path.write_text("half")
+        converted.run_converter(sys.executable, "-c", "raise SystemExit('out of ' + 'memory')")
+
+    with pytest.raises(OSError, match="out of memory"):
+        converted.cached("org/model", "peer", "1", fail)
+    assert not list(tmp_path.iterdir())
+    path = converted.cached("org/model", "peer", "1", lambda path: path.write_text("whole"))
+    assert converted.cached("org/model", "peer", "1", fail).read_text() == "whole"
+    assert converted.cached("org/model", "peer", "2", lambda path: path.touch()) != path
+
+
+@pytest.mark.usefixtures("restore_threads")
+def test_a_case_runs_without_openvino_and_llama_cpp_and_has_a_row_for_each_goal(
+    tiny_cases, capsys, monkeypatch
+):
+    monkeypatch.setattr(engines_table, "CASES", tiny_cases.values())
+    monkeypatch.setattr(engines_table, "_process", ThreadPoolExecutor)
+    monkeypatch.setitem(sys.modules, "openvino_genai", None)
+    monkeypatch.delenv(llama_cpp.LIBRARY_VARIABLE, raising=False)
+    main(["-s", "engines", "-k", "in bfloat16, long prompt", "--rounds=1"])
+    out, err = capsys.readouterr()
+    assert out.count("| needs openvino-genai | needs PYDECODE_LIBLLAMA |") == 2
+    assert re.search(r"long prompt, against stock .*x stock \| 1\.2x ", out)
+    assert re.search(r"Targets met: \d of 1\.", out)
+    assert err.count("pydecode, turn") == 1
+
+
+def test_llama_cpp_is_no_engine_without_its_source_tree(tmp_path, monkeypatch):
+    monkeypatch.setenv(llama_cpp.LIBRARY_VARIABLE, str(tmp_path / "build/bin/libllama.so"))
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    assert llama_engine.lacking() == "needs libllama in its source tree"
+    (tmp_path / llama_engine.CONVERTER).touch()
+    assert llama_engine.lacking() == "needs sentencepiece"
 
 
 @pytest.mark.usefixtures("restore_threads")
@@ -326,7 +440,7 @@ def test_the_engines_table_tells_of_a_missing_peer_and_of_turns_not_taken(
     assert (err.count("pydecode, turn"), err.count("stock, turn")) == (3, 1)
     main(["-s", "engines", "-k", "beams", "--all-turns"])
     assert capsys.readouterr().err.count("stock, turn") == 3
-    main(["-s", "engines", "-k", "bfloat16", "--rounds=1"])
+    main(["-s", "engines", "-k", "ragged, bfloat16", "--rounds=1"])
     assert "x our float32 | 1x " in capsys.readouterr().out
 
 

@@ -97,7 +97,6 @@ def _default_threads() -> int:
 def _apply_environment() -> None:
     """Set the threads and the instruction set that the environment asks for."""
     _core.set_threads(_default_threads())
-    _core.set_dynamic(os.environ.get("OMP_DYNAMIC", "").strip().lower() != "false")
     isa = os.environ.get("PYDECODE_ISA", "").strip().lower()
     if not isa:
         return

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <time.h>
 
 #include "batch/crowding.h"
@@ -23,7 +24,8 @@ typedef void team_runner(void (*function)(void *), void *argument, unsigned thre
 static _Atomic(team_runner *) shared_runtime;
 static atomic_int thread_count = 1;
 static _Thread_local int team_size;
-static atomic_bool dynamic_teams = true;
+static bool dynamic_teams;
+static _Thread_local bool keeps_whole_team;
 static _Thread_local pd_crowding crowding;
 static atomic_bool forked;
 static _Atomic(const pd_kernels *) current_kernels;
@@ -66,6 +68,11 @@ static double seconds_now(void)
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
+static bool may_shrink(void)
+{
+    return dynamic_teams && !keeps_whole_team;
+}
+
 typedef struct {
     void (*function)(void *);
     void *argument;
@@ -100,7 +107,7 @@ static pd_job_times run_team(void (*function)(void *), void *argument, int threa
         times.start = seconds_now();
         const int whole_team = team_size > 1 ? team_size : threads;
         times.threads =
-            dynamic_teams ? pd_uncrowded_size(&crowding, whole_team, times.start) : whole_team;
+            may_shrink() ? pd_uncrowded_size(&crowding, whole_team, times.start) : whole_team;
     }
     if (times.threads == 1) {
         function(argument);
@@ -128,9 +135,11 @@ int pd_set_team(int size)
     return before;
 }
 
-bool pd_set_dynamic(bool dynamic)
+bool pd_keep_whole_team(bool keep)
 {
-    return atomic_exchange(&dynamic_teams, dynamic);
+    const bool before = keeps_whole_team;
+    keeps_whole_team = keep;
+    return before;
 }
 
 bool pd_share_threads(void)
@@ -193,7 +202,7 @@ bool pd_run_work(pd_work *work, int threads)
     const pd_job_times times = run_team(take_tasks, work, is_small ? 1 : threads);
     /* In other jobs, a thread may wait long though each has a core. */
     const bool is_even = work->has_equal_tasks && work->tasks >= (size_t)times.threads;
-    if (dynamic_teams && times.threads > 1 && is_even) {
+    if (may_shrink() && times.threads > 1 && is_even) {
         pd_note_job(&crowding, &times);
     }
     return work->next >= work->tasks;
@@ -229,6 +238,8 @@ static bool was_forked(void)
 void pd_threads_init(void)
 {
     forked = was_forked() || pthread_atfork(NULL, NULL, note_fork) != 0;
+    const char *dynamic = getenv("OMP_DYNAMIC");
+    dynamic_teams = !dynamic || strcasecmp(dynamic, "false") != 0;
     pd_set_kernels(pd_kernels_available(0));
 }
 

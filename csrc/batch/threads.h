@@ -33,8 +33,9 @@ bool pd_has_openmp(void);
 /* Makes each team that the calling thread starts this large, if that is 2 or more. No more of its
  * threads work than were asked for. Returns the size that was set before, at first 0. */
 int pd_set_team(int size);
-/* Sets whether teams shrink while cores are crowded. Returns the choice before, at first true. */
-bool pd_set_dynamic(bool dynamic);
+/* Stops the calling thread's teams from shrinking while cores are crowded, as OMP_DYNAMIC=false
+ * does for all. Returns the choice that was made before, at first false. */
+bool pd_keep_whole_team(bool keep);
 
 void pd_set_kernels(const pd_kernels *kernels);
 const pd_kernels *pd_get_kernels(void);

@@ -63,10 +63,10 @@ static PyObject *set_team(PyObject *Py_UNUSED(module), PyObject *argument)
     return PyLong_FromLong(pd_set_team((int)size));
 }
 
-static PyObject *set_dynamic(PyObject *Py_UNUSED(module), PyObject *argument)
+static PyObject *keep_whole_team(PyObject *Py_UNUSED(module), PyObject *argument)
 {
-    const int dynamic = PyObject_IsTrue(argument);
-    return dynamic < 0 ? NULL : PyBool_FromLong(pd_set_dynamic(dynamic));
+    const int keep = PyObject_IsTrue(argument);
+    return keep < 0 ? NULL : PyBool_FromLong(pd_keep_whole_team(keep));
 }
 
 static PyObject *open_blas(PyObject *Py_UNUSED(module), PyObject *path)
@@ -101,7 +101,7 @@ static PyMethodDef functions[] = {
     {"set_threads", set_threads, METH_O, NULL},
     {"get_threads", get_threads, METH_NOARGS, NULL},
     {"set_team", set_team, METH_O, NULL},
-    {"set_dynamic", set_dynamic, METH_O, NULL},
+    {"keep_whole_team", keep_whole_team, METH_O, NULL},
     {"open_blas", open_blas, METH_O, NULL},
     {"head_logprobs", py_head_logprobs, METH_VARARGS, NULL},
     {"sketch", py_sketch, METH_VARARGS, NULL},

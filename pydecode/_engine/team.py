@@ -20,3 +20,13 @@ def torchs_team() -> Iterator[None]:
         yield
     finally:
         _core.set_team(before)
+
+
+@contextlib.contextmanager
+def whole_team() -> Iterator[None]:
+    """Have the core leave no thread out of this thread's teams, even while cores are crowded."""
+    before = _core.keep_whole_team(True)
+    try:
+        yield
+    finally:
+        _core.keep_whole_team(before)

@@ -166,14 +166,19 @@ def test_large_work_starts_a_second_thread_and_small_work_does_not():
 
 
 @linux_only
-def test_a_team_on_one_core_leaves_a_thread_out_unless_told_not_to():
+@pytest.mark.parametrize(
+    ("dynamic", "keeps", "shrinks"),
+    [(None, False, True), ("FALSE", False, False), (None, True, False)],
+)
+def test_a_team_on_one_core_leaves_a_thread_out_unless_told_not_to(dynamic, keeps, shrinks):
     if len(os.sched_getaffinity(0)) < 2 or "libgomp" not in Path("/proc/self/maps").read_text():
         pytest.skip("it needs threads that spin as GNU OpenMP's do on a core each")
     # On one core, a job that waits for both threads takes a switch between them.
-    code = """
+    code = f"""
         import resource
         from pydecode import _core
 
+        _core.keep_whole_team({keeps})
         rng = np.random.default_rng(0)
         x, weight = rng.standard_normal((1, 256), "f"), rng.standard_normal((256, 256), "f")
         alone, outputs = np.empty((1, 256), "f"), np.zeros((200, 1, 256), "f")
@@ -186,11 +191,11 @@ def test_a_team_on_one_core_leaves_a_thread_out_unless_told_not_to():
         assert (outputs == alone).all()
         print((switches(resource.getrusage(resource.RUSAGE_SELF)) - before) / len(outputs))
     """
-    spinning = {"OMP_WAIT_POLICY": "active", "OMP_PROC_BIND": None}
-    (switches_per_job,) = run(code, OMP_DYNAMIC=None, **spinning)
-    assert float(switches_per_job) < 0.5
-    (switches_per_job,) = run(code, OMP_DYNAMIC="false", **spinning)
-    assert float(switches_per_job) >= 1
+    (switches_per_job,) = run(code, OMP_DYNAMIC=dynamic, OMP_WAIT_POLICY="active")
+    if shrinks:
+        assert float(switches_per_job) < 0.5
+    else:
+        assert float(switches_per_job) >= 1
 
 
 @pytest.mark.parametrize(("error", "count"), [(ValueError, 0), (ValueError, -1), (TypeError, "2")])

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from torch.nn import Module
 from transformers import PretrainedConfig, PreTrainedModel
 
+from pydecode._engine.team import whole_team
 from pydecode.hf import _internals
 from pydecode.hf._model import kernels
 from pydecode.hf._model.snapshot import Snapshot
@@ -104,7 +105,9 @@ class KernelTwin:
     def __call__(self, **inputs: Any) -> Any:
         if self._snapshot.differs():
             return self._wrapper(**inputs)
-        return self._twin(**inputs)
+        # torch's attention waits for all threads in each layer, so a smaller team only loses.
+        with whole_team():
+            return self._twin(**inputs)
 
     @property
     def current(self) -> Any:

@@ -16,6 +16,7 @@ import transformers
 
 import pydecode
 from pydecode import _core, cli, evaluate, hf
+from pydecode._engine.team import whole_team
 from pydecode.hf._model.cache_pool import CachePool
 from tests.evaluate import runs
 from tests.hf.dropin.compare import assert_as_stock, assert_same, ours, padded_batch, stock
@@ -383,15 +384,38 @@ def test_a_call_starts_no_threads_anew_if_the_two_counts_differ(ours_, torchs):
     options = {"max_new_tokens": 6, "seed": 0, "num_return_sequences": 8}
     before = pydecode.get_num_threads()
     pydecode.set_num_threads(ours_)
-    was_dynamic = _core.set_dynamic(False)  # Or the machine's load would have a say in the teams.
     try:
-        with threads(torchs):
+        with threads(torchs), whole_team():  # or the machine's load would have a say in the teams
             pydecode.generate(model, [[5]], on_token=lambda _: seen.append(thread_ids()), **options)
     finally:
-        _core.set_dynamic(was_dynamic)
         pydecode.set_num_threads(before)
     second_step, *later = seen[8:]
     assert set().union(*later) <= second_step
+
+
+@pytest.mark.parametrize(("model_type", "is_whole"), [("llama", False), ("bloom", True)])
+def test_only_a_packed_model_decodes_on_teams_that_may_shrink(monkeypatch, model_type, is_whole):
+    model = tiny_model(model_type)
+    if not hf.which_runner(model).kernels:
+        pytest.skip("the kernels do not run here")
+    product, seen = _core.product, set()
+
+    def noting_product(*arguments):
+        keeps_whole_team = _core.keep_whole_team(False)
+        _core.keep_whole_team(keeps_whole_team)
+        seen.add(keeps_whole_team)
+        product(*arguments)
+
+    def forget_the_prefill(ids, scores):
+        if ids.shape[1] == 2:
+            seen.clear()
+        return scores
+
+    monkeypatch.setattr(_core, "product", noting_product)
+    hf.generate(
+        model, torch.tensor([[5, 6]]), max_new_tokens=3, logits_processor=[forget_the_prefill]
+    )
+    assert seen == {is_whole}
 
 
 def thread_ids():

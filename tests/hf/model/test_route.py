@@ -398,24 +398,18 @@ def test_only_a_packed_model_decodes_on_teams_that_may_shrink(monkeypatch, model
     model = tiny_model(model_type)
     if not hf.which_runner(model).kernels:
         pytest.skip("the kernels do not run here")
-    product, seen = _core.product, set()
+    product, seen = _core.product, []
 
     def noting_product(*arguments):
         keeps_whole_team = _core.keep_whole_team(False)
         _core.keep_whole_team(keeps_whole_team)
-        seen.add(keeps_whole_team)
+        seen.append(keeps_whole_team)
         product(*arguments)
 
-    def forget_the_prefill(ids, scores):
-        if ids.shape[1] == 2:
-            seen.clear()
-        return scores
-
     monkeypatch.setattr(_core, "product", noting_product)
-    hf.generate(
-        model, torch.tensor([[5, 6]]), max_new_tokens=3, logits_processor=[forget_the_prefill]
-    )
-    assert seen == {is_whole}
+    hf.generate(model, torch.tensor([[5, 6]]), min_new_tokens=4, max_new_tokens=4)
+    last_two_steps = seen[len(seen) // 2 :]
+    assert set(last_two_steps) == {is_whole}
 
 
 def thread_ids():

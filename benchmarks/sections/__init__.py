@@ -6,6 +6,7 @@ A module's docstring is the table's title and caption. Its ``rows(options)`` yie
 
 from benchmarks.sections import (
     beam,
+    busy_core,
     drafts,
     dtypes,
     end_to_end,
@@ -38,4 +39,5 @@ SECTIONS = {
     "evaluation": evaluation,
     "drafts": drafts,
     "engines": engines,
+    "busy_core": busy_core,
 }

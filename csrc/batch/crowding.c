@@ -19,8 +19,8 @@ int pd_uncrowded_size(pd_crowding *crowding, int wanted, double now)
 {
     while (crowding->left_out > 0 && now >= crowding->retry_at) {
         crowding->left_out--;
+        crowding->trial_ends = crowding->retry_at + TRIAL;
         crowding->retry_at += SHORTEST_PAUSE;
-        crowding->retried = now;
     }
     return wanted > crowding->left_out ? wanted - crowding->left_out : 1;
 }
@@ -36,8 +36,12 @@ static double stall_of(const pd_job_times *job)
 
 static void leave_a_thread_out(pd_crowding *crowding, double now)
 {
-    const bool retry_failed = crowding->pause > 0 && now - crowding->retried < TRIAL;
-    crowding->pause = retry_failed ? fmin(2 * crowding->pause, LONGEST_PAUSE) : SHORTEST_PAUSE;
+    if (now < crowding->trial_ends) {
+        crowding->pause = fmin(2 * crowding->pause, LONGEST_PAUSE);
+    } else if (crowding->left_out == 0) {
+        crowding->pause = SHORTEST_PAUSE;
+    }
+    crowding->trial_ends = 0;
     crowding->retry_at = now + crowding->pause;
     crowding->left_out++;
     crowding->lost = 0;

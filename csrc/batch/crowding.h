@@ -10,18 +10,20 @@
 
 /* The state of one caller's teams. It starts as zeros. */
 typedef struct {
-    int left_out;    /* threads */
-    double lost;     /* to stalls of late, less what a smaller team would have cost */
-    double pause;    /* from leaving a thread out to taking it back */
-    double retry_at; /* when the next thread is taken back */
-    double retried;  /* when the last one was */
+    int left_out;      /* threads */
+    double lost;       /* the time of recent stalls, less what the last thread gained meanwhile */
+    double pause;      /* from leaving a thread out to taking it back */
+    double retry_at;   /* when the next thread is taken back */
+    double trial_ends; /* until then, a thread that was taken back is on trial */
 } pd_crowding;
 
-/* A job that a team of two or more ran. Its tasks cost alike, and there was one for each thread. */
+/* A job that a team of two or more ran. Its tasks cost alike, and each thread could have had
+ * exactly one, or at least two. */
 typedef struct {
     int threads;
     double start, end;
-    double first_busy, first_idle; /* when the first task was taken, and when none was left */
+    double first_busy; /* when the first thread began to take tasks */
+    double first_idle; /* when the first thread found none left */
 } pd_job_times;
 
 /* The size of the next team: from 1 to `wanted`. */

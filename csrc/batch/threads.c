@@ -98,17 +98,26 @@ static void work_if_needed(void *argument)
 }
 
 /* The whole team, unless cores are crowded: OpenMP ends the threads that a smaller one leaves out,
- * and the next caller, which may be the model, would have to start them again. Returns the job's
- * times, which are only taken for two threads or more. */
+ * and the next caller, which may be the model, would have to start them again. */
+static int size_of_team(int threads)
+{
+    if (threads == 1 || forked) {
+        return 1;
+    }
+    const int whole_team = team_size > 1 ? team_size : threads;
+    return may_shrink() ? pd_uncrowded_size(&crowding, whole_team, seconds_now()) : whole_team;
+}
+
+int pd_working_threads(int threads)
+{
+    const int size = size_of_team(threads);
+    return size < threads ? size : threads;
+}
+
+/* Returns the job's times, which are only taken for two threads or more. */
 static pd_job_times run_team(void (*function)(void *), void *argument, int threads)
 {
-    pd_job_times times = {.threads = 1};
-    if (threads > 1 && !forked) {
-        times.start = seconds_now();
-        const int whole_team = team_size > 1 ? team_size : threads;
-        times.threads =
-            may_shrink() ? pd_uncrowded_size(&crowding, whole_team, times.start) : whole_team;
-    }
+    pd_job_times times = {.threads = size_of_team(threads)};
     if (times.threads == 1) {
         function(argument);
         return times;
@@ -116,6 +125,7 @@ static pd_job_times run_team(void (*function)(void *), void *argument, int threa
     team_runner *const runtime = shared_runtime;
     team_job job = {
         .function = function, .argument = argument, .workers = threads, .times = &times};
+    times.start = seconds_now();
     if (runtime) {
         runtime(work_if_needed, &job, (unsigned)times.threads, 0);
     } else {
@@ -196,13 +206,17 @@ static void take_tasks(void *argument)
     pd_restore_float_mode(mode);
 }
 
+/* Whether no thread that has a core of its own waits as long as it works. */
+static bool is_balanced(const pd_work *work, size_t threads)
+{
+    return work->has_equal_tasks && (work->tasks == threads || work->tasks >= 2 * threads);
+}
+
 bool pd_run_work(pd_work *work, int threads)
 {
     const bool is_small = work->cost < COST_FOR_A_TEAM || work->tasks < 2;
     const pd_job_times times = run_team(take_tasks, work, is_small ? 1 : threads);
-    /* In other jobs, a thread may wait long though each has a core. */
-    const bool is_even = work->has_equal_tasks && work->tasks >= (size_t)times.threads;
-    if (may_shrink() && times.threads > 1 && is_even) {
+    if (may_shrink() && times.threads > 1 && is_balanced(work, (size_t)times.threads)) {
         pd_note_job(&crowding, &times);
     }
     return work->next >= work->tasks;

@@ -18,6 +18,9 @@ void pd_run_rows(pd_row_task *task, void *context, size_t first, size_t end, siz
 /* Runs a job of a model's step on a team of this size, or a smaller one while other programs crowd
  * the cores. False if memory ran out. */
 bool pd_run_work(pd_work *work, int threads);
+/* How many of these threads a job would get just now. Plan for that many: with one task for each of
+ * the whole team, a smaller team would need two rounds. */
+int pd_working_threads(int threads);
 
 /* From now on, use the OpenMP runtime that another library has made global, if there is one. A
  * wheel brings its own, whose idle threads would spin on the cores that the other's need. Returns

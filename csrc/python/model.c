@@ -72,7 +72,7 @@ static PyObject *product(PyObject *Py_UNUSED(module), PyObject *args)
     job.weight = PyArray_BYTES(weight);
     job.bias = biased ? PyArray_BYTES(bias) : NULL;
     job.out = PyArray_BYTES(out);
-    pd_plan_product(&job, (size_t)threads);
+    pd_plan_product(&job, (size_t)pd_working_threads(threads));
     return run(&job.work, threads);
 }
 

@@ -113,6 +113,22 @@ static bool waits_that_are_no_sign_of_crowding_cost_no_thread(const pd_kernels *
     return true;
 }
 
+static bool a_burst_of_stalls_on_many_cores_is_soon_over(const pd_kernels *kernels)
+{
+    (void)kernels;
+    machine host = {.cores = 16, .slice = 3e-3};
+    for (int burst = 0; burst < 3; burst++) {
+        for (int stall = 0; stall < 8; stall++) {
+            run_job(&host, JOB, 20e-3);
+        }
+        CHECK(run_job(&host, JOB, 0) == 12, "two stalls did not cost a thread each");
+        CHECK(host.crowding.pause < 0.15, "a pause of %g s", host.crowding.pause);
+        host.now += 60;
+        CHECK(run_job(&host, JOB, 0) == 16, "%d threads are left out", host.crowding.left_out);
+    }
+    return true;
+}
+
 static bool a_wait_before_the_first_task_is_a_stall_too(const pd_kernels *kernels)
 {
     (void)kernels;
@@ -146,6 +162,7 @@ const test crowding_tests[] = {
     TEST(the_team_is_whole_soon_after_the_cores_are_free),
     TEST(an_idle_caller_comes_back_to_a_whole_team),
     TEST(waits_that_are_no_sign_of_crowding_cost_no_thread),
+    TEST(a_burst_of_stalls_on_many_cores_is_soon_over),
     TEST(a_wait_before_the_first_task_is_a_stall_too),
     TEST(a_team_has_one_thread_at_least),
     {NULL, NULL},

@@ -3,7 +3,6 @@
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -171,7 +170,8 @@ def test_large_work_starts_a_second_thread_and_small_work_does_not():
     [(None, False, True), ("FALSE", False, False), (None, True, False)],
 )
 def test_a_team_on_one_core_leaves_a_thread_out_unless_told_not_to(dynamic, keeps, shrinks):
-    if len(os.sched_getaffinity(0)) < 2 or "libgomp" not in Path("/proc/self/maps").read_text():
+    has_gnu_openmp = "import pydecode; print('libgomp' in open('/proc/self/maps').read())"
+    if len(os.sched_getaffinity(0)) < 2 or run(has_gnu_openmp) != ["True"]:
         pytest.skip("it needs threads that spin as GNU OpenMP's do on a core each")
     # On one core, a job that waits for both threads takes a switch between them.
     code = f"""
@@ -191,7 +191,8 @@ def test_a_team_on_one_core_leaves_a_thread_out_unless_told_not_to(dynamic, keep
         assert (outputs == alone).all()
         print((switches(resource.getrusage(resource.RUSAGE_SELF)) - before) / len(outputs))
     """
-    (switches_per_job,) = run(code, OMP_DYNAMIC=dynamic, OMP_WAIT_POLICY="active")
+    unset = dict.fromkeys(["OMP_THREAD_LIMIT", "OMP_PROC_BIND", "OMP_PLACES", "GOMP_SPINCOUNT"])
+    (switches_per_job,) = run(code, OMP_DYNAMIC=dynamic, OMP_WAIT_POLICY="active", **unset)
     if shrinks:
         assert float(switches_per_job) < 0.5
     else:

@@ -408,8 +408,8 @@ def test_only_a_packed_model_decodes_on_teams_that_may_shrink(monkeypatch, model
 
     monkeypatch.setattr(_core, "product", noting_product)
     hf.generate(model, torch.tensor([[5, 6]]), min_new_tokens=4, max_new_tokens=4)
-    last_two_steps = seen[len(seen) // 2 :]
-    assert set(last_two_steps) == {is_whole}
+    well_past_the_prefill = seen[len(seen) // 2 :]
+    assert set(well_past_the_prefill) == {is_whole}
 
 
 def thread_ids():

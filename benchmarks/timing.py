@@ -1,9 +1,12 @@
 """Time several contenders against each other on a machine that may be noisy."""
 
+import contextlib
 import gc
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+
+import pydecode
 
 ROUNDS = 15
 TURN_SECONDS = 0.01
@@ -45,6 +48,21 @@ def measure(
     finally:
         gc.enable()
     return {name: statistics.median(seconds) for name, seconds in turns.items()}
+
+
+@contextlib.contextmanager
+def on_threads(count: int) -> Iterator[None]:
+    """Give torch and pydecode this many threads, and afterwards what each had."""
+    import torch
+
+    before = pydecode.get_num_threads(), torch.get_num_threads()
+    pydecode.set_num_threads(count)
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        pydecode.set_num_threads(before[0])
+        torch.set_num_threads(before[1])
 
 
 def _time_turn(contender: Contender, clock: Clock) -> float:

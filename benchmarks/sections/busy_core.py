@@ -16,10 +16,10 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 
-import pydecode
 from benchmarks import engines, works
 from benchmarks.options import Options
 from benchmarks.report import AtLeast, Row, duration, multiple
+from benchmarks.timing import on_threads
 from benchmarks.works import Work
 
 TURNS = 5
@@ -57,19 +57,16 @@ def rows(options: Options) -> Iterator[Row]:
 def _measure(work: Work, cores: list[int], turns: int) -> tuple[float, float]:
     """Return the seconds on one thread and on two. Other tokens between them are an error."""
     os.sched_setaffinity(0, cores)
-    import torch
-
     run = engines.prepare("pydecode", work)
     expected = run()
     seconds: dict[int, list[float]] = {1: [], 2: []}
     with _spinning_on(cores[1]):
         for _ in range(turns):
             for threads, times in seconds.items():
-                torch.set_num_threads(threads)
-                pydecode.set_num_threads(threads)
-                start = time.perf_counter()
-                answers = run()
-                times.append(time.perf_counter() - start)
+                with on_threads(threads):
+                    start = time.perf_counter()
+                    answers = run()
+                    times.append(time.perf_counter() - start)
                 if answers != expected:
                     raise RuntimeError("The number of threads changed a token.")
     return statistics.median(seconds[1]), statistics.median(seconds[2])

@@ -16,6 +16,7 @@ import pydecode
 from benchmarks import engines, works
 from benchmarks.options import Options
 from benchmarks.report import AtLeast, Row, duration, multiple
+from benchmarks.timing import on_threads
 
 TURNS, THREADS, NEW_TOKENS, WORDS = 5, 2, 128, 110
 BANNED = (" and", " had", " was")
@@ -46,20 +47,15 @@ def rows(options: Options) -> Iterator[Row]:
     for case in CASES:
         if not options.wants(case.name) or options.cpu_time:
             continue
-        import torch
-
-        torch.set_num_threads(THREADS)
-        pydecode.set_num_threads(THREADS)
-        calls, turns = contenders(case, NEW_TOKENS), ([], [])
-        if calls[0]() != calls[1]():
-            raise RuntimeError("The draft changed a token.")
-        for _ in range(min(TURNS, options.rounds)):
-            for call, seconds in zip(calls, turns, strict=True):
-                start = time.perf_counter()
-                call()
-                seconds.append(time.perf_counter() - start)
-        torch.set_num_threads(1)
-        pydecode.set_num_threads(1)
+        with on_threads(THREADS):
+            calls, turns = contenders(case, NEW_TOKENS), ([], [])
+            if calls[0]() != calls[1]():
+                raise RuntimeError("The draft changed a token.")
+            for _ in range(min(TURNS, options.rounds)):
+                for call, seconds in zip(calls, turns, strict=True):
+                    start = time.perf_counter()
+                    call()
+                    seconds.append(time.perf_counter() - start)
         plain, drafted = map(statistics.median, turns)
         yield {
             "case": case.name,

@@ -7,7 +7,6 @@ with `top_k` off. In `spread`, rows stop at lengths spread evenly from 8 to 128.
 median of the turns that fit in a few seconds, so a long case has only one.
 """
 
-import contextlib
 import functools
 import os
 import statistics
@@ -15,9 +14,9 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-import pydecode
 from benchmarks.options import Options
 from benchmarks.report import AtLeast, Row, Target, duration, multiple
+from benchmarks.timing import on_threads
 
 TURN_BUDGET = 12  # A contender that has had this many seconds on a case takes no further turn.
 GREEDY_LIMIT = 1.03
@@ -92,7 +91,7 @@ def rows(options: Options) -> Iterator[Row]:
         works = [work for work in WORKS if options.wants(f"{name}, {work.name}")]
         model = load().float().eval() if works else None
         for work in works:
-            with _threads(threads):
+            with on_threads(threads):
                 seconds = _measure(contenders(model, work), options)
             speed_up = seconds["stock"] / seconds["ours"]
             over_greedy = seconds["ours"] / seconds["greedy"] if work.beside_greedy else None
@@ -147,17 +146,3 @@ def _measure(calls: dict[str, Callable], options: Options) -> dict[str, float]:
                 call()
                 turns[name].append(clock() - start)
     return {name: statistics.median(seconds) for name, seconds in turns.items()}
-
-
-@contextlib.contextmanager
-def _threads(count: int) -> Iterator[None]:
-    import torch
-
-    before = pydecode.get_num_threads(), torch.get_num_threads()
-    pydecode.set_num_threads(count)
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        pydecode.set_num_threads(before[0])
-        torch.set_num_threads(before[1])

@@ -19,6 +19,7 @@ import pydecode
 from benchmarks.options import Options
 from benchmarks.report import AtLeast, Row, duration, multiple
 from benchmarks.sections import end_to_end
+from benchmarks.timing import on_threads
 
 CASE = "distilgpt2, 64 prompts x 4 samples"
 SPEED_UP = 2.2
@@ -40,7 +41,7 @@ def rows(options: Options) -> Iterator[Row]:
     threads = 1 if options.cpu_time else os.cpu_count()
     clock = time.thread_time if options.cpu_time else time.perf_counter
     seconds, counts = {}, {}
-    with tempfile.TemporaryDirectory() as folder, end_to_end._threads(threads):
+    with tempfile.TemporaryDirectory() as folder, on_threads(threads):
         model(**tokenizer(prompts[:2], return_tensors="pt", padding=True))  # pages the weights in
         for contender in (plain_script, ours):
             output = Path(folder, contender.__name__)

@@ -16,7 +16,7 @@ import pydecode
 from benchmarks import works
 from benchmarks.options import Options
 from benchmarks.report import AtLeast, Row, beside, duration
-from benchmarks.timing import Contender
+from benchmarks.timing import Contender, on_threads
 
 MODEL = "openai-community/gpt2"
 SETTINGS = {"top_p 0.9": {"top_p": 0.9}, "greedy": {"temperature": 0}}
@@ -47,16 +47,8 @@ def rows(options: Options) -> Iterator[Row]:
 
 
 def _measure(options: Options, threads: int, everyone: dict[str, Contender]) -> dict[str, float]:
-    import torch
-
-    before = torch.get_num_threads(), pydecode.get_num_threads()
-    try:
-        torch.set_num_threads(threads)
-        pydecode.set_num_threads(threads)
+    with on_threads(threads):
         return options.measure(everyone, every_round=True)
-    finally:
-        torch.set_num_threads(before[0])
-        pydecode.set_num_threads(before[1])
 
 
 def contenders(weight: Any, states: Any, count: int, settings: Any) -> dict[str, Contender]:

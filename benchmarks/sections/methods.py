@@ -21,8 +21,7 @@ import pydecode
 from benchmarks import logits
 from benchmarks.options import Options
 from benchmarks.report import Row, Target, duration, multiple
-from benchmarks.sections import end_to_end
-from benchmarks.timing import Contender
+from benchmarks.timing import Contender, on_threads
 from pydecode._engine import samples
 from pydecode._engine.constraints import grammar
 
@@ -52,7 +51,7 @@ def rows(options: Options) -> Iterator[Row]:
                     yield _row(case, against, *seconds.values(), limit if has_target else None)
     if "transformers" in options.peers and options.wants(MASKS):
         threads = 1 if options.cpu_time else os.cpu_count()
-        with end_to_end._threads(threads):
+        with on_threads(threads):
             yield _row(MASKS, "the rest of the run", *_masks(), 0.1)
 
 

@@ -33,21 +33,18 @@ static bool is_contiguous(const pd_batch *weight)
 
 /* The layer of some tokens, on weights where the caller keeps them if possible, else in `buffer`.
  */
-static pd_product tile_of(const pd_batch *weight, size_t first, size_t count, pd_scratch *scratch,
-                          float *buffer)
+static pd_linear tile_of(const pd_batch *weight, size_t first, size_t count, pd_scratch *scratch,
+                         float *buffer)
 {
     const pd_logits start = pd_batch_logits(weight, first);
-    pd_product tile = {.weight = start.data,
-                       .dtype = PD_FLOAT32,
-                       .weight_dtype = start.dtype,
-                       .depth = start.vocab,
-                       .outputs = count};
+    pd_linear tile = {
+        .weight = start.data, .dtype = start.dtype, .depth = start.vocab, .outputs = count};
     if (!is_contiguous(weight)) {
         for (size_t i = 0; i < count; i++) {
             copy_row(scratch, pd_batch_logits(weight, first + i), buffer + i * start.vocab);
         }
         tile.weight = (const char *)buffer;
-        tile.weight_dtype = PD_FLOAT32;
+        tile.dtype = PD_FLOAT32;
     }
     return tile;
 }
@@ -86,9 +83,10 @@ pd_outcome pd_head_job(const void *request, const pd_batch *batch, size_t row, p
     double *sums = want->sums + span * want->rows;
     for (size_t first = span * PD_HEAD_SPAN; first < end; first += PD_HEAD_TOKENS) {
         const size_t count = pd_min_size(end - first, PD_HEAD_TOKENS);
-        pd_product tile =
-            tile_of(want->weight, first, count, scratch, products + PD_HEAD_TOKENS * PD_HEAD_ROWS);
-        tile.out = (char *)products;
+        float *buffer = products + PD_HEAD_TOKENS * PD_HEAD_ROWS;
+        pd_product tile = {.linear = tile_of(want->weight, first, count, scratch, buffer),
+                           .out = (char *)products,
+                           .dtype = PD_FLOAT32};
         for (size_t at = 0; at < want->rows; at++) {
             if (at % PD_HEAD_ROWS == 0) {
                 tile.x = (const char *)(want->hidden + at * width);

@@ -44,10 +44,10 @@ static void draw_row(void *context, size_t place, pd_scratch *scratch)
     const pd_sketched *request = all->request;
     const pd_product *layer = &request->sketch.layer;
     const size_t row = all->rows[place];
-    const size_t first = place * pd_round_up(layer->outputs);
-    member own = {all, scratch, all->hidden + place * pd_round_up(layer->depth)};
-    const pd_bounded logits = {all->upper + first, all->lower + first, layer->outputs, compute,
-                               &own};
+    const size_t first = place * pd_round_up(layer->linear.outputs);
+    member own = {all, scratch, all->hidden + place * pd_round_up(layer->linear.depth)};
+    const pd_bounded logits = {all->upper + first, all->lower + first, layer->linear.outputs,
+                               compute, &own};
     request->tokens[row] = !scratch || all->failed
                                ? -1
                                : pd_draw_bounded(scratch, &request->rows[row], &logits,
@@ -61,14 +61,15 @@ static bool write_bounds(const group *all, size_t count, int16_t *values)
 {
     const pd_sketched *request = all->request;
     const pd_product *layer = &request->sketch.layer;
-    const size_t stride = pd_round_up(layer->depth);
+    const size_t stride = pd_round_up(layer->linear.depth);
     pd_state states[PD_SKETCHED_ROWS];
     bool fit = true;
     const pd_float_mode mode = pd_keep_subnormals();
     for (size_t i = 0; fit && i < count; i++) {
         float *hidden = all->hidden + i * stride;
-        const size_t offset = all->rows[i] * layer->depth * pd_dtype_size(layer->dtype);
-        pd_get_kernels()->widen(request->hidden + offset, layer->dtype, layer->depth, hidden);
+        const size_t offset = all->rows[i] * layer->linear.depth * pd_dtype_size(layer->dtype);
+        pd_get_kernels()->widen(request->hidden + offset, layer->dtype, layer->linear.depth,
+                                hidden);
         fit = pd_round_state(&request->sketch, hidden, request->typical, values + i * stride,
                              &states[i]);
     }
@@ -85,9 +86,9 @@ static bool write_bounds(const group *all, size_t count, int16_t *values)
 
 bool pd_draw_sketched(pd_sketched *request, const size_t *rows, size_t count)
 {
-    const size_t vocab = request->sketch.layer.outputs;
+    const size_t vocab = request->sketch.layer.linear.outputs;
     const size_t bounds = count * pd_round_up(vocab);
-    const size_t values = count * pd_round_up(request->sketch.layer.depth);
+    const size_t values = count * pd_round_up(request->sketch.layer.linear.depth);
     float *memory = aligned_alloc(64, (2 * bounds + 2 * values) * sizeof *memory);
     if (!memory) {
         return false;

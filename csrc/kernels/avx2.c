@@ -87,6 +87,11 @@ INLINE vu v_multiply_pairs(vu a, vu b)
     return (vu)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
+INLINE vu v_multiply_bytes(vu a, vu b)
+{
+    return (vu)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+}
+
 INLINE vq v_zip_even(vq a, vq b)
 {
     return (vq)_mm256_unpacklo_epi64((__m256i)a, (__m256i)b);

@@ -99,6 +99,11 @@ INLINE vu v_multiply_pairs(vu a, vu b)
     return (vu)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 
+INLINE vu v_multiply_bytes(vu a, vu b)
+{
+    return (vu)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+}
+
 INLINE vq v_zip_even(vq a, vq b)
 {
     return (vq)_mm512_unpacklo_epi64((__m512i)a, (__m512i)b);

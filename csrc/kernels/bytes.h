@@ -2,8 +2,6 @@
 
 #define BYTE_ROWS ((size_t)(8 / LINE_VECTORS))
 
-typedef uint16_t v_shorts __attribute__((vector_size(4 * LANES)));
-
 INLINE float root_of_sum(vf squares)
 {
     float sum = 0;

@@ -162,6 +162,24 @@ typedef struct {
     size_t stride;
 } pd_estimates;
 
+/* Weights that are rounded to four bits share a step in groups of this many inputs. */
+#define PD_GROUP ((size_t)32)
+
+/* One group of inputs, for a line of outputs. A weight is its output's step times a level from -8
+ * to 7. Byte i of words[k] holds 8 more than the level of input 8k + i in its low half, and of
+ * input 8k + 4 + i in its high half. */
+typedef struct {
+    uint32_t words[PD_GROUP / 8][PD_LINE];
+    uint16_t steps[PD_LINE]; /* bfloat16 */
+} pd_nibbles;
+
+/* One group of a product's input. A value is the step times a level from -127 to 127. */
+typedef struct {
+    int8_t levels[PD_GROUP];
+    float step;
+    int32_t offset; /* 8 times the sum of the levels */
+} pd_bytes;
+
 /* For each query, its best score so far, and the sum of e^(score - top). */
 typedef struct {
     float top[PD_QUERIES], total[PD_QUERIES];
@@ -239,10 +257,22 @@ typedef struct {
     void (*scores)(const pd_scores *job);
     pd_rounded (*to_bytes)(const pd_rounding *job);
     void (*estimate)(const pd_estimates *job);
+    /* Rounds weights[o * output_stride + k * input_stride], for a line of o and a group of k. In
+     * root mean square, a group's error is under 0.13 of its largest weight, or under 2e-30. */
+    void (*to_nibbles)(const float *weights, size_t output_stride, size_t input_stride,
+                       pd_nibbles *out);
+    /* Each value is within 0.501 steps, or 2e-28, of the truth. If a value is not finite, neither
+     * is its group's step. */
+    void (*to_groups)(const float *values, size_t groups, pd_bytes *out);
+    /* Adds the dot products of so many groups to a line of outputs, within (groups + 2) * 2^-24 of
+     * the sum of their terms' sizes. */
+    void (*nibble_dots)(const pd_nibbles *weights, const pd_bytes *x, size_t groups, float *out);
     /* x / (1 + e^-t) in place, with t = linear * x + cubic * x^3, up to the end of a line. With
      * factors of one sign, and short of underflow, its relative error is under 6e-7 + 4e-7 * |t|.
      * It is 0 where t < -69. */
     void (*gate)(float *values, size_t count, float linear, float cubic);
+    /* The exact GELU, x P(N(0, 1) < x), in place and up to the end of a line, within 4e-7 |x|. */
+    void (*gelu)(float *values, size_t count);
     /* Takes scores, laid out as `scores` writes them, into a running softmax, and leaves
      * e^(score - top) in their place. A score of -inf changes no bit of the state. With a `cap`
      * above 0, a score is first cap * tanh(score / cap), with a relative error under 2e-6. */

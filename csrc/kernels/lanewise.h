@@ -92,6 +92,21 @@ KERNEL void gate(float *values, size_t count, float linear, float cubic)
     }
 }
 
+/* The normal distribution's tail is from formula 7.1.26 of Abramowitz and Stegun. */
+KERNEL void gelu(float *values, size_t count)
+{
+    for (size_t i = 0; i < count; i += LANES) {
+        const vf x = v_load(values + i);
+        const vf t = 1.0F / v_fma(minus_size(x), v_all(-0.23164189F), v_all(1));
+        vf series = v_fma(t, v_all(1.061405429F), v_all(-1.453152027F));
+        series = v_fma(series, t, v_all(1.421413741F));
+        series = v_fma(series, t, v_all(-0.284496736F));
+        series = v_fma(series, t, v_all(0.254829592F));
+        const vf tail = 0.5F * t * series * decay(-0.5F * x * x);
+        v_store(values + i, x * v_choose(x < 0.0F, tail, 1.0F - tail));
+    }
+}
+
 /* cap * tanh(x / cap). Near 0, where 1 - e would cancel, the series takes over. */
 INLINE vf capped(vf x, float cap)
 {

@@ -76,6 +76,13 @@ INLINE vu v_multiply_pairs(vu a, vu b)
     return (vu)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
 
+INLINE vu v_multiply_bytes(vu a, vu b)
+{
+    const int8x16_t x = (int8x16_t)a;
+    const int8x16_t y = (int8x16_t)b;
+    return (vu)vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y));
+}
+
 INLINE vq v_zip_even(vq a, vq b)
 {
     return (vq)vzip1q_u64((uint64x2_t)a, (uint64x2_t)b);

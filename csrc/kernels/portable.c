@@ -113,6 +113,14 @@ INLINE vu v_multiply_pairs(vu a, vu b)
     return (vu) __builtin_convertvector(low + high, vi);
 }
 
+INLINE vu v_multiply_bytes(vu a, vu b)
+{
+    typedef int16_t signed_shorts __attribute__((vector_size(4 * LANES)));
+    const v_shorts low = (v_shorts)((signed_shorts)((v_shorts)b << 8) >> 8);
+    const v_shorts high = (v_shorts)((signed_shorts)b >> 8);
+    return (vu)(((v_shorts)a & 255) * low + ((v_shorts)a >> 8) * high);
+}
+
 INLINE vq v_zip_even(vq a, vq b)
 {
     return (vq){a[0], b[0]};

@@ -9,6 +9,7 @@
 
 #include "kernels/bytes.h"
 #include "kernels/lanewise.h"
+#include "kernels/nibbles.h"
 
 #define KERNEL_TABLE(isa)                                                                          \
     {                                                                                              \
@@ -41,6 +42,10 @@
         .mix = mix,                                                                                \
         .to_bytes = to_bytes,                                                                      \
         .estimate = estimate,                                                                      \
+        .to_nibbles = to_nibbles,                                                                  \
+        .to_groups = to_groups,                                                                    \
+        .nibble_dots = nibble_dots,                                                                \
+        .gelu = gelu,                                                                              \
         .gate = gate,                                                                              \
         .scores = scores,                                                                          \
         .soften = soften,                                                                          \

@@ -13,6 +13,8 @@
  *   v_multiply_low         the 64-bit products of the low halves
  *   v_multiply_pairs       in each lane, the sum of the products of its two 16-bit halves: those
  *                          of the first are from 0 to 255, and of the second within 32,000 of 0
+ *   v_multiply_bytes       the same for the two bytes of each 16 bits: those of the first are from
+ *                          0 to 15, and those of the second have a sign
  *   v_zip_even, v_zip_odd  a0 b0 a2 b2 ... and a1 b1 a3 b3 ... */
 #ifndef PD_VECTOR_H
 #define PD_VECTOR_H
@@ -47,6 +49,7 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef uint16_t v_halves __attribute__((vector_size(2 * LANES)));
+typedef uint16_t v_shorts __attribute__((vector_size(4 * LANES)));
 typedef float v_four __attribute__((vector_size(16)));
 typedef double vd __attribute__((vector_size(4 * LANES)));
 typedef uint64_t vq __attribute__((vector_size(4 * LANES)));

@@ -30,24 +30,24 @@ size_t pd_sketch_size(size_t outputs, size_t depth)
 
 static pd_sheet *sheet_of(const pd_sketch *sketch, size_t token)
 {
-    return (pd_sheet *)(sketch->sheets + token / PD_LINE * sheet_size(sketch->layer.depth));
+    return (pd_sheet *)(sketch->sheets + token / PD_LINE * sheet_size(sketch->layer.linear.depth));
 }
 
 static void sketch_token(const pd_sketch *sketch, const pd_kernels *kernels, size_t place,
                          float *values)
 {
     const pd_product *layer = &sketch->layer;
-    const size_t token = pd_min_size(place, layer->outputs - 1);
-    const size_t size = pd_dtype_size(layer->weight_dtype);
+    const size_t token = pd_min_size(place, layer->linear.outputs - 1);
+    const size_t size = pd_dtype_size(layer->linear.dtype);
     float bias[PD_LINE] = {0};
-    if (layer->bias) {
-        kernels->widen(layer->bias + token * size, layer->weight_dtype, 1, bias);
+    if (layer->linear.bias) {
+        kernels->widen(layer->linear.bias + token * size, layer->linear.dtype, 1, bias);
     }
-    kernels->widen(layer->weight + token * layer->depth * size, layer->weight_dtype, layer->depth,
-                   values);
+    kernels->widen(layer->linear.weight + token * layer->linear.depth * size, layer->linear.dtype,
+                   layer->linear.depth, values);
     pd_sheet *sheet = sheet_of(sketch, place);
     const size_t lane = place % PD_LINE;
-    const pd_rounding job = {values, sketch->mean, sketch->scales, pd_round_up(layer->depth),
+    const pd_rounding job = {values, sketch->mean, sketch->scales, pd_round_up(layer->linear.depth),
                              sheet->words + lane};
     const pd_rounded found = kernels->to_bytes(&job);
     sheet->step[lane] = found.step;
@@ -57,7 +57,9 @@ static void sketch_token(const pd_sketch *sketch, const pd_kernels *kernels, siz
     sheet->norm[lane] = found.norm * ROOM + LEAST_LENGTH;
     /* A bias of -inf gives just that. */
     sheet->rest[lane] =
-        bias[0] == -INFINITY ? 0 : (float)(2 * ROOM * product_error(layer->depth)) * fabsf(bias[0]);
+        bias[0] == -INFINITY
+            ? 0
+            : (float)(2 * ROOM * product_error(layer->linear.depth)) * fabsf(bias[0]);
 }
 
 static void sketch_tokens(pd_work *work, const pd_kernels *kernels, float *scratch)
@@ -66,7 +68,7 @@ static void sketch_tokens(pd_work *work, const pd_kernels *kernels, float *scrat
     memset(scratch, 0, work->scratch_floats * sizeof *scratch);
     for (size_t task; pd_next_task(work, &task);) {
         const size_t end =
-            pd_min_size((task + 1) * TASK_TOKENS, pd_whole_lines(sketch->layer.outputs));
+            pd_min_size((task + 1) * TASK_TOKENS, pd_whole_lines(sketch->layer.linear.outputs));
         for (size_t place = task * TASK_TOKENS; place < end; place++) {
             sketch_token(sketch, kernels, place, scratch);
         }
@@ -77,15 +79,15 @@ void pd_plan_sketching(pd_sketching *job)
 {
     const pd_product *layer = &job->sketch->layer;
     job->work = (pd_work){.run = sketch_tokens,
-                          .scratch_floats = pd_round_up(layer->depth),
-                          .cost = 16 * layer->depth * layer->outputs,
-                          .tasks = pd_parts(layer->outputs, TASK_TOKENS)};
+                          .scratch_floats = pd_round_up(layer->linear.depth),
+                          .cost = 16 * layer->linear.depth * layer->linear.outputs,
+                          .tasks = pd_parts(layer->linear.outputs, TASK_TOKENS)};
 }
 
 static double scaled(const pd_sketch *sketch, const float *hidden, const float *typical,
                      size_t column)
 {
-    return column < sketch->layer.depth
+    return column < sketch->layer.linear.depth
                ? ((double)hidden[column] - typical[column]) / sketch->scales[column]
                : 0;
 }
@@ -98,7 +100,7 @@ static float rounded_up(double length)
 bool pd_round_state(const pd_sketch *sketch, const float *hidden, const float *typical,
                     int16_t *values, pd_state *state)
 {
-    const size_t depth = sketch->layer.depth;
+    const size_t depth = sketch->layer.linear.depth;
     double squares[2] = {0, 0};
     double peak = 0;
     double total = 0;
@@ -148,21 +150,22 @@ static void bound_tokens(pd_work *work, const pd_kernels *kernels, float *scratc
 {
     const pd_bounding *job = (const pd_bounding *)work;
     const pd_product *layer = &job->sketch->layer;
-    const size_t stride = pd_round_up(layer->outputs);
+    const size_t stride = pd_round_up(layer->linear.outputs);
     for (size_t task; pd_next_task(work, &task);) {
         const size_t first = task * TASK_TOKENS;
-        const size_t end = pd_min_size(first + TASK_TOKENS, pd_whole_lines(layer->outputs));
+        const size_t end = pd_min_size(first + TASK_TOKENS, pd_whole_lines(layer->linear.outputs));
         for (size_t token = first; token < end; token += PD_LINE) {
-            const pd_estimates line = {
-                .sheet = sheet_of(job->sketch, token),
-                .ahead = token + PD_LINE < layer->outputs ? sheet_size(layer->depth) : 0,
-                .depth = pd_round_up(layer->depth),
-                .centre = job->centre + token,
-                .states = job->states,
-                .rows = job->rows,
-                .upper = job->upper + token,
-                .lower = job->lower + token,
-                .stride = stride};
+            const pd_estimates line = {.sheet = sheet_of(job->sketch, token),
+                                       .ahead = token + PD_LINE < layer->linear.outputs
+                                                    ? sheet_size(layer->linear.depth)
+                                                    : 0,
+                                       .depth = pd_round_up(layer->linear.depth),
+                                       .centre = job->centre + token,
+                                       .states = job->states,
+                                       .rows = job->rows,
+                                       .upper = job->upper + token,
+                                       .lower = job->lower + token,
+                                       .stride = stride};
             kernels->estimate(&line);
         }
         /* Rounding keeps order, so the bounds of a rounded logit are the rounded bounds. */
@@ -180,6 +183,6 @@ void pd_plan_bounding(pd_bounding *job)
     const pd_product *layer = &job->sketch->layer;
     job->work = (pd_work){.run = bound_tokens,
                           .scratch_floats = TASK_TOKENS,
-                          .cost = (job->rows / 2 + 2) * layer->depth * layer->outputs,
-                          .tasks = pd_parts(layer->outputs, TASK_TOKENS)};
+                          .cost = (job->rows / 2 + 2) * layer->linear.depth * layer->linear.outputs,
+                          .tasks = pd_parts(layer->linear.outputs, TASK_TOKENS)};
 }

@@ -4,7 +4,6 @@
 #include "batch/threads.h"
 #include "model/attention.h"
 #include "model/pointwise.h"
-#include "model/product.h"
 
 typedef enum {
     CONTIGUOUS = 1,
@@ -38,42 +37,6 @@ static bool check(bool fits, PyArrayObject *array, int threads, pd_dtype *dtype)
 static PyObject *run(pd_work *work, int threads)
 {
     return py_run_work(work, threads) ? Py_NewRef(Py_None) : NULL;
-}
-
-static PyObject *product(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyArrayObject *x;
-    PyArrayObject *weight;
-    PyArrayObject *bias;
-    PyArrayObject *out;
-    int transposed;
-    int threads;
-    if (!PyArg_ParseTuple(args, "O!O!OpO!i", &PyArray_Type, &x, &PyArray_Type, &weight, &bias,
-                          &transposed, &PyArray_Type, &out, &threads)) {
-        return NULL;
-    }
-    const bool biased = (PyObject *)bias != Py_None;
-    pd_product job = {.transposed = transposed};
-    bool fits = is_like(x, x, CONTIGUOUS) && is_like(weight, weight, CONTIGUOUS) &&
-                is_like(out, x, CONTIGUOUS | WRITEABLE) && PyArray_NDIM(weight) == 2 &&
-                (!biased || (PyArray_Check((PyObject *)bias) && is_like(bias, weight, CONTIGUOUS)));
-    if (fits) {
-        job.depth = length_of(weight, !transposed);
-        job.outputs = length_of(weight, transposed);
-        job.rows = (size_t)PyArray_SIZE(x) / job.depth;
-        fits = length_of(x, -1) == job.depth && length_of(out, -1) == job.outputs &&
-               (size_t)PyArray_SIZE(out) / job.outputs == job.rows &&
-               (!biased || (size_t)PyArray_SIZE(bias) == job.outputs);
-    }
-    if (!check(fits, x, threads, &job.dtype) || !check(fits, weight, threads, &job.weight_dtype)) {
-        return NULL;
-    }
-    job.x = PyArray_BYTES(x);
-    job.weight = PyArray_BYTES(weight);
-    job.bias = biased ? PyArray_BYTES(bias) : NULL;
-    job.out = PyArray_BYTES(out);
-    pd_plan_product(&job, (size_t)pd_working_threads(threads));
-    return run(&job.work, threads);
 }
 
 static PyObject *activate(PyObject *Py_UNUSED(module), PyObject *args)
@@ -301,7 +264,6 @@ static PyObject *share_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
 }
 
 PyMethodDef py_model_functions[] = {
-    {"product", product, METH_VARARGS, NULL},
     {"activate", activate, METH_VARARGS, NULL},
     {"normalize", normalize, METH_VARARGS, NULL},
     {"combine", combine, METH_VARARGS, NULL},

@@ -6,6 +6,7 @@
 #include "beam/search.h"
 #include "kernels/blas.h"
 #include "model/sketch.h"
+#include "python/linear.h"
 
 PyObject *py_row_failure;
 
@@ -104,6 +105,7 @@ static PyMethodDef functions[] = {
     {"keep_whole_team", keep_whole_team, METH_O, NULL},
     {"open_blas", open_blas, METH_O, NULL},
     {"head_logprobs", py_head_logprobs, METH_VARARGS, NULL},
+    {"product", py_product, METH_VARARGS, NULL},
     {"sketch", py_sketch, METH_VARARGS, NULL},
     {"hash_items", hash_items, METH_O, NULL},
     {NULL, NULL, 0, NULL},
@@ -123,7 +125,8 @@ static bool fill_module(PyObject *module)
     py_row_failure = PyErr_NewException("pydecode._core.RowError", NULL, NULL);
     py_settings_type = py_row_failure ? add_type(module, &py_settings_spec) : NULL;
     py_rows_type = py_settings_type ? add_type(module, &py_rows_spec) : NULL;
-    return py_rows_type && add_type(module, &py_search_spec) &&
+    py_linear_type = py_rows_type ? add_type(module, &py_linear_spec) : NULL;
+    return py_linear_type && add_type(module, &py_search_spec) &&
            PyModule_AddFunctions(module, py_model_functions) == 0 &&
            PyModule_AddFunctions(module, py_softmax_functions) == 0 &&
            PyModule_AddObjectRef(module, "RowError", py_row_failure) == 0 &&

@@ -38,24 +38,25 @@ static bool read_layer(PyObject *parts, int threads, pd_sketch *sketch)
     pd_product *layer = &sketch->layer;
     if (!PyArg_ParseTuple(parts, "O!OOO", &PyArray_Type, &weight, &given[0], &given[1],
                           &given[2]) ||
-        !py_read_dtype(weight, &layer->weight_dtype)) {
+        !py_read_dtype(weight, &layer->linear.dtype)) {
         return false;
     }
     if (!is_array((PyObject *)weight, PyArray_TYPE(weight), 2, (size_t)PyArray_SIZE(weight)) ||
-        PyArray_SIZE(weight) == 0 || layer->weight_dtype == PD_FLOAT64 || threads < 1 ||
+        PyArray_SIZE(weight) == 0 || layer->linear.dtype == PD_FLOAT64 || threads < 1 ||
         threads > PD_MAX_THREADS) {
         return unfit();
     }
-    layer->outputs = (size_t)PyArray_DIM(weight, 0);
-    layer->depth = (size_t)PyArray_DIM(weight, 1);
-    if (layer->depth > PD_MAX_SKETCH_DEPTH || layer->outputs > PD_MAX_VOCAB ||
-        (given[0] != Py_None && !is_array(given[0], PyArray_TYPE(weight), 1, layer->outputs)) ||
-        !is_floats(given[1], pd_round_up(layer->depth)) ||
-        !is_floats(given[2], pd_round_up(layer->depth))) {
+    layer->linear.outputs = (size_t)PyArray_DIM(weight, 0);
+    layer->linear.depth = (size_t)PyArray_DIM(weight, 1);
+    if (layer->linear.depth > PD_MAX_SKETCH_DEPTH || layer->linear.outputs > PD_MAX_VOCAB ||
+        (given[0] != Py_None &&
+         !is_array(given[0], PyArray_TYPE(weight), 1, layer->linear.outputs)) ||
+        !is_floats(given[1], pd_round_up(layer->linear.depth)) ||
+        !is_floats(given[2], pd_round_up(layer->linear.depth))) {
         return unfit();
     }
-    layer->weight = PyArray_BYTES(weight);
-    layer->bias = given[0] == Py_None ? NULL : data_of(given[0]);
+    layer->linear.weight = PyArray_BYTES(weight);
+    layer->linear.bias = given[0] == Py_None ? NULL : data_of(given[0]);
     sketch->mean = data_of(given[1]);
     sketch->scales = data_of(given[2]);
     return true;
@@ -63,7 +64,7 @@ static bool read_layer(PyObject *parts, int threads, pd_sketch *sketch)
 
 static size_t words_of(const pd_product *layer)
 {
-    return pd_sketch_size(layer->outputs, layer->depth) / sizeof(uint32_t);
+    return pd_sketch_size(layer->linear.outputs, layer->linear.depth) / sizeof(uint32_t);
 }
 
 /* An array's own memory may start anywhere in a cache line, so it has one to spare. */
@@ -109,10 +110,11 @@ static bool read_request(PyObject *head, const pd_batch *batch, pd_sketched *req
         !py_read_dtype(hidden, &layer->dtype)) {
         return false;
     }
-    if (layer->dtype == PD_FLOAT64 || layer->outputs != batch->logits.vocab ||
+    if (layer->dtype == PD_FLOAT64 || layer->linear.outputs != batch->logits.vocab ||
         !is_array(given[0], NPY_UINT32, 1, words_of(layer) + PD_LINE) ||
-        !is_floats(given[1], layer->depth) || !is_floats(given[2], pd_round_up(layer->outputs)) ||
-        !is_array((PyObject *)hidden, PyArray_TYPE(hidden), 2, batch->rows * layer->depth)) {
+        !is_floats(given[1], layer->linear.depth) ||
+        !is_floats(given[2], pd_round_up(layer->linear.outputs)) ||
+        !is_array((PyObject *)hidden, PyArray_TYPE(hidden), 2, batch->rows * layer->linear.depth)) {
         return unfit();
     }
     request->sketch.sheets = first_line(given[0]);

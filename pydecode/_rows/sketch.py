@@ -81,7 +81,8 @@ class SketchedLayer:
         if out.size:
             try:
                 transposed = False
-                _core.product(hidden, self.weight, self.bias, transposed, out, self._threads())
+                linear = _core.Linear(self.weight, self.bias, transposed)
+                _core.product(hidden, linear, out, self._threads())
             except ValueError as error:
                 raise kernel_error(error) from error
         self.logits_computed += out.size

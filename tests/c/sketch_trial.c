@@ -46,10 +46,10 @@ static float *zeros(arena *memory, size_t count)
 static void aim(const pd_sketch *sketch, const float *weights, const float *typical, float *hidden)
 {
     const pd_sheet *sheet = (const pd_sheet *)sketch->sheets;
-    for (size_t word = 0; word < pd_round_up(sketch->layer.depth) / 4; word++) {
+    for (size_t word = 0; word < pd_round_up(sketch->layer.linear.depth) / 4; word++) {
         for (size_t byte = 0; byte < 4; byte++) {
             const size_t i = pd_column_of(word, byte);
-            if (i < sketch->layer.depth && sheet->step[0] > 0) {
+            if (i < sketch->layer.linear.depth && sheet->step[0] > 0) {
                 const double kept = (double)(sheet->words[word * PD_LINE] >> 8 * byte & 255) - 128;
                 const double w = ((double)weights[i] - sketch->mean[i]) * sketch->scales[i];
                 hidden[i] = typical[i] + (float)(w / sheet->step[0] - kept) * sketch->scales[i];
@@ -68,10 +68,10 @@ static bool check_row(const pd_kernels *kernels, const pd_bounding *job, const f
                       const char *logits, float *panel)
 {
     const pd_product *layer = &job->sketch->layer;
-    for (size_t first = 0; first < layer->outputs; first += 7) {
+    for (size_t first = 0; first < layer->linear.outputs; first += 7) {
         int32_t tokens[7];
         float alone[7];
-        const size_t count = pd_min_size(7, layer->outputs - first);
+        const size_t count = pd_min_size(7, layer->linear.outputs - first);
         for (size_t i = 0; i < count; i++) {
             tokens[i] = (int32_t)(first + count - 1 - i);
         }
@@ -114,13 +114,15 @@ static bool check_sketch(const pd_kernels *kernels, product_trial trial, arena *
     memcpy(hidden + pd_min_size(rows - 1, 1) * depth, typical, depth * sizeof *hidden);
 
     pd_sketch sketch = {
-        .layer = {.weight = stored(memory, kernels, weights, trial.outputs * depth, trial.dtype),
-                  .bias = trial.biased ? stored(memory, kernels, bias, trial.outputs, trial.dtype)
-                                       : NULL,
-                  .dtype = below(state, 2) ? trial.dtype : PD_FLOAT32,
-                  .weight_dtype = trial.dtype,
-                  .depth = depth,
-                  .outputs = trial.outputs},
+        .layer = {.linear = {.weight = stored(memory, kernels, weights, trial.outputs * depth,
+                                              trial.dtype),
+                             .bias = trial.biased
+                                         ? stored(memory, kernels, bias, trial.outputs, trial.dtype)
+                                         : NULL,
+                             .dtype = trial.dtype,
+                             .depth = depth,
+                             .outputs = trial.outputs},
+                  .dtype = below(state, 2) ? trial.dtype : PD_FLOAT32},
         .mean = mean,
         .scales = scales,
         .sheets = take(memory, pd_sketch_size(trial.outputs, depth))};

@@ -286,6 +286,26 @@ static bool gates_are_within_their_bound(const pd_kernels *kernels)
     return true;
 }
 
+static bool gelu_is_within_its_bound(const pd_kernels *kernels)
+{
+    uint64_t state = 6;
+    for (size_t round = 0; round < 60; round++) {
+        float from[PD_TILE];
+        float out[PD_TILE];
+        for (size_t i = 0; i < PD_TILE; i++) {
+            out[i] = from[i] = random_argument(&state, round % 2 ? 3 : 15);
+        }
+        kernels->gelu(out, PD_TILE);
+        for (size_t i = 0; i < PD_TILE; i++) {
+            const double x = from[i];
+            const double exact = x * erfc(-x / sqrt(2)) / 2;
+            CHECK(fabs(out[i] - exact) <= 4e-7 * fabs(x), "%.9g gave %.9g for %.9g", x, out[i],
+                  exact);
+        }
+    }
+    return true;
+}
+
 static pd_softmax empty_softmax(void)
 {
     pd_softmax softmax = {.total = {0}};
@@ -403,6 +423,7 @@ static bool products_and_norms_are_near_float64_and_apart_from_the_batch(const p
                                      .transposed = round % 2,
                                      .biased = round % 4 < 2};
         CHECK(product_passes(kernels, trial) && norm_passes(kernels, trial), "round %zu", round);
+        CHECK(coarse_passes(kernels, trial), "round %zu", round);
     }
     return true;
 }
@@ -483,6 +504,7 @@ const test model_tests[] = {
     TEST(mixes_are_within_their_bound),
     TEST(scores_are_within_their_bound),
     TEST(gates_are_within_their_bound),
+    TEST(gelu_is_within_its_bound),
     TEST(caps_are_within_their_bound),
     TEST(soften_keeps_a_running_softmax),
     TEST(hidden_scores_change_no_bit_of_a_softmax),

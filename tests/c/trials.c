@@ -21,16 +21,6 @@ static array random_array(arena *memory, pd_dtype dtype, size_t count, uint64_t 
     return made;
 }
 
-/* Allows `error` in float32, and then one rounding to the dtype. */
-static bool is_near(double got, double exact, double error, pd_dtype dtype)
-{
-    if (dtype != PD_FLOAT32) {
-        const double size = fabs(exact) + error;
-        error += dtype == PD_FLOAT16 ? fmax(size * 0x1p-11, 0x1p-25) : size * 0x1p-8;
-    }
-    return fabs(got - exact) <= error;
-}
-
 static bool check_product(const pd_kernels *kernels, product_trial trial, arena *memory)
 {
     uint64_t *state = &trial.seed;
@@ -39,16 +29,16 @@ static bool check_product(const pd_kernels *kernels, product_trial trial, arena 
     const array weight = random_array(memory, dtype, trial.depth * trial.outputs, state);
     const array bias = random_array(memory, dtype, trial.outputs, state);
     char *const whole = take_values(memory, dtype, trial.rows * trial.outputs);
-    pd_product job = {.x = x.data,
-                      .weight = weight.data,
-                      .bias = trial.biased ? bias.data : NULL,
+    pd_product job = {.linear = {.weight = weight.data,
+                                 .bias = trial.biased ? bias.data : NULL,
+                                 .dtype = dtype,
+                                 .layout = trial.transposed ? PD_BY_INPUT : PD_BY_OUTPUT,
+                                 .depth = trial.depth,
+                                 .outputs = trial.outputs},
+                      .x = x.data,
                       .out = whole,
                       .dtype = dtype,
-                      .weight_dtype = dtype,
-                      .rows = trial.rows,
-                      .depth = trial.depth,
-                      .outputs = trial.outputs,
-                      .transposed = trial.transposed};
+                      .rows = trial.rows};
     pd_plan_product(&job, trial.threads);
     run(memory, &job.work, kernels);
     for (size_t r = 0; r < trial.rows; r++) {

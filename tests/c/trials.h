@@ -31,6 +31,8 @@ bool norm_passes(const pd_kernels *kernels, product_trial trial);
 /* Hostile weights and states, whose logits must lie within the bounds of their sketch, and have the
  * same bits one by one. It does not take `transposed` or `threads`. */
 bool sketch_passes(const pd_kernels *kernels, product_trial trial);
+/* A 4-bit copy, which is read back by scalar code, and its product. */
+bool coarse_passes(const pd_kernels *kernels, product_trial trial);
 bool attention_passes(const pd_kernels *kernels, attention_trial trial);
 
 #endif

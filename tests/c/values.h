@@ -55,4 +55,14 @@ static inline void fill_values(void *values, pd_dtype dtype, size_t count, uint6
     }
 }
 
+/* Allows `error` in float32, and then one rounding to the dtype. */
+static inline bool is_near(double got, double exact, double error, pd_dtype dtype)
+{
+    if (dtype != PD_FLOAT32) {
+        const double size = fabs(exact) + error;
+        error += dtype == PD_FLOAT16 ? fmax(size * 0x1p-11, 0x1p-25) : size * 0x1p-8;
+    }
+    return fabs(got - exact) <= error;
+}
+
 #endif

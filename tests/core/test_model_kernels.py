@@ -47,9 +47,13 @@ def assert_within(got, exact, error):
     assert excess.max() <= float(info.smallest_subnormal) / 2
 
 
+def write_product(x, weight, bias, transposed, out, threads):
+    _core.product(x, _core.Linear(weight, bias, transposed), out, threads)
+
+
 def product(x, weight, bias, transposed, threads=2):
     out = np.full((*x.shape[:-1], weight.shape[transposed]), np.nan, x.dtype)
-    _core.product(raw(x), raw(weight), raw(bias), transposed, raw(out), threads)
+    write_product(raw(x), raw(weight), raw(bias), transposed, raw(out), threads)
     return out
 
 
@@ -416,6 +420,7 @@ SPOILERS = {
 }
 ANY_ARRAY = ("shorter", "empty", "no axes", "float16", "swapped", "strided", "list")
 ANY_HEADS = (*ANY_ARRAY, "fewer", "fewer tokens", "another axis")
+FUNCTIONS = {"product": write_product, "activate": _core.activate, "attend": _core.attend}
 MISFITS = {
     "product": {
         "x": (*ANY_ARRAY, "fewer"),
@@ -453,19 +458,19 @@ def fitting(function, rng, dtype=np.float32):
     ("function", "name"), [(function, name) for function in MISFITS for name in MISFITS[function]]
 )
 def test_an_argument_that_does_not_fit_raises(function, name, rng):
-    call(getattr(_core, function), fitting(function, rng))
+    call(FUNCTIONS[function], fitting(function, rng))
     for how in MISFITS[function][name]:
         given = fitting(function, rng)
         with np.errstate(invalid="ignore"):
             given[name] = SPOILERS[how](given[name])
         with pytest.raises((TypeError, ValueError)):
-            call(getattr(_core, function), given)
+            call(FUNCTIONS[function], given)
 
 
 @pytest.mark.parametrize("function", MISFITS)
 def test_float64_raises(function, rng):
     with pytest.raises(ValueError, match="do not fit"):
-        call(getattr(_core, function), fitting(function, rng, np.float64))
+        call(FUNCTIONS[function], fitting(function, rng, np.float64))
 
 
 def test_heads_that_make_no_equal_groups_raise(rng):

@@ -182,12 +182,13 @@ def test_a_team_on_one_core_leaves_a_thread_out_unless_told_not_to(dynamic, keep
         rng = np.random.default_rng(0)
         x, weight = rng.standard_normal((1, 256), "f"), rng.standard_normal((256, 256), "f")
         alone, outputs = np.empty((1, 256), "f"), np.zeros((200, 1, 256), "f")
-        _core.product(x, weight, None, False, alone, 1)
+        linear = _core.Linear(weight, None, False)
+        _core.product(x, linear, alone, 1)
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         switches = lambda usage: usage.ru_nvcsw + usage.ru_nivcsw
         before = switches(resource.getrusage(resource.RUSAGE_SELF))
         for out in outputs:
-            _core.product(x, weight, None, False, out, 2)
+            _core.product(x, linear, out, 2)
         assert (outputs == alone).all()
         print((switches(resource.getrusage(resource.RUSAGE_SELF)) - before) / len(outputs))
     """

@@ -27,6 +27,7 @@ static void fuzz_product(fuzz_input *input, const pd_kernels *kernels, pd_dtype 
     REQUIRE(product_passes(kernels, trial));
     REQUIRE(norm_passes(kernels, trial));
     REQUIRE(sketch_passes(kernels, trial));
+    REQUIRE(coarse_passes(kernels, trial));
 }
 
 static void fuzz_attention(fuzz_input *input, const pd_kernels *kernels, pd_dtype dtype)

@@ -4,6 +4,7 @@ Each kernel can be called on a tensor, as its module is. Its `on_array` does the
 for the fused layers, and checks nothing.
 """
 
+import copy
 import functools
 import inspect
 import math
@@ -120,6 +121,13 @@ class LinearKernel:
         self.weight = borrowed(module.weight)
         self.bias = None if module.bias is None else borrowed(module.bias)
         self.is_transposed = type(module) is Conv1D  # GPT-2's weights are [inputs, outputs]
+        self.linear = _core.Linear(self.weight, self.bias, self.is_transposed)
+
+    def coarse(self) -> "LinearKernel":
+        """Return a kernel whose products are those of a new 4-bit copy of the weights."""
+        kernel = copy.copy(self)
+        kernel.linear = self.linear.coarse(torch.get_num_threads())
+        return kernel
 
     def __call__(self, input: Tensor) -> Tensor:
         if input.dtype is not self._dtype or not input.numel():
@@ -129,7 +137,7 @@ class LinearKernel:
     def on_array(self, x: Array, threads: int) -> Array:
         """Apply the layer to a contiguous array of its dtype."""
         out = np.empty((*x.shape[:-1], self._out_features), x.dtype)
-        _core.product(x, self.weight, self.bias, self.is_transposed, out, threads)
+        _core.product(x, self.linear, out, threads)
         return out
 
 

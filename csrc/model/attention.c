@@ -16,16 +16,11 @@ typedef struct {
 typedef struct {
     const pd_attention *job;
     const pd_kernels *kernels;
-    size_t head, count, member_count;
+    size_t head, first_query, count, member_count;
     member members[PD_QUERIES];
     pd_softmax softmax;
     float *queries, *scores, *sums, *copies;
 } tile;
-
-static char *vector_of(pd_heads heads, size_t head, size_t index)
-{
-    return heads.data + (ptrdiff_t)head * heads.head_stride + (ptrdiff_t)index * heads.stride;
-}
 
 static size_t group_of(const pd_attention *job)
 {
@@ -41,7 +36,7 @@ static void gather(const tile *part, const member *who, bool keys, const void **
     const size_t count = who->end - who->first;
     for (size_t i = 0; i < count; i++) {
         const size_t slot = (size_t)who->slots[who->first + i];
-        const char *line = vector_of(keys ? job->key_pool : job->value_pool, part->head, slot);
+        const char *line = pd_vector_of(keys ? job->key_pool : job->value_pool, part->head, slot);
         for (size_t offset = 0; offset < bytes; offset += 64) {
             __builtin_prefetch(line + offset);
         }
@@ -127,12 +122,35 @@ static void read_chunk(const tile *part, size_t first, size_t end, bool keys)
     }
 }
 
+/* A position that a query does not see keeps its score of -inf. */
+static void add_position_bias(const tile *part, size_t first, size_t end)
+{
+    const pd_position_bias bias = part->job->bias;
+    const ptrdiff_t reach = (ptrdiff_t)bias.reach;
+    const size_t group = group_of(part->job);
+    for (size_t q = 0; q < part->count; q++) {
+        const size_t head = part->head * group + (part->first_query + q) % group;
+        const float *centre = bias.values + head * (2 * bias.reach + 1) + bias.reach;
+        const ptrdiff_t origin = bias.origins[(part->first_query + q) / group];
+        for (size_t position = first; position < end; position++) {
+            ptrdiff_t distance = (ptrdiff_t)position - origin;
+            distance = distance < -reach ? -reach : distance;
+            distance = distance > reach ? reach : distance;
+            float *score = part->scores + (position - first) * PD_QUERIES + q;
+            *score = *score == -INFINITY ? *score : *score + centre[distance];
+        }
+    }
+}
+
 static void take_chunk(tile *part, size_t first, size_t end)
 {
     for (size_t i = 0; i < (end - first) * PD_QUERIES; i++) {
         part->scores[i] = -INFINITY;
     }
     read_chunk(part, first, end, true);
+    if (part->job->bias.values) {
+        add_position_bias(part, first, end);
+    }
     part->kernels->soften(part->scores, end - first, part->count, part->job->cap, &part->softmax);
     const size_t width = pd_whole_lines(part->job->value_size);
     for (size_t q = 0; q < part->count; q++) {
@@ -145,8 +163,9 @@ static void take_chunk(tile *part, size_t first, size_t end)
 }
 
 /* A query's number counts the heads of one group for each token in turn. */
-static void load_queries(tile *part, size_t first_query)
+static void load_queries(tile *part)
 {
+    const size_t first_query = part->first_query;
     const pd_attention *job = part->job;
     const size_t group = group_of(job);
     memset(part->queries, 0, job->key_size * PD_QUERIES * sizeof(float));
@@ -162,7 +181,7 @@ static void load_queries(tile *part, size_t first_query)
                 q, q, end - pd_min_size(end, job->window), end, job->slots + job->starts[token]};
         }
         part->members[part->member_count - 1].end_query++;
-        const char *query = vector_of(job->queries, head, token);
+        const char *query = pd_vector_of(job->queries, head, token);
         part->kernels->widen(query, job->dtype, job->key_size, part->copies);
         for (size_t d = 0; d < job->key_size; d++) {
             part->queries[d * PD_QUERIES + q] = part->copies[d] * job->scale;
@@ -172,10 +191,11 @@ static void load_queries(tile *part, size_t first_query)
     }
 }
 
-static void compute_tile(tile *part, size_t first_query)
+static void compute_tile(tile *part)
 {
+    const size_t first_query = part->first_query;
     const pd_attention *job = part->job;
-    load_queries(part, first_query);
+    load_queries(part);
     size_t first = SIZE_MAX;
     size_t end = 0;
     for (size_t m = 0; m < part->member_count; m++) {
@@ -194,7 +214,7 @@ static void compute_tile(tile *part, size_t first_query)
             sums[i] *= share;
         }
         const size_t head = part->head * group + (first_query + q) % group;
-        char *out = vector_of(job->out, head, (first_query + q) / group);
+        char *out = pd_vector_of(job->out, head, (first_query + q) / group);
         part->kernels->narrow(sums, job->value_size, job->dtype, out);
     }
 }
@@ -213,8 +233,9 @@ static void attend(pd_work *work, const pd_kernels *kernels, float *scratch)
     for (size_t task; pd_next_task(work, &task);) {
         const size_t *cut = job->cuts + tiles - 1 - task % tiles; /* a prompt's longest first */
         part.head = task / tiles;
+        part.first_query = cut[0];
         part.count = cut[1] - cut[0];
-        compute_tile(&part, cut[0]);
+        compute_tile(&part);
     }
 }
 
@@ -243,22 +264,31 @@ static bool goes_with_previous(const pd_attention *job, size_t token)
                job->slots[(size_t)job->starts[token] + middle];
 }
 
-void pd_plan_attention(pd_attention *job, size_t threads)
+static void store_new_keys_and_values(const pd_attention *job)
 {
     const size_t size = pd_dtype_size(job->dtype);
+    for (size_t t = 0; t < job->tokens; t++) {
+        const size_t slot = (size_t)job->slots[(size_t)job->starts[t] + (size_t)job->positions[t]];
+        for (size_t head = 0; head < job->pool_heads; head++) {
+            memcpy(pd_vector_of(job->key_pool, head, slot), pd_vector_of(job->keys, head, t),
+                   job->key_size * size);
+            memcpy(pd_vector_of(job->value_pool, head, slot), pd_vector_of(job->values, head, t),
+                   job->value_size * size);
+        }
+    }
+}
+
+void pd_plan_attention(pd_attention *job, size_t threads)
+{
+    if (job->keys.data) {
+        store_new_keys_and_values(job);
+    }
     const size_t group = group_of(job);
     const size_t most = job->tokens * job->heads < 2 * threads * PD_QUERIES ? PD_LINE : PD_QUERIES;
     size_t tiles = 0;
     size_t seen = 0;
     job->cuts[0] = 0;
     for (size_t t = 0; t < job->tokens; t++) {
-        const size_t slot = (size_t)job->slots[(size_t)job->starts[t] + (size_t)job->positions[t]];
-        for (size_t head = 0; head < job->pool_heads; head++) {
-            memcpy(vector_of(job->key_pool, head, slot), vector_of(job->keys, head, t),
-                   job->key_size * size);
-            memcpy(vector_of(job->value_pool, head, slot), vector_of(job->values, head, t),
-                   job->value_size * size);
-        }
         seen += pd_min_size((size_t)job->positions[t] + 1, job->window);
         if (t && ((t + 1) * group - job->cuts[tiles] > most || !goes_with_previous(job, t))) {
             job->cuts[++tiles] = t * group;

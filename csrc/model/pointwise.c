@@ -1,35 +1,64 @@
 #include "model/pointwise.h"
 
 #include <math.h>
+#include <string.h>
+
+static void apply_function(pd_activation_function function, const pd_kernels *kernels,
+                           float *values, size_t count)
+{
+    if (function.kind == PD_SIGMOID_GATE) {
+        kernels->gate(values, count, function.linear, function.cubic);
+    } else if (function.kind == PD_EXACT_GELU) {
+        kernels->gelu(values, count);
+    } else {
+        for (size_t i = 0; i < count; i++) {
+            values[i] = values[i] < 0 ? 0 : values[i]; /* which keeps a NaN */
+        }
+    }
+}
+
+static void multiply_each(float *restrict values, const float *restrict factors, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        values[i] *= factors[i];
+    }
+}
+
+static void add_each(float *restrict values, const float *restrict terms, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        values[i] += terms[i];
+    }
+}
 
 static void activate(pd_work *work, const pd_kernels *kernels, float *scratch)
 {
     const pd_activation *job = (const pd_activation *)work;
+    float *values = scratch;
+    float *factors = scratch + PD_TILE;
     for (size_t task; pd_next_task(work, &task);) {
         const size_t offset = task * PD_TILE * pd_dtype_size(job->dtype);
         const size_t count = pd_min_size(PD_TILE, job->count - task * PD_TILE);
-        kernels->widen(job->x + offset, job->dtype, count, scratch);
-        kernels->gate(scratch, count, job->linear, job->cubic);
-        kernels->narrow(scratch, count, job->dtype, job->out + offset);
+        kernels->widen(job->x + offset, job->dtype, count, values);
+        apply_function(job->function, kernels, values, count);
+        if (job->factors) {
+            kernels->widen(job->factors + offset, job->dtype, count, factors);
+            multiply_each(values, factors, count);
+        }
+        kernels->narrow(values, count, job->dtype, job->out + offset);
     }
 }
 
 void pd_plan_activation(pd_activation *activation)
 {
     activation->work = (pd_work){.run = activate,
-                                 .scratch_floats = PD_TILE,
+                                 .scratch_floats = 2 * PD_TILE,
                                  .cost = 24 * activation->count,
                                  .tasks = pd_parts(activation->count, PD_TILE)};
 }
 
-static float sum_of_squares(const float *values, size_t count)
+static float sum_of_lanes(const float *sums)
 {
-    float sums[PD_LINE] = {0};
-    for (size_t line = 0; line < count; line += PD_LINE) {
-        for (size_t i = 0; i < PD_LINE; i++) {
-            sums[i] += values[line + i] * values[line + i];
-        }
-    }
     float total = 0;
     for (size_t i = 0; i < PD_LINE; i++) {
         total += sums[i];
@@ -37,9 +66,38 @@ static float sum_of_squares(const float *values, size_t count)
     return total;
 }
 
-static size_t rows_in_a_task(const pd_norm *job)
+/* This and the next function take values that have zeros up to a whole line. */
+static void subtract_mean(float *values, size_t count)
 {
-    return pd_parts(2 * PD_TILE, job->width);
+    float sums[PD_LINE] = {0};
+    for (size_t line = 0; line < count; line += PD_LINE) {
+        for (size_t i = 0; i < PD_LINE; i++) {
+            sums[i] += values[line + i];
+        }
+    }
+    const float mean = sum_of_lanes(sums) / (float)count;
+    for (size_t i = 0; i < count; i++) {
+        values[i] -= mean;
+    }
+}
+
+static void divide_by_rms(float *values, size_t count, float epsilon)
+{
+    float sums[PD_LINE] = {0};
+    for (size_t line = 0; line < count; line += PD_LINE) {
+        for (size_t i = 0; i < PD_LINE; i++) {
+            sums[i] += values[line + i] * values[line + i];
+        }
+    }
+    const float scale = 1 / sqrtf(sum_of_lanes(sums) / (float)count + epsilon);
+    for (size_t i = 0; i < count; i++) {
+        values[i] *= scale;
+    }
+}
+
+static size_t rows_in_a_task(size_t width)
+{
+    return pd_parts(2 * PD_TILE, width);
 }
 
 static void normalize(pd_work *work, const pd_kernels *kernels, float *scratch)
@@ -47,25 +105,19 @@ static void normalize(pd_work *work, const pd_kernels *kernels, float *scratch)
     const pd_norm *job = (const pd_norm *)work;
     const size_t width = job->width;
     const size_t stride = width * pd_dtype_size(job->dtype);
-    float *restrict weight = scratch;
-    float *restrict values = scratch + pd_whole_lines(width);
+    float *weight = scratch;
+    float *values = scratch + pd_whole_lines(width);
     kernels->widen(job->weight, job->dtype, width, weight);
     for (size_t task; pd_next_task(work, &task);) {
-        const size_t end = pd_min_size((task + 1) * rows_in_a_task(job), job->rows);
-        for (size_t row = task * rows_in_a_task(job); row < end; row++) {
+        const size_t end = pd_min_size((task + 1) * rows_in_a_task(width), job->rows);
+        for (size_t row = task * rows_in_a_task(width); row < end; row++) {
             char *out = job->out + row * stride;
             kernels->widen(job->x + row * stride, job->dtype, width, values);
-            const float scale =
-                1 / sqrtf(sum_of_squares(values, width) / (float)width + job->epsilon);
-            for (size_t i = 0; i < width; i++) {
-                values[i] *= scale;
-            }
+            divide_by_rms(values, width, job->epsilon);
             if (job->dtype != PD_FLOAT32) {
                 pd_round_through(out, job->dtype, kernels, values, width);
             }
-            for (size_t i = 0; i < width; i++) {
-                values[i] *= weight[i];
-            }
+            multiply_each(values, weight, width);
             kernels->narrow(values, width, job->dtype, out);
         }
     }
@@ -76,80 +128,145 @@ void pd_plan_norm(pd_norm *norm)
     norm->work = (pd_work){.run = normalize,
                            .scratch_floats = 2 * pd_whole_lines(norm->width),
                            .cost = 16 * norm->rows * norm->width,
-                           .tasks = pd_parts(norm->rows, rows_in_a_task(norm))};
+                           .tasks = pd_parts(norm->rows, rows_in_a_task(norm->width))};
 }
 
-static void combine(pd_work *work, const pd_kernels *kernels, float *scratch)
+/* A norm whose weights are in float32. */
+typedef struct {
+    const float *weight, *bias;
+    size_t width;
+    float epsilon;
+    bool centres;
+} wide_norm;
+
+/* `room` holds two rows in whole lines. */
+static wide_norm widen_norm(pd_norm_weights norm, pd_dtype dtype, size_t width,
+                            const pd_kernels *kernels, float *room)
 {
-    const pd_combination *job = (const pd_combination *)work;
-    float *restrict values = scratch;
-    float *restrict other = scratch + PD_TILE;
+    wide_norm wide = {.width = width, .epsilon = norm.epsilon, .centres = norm.centres};
+    if (norm.weight) {
+        kernels->widen(norm.weight, dtype, width, room);
+        wide.weight = room;
+    }
+    if (norm.bias) {
+        kernels->widen(norm.bias, dtype, width, room + pd_whole_lines(width));
+        wide.bias = room + pd_whole_lines(width);
+    }
+    return wide;
+}
+
+static void apply_norm(const wide_norm *norm, float *values)
+{
+    if (!norm->weight) {
+        return;
+    }
+    if (norm->centres) {
+        subtract_mean(values, norm->width);
+    }
+    divide_by_rms(values, norm->width, norm->epsilon);
+    multiply_each(values, norm->weight, norm->width);
+    if (norm->bias) {
+        add_each(values, norm->bias, norm->width);
+    }
+}
+
+static void add_and_normalize(pd_work *work, const pd_kernels *kernels, float *scratch)
+{
+    const pd_residual_norm *job = (const pd_residual_norm *)work;
+    const size_t width = job->width;
+    const size_t stride = width * pd_dtype_size(job->dtype);
+    float *values = scratch;
+    const wide_norm norm =
+        widen_norm(job->norm, job->dtype, width, kernels, scratch + pd_whole_lines(width));
     for (size_t task; pd_next_task(work, &task);) {
-        const size_t offset = task * PD_TILE * pd_dtype_size(job->dtype);
-        const size_t count = pd_min_size(PD_TILE, job->count - task * PD_TILE);
-        kernels->widen(job->values + offset, job->dtype, count, values);
-        kernels->widen(job->other + offset, job->dtype, count, other);
-        for (size_t i = 0; job->multiplies && i < count; i++) {
-            values[i] *= other[i];
+        const size_t end = pd_min_size((task + 1) * rows_in_a_task(width), job->rows);
+        for (size_t row = task * rows_in_a_task(width); row < end; row++) {
+            float *residual = job->residual + row * pd_whole_lines(width);
+            kernels->widen(job->update + row * stride, job->dtype, width, values);
+            if (!job->starts) {
+                add_each(values, residual, width);
+            }
+            if (!job->keeps_norm) {
+                memcpy(residual, values, width * sizeof *values);
+            }
+            apply_norm(&norm, values);
+            if (job->keeps_norm) {
+                memcpy(residual, values, width * sizeof *values);
+            }
+            kernels->narrow(values, width, job->dtype, job->out + row * stride);
         }
-        for (size_t i = 0; !job->multiplies && i < count; i++) {
-            values[i] += other[i];
-        }
-        kernels->narrow(values, count, job->dtype, job->values + offset);
     }
 }
 
-void pd_plan_combination(pd_combination *combination)
+void pd_plan_residual_norm(pd_residual_norm *job)
 {
-    combination->work = (pd_work){.run = combine,
-                                  .scratch_floats = 2 * PD_TILE,
-                                  .cost = 16 * combination->count,
-                                  .tasks = pd_parts(combination->count, PD_TILE)};
+    job->work = (pd_work){.run = add_and_normalize,
+                          .scratch_floats = 3 * pd_whole_lines(job->width),
+                          .cost = 24 * job->rows * job->width,
+                          .tasks = pd_parts(job->rows, rows_in_a_task(job->width))};
 }
 
-static void rotate(pd_work *work, const pd_kernels *kernels, float *scratch)
+static void rotate(float *restrict values, const float *restrict cos, const float *restrict sin,
+                   size_t half)
 {
-    const pd_rotation *job = (const pd_rotation *)work;
-    const size_t size = job->size;
-    const size_t half = size / 2;
-    const size_t width = job->heads * size;
-    const size_t bytes = pd_dtype_size(job->dtype);
-    float *restrict values = scratch;
-    float *restrict turned = values + pd_whole_lines(width);
-    float *restrict cos = turned + pd_whole_lines(width);
-    float *restrict sin = cos + pd_whole_lines(size);
-    for (size_t token; pd_next_task(work, &token);) {
-        char *own = job->values + token * width * bytes;
-        kernels->widen(own, job->dtype, width, values);
-        kernels->widen(own, job->dtype, width, turned);
-        kernels->widen(job->cos + token * size * bytes, job->dtype, size, cos);
-        kernels->widen(job->sin + token * size * bytes, job->dtype, size, sin);
-        for (size_t head = 0; head < width; head += size) {
-            for (size_t i = 0; i < half; i++) {
-                turned[head + i] = -values[head + half + i] * sin[i];
-                turned[head + half + i] = values[head + i] * sin[half + i];
-            }
-            for (size_t i = 0; i < size; i++) {
-                values[head + i] *= cos[i];
-            }
-        }
-        if (job->dtype != PD_FLOAT32) {
-            pd_round_through(own, job->dtype, kernels, values, width);
-            pd_round_through(own, job->dtype, kernels, turned, width);
-        }
-        for (size_t i = 0; i < width; i++) {
-            values[i] += turned[i];
-        }
-        kernels->narrow(values, width, job->dtype, own);
+    for (size_t i = 0; i < half; i++) {
+        const float a = values[i];
+        const float b = values[half + i];
+        values[i] = a * cos[i] - b * sin[i];
+        values[half + i] = b * cos[half + i] + a * sin[half + i];
     }
 }
 
-void pd_plan_rotation(pd_rotation *rotation)
+/* Takes one query or key of a token through its norm and its rotation. `to` may be `from`. */
+static void prepare_vector(const pd_head_preparation *job, const pd_kernels *kernels,
+                           const wide_norm *norm, size_t token, const char *from, char *to,
+                           float *values)
 {
-    const size_t width = rotation->heads * rotation->size;
-    rotation->work =
-        (pd_work){.run = rotate,
-                  .scratch_floats = 2 * (pd_whole_lines(width) + pd_whole_lines(rotation->size)),
-                  .cost = 24 * rotation->tokens * width,
-                  .tasks = rotation->tokens};
+    kernels->widen(from, job->dtype, job->size, values);
+    apply_norm(norm, values);
+    if (job->cos) {
+        rotate(values, job->cos + token * job->size, job->sin + token * job->size, job->size / 2);
+    }
+    kernels->narrow(values, job->size, job->dtype, to);
+}
+
+static size_t values_of_a_token(const pd_head_preparation *job)
+{
+    return (job->heads + 2 * job->pool_heads) * job->size;
+}
+
+static void prepare_heads(pd_work *work, const pd_kernels *kernels, float *scratch)
+{
+    const pd_head_preparation *job = (const pd_head_preparation *)work;
+    const size_t row = pd_whole_lines(job->size);
+    const wide_norm query_norm =
+        widen_norm(job->query_norm, job->dtype, job->size, kernels, scratch + row);
+    const wide_norm key_norm =
+        widen_norm(job->key_norm, job->dtype, job->size, kernels, scratch + 3 * row);
+    const bool changes_queries = job->cos || query_norm.weight;
+    const size_t task_tokens = rows_in_a_task(values_of_a_token(job));
+    for (size_t task; pd_next_task(work, &task);) {
+        const size_t end = pd_min_size((task + 1) * task_tokens, job->tokens);
+        for (size_t t = task * task_tokens; t < end; t++) {
+            for (size_t head = 0; changes_queries && head < job->heads; head++) {
+                char *query = pd_vector_of(job->queries, head, t);
+                prepare_vector(job, kernels, &query_norm, t, query, query, scratch);
+            }
+            const size_t slot = (size_t)job->token_slots[t];
+            for (size_t head = 0; head < job->pool_heads; head++) {
+                prepare_vector(job, kernels, &key_norm, t, pd_vector_of(job->keys, head, t),
+                               pd_vector_of(job->key_pool, head, slot), scratch);
+                memcpy(pd_vector_of(job->value_pool, head, slot),
+                       pd_vector_of(job->values, head, t), job->size * pd_dtype_size(job->dtype));
+            }
+        }
+    }
+}
+
+void pd_plan_head_preparation(pd_head_preparation *job)
+{
+    job->work = (pd_work){.run = prepare_heads,
+                          .scratch_floats = 5 * pd_whole_lines(job->size),
+                          .cost = 24 * job->tokens * values_of_a_token(job),
+                          .tasks = pd_parts(job->tokens, rows_in_a_task(values_of_a_token(job)))};
 }

@@ -2,16 +2,29 @@
 #ifndef PD_POINTWISE_H
 #define PD_POINTWISE_H
 
+#include "model/attention.h"
 #include "model/work.h"
 
-/* The kernel `gate` on each value: SiLU, or a form of GELU that is written with tanh. */
+typedef enum {
+    PD_SIGMOID_GATE, /* the kernel `gate`: SiLU, or a form of GELU that is written with tanh */
+    PD_EXACT_GELU,
+    PD_RELU,
+    PD_ACTIVATION_KINDS
+} pd_activation_kind;
+
+typedef struct {
+    pd_activation_kind kind;
+    float linear, cubic; /* of a sigmoid gate */
+} pd_activation_function;
+
+/* out = function(x), times `factors` unless that is NULL, and rounded once. `out` may be `x`. */
 typedef struct {
     pd_work work;
-    const char *x;
+    const char *x, *factors;
     char *out;
     pd_dtype dtype;
     size_t count;
-    float linear, cubic;
+    pd_activation_function function;
 } pd_activation;
 
 void pd_plan_activation(pd_activation *activation);
@@ -29,28 +42,42 @@ typedef struct {
 
 void pd_plan_norm(pd_norm *norm);
 
-/* Adds `other` to each value, or multiplies by it, and rounds to the dtype. */
+/* An RMS norm, or a layer norm if it `centres`. With no weight, it changes nothing. */
+typedef struct {
+    const char *weight, *bias; /* either may be NULL */
+    float epsilon;
+    bool centres;
+} pd_norm_weights;
+
+/* Adds `update` to each row of the residual stream, and writes the norm of the sum to `out`. All
+ * is in float32 until then. */
 typedef struct {
     pd_work work;
-    char *values;
-    const char *other;
+    float *residual; /* each row in whole lines */
+    const char *update;
+    char *out;
     pd_dtype dtype;
-    size_t count;
-    bool multiplies;
-} pd_combination;
+    size_t rows, width; /* neither is 0 */
+    pd_norm_weights norm;
+    bool starts;     /* the stream holds nothing yet */
+    bool keeps_norm; /* the stream goes on from the norm, and not from the sum */
+} pd_residual_norm;
 
-void pd_plan_combination(pd_combination *combination);
+void pd_plan_residual_norm(pd_residual_norm *job);
 
-/* Rotary positions, in place: a head's halves (a, b) become (a, b) * cos + (-b, a) * sin, with each
- * product and the sum rounded to the dtype. A token has one row of `cos` and of `sin`. */
+/* Gets the tokens ready for attention. Each head's query and key gets its norm and then its rotary
+ * position, in float32: the halves (a, b) become (a, b) * cos + (-b, a) * sin. Queries stay where
+ * they are, and the keys and values of token t go to the slot `token_slots[t]`. */
 typedef struct {
     pd_work work;
-    char *values;
-    const char *cos, *sin;
+    pd_heads queries, keys, values, key_pool, value_pool;
     pd_dtype dtype;
-    size_t tokens, heads, size; /* none is 0, and `size` is even */
-} pd_rotation;
+    size_t tokens, heads, pool_heads, size; /* none is 0 */
+    const int32_t *token_slots;
+    pd_norm_weights query_norm, key_norm;
+    const float *cos, *sin; /* NULL, or a row for each token; `size` is then even */
+} pd_head_preparation;
 
-void pd_plan_rotation(pd_rotation *rotation);
+void pd_plan_head_preparation(pd_head_preparation *job);
 
 #endif

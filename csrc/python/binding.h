@@ -18,7 +18,7 @@
 #include <string.h>
 
 #include "batch/jobs.h"
-#include "model/work.h"
+#include "model/pointwise.h"
 
 #define PY_FAST_METHOD(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 
@@ -35,7 +35,7 @@ typedef struct {
     Py_ssize_t row;
 } py_place;
 
-extern PyType_Spec py_settings_spec, py_rows_spec, py_search_spec;
+extern PyType_Spec py_settings_spec, py_rows_spec, py_search_spec, py_stack_spec;
 extern PyTypeObject *py_settings_type, *py_rows_type;
 /* Its arguments are a list of (row, status, token, cause), and the size of the vocabulary. */
 extern PyObject *py_row_failure;
@@ -93,5 +93,7 @@ PyObject *py_head_logprobs(PyObject *module, PyObject *args);
 
 /* model.c and softmax.c */
 extern PyMethodDef py_model_functions[], py_softmax_functions[];
+/* From a tuple of its fields. */
+bool py_read_activation(PyObject *object, pd_activation_function *function);
 
 #endif

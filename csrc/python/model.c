@@ -39,14 +39,30 @@ static PyObject *run(pd_work *work, int threads)
     return py_run_work(work, threads) ? Py_NewRef(Py_None) : NULL;
 }
 
+bool py_read_activation(PyObject *object, pd_activation_function *function)
+{
+    int kind;
+    if (!PyTuple_Check(object)) {
+        return py_fail(PyExc_TypeError, "expected a tuple");
+    }
+    if (!PyArg_ParseTuple(object, "iff", &kind, &function->linear, &function->cubic)) {
+        return false;
+    }
+    function->kind = (pd_activation_kind)kind;
+    return (kind >= 0 && kind < PD_ACTIVATION_KINDS) ||
+           py_fail(PyExc_ValueError, "the kernels have no such activation");
+}
+
 static PyObject *activate(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyArrayObject *x;
     PyArrayObject *out;
+    PyObject *function;
     int threads;
-    pd_activation job;
-    if (!PyArg_ParseTuple(args, "O!ffO!i", &PyArray_Type, &x, &job.linear, &job.cubic,
-                          &PyArray_Type, &out, &threads) ||
+    pd_activation job = {.factors = NULL};
+    if (!PyArg_ParseTuple(args, "O!OO!i", &PyArray_Type, &x, &function, &PyArray_Type, &out,
+                          &threads) ||
+        !py_read_activation(function, &job.function) ||
         !check(is_like(x, x, CONTIGUOUS) && is_like(out, x, CONTIGUOUS | WRITEABLE) &&
                    PyArray_SIZE(x) == PyArray_SIZE(out),
                x, threads, &job.dtype)) {
@@ -81,62 +97,6 @@ static PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *args)
     job.width = length_of(x, -1);
     job.rows = (size_t)PyArray_SIZE(x) / job.width;
     pd_plan_norm(&job);
-    return run(&job.work, threads);
-}
-
-static PyObject *combine(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyArrayObject *values;
-    PyArrayObject *other;
-    int multiplies;
-    int threads;
-    pd_combination job;
-    if (!PyArg_ParseTuple(args, "O!O!pi", &PyArray_Type, &values, &PyArray_Type, &other,
-                          &multiplies, &threads) ||
-        !check(is_like(values, values, CONTIGUOUS | WRITEABLE) &&
-                   is_like(other, values, CONTIGUOUS) &&
-                   PyArray_SIZE(other) == PyArray_SIZE(values),
-               values, threads, &job.dtype)) {
-        return NULL;
-    }
-    job.values = PyArray_BYTES(values);
-    job.other = PyArray_BYTES(other);
-    job.count = (size_t)PyArray_SIZE(values);
-    job.multiplies = multiplies;
-    pd_plan_combination(&job);
-    return run(&job.work, threads);
-}
-
-static bool has_a_row_for_each_token(PyArrayObject *angles, PyArrayObject *values)
-{
-    return is_like(angles, values, CONTIGUOUS) && PyArray_NDIM(angles) == 2 &&
-           length_of(angles, 0) == length_of(values, 0) &&
-           length_of(angles, 1) == length_of(values, 2);
-}
-
-/* The values are [tokens, heads, size]. */
-static PyObject *rotate(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    PyArrayObject *values;
-    PyArrayObject *cos;
-    PyArrayObject *sin;
-    int threads;
-    pd_rotation job;
-    if (!PyArg_ParseTuple(args, "O!O!O!i", &PyArray_Type, &values, &PyArray_Type, &cos,
-                          &PyArray_Type, &sin, &threads) ||
-        !check(is_like(values, values, CONTIGUOUS | WRITEABLE) && PyArray_NDIM(values) == 3 &&
-                   length_of(values, 2) % 2 == 0 && has_a_row_for_each_token(cos, values) &&
-                   has_a_row_for_each_token(sin, values),
-               values, threads, &job.dtype)) {
-        return NULL;
-    }
-    job.values = PyArray_BYTES(values);
-    job.cos = PyArray_BYTES(cos);
-    job.sin = PyArray_BYTES(sin);
-    job.tokens = length_of(values, 0);
-    job.heads = length_of(values, 1);
-    job.size = length_of(values, 2);
-    pd_plan_rotation(&job);
     return run(&job.work, threads);
 }
 
@@ -266,8 +226,6 @@ static PyObject *share_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
 PyMethodDef py_model_functions[] = {
     {"activate", activate, METH_VARARGS, NULL},
     {"normalize", normalize, METH_VARARGS, NULL},
-    {"combine", combine, METH_VARARGS, NULL},
-    {"rotate", rotate, METH_VARARGS, NULL},
     {"attend", attend, METH_VARARGS, NULL},
     {"holds", holds, METH_VARARGS, NULL},
     {"share_threads", share_threads, METH_NOARGS, NULL},

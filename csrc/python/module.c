@@ -127,6 +127,10 @@ static bool fill_module(PyObject *module)
     py_rows_type = py_settings_type ? add_type(module, &py_rows_spec) : NULL;
     py_linear_type = py_rows_type ? add_type(module, &py_linear_spec) : NULL;
     return py_linear_type && add_type(module, &py_search_spec) &&
+           add_type(module, &py_stack_spec) &&
+           PyModule_AddIntConstant(module, "SIGMOID_GATE", PD_SIGMOID_GATE) == 0 &&
+           PyModule_AddIntConstant(module, "EXACT_GELU", PD_EXACT_GELU) == 0 &&
+           PyModule_AddIntConstant(module, "RELU", PD_RELU) == 0 &&
            PyModule_AddFunctions(module, py_model_functions) == 0 &&
            PyModule_AddFunctions(module, py_softmax_functions) == 0 &&
            PyModule_AddObjectRef(module, "RowError", py_row_failure) == 0 &&

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from scipy.special import expit, softmax
+from scipy.special import expit, ndtr, softmax
 
 from pydecode import _core
 
@@ -134,9 +134,9 @@ GATES = {
 }
 
 
-def activate(x, factors, threads=2):
+def activate(x, factors=(0, 0), threads=2, kind=_core.SIGMOID_GATE):
     out = np.full_like(x, np.nan)
-    _core.activate(raw(x), *factors, raw(out), threads)
+    _core.activate(raw(x), (kind, *factors), raw(out), threads)
     return out
 
 
@@ -150,6 +150,17 @@ def test_activation_is_the_exact_one_within_its_bound(isa, dtype, gate, rng):
     exact = wide * expit(t)
     relative = np.where(t < -68.999, 1, 6e-7 + 4e-7 * np.minimum(abs(t), 69))
     assert_within(activate(x, GATES[gate]), exact, relative * abs(exact))
+
+
+def test_the_exact_gelu_and_relu_are_within_their_bounds(isa, dtype, rng):
+    x = 3 * normal(rng, 5001, dtype)
+    wide = x.astype(float)
+    assert_within(activate(x, kind=_core.EXACT_GELU), wide * ndtr(wide), 4e-7 * abs(wide))
+    assert np.array_equal(activate(x, kind=_core.RELU), np.maximum(wide, 0))
+    for kind in (_core.EXACT_GELU, _core.RELU):
+        assert np.isnan(activate(np.full(3, np.nan, dtype), kind=kind)).all()
+    with pytest.raises(ValueError, match="no such activation"):
+        activate(x, kind=3)
 
 
 def test_a_values_activation_does_not_depend_on_its_place_or_threads(isa, dtype, rng):
@@ -449,7 +460,12 @@ def fitting(function, rng, dtype=np.float32):
         out = np.empty((3, 5), dtype)
         return {"x": x, "weight": weight, "bias": bias, "flag": False, "out": out, "threads": 1}
     if function == "activate":
-        return {"x": x, "linear": 1, "cubic": 0, "out": np.empty_like(x), "threads": 1}
+        return {
+            "x": x,
+            "function": (_core.SIGMOID_GATE, 1, 0),
+            "out": np.empty_like(x),
+            "threads": 1,
+        }
     forest = Forest(Form(key_size=2, value_size=3, sinks=(0, 1, 2, 3)), dtype, rng)
     return forest.arguments(forest.tokens[-3:])
 

@@ -67,41 +67,37 @@ class PackedAttention:
         settings: AttentionSettings,
     ) -> Tensor:
         """Write the new keys and values to their slots, and let each token attend to its past."""
-        if not self._in_core:
-            self._write_slots(keys, values, key_pool, value_pool)
-            return self._attend_in_torch(queries, key_pool, value_pool, settings)
+        if self._in_core:
+            return self._attend_in_core(queries, keys, values, key_pool, value_pool, settings)
+        self._write_slots(keys, values, key_pool, value_pool)
+        return self._attend_in_torch(queries, key_pool, value_pool, settings)
+
+    def _attend_in_core(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        key_pool: Tensor,
+        value_pool: Tensor,
+        settings: AttentionSettings,
+    ) -> Tensor:
         # The core takes any strides, except along head_dim.
         query_array, key_array, value_array = [
             as_array(vectors if vectors.stride(2) == 1 else vectors.contiguous())
             for vectors in (queries, keys, values)
         ]
-        out = self.attend_arrays(
-            query_array, key_array, value_array, as_array(key_pool), as_array(value_pool), settings
-        )
-        return as_tensor(out)
-
-    def attend_arrays(
-        self,
-        queries: Array,
-        keys: Array,
-        values: Array,
-        key_pool: Array,
-        value_pool: Array,
-        settings: AttentionSettings,
-    ) -> Array:
-        """Do `attend` in the core, on arrays that are contiguous along head_dim."""
         head_count, token_count, _ = queries.shape
-        out = np.empty((token_count, head_count, values.shape[2]), queries.dtype)
+        out = np.empty((token_count, head_count, values.shape[2]), query_array.dtype)
         sinks = None
         if settings.sinks is not None:
             # The detour makes a copy: an array on the weight itself would pin its storage's size.
             sinks = settings.sinks.detach().double().float().numpy()
         _core.attend(
-            queries,
-            keys,
-            values,
-            key_pool,
-            value_pool,
+            query_array,
+            key_array,
+            value_array,
+            as_array(key_pool),
+            as_array(value_pool),
             self._packed.slots,
             self._packed.starts,
             self._packed.positions,
@@ -112,7 +108,7 @@ class PackedAttention:
             out.swapaxes(0, 1),
             torch.get_num_threads(),
         )
-        return out
+        return as_tensor(out)
 
     @functools.cached_property
     def _new_slots(self) -> Tensor:

@@ -6,16 +6,17 @@ twin's calls of attention.
 
 import collections
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.hf._model.attention import NO_WINDOW, AttentionSettings, MaskRule, PackedAttention
-from pydecode.hf._model.tensors import as_array, as_tensor
+from pydecode.hf._model.tensors import as_array
 
 _MIN_GROWTH = 256  # slots
 
@@ -32,6 +33,14 @@ class LayerPools:
     values: Tensor
 
 
+class PoolShape(NamedTuple):
+    """An attention module of a fused model, and the size of a token's keys and of its values."""
+
+    module: Module
+    kv_heads: int
+    head_dim: int
+
+
 def changed_in_mid_call(reason: str) -> RuntimeError:
     """Return the error for a change between two steps, after which the model cannot be packed."""
     return RuntimeError(
@@ -45,6 +54,11 @@ class CachePool:
 
     They grow as they fill, though not past `budget` slots until they have to. `attach` comes
     before the first call of each twin, and `begin` before every call.
+
+    Attributes
+    ----------
+    packed
+        The tokens of the call that has begun.
     """
 
     def __init__(self, budget: int) -> None:
@@ -54,7 +68,7 @@ class CachePool:
     def clear(self) -> None:
         """Give back its memory."""
         self.layers: dict[LayerId, LayerPools] = {}
-        self._arrays: dict[LayerId, tuple[Array, Array]] = {}  # the same memory, for fused layers
+        self._arrays: tuple[tuple[Array, Array], ...] = ()  # the same memory, for a fused model
         self._capacity = 0  # slots
         self._is_from_earlier_twin = False
 
@@ -70,13 +84,13 @@ class CachePool:
         self._in_core = in_core
         self._applies_softcap = applies_softcap
         self._is_from_earlier_twin = bool(self.layers)
-        self._arrays.clear()
+        self._arrays = ()
 
     def begin(self, packed: PackedInput) -> None:
         """Get ready for a call of the model on these tokens."""
+        self.packed = packed
         self._attention = PackedAttention(packed, in_core=self._in_core)
         self._calls_by_layer = collections.Counter[int | None]()
-        self._rope_tensors: tuple[Tensor, Tensor] | None = None
         slots_needed = int(packed.slots.max()) + 1
         if slots_needed > self._capacity:
             self._grow(slots_needed)
@@ -88,7 +102,7 @@ class CachePool:
         self._capacity = slots_needed + max(spare, _MIN_GROWTH)
         if is_within_budget:
             self._capacity = min(self._capacity, self._budget)
-        self._arrays.clear()
+        self._arrays = ()
         for pools in self.layers.values():  # each old pool is freed before the next one grows
             pools.keys = self._grown(pools.keys)
             pools.values = self._grown(pools.values)
@@ -120,17 +134,18 @@ class CachePool:
         out = self._attention.attend(queries, keys, values, pools.keys, pools.values, settings)
         return out[None]
 
-    def attend_arrays(
-        self, module: Any, queries: Array, keys: Array, values: Array, attention_mask: object
-    ) -> Array:
-        """Do `attend` for a fused layer, on arrays of ``[heads, tokens, head_dim]``."""
-        settings = self.settings(queries.shape[-1], attention_mask, module.scaling, {})
-        layer_id = self._next_layer_id(module)
-        if layer_id not in self._arrays:
-            pools = self._pools_for(layer_id, as_tensor(keys), as_tensor(values))
-            self._arrays[layer_id] = as_array(pools.keys), as_array(pools.values)
-        key_pool, value_pool = self._arrays[layer_id]
-        return self._attention.attend_arrays(queries, keys, values, key_pool, value_pool, settings)
+    def arrays(
+        self, shapes: Sequence[PoolShape], dtype: torch.dtype
+    ) -> tuple[tuple[Array, Array], ...]:
+        """Return the keys and values of all layers of a fused model, which attends by itself."""
+        if not self._arrays:
+            self._arrays = tuple(self._layer_arrays(shape, dtype) for shape in shapes)
+        return self._arrays
+
+    def _layer_arrays(self, shape: PoolShape, dtype: torch.dtype) -> tuple[Array, Array]:
+        like = torch.empty((shape.kv_heads, 1, shape.head_dim), dtype=dtype, device="cpu")
+        pools = self._pools_for(self._next_layer_id(shape.module), like, like)
+        return as_array(pools.keys), as_array(pools.values)
 
     def settings(
         self, head_dim: int, mask: object, scaling: float | None, options: Mapping[str, Any]
@@ -141,13 +156,6 @@ class CachePool:
         softcap = options.get("softcap") if self._applies_softcap else None
         sinks = options.get("s_aux")
         return AttentionSettings(scale, window, softcap or 0.0, sinks)
-
-    def rope_arrays(self, cos_and_sin: tuple[Tensor, Tensor]) -> tuple[Array, Array]:
-        """Return RoPE's cosines and sines as arrays, converted once for all fused layers."""
-        if cos_and_sin is not self._rope_tensors:
-            cos, sin = self._rope_tensors = cos_and_sin
-            self._rope_arrays = as_array(cos.contiguous())[0], as_array(sin.contiguous())[0]
-        return self._rope_arrays
 
     def _next_layer_id(self, module: Module) -> LayerId:
         index = getattr(module, "layer_idx", None)
@@ -176,7 +184,14 @@ def _converted(pools: LayerPools | None, keys: Tensor, values: Tensor) -> LayerP
 class OneLayerPool(CachePool):
     """Holds only the layer that is running, which is enough for a text that is read in one call."""
 
+    def arrays(
+        self, shapes: Sequence[PoolShape], dtype: torch.dtype
+    ) -> tuple[tuple[Array, Array], ...]:
+        """Return one pair of keys and values for all the layers that have the same heads."""
+        by_heads = {(shape.kv_heads, shape.head_dim): shape for shape in shapes}
+        pairs = {heads: self._layer_arrays(shape, dtype) for heads, shape in by_heads.items()}
+        return tuple(pairs[shape.kv_heads, shape.head_dim] for shape in shapes)
+
     def _next_layer_id(self, module: Module) -> LayerId:
         self.layers.clear()
-        self._arrays.clear()
         return super()._next_layer_id(module)

@@ -1,262 +1,213 @@
-"""Common decoder layers, run on arrays from end to end.
+"""Common decoder-only models, with all their layers in one call of the core.
 
-On few rows, torch's small operations take much of a step. A fused layer has none. It gives the bits
-that the layer's own code gives around the core's kernels, which the probe checks.
+On few rows, Python and torch's small operations would take much of a step. The residual stream is
+in float32, so in half precision the logits are closer to the exact ones than the layers' own.
 """
 
-import sys
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from pydecode import _core
 from pydecode._inputs.arrays import Array
-from pydecode.hf._model.cache_pool import CachePool
-from pydecode.hf._model.kernels import ActivationKernel, LinearKernel, RMSNormKernel
-from pydecode.hf._model.obstacles import is_stock_code
+from pydecode.hf._model import obstacles
+from pydecode.hf._model.cache_pool import CachePool, PoolShape
+from pydecode.hf._model.stack import (
+    UNKNOWN_STACK_ERRORS,
+    Attention,
+    CannotFuseError,
+    Context,
+    ModelFile,
+    Norm,
+    Sublayer,
+    activation_of,
+    linear_of,
+    linears_of,
+    norm_of,
+)
 from pydecode.hf._model.tensors import as_array, as_tensor
 
-# A kernel's `on_array`, which takes its input and a number of threads.
-_ArrayKernel = Callable[[Array, int], Array]
-# What `_core.combine(values, other, operation, threads)` does to `values`, in place.
-_ADD, _MULTIPLY = False, True
+# The functions in a model's file whose work the core does.
+_FUNCTIONS = (
+    *("apply_rotary_pos_emb", "rotate_half"),
+    *("create_causal_mask", "create_sliding_window_causal_mask"),
+)
+# A rotary embedding gives its angles in the dtype of its input, of which it reads nothing else.
+_IN_FLOAT32 = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
-class _TorchLayerNorm:
-    """torch's layer norm, which is one operation already, in the form of a kernel."""
+class _Layer(NamedTuple):
+    """A decoder layer."""
 
-    def __init__(self, module: Module) -> None:
-        self._forward = module.forward
-
-    def on_array(self, x: Array, threads: int) -> Array:
-        return as_array(self._forward(as_tensor(x)))
+    attention_module: Module
+    attention: Sublayer
+    feed_forward: Sublayer
 
 
-_Kernel = LinearKernel | ActivationKernel | RMSNormKernel | _TorchLayerNorm
+class FusedDecoder:
+    """The `forward` of a packed twin's base model. Its batch is one row of tokens.
 
+    Attributes
+    ----------
+    windows
+        How many positions each layer's attention sees.
+    """
 
-class FusedLayer:
-    """The `forward` of a decoder layer in a packed twin. Its batch is one row of tokens."""
+    def __init__(self, embedding: Any, layers: list[_Layer], final_norm: Norm) -> None:
+        self._embedding = embedding
+        self._pool_shapes = []
+        self.windows = []
+        sublayers = []
+        for layer in layers:
+            attention = layer.attention.attention
+            assert attention is not None
+            shape = PoolShape(layer.attention_module, attention.kv_heads, attention.head_dim)
+            self._pool_shapes.append(shape)
+            self.windows.append(attention.window)
+            sublayers += [layer.attention, layer.feed_forward]
+        is_post_norm = False
+        self._stack = _core.Stack(tuple(sublayers), final_norm, is_post_norm)
 
-    # The name of the layer's attention module.
-    ATTENTION: ClassVar[str]
-    # The path of each module whose work it does, and the kernel that this module must have.
-    KERNELS: ClassVar[dict[str, type[_Kernel]]]
-    # The functions in the model's file whose work it does.
-    FUNCTIONS: ClassVar[tuple[str, ...]] = ()
+    def __call__(self, input_ids: Tensor, *, position_ids: Tensor, **_: object) -> Any:
+        pool: CachePool = self._embedding._pydecode
+        packed = pool.packed
+        embeddings = self._embed(input_ids, position_ids)[0]
+        wanted = packed.wanted.astype(np.int32)
+        hidden = self._stack.run(
+            as_array(embeddings),
+            packed.positions,
+            Context(packed.slots, packed.starts, last_seen=packed.positions),
+            pool.arrays(self._pool_shapes, embeddings.dtype),
+            wanted,
+            torch.get_num_threads(),
+            rope=self._rope(position_ids),
+        )
+        if len(hidden) < len(embeddings):  # the output layer picks the wanted tokens from all
+            wanted_rows = hidden
+            hidden = np.zeros(embeddings.shape, hidden.dtype)
+            hidden[wanted] = wanted_rows
+        states: Any = as_tensor(hidden[None])
+        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=states)
 
-    def __init__(
-        self, layer: Module, kernels: Mapping[str, _ArrayKernel], dtype: torch.dtype
-    ) -> None:
-        # A shallow copy, as a reference cycle would keep the KV cache until the next collection.
-        self._unfused_layer = object.__new__(type(layer))
-        vars(self._unfused_layer).update(vars(layer))
-        self._attention = getattr(layer, self.ATTENTION)
-        self._dtype = dtype
-        self._take_kernels(kernels)
-
-    def _take_kernels(self, kernels: Mapping[str, _ArrayKernel]) -> None:
-        """Keep the kernels that `KERNELS` names."""
+    def _embed(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+        """Return the input of the first layer."""
         raise NotImplementedError
 
-    def _unfused_forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the layer's own code, for a call that the fused form does not cover."""
-        return type(self._unfused_layer).forward(self._unfused_layer, *args, **kwargs)
+    def _rope(self, position_ids: Tensor) -> tuple[Array, Array] | None:
+        """Return the cosines and sines of the tokens' rotary positions, if the model has those."""
+        raise NotImplementedError
 
-    def _attend(self, queries: Array, keys: Array, values: Array, mask: object) -> Array:
-        """Attend with arrays of ``[tokens, heads, head_dim]``, and return a row for each token."""
-        pool: CachePool = self._attention._pydecode
-        attended = pool.attend_arrays(
-            self._attention,
-            queries.swapaxes(0, 1),
-            keys.swapaxes(0, 1),
-            values.swapaxes(0, 1),
-            mask,
+
+class _FusedLlama(FusedDecoder):
+    """RMS norms, RoPE and a gated MLP. The families differ in biases, windows and head norms."""
+
+    def __init__(self, model: Any, file: ModelFile) -> None:
+        self._rotary_embedding = model.rotary_emb
+        modules = list(model.layers)[: model.config.num_hidden_layers]
+        windows = obstacles.layer_windows(model)
+        if len(windows) < len(modules):
+            raise CannotFuseError
+        layers = [
+            self._read_layer(layer, window, file)
+            for layer, window in zip(modules, windows, strict=False)
+        ]
+        super().__init__(model.embed_tokens, layers, norm_of(model.norm))
+
+    @staticmethod
+    def _read_layer(layer: Any, window: int, file: ModelFile) -> _Layer:
+        attn, mlp = layer.self_attn, layer.mlp
+        file.require_class(layer, "DecoderLayer")
+        file.require_class(attn, "Attention")
+        file.require_class(mlp, "MLP")
+        kv_heads = len(attn.k_proj.weight) // attn.head_dim
+        attention = Attention(attn.head_dim, kv_heads, attn.scaling, window)
+        if type(attn).__name__ == "Qwen3Attention":
+            attention = attention._replace(q_norm=norm_of(attn.q_norm), k_norm=norm_of(attn.k_norm))
+        return _Layer(
+            attn,
+            Sublayer(
+                norm_of(layer.input_layernorm),
+                linears_of(attn.q_proj, attn.k_proj, attn.v_proj),
+                linear_of(attn.o_proj),
+                attention=attention,
+            ),
+            Sublayer(
+                norm_of(layer.post_attention_layernorm),
+                linears_of(mlp.gate_proj, mlp.up_proj),
+                linear_of(mlp.down_proj),
+                activation=activation_of(mlp.act_fn),
+            ),
         )
-        return attended.reshape(len(attended), -1)
+
+    def _embed(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+        embeddings: Tensor = self._embedding(input_ids)
+        return embeddings
+
+    def _rope(self, position_ids: Tensor) -> tuple[Array, Array]:
+        cos, sin = self._rotary_embedding(_IN_FLOAT32, position_ids)
+        return np.ascontiguousarray(cos.numpy()[0]), np.ascontiguousarray(sin.numpy()[0])
 
 
-class _FusedLlamaLayer(FusedLayer):
-    """RMS norms, RoPE and a gated MLP."""
+class _FusedGPT2(FusedDecoder):
+    """Learned positions, layer norms, one projection for attention's inputs, and a plain MLP."""
 
-    ATTENTION = "self_attn"
-    KERNELS: ClassVar[dict[str, type[_Kernel]]] = {
-        "input_layernorm": RMSNormKernel,
-        "self_attn.q_proj": LinearKernel,
-        "self_attn.k_proj": LinearKernel,
-        "self_attn.v_proj": LinearKernel,
-        "self_attn.o_proj": LinearKernel,
-        "post_attention_layernorm": RMSNormKernel,
-        "mlp.gate_proj": LinearKernel,
-        "mlp.up_proj": LinearKernel,
-        "mlp.act_fn": ActivationKernel,
-        "mlp.down_proj": LinearKernel,
-    }
-    FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half")
+    def __init__(self, model: Any, file: ModelFile) -> None:
+        self._position_embedding = model.wpe
+        layers = [self._read_layer(layer, file) for layer in model.h]
+        super().__init__(model.wte, layers, norm_of(model.ln_f))
 
-    def _take_kernels(self, kernels: Mapping[str, _ArrayKernel]) -> None:
-        self._attention_norm = kernels["input_layernorm"]
-        self._q_proj = kernels["self_attn.q_proj"]
-        self._k_proj = kernels["self_attn.k_proj"]
-        self._v_proj = kernels["self_attn.v_proj"]
-        self._q_norm = kernels.get("self_attn.q_norm")
-        self._k_norm = kernels.get("self_attn.k_norm")
-        self._o_proj = kernels["self_attn.o_proj"]
-        self._mlp_norm = kernels["post_attention_layernorm"]
-        self._gate_proj = kernels["mlp.gate_proj"]
-        self._up_proj = kernels["mlp.up_proj"]
-        self._activation = kernels["mlp.act_fn"]
-        self._down_proj = kernels["mlp.down_proj"]
+    @staticmethod
+    def _read_layer(layer: Any, file: ModelFile) -> _Layer:
+        attn, mlp = layer.attn, layer.mlp
+        file.require_class(layer, "Block")
+        file.require_class(attn, "Attention")
+        file.require_class(mlp, "MLP")
+        return _Layer(
+            attn,
+            Sublayer(
+                norm_of(layer.ln_1),
+                linears_of(attn.c_attn),
+                linear_of(attn.c_proj),
+                attention=Attention(attn.head_dim, attn.num_heads, attn.scaling),
+            ),
+            Sublayer(
+                norm_of(layer.ln_2),
+                linears_of(mlp.c_fc),
+                linear_of(mlp.c_proj),
+                activation=activation_of(mlp.act),
+            ),
+        )
 
-    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        rope: Any = kwargs.get("position_embeddings")  # the cosines and the sines
-        if args or rope is None or len(rope) != 2:
-            return self._unfused_forward(hidden_states, *args, **kwargs)
-        if not (hidden_states.dtype is rope[0].dtype is rope[1].dtype is self._dtype):
-            return self._unfused_forward(hidden_states, *args, **kwargs)
-        threads = torch.get_num_threads()
-        residual = as_array(hidden_states.contiguous())[0]
-        cos, sin = self._attention._pydecode.rope_arrays(rope)
+    def _embed(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+        embeddings: Tensor = self._embedding(input_ids) + self._position_embedding(position_ids)
+        return embeddings
 
-        normed = self._attention_norm(residual, threads)
-        by_head = len(residual), -1, self._attention.head_dim
-        queries = self._q_proj(normed, threads).reshape(by_head)
-        keys = self._k_proj(normed, threads).reshape(by_head)
-        values = self._v_proj(normed, threads).reshape(by_head)
-        if self._q_norm is not None and self._k_norm is not None:
-            queries, keys = self._q_norm(queries, threads), self._k_norm(keys, threads)
-        _core.rotate(queries, cos, sin, threads)
-        _core.rotate(keys, cos, sin, threads)
-        attended = self._attend(queries, keys, values, kwargs.get("attention_mask"))
-        hidden = self._o_proj(attended, threads)
-        _core.combine(hidden, residual, _ADD, threads)
-
-        normed = self._mlp_norm(hidden, threads)
-        gated = self._activation(self._gate_proj(normed, threads), threads)
-        _core.combine(gated, self._up_proj(normed, threads), _MULTIPLY, threads)
-        _core.combine(hidden, self._down_proj(gated, threads), _ADD, threads)
-        return as_tensor(hidden[None])
+    def _rope(self, position_ids: Tensor) -> None:
+        return None
 
 
-class _FusedQwen3Layer(_FusedLlamaLayer):
-    """Llama's layer, with an RMS norm on each head's query and key."""
-
-    KERNELS: ClassVar[dict[str, type[_Kernel]]] = {
-        **_FusedLlamaLayer.KERNELS,
-        "self_attn.q_norm": RMSNormKernel,
-        "self_attn.k_norm": RMSNormKernel,
-    }
-
-
-class _FusedGPT2Layer(FusedLayer):
-    """Layer norms, one projection for queries, keys and values, and a plain MLP."""
-
-    ATTENTION = "attn"
-    KERNELS: ClassVar[dict[str, type[_Kernel]]] = {
-        "ln_1": _TorchLayerNorm,
-        "attn.c_attn": LinearKernel,
-        "attn.c_proj": LinearKernel,
-        "ln_2": _TorchLayerNorm,
-        "mlp.c_fc": LinearKernel,
-        "mlp.act": ActivationKernel,
-        "mlp.c_proj": LinearKernel,
-    }
-
-    def _take_kernels(self, kernels: Mapping[str, _ArrayKernel]) -> None:
-        self._attention_norm = kernels["ln_1"]
-        self._qkv_proj = kernels["attn.c_attn"]
-        self._o_proj = kernels["attn.c_proj"]
-        self._mlp_norm = kernels["ln_2"]
-        self._up_proj = kernels["mlp.c_fc"]
-        self._activation = kernels["mlp.act"]
-        self._down_proj = kernels["mlp.c_proj"]
-
-    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 3:  # an older release of transformers
-            return self._unfused_forward(hidden_states, *args, **kwargs)
-        _cache, mask, encoder_states = args
-        if encoder_states is not None or hidden_states.dtype is not self._dtype:
-            return self._unfused_forward(hidden_states, *args, **kwargs)
-        threads = torch.get_num_threads()
-        residual = as_array(hidden_states.contiguous())[0]
-
-        qkv = self._qkv_proj(self._attention_norm(residual, threads), threads)
-        qkv = qkv.reshape(len(residual), 3, -1, self._attention.head_dim)
-        attended = self._attend(qkv[:, 0], qkv[:, 1], qkv[:, 2], mask)
-        hidden = self._o_proj(attended, threads)
-        _core.combine(hidden, residual, _ADD, threads)
-
-        normed = self._mlp_norm(hidden, threads)
-        activated = self._activation(self._up_proj(normed, threads), threads)
-        _core.combine(hidden, self._down_proj(activated, threads), _ADD, threads)
-        return as_tensor(hidden[None])
-
-
-class _Family(NamedTuple):
-    """A family of models whose decoder layer has a fused form."""
-
-    name: str  # as the names of its classes begin
-    fused_class: type[FusedLayer]
-
-
-# By the name of a layer's class. Mistral's and Qwen 2's differ from Llama's in biases and windows.
-_FAMILIES = {
-    "LlamaDecoderLayer": _Family("Llama", _FusedLlamaLayer),
-    "MistralDecoderLayer": _Family("Mistral", _FusedLlamaLayer),
-    "Qwen2DecoderLayer": _Family("Qwen2", _FusedLlamaLayer),
-    "Qwen3DecoderLayer": _Family("Qwen3", _FusedQwen3Layer),
-    "GPT2Block": _Family("GPT2", _FusedGPT2Layer),
+# By the name of a base model's class.
+_FAMILIES: dict[str, tuple[type[_FusedLlama | _FusedGPT2], ModelFile]] = {
+    "LlamaModel": (_FusedLlama, ModelFile("Llama", "llama")),
+    "MistralModel": (_FusedLlama, ModelFile("Mistral", "mistral")),
+    "Qwen2Model": (_FusedLlama, ModelFile("Qwen2", "qwen2")),
+    "Qwen3Model": (_FusedLlama, ModelFile("Qwen3", "qwen3")),
+    "GPT2Model": (_FusedGPT2, ModelFile("GPT2", "gpt2")),
 }
 
 
-def fused_layer(layer: Module) -> FusedLayer | None:
-    """Return a `forward` for a twin's module, if it is a known decoder layer with known parts."""
-    family = _FAMILIES.get(type(layer).__name__)
-    if family is None:
+def fused_layer(module: Module) -> FusedDecoder | None:
+    """Return a `forward` for a twin's module, if it is a known stack of layers with known parts."""
+    if type(module).__name__ not in _FAMILIES:
         return None
-    modules = dict(layer.named_modules())
-    if not _has_stock_code(layer, modules, family):
+    fused_class, file = _FAMILIES[type(module).__name__]
+    try:
+        file.require_class(module, "Model")
+        file.require_stock_functions(_FUNCTIONS)
+        return fused_class(module, file)
+    except UNKNOWN_STACK_ERRORS:
         return None
-
-    kernels = {}
-    for path, kernel_class in family.fused_class.KERNELS.items():
-        kernel = _kernel_of(modules[path]) if path in modules else None
-        if not isinstance(kernel, kernel_class):
-            return None
-        kernels[path] = kernel.on_array
-
-    dtypes = set()
-    for module in modules.values():
-        for weight in module._parameters.values():
-            if weight is not None:
-                dtypes.add(weight.dtype)
-    if len(dtypes) != 1:
-        return None
-    return family.fused_class(layer, kernels, dtypes.pop())
-
-
-def _has_stock_code(layer: Module, modules: Mapping[str, Module], family: _Family) -> bool:
-    """Say whether a layer, its attention, its MLP and their functions are transformers' own."""
-    folder = family.name.lower()
-    if type(layer).__module__ != f"transformers.models.{folder}.modeling_{folder}":
-        return False
-    model_file = sys.modules[type(layer).__module__]
-    for path, suffix in ((family.fused_class.ATTENTION, "Attention"), ("mlp", "MLP")):
-        if type(modules.get(path)) is not getattr(model_file, family.name + suffix, None):
-            return False
-    for name in family.fused_class.FUNCTIONS:
-        function = getattr(model_file, name, None)
-        # A function that transformers has decorated may be a module, whose `forward` has the code.
-        if not is_stock_code(getattr(type(function), "forward", function)):
-            return False
-    return True
-
-
-def _kernel_of(module: Module) -> object:
-    """Return the kernel that a twin's module has as its `forward`, or else None."""
-    if type(module) is torch.nn.LayerNorm:
-        return _TorchLayerNorm(module)
-    return vars(module).get("forward")

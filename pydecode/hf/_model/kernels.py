@@ -1,7 +1,7 @@
 """The core's linear layers, activations and RMS norms, as the `forward` of a twin's modules.
 
 Each kernel can be called on a tensor, as its module is. Its `on_array` does the same on an array,
-for the fused layers, and checks nothing.
+and checks nothing.
 """
 
 import copy
@@ -25,15 +25,18 @@ from pydecode.errors import kernel_error
 from pydecode.hf._model.tensors import KERNEL_DTYPES, as_array, as_tensor, borrowed, can_borrow
 
 
-class _SigmoidGate(NamedTuple):
-    """The activation ``x * sigmoid(linear * x + cubic * x**3)``."""
+class Activation(NamedTuple):
+    """An activation of the core. A sigmoid gate is ``x * sigmoid(linear * x + cubic * x**3)``."""
 
-    linear: float
-    cubic: float
+    kind: int
+    linear: float = 0.0
+    cubic: float = 0.0
 
 
-_SILU = _SigmoidGate(linear=1.0, cubic=0.0)
-_TANH_GELU = _SigmoidGate(linear=math.sqrt(8 / math.pi), cubic=math.sqrt(8 / math.pi) * 0.044715)
+_SILU = Activation(_core.SIGMOID_GATE, linear=1.0)
+_TANH_GELU = Activation(
+    _core.SIGMOID_GATE, linear=math.sqrt(8 / math.pi), cubic=math.sqrt(8 / math.pi) * 0.044715
+)
 # By the name of the activation's class.
 _ACTIVATIONS = {
     "SiLU": _SILU,
@@ -41,13 +44,15 @@ _ACTIVATIONS = {
     "NewGELUActivation": _TANH_GELU,
     "GELUTanh": _TANH_GELU,
     "FastGELUActivation": _TANH_GELU,
-    "QuickGELUActivation": _SigmoidGate(linear=1.702, cubic=0.0),
+    "QuickGELUActivation": Activation(_core.SIGMOID_GATE, linear=1.702),
+    "GELUActivation": Activation(_core.EXACT_GELU),
+    "ReLU": Activation(_core.RELU),
 }
 # The CPU features with which torch multiplies a dtype in matrix units.
 _MATRIX_UNITS = {torch.bfloat16: ("amx_bf16", "sve_bf16"), torch.float16: ("amx_fp16",)}
 # The functions of torch that the modules call and the kernels do not, each after its owner.
 _BYPASSED_FUNCTIONS: tuple[tuple[types.ModuleType | type, str], ...] = (
-    *((torch.nn.functional, name) for name in ("linear", "silu", "gelu")),
+    *((torch.nn.functional, name) for name in ("linear", "silu", "gelu", "relu", "layer_norm")),
     *((torch, name) for name in ("addmm", "tanh", "sigmoid", "pow", "rsqrt", "cat")),
     *((Tensor, name) for name in ("pow", "mean")),
 )
@@ -142,7 +147,7 @@ class LinearKernel:
 
 
 class ActivationKernel:
-    """SiLU or a tanh GELU, which rounds every value alike.
+    """SiLU, GELU or ReLU, which rounds every value alike.
 
     torch rounds the last few values of each thread's share differently, so a row's bits would
     depend on its batch.
@@ -150,7 +155,7 @@ class ActivationKernel:
 
     def __init__(self, module: Module) -> None:
         self._torch_forward: Callable[[Tensor], Tensor] = module.forward
-        self._linear, self._cubic = _ACTIVATIONS[type(module).__name__]
+        self.function = _ACTIVATIONS[type(module).__name__]
 
     def __call__(self, input: Tensor) -> Tensor:
         if input.dtype not in KERNEL_DTYPES or not input.numel() or not input.is_cpu:
@@ -160,7 +165,7 @@ class ActivationKernel:
     def on_array(self, x: Array, threads: int) -> Array:
         """Apply the activation to a contiguous array."""
         out = np.empty_like(x)
-        _core.activate(x, self._linear, self._cubic, out, threads)
+        _core.activate(x, self.function, out, threads)
         return out
 
 
@@ -226,11 +231,14 @@ def _can_borrow_linear(module: Linear | Conv1D) -> bool:
 
 def _is_unmodified_activation(module: Module) -> bool:
     """Say whether an activation computes what its class's name says, and not in place."""
-    # GELUTanh keeps the function that it calls: torch's, or else a method of its own.
+    # A GELU keeps the function that it calls: torch's, or else a method of its own.
     function = vars(module).get("act")
     if isinstance(function, functools.partial):
         is_gelu = is_torch_function(function.func, "gelu")
-        return is_gelu and function.keywords == {"approximate": "tanh"}
+        is_tanh_form = _ACTIVATIONS[type(module).__name__] is _TANH_GELU
+        return is_gelu and is_tanh_form and function.keywords == {"approximate": "tanh"}
+    if is_torch_function(function, "gelu"):
+        return type(module).__name__ == "GELUActivation"
     if function is not None and getattr(function, "__self__", None) is not module:
         return False
     return not getattr(module, "inplace", False)

@@ -189,15 +189,20 @@ def is_padded_on_the_left(mask: Tensor) -> bool:
     return has_no_gaps and bool(is_token.any(dim=1).all())
 
 
-def cache_windows(model: PreTrainedModel) -> set[int]:
-    """Return how many positions the layers of a model's own cache keep.
+def layer_windows(model: PreTrainedModel) -> list[int]:
+    """Return how many positions each layer of a model's own cache keeps.
 
     `NO_WINDOW` stands for full attention, and 0 for a layer with other state than keys and values.
     """
-    windows = set()
+    windows = []
     for layer in cache_utils.DynamicCache(config=model.config).layers:
         if type(layer) in KV_LAYER_CLASSES:
-            windows.add(getattr(layer, "sliding_window", NO_WINDOW))
+            windows.append(getattr(layer, "sliding_window", NO_WINDOW))
         else:
-            windows.add(0)
-    return windows or {NO_WINDOW}
+            windows.append(0)
+    return windows
+
+
+def cache_windows(model: PreTrainedModel) -> set[int]:
+    """Return the distinct `layer_windows`."""
+    return set(layer_windows(model)) or {NO_WINDOW}

@@ -19,6 +19,7 @@ from pydecode.hf._model import obstacles
 from pydecode.hf._model.architecture import Architecture, autocast_dtype
 from pydecode.hf._model.attention import NO_WINDOW, AttentionSettings, MaskRule, PackedAttention
 from pydecode.hf._model.cache_pool import CachePool
+from pydecode.hf._model.fused import FusedDecoder
 from pydecode.hf._model.packed import Arithmetic, PackedModel, single_sequence
 
 _PROBE_LENGTH = 5
@@ -36,7 +37,7 @@ class ProbeResult(NamedTuple):
     """What the probe has learnt about a model that can be packed."""
 
     slot_bytes: int  # the memory for one token in the KV cache
-    can_fuse: bool  # it has fused layers, and they give the same bits as its own
+    can_fuse: bool  # it has a fused form, which gives the logits of its own layers
 
 
 class _ProbedState(NamedTuple):
@@ -116,12 +117,13 @@ def _run_probe(architecture: Architecture, in_core: bool) -> ProbeResult:
     logits = _read_four_copies(architecture, packed_model, pool, ids)
     if not pool.windows:
         raise _CannotPackError("it does not use transformers' AttentionInterface")
-    if pool.windows != obstacles.cache_windows(model):
+    if set(pool.windows) != obstacles.cache_windows(model):
         raise _CannotPackError("its cache and its masks have different windows")
     if len(logits) != 3 * len(ids):  # the output layer's hook has not picked the wanted tokens
         raise _CannotPackError("its logits do not come from its output layer")
     _check_logits(logits, _stock_logits(architecture, ids), _compute_dtype(model))
-    return ProbeResult(pool.slot_bytes, can_fuse=in_core and _can_fuse(architecture, ids))
+    can_fuse = in_core and _can_fuse(architecture, ids, pool.windows, logits[0::3])
+    return ProbeResult(pool.slot_bytes, can_fuse)
 
 
 def _probe_ids(architecture: Architecture) -> Array:
@@ -202,28 +204,31 @@ def _check_logits(packed_logits: Tensor, stock_logits: Tensor, dtype: torch.dtyp
     if effect_of_order > effect_of_positions / 8 + 1e-5 * plain.norm():
         raise _CannotPackError("a token's logits depend on its place in the row")
 
-    eps = torch.finfo(dtype).eps
-    spread = (stock - stock.mean(dim=-1, keepdim=True)).norm()
-    rounding = eps**0.5 * spread + 2 * eps * stock.norm()
-    if not (plain - stock).norm() <= rounding:  # which NaN fails too
+    if not agree_up_to_rounding(plain, stock, dtype):
         raise _CannotPackError("packed tokens give other logits than its own")
 
 
-def _can_fuse(architecture: Architecture, ids: Array) -> bool:
-    """Say whether the model has fused layers, and they give the bits of the unfused ones."""
+def agree_up_to_rounding(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Say whether rows of logits differ by no more than the rounding of a dtype explains."""
+    logits, expected = logits.double(), expected.double()
+    eps = torch.finfo(dtype).eps
+    spread = (expected - expected.mean(dim=-1, keepdim=True)).norm()
+    rounding = eps**0.5 * spread + 2 * eps * expected.norm()
+    return bool((logits - expected).norm() <= rounding)  # which NaN fails too
+
+
+def _can_fuse(architecture: Architecture, ids: Array, windows: list[int], expected: Tensor) -> bool:
+    """Say whether the model has a fused form, with the windows and logits of its own layers."""
     fused = PackedModel(architecture, CachePool(0), Arithmetic(in_core=True, fuses=True))
-    if not fused.is_fused:
+    forward = vars(fused.twin.base_model).get("forward")
+    if not isinstance(forward, FusedDecoder) or forward.windows != windows:
         return False
-    unfused = PackedModel(architecture, CachePool(0), Arithmetic(in_core=True))
-    packed = single_sequence(ids, wanted_count=1)
-    expected = unfused.read(packed)
     try:
-        actual = fused.read(packed)
-    except (AttributeError, IndexError, TypeError, KernelError):  # another release's layer
+        logits = fused.read(single_sequence(ids, wanted_count=len(ids)))
+    except (AttributeError, IndexError, TypeError, KernelError):  # another release's model
         return False
-    assert isinstance(actual, Tensor)
-    assert isinstance(expected, Tensor)
-    return torch.equal(actual, expected)
+    assert isinstance(logits, Tensor)
+    return agree_up_to_rounding(logits, expected, architecture.inner.dtype)
 
 
 class _InspectingPool(CachePool):
@@ -234,7 +239,7 @@ class _InspectingPool(CachePool):
     def __init__(self, *, is_eager: bool) -> None:
         super().__init__(budget=0)
         self._is_eager = is_eager
-        self.windows: set[int] = set()  # of the layers that have attended
+        self.windows: list[int] = []  # of the layers that have attended, in turn
 
     def attend(
         self,
@@ -252,7 +257,7 @@ class _InspectingPool(CachePool):
         if not _is_causal(attention_mask, self.position_ids):
             raise _CannotPackError("its attention has a mask of its own")
         settings = self.settings(query.shape[-1], attention_mask, scaling, options)
-        self.windows.add(settings.window)
+        self.windows.append(settings.window)
         eager = obstacles.eager_attention(type(module)) if self._is_eager else None
         if eager is not None:
             attend_eagerly = functools.partial(eager, module, scaling=scaling, **options)

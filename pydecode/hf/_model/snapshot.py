@@ -100,7 +100,7 @@ def _dicts_read_by(modules: list[Module]) -> tuple[dict[Any, Any], ...]:
         config = attributes.get("config")
         if isinstance(config, PretrainedConfig):
             configs_by_id[id(config)] = vars(config)
-    # A fused layer does the work of some functions in the model's file, so watch its globals.
+    # A fused model does the work of some functions in the model's file, so watch its globals.
     for file in {type(module).__module__ for module in modules}:
         if file.startswith("transformers.models."):
             dicts.append(vars(sys.modules[file]))

@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -184,7 +185,7 @@ class TestAChangeInMidCall:
     def test_counts_however_it_is_made(self, change):
         assert_counts(changes.TO_TENSORS[change], in_on_token)
 
-    # The other kind of fused layer, layers that call their parts, and a twin on the padded runner.
+    # The other kind of fused model, layers that call their parts, and a twin on the padded runner.
     @pytest.mark.parametrize("model_type", ["gpt2", "phi", "bloom"])
     @pytest.mark.parametrize("change", ["freed and gathered", "biases and norms"])
     def test_counts_in_each_kind_of_twin(self, change, model_type):
@@ -450,7 +451,7 @@ def test_an_adapter_on_parameters_counts_even_if_it_was_zero_at_first(model_type
 
 @pytest.mark.parametrize(
     ("model_type", "kernel"),
-    [("llama", "product"), ("llama", "attend"), ("llama", "rotate"), ("bloom", "product")],
+    [("llama", "product"), ("phi", "attend"), ("llama", "Stack"), ("bloom", "product")],
 )
 def test_a_fault_in_a_kernel_stops_a_run_and_fails_no_record(
     tmp_path, monkeypatch, model_type, kernel
@@ -461,11 +462,18 @@ def test_a_fault_in_a_kernel_stops_a_run_and_fails_no_record(
     arguments, real = (["one", "two"], model, tmp_path / "out"), getattr(_core, kernel)
     options = {"tokenizer": tokenizer, "max_new_tokens": 9, "min_new_tokens": 9, "progress": False}
 
-    def with_no_threads_later(*given):
-        return real(*given[:-1], 0 if len(steps) > 4 else given[-1])
+    def with_no_threads_later(function):
+        def faulty(*given, **keywords):
+            return function(*given[:-1], 0 if len(steps) > 4 else given[-1], **keywords)
+
+        return faulty
+
+    def faulty_stack(*parts):
+        return types.SimpleNamespace(run=with_no_threads_later(real(*parts).run))
 
     with monkeypatch.context() as patched, reads(model) as steps:
-        patched.setattr(_core, kernel, with_no_threads_later)
+        faulty = faulty_stack if kernel == "Stack" else with_no_threads_later(real)
+        patched.setattr(_core, kernel, faulty)
         with pytest.raises(RuntimeError, match=r"do not fit.* No prompt is the cause"):
             evaluate.run(*arguments, **options)
     summary = evaluate.run(*arguments, **options)

@@ -12,15 +12,16 @@ from pydecode._engine.resolve import resolve
 from pydecode._engine.scheduler import Scheduler
 from pydecode._models import open_runner
 from pydecode._rows.sketch import SketchedLayer
-from pydecode.hf._model import fused, probe
-from pydecode.hf._model.cache_pool import CachePool
+from pydecode.hf._model import fused, obstacles, probe, stack
 from tests.evaluate import runs
 from tests.hf import tiny, vocabularies
 from tests.hf.work import reads
 
 PROMPTS = [[5, 6, 7, 5, 6], [9], [5, 6, 8]]
 FUSED = {
-    **{name: {} for name in ("llama", "qwen2", "qwen3")},
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen2": {"use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": {"hidden_act": "gelu"},
     "mistral": {"sliding_window": 4},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
 }
@@ -111,29 +112,56 @@ def test_a_runner_that_is_kept_makes_a_new_sketch_for_its_next_requests(sketched
     assert [[found.tokens]] == tokens(model, [[6]], logprobs="raw", **call)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("model_type", FUSED)
-def test_fused_layers_give_the_bits_of_the_models_own(monkeypatch, model_type, dtype):
+def fused_model(model_type, dtype=torch.float32):
     if model_type == "gpt2" and transformers.__version__.startswith("4."):
-        pytest.skip("GPT-2's layers take other arguments there")
-    model, call = wide(model_type, dtype, **FUSED[model_type]), {"seed": 0, "logprobs": "raw"}
+        pytest.skip("GPT-2's attention has other attributes there")
+    model = wide(model_type, dtype, **FUSED[model_type])
     for weight in model.parameters():  # norms and biases start at 1 and 0
         weight.data += torch.randn_like(weight) / 10
     assert hf.Model(model)._route().packed_model(1).is_fused
-    with monkeypatch.context() as patched:
-        patched.delattr(fused.FusedLayer, "_unfused_forward")
-        found = pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=9, **call)
+    return model
+
+
+@pytest.mark.parametrize("model_type", [name for name in FUSED if name != "gpt2"])
+def test_in_float32_fused_layers_give_the_bits_of_the_models_own(monkeypatch, model_type):
+    model, call = fused_model(model_type), {"seed": 0, "logprobs": "raw"}
+    found = pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=9, **call)
     monkeypatch.setattr(fused, "_FAMILIES", {})
     assert not hf.Model(model)._route().packed_model(1).is_fused
     assert pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=9, **call) == found
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("model_type", FUSED)
+def test_fused_layers_are_as_close_to_float64_as_the_models_own(model_type, dtype):
+    model = fused_model(model_type, dtype)
+    ids = torch.randint(2000, (8, 40), generator=torch.Generator().manual_seed(0))
+    ours = hf.Model(model).start([row[:end] for row in ids for end in range(1, 41)])
+    with torch.no_grad():
+        stock = model(ids).logits.flatten(0, 1)
+        exact = model.double()(ids).logits.flatten(0, 1)
+    # In float32, the two differ only in the order of their sums.
+    allowance = 1.5 if dtype is torch.float32 else 1
+    assert (ours - exact).norm() < allowance * (stock - exact).norm()
+
+
 def test_a_layer_whose_attributes_differ_is_packed_but_not_fused(monkeypatch):
-    model, attend = wide(), CachePool.attend_arrays
+    model = wide()
     monkeypatch.setattr(  # as if a later release had renamed one
-        CachePool, "attend_arrays", lambda pool, module, *rest: attend(pool, None, *rest)
+        fused, "activation_of", lambda module: module.renamed
     )
     probe._PROBED.clear()
+    assert hf.which_runner(model).name == "packed"
+    assert not hf.Model(model)._route().packed_model(1).is_fused
+
+
+def test_a_model_whose_cache_has_its_windows_in_other_layers_is_not_fused(monkeypatch):
+    model = wide("qwen2", **FUSED["qwen2"] | {"sliding_window": 50})  # wider than the probe
+    assert hf.Model(model)._route().packed_model(1).is_fused
+    windows = obstacles.layer_windows(model)
+    monkeypatch.setattr(obstacles, "layer_windows", lambda model: windows[::-1])
+    probe._PROBED.clear()
+    assert hf.which_runner(model).name == "packed"
     assert not hf.Model(model)._route().packed_model(1).is_fused
 
 
@@ -142,7 +170,7 @@ def test_a_layer_whose_code_differs_is_not_fused(monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(code, "rotate_half", lambda x: x.flip(-1))
         assert not hf.Model(model)._route().packed_model(1).is_fused
-        patched.setattr(fused, "is_stock_code", lambda function: True)  # as in a later release
+        patched.setattr(stack, "is_stock_code", lambda function: True)  # as in a later release
         probe._PROBED.clear()
         assert not hf.Model(model)._route().packed_model(1).is_fused
 

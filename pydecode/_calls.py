@@ -6,7 +6,7 @@ from pydecode._engine.outcomes import Progress
 from pydecode._engine.request import Request
 from pydecode._engine.scheduler import Scheduler
 from pydecode._inputs.runner_options import read_batch_size
-from pydecode._models import AnyModel, Draft, check_draft, open_drafter, open_runner
+from pydecode._models import AnyModel, Draft, check_draft, open_drafting, open_runner
 from pydecode.results import Generation, Token
 
 
@@ -55,8 +55,8 @@ def _steps(
 ) -> Iterator[Progress]:
     """Yield what each step gave. The first error ends the call."""
     runner = open_runner(model, for_drafts=draft is not None)
-    drafter = open_drafter(draft)
-    scheduler = Scheduler(runner, batch_size, drafter, user_code_between_steps=read_by_user)
+    drafting = open_drafting(draft, runner)
+    scheduler = Scheduler(runner, batch_size, drafting, user_code_between_steps=read_by_user)
     for progress in scheduler.run(requests):
         progress.raise_any_error()
         yield progress

@@ -10,10 +10,14 @@ from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from pydecode._engine.drafters import DraftModel, Lookup
-from pydecode._engine.drafts import Drafter
+from pydecode._engine.drafters.draft_model import DraftModel, DraftRunner
+from pydecode._engine.drafters.lookup import Lookup
+from pydecode._engine.drafters.self_draft import SelfDraft
+from pydecode._engine.drafts import Drafter, Drafting, warn_of_no_effect
+from pydecode._engine.pace import Pace
 from pydecode._engine.request import Prompt, check_ids
 from pydecode._engine.runner import Runner
+from pydecode._engine.runners.coarse import CoarseBatch
 from pydecode._engine.runners.combined import CombinedRunner, Contrast, ContrastedLogits
 from pydecode._engine.runners.function import FunctionRunner, ModelFunction
 from pydecode._engine.runners.packed import PackedRunner
@@ -23,9 +27,11 @@ from pydecode._inputs.logits import Logits, checked_output
 from pydecode._inputs.scalars import show
 
 AnyModel: TypeAlias = SteppedModel | ModelFunction
-# What a call's `draft` can be: none, LOOKUP or a model.
+# What a call's `draft` can be: none, one of NAMED_DRAFTS or a model.
 Draft: TypeAlias = AnyModel | str | None
 LOOKUP = "lookup"
+SELF = "self"
+NAMED_DRAFTS = (LOOKUP, SELF)
 
 
 class CacheNeed(NamedTuple):
@@ -116,15 +122,15 @@ def check_model(model: object, name: str = "model") -> AnyModel:
 
 
 def check_draft(draft: object) -> Draft:
-    """Return a call's `draft`, if it is None, LOOKUP or a model."""
+    """Return a call's `draft`, if it is None, one of NAMED_DRAFTS or a model."""
     if draft is None:
         return None
     if not isinstance(draft, str):
         return check_model(draft, "draft")
-    if draft != LOOKUP:
+    if draft not in NAMED_DRAFTS:
         raise ValueError(
-            f"draft must be {LOOKUP!r} or a model, got {show(draft)}. Load a model first: only "
-            "run and the commands take a name."
+            f"draft must be {LOOKUP!r}, {SELF!r} or a model, got {show(draft)}. Load a model "
+            "first: only run and the commands take a name."
         )
     return draft
 
@@ -219,15 +225,31 @@ def open_contrast(pair: ModelPair, contrast: Contrast, budget: int | None) -> Ru
     return CombinedRunner(expert, amateur, contrast, queue_order)
 
 
-def open_drafter(draft: Draft) -> Drafter | None:
-    """Return the drafter of one call, for what `check_draft` gave."""
+def open_drafting(
+    draft: Draft, runner: Runner[Any], *, is_asked_for: bool = True
+) -> Drafting | None:
+    """Return what drafts for a runner as long as that lasts, for what `check_draft` gave."""
     if draft is None:
         return None
-    if isinstance(draft, str):
-        return Lookup()
-    runner = open_runner(draft)
-    vocab, context = limits_of(draft)
-    return DraftModel(runner, vocab, context, runs_user_code=not isinstance(runner, PackedRunner))
+    drafter: Drafter
+    if not isinstance(draft, str):
+        drafter = DraftModel(functools.partial(_open_draft_model, draft), *limits_of(draft))
+    elif draft == LOOKUP:
+        drafter = Lookup()
+    elif isinstance(runner, PackedRunner) and runner.model.coarse is not None:
+        drafter = SelfDraft(CoarseBatch(runner.model, runner.tree))
+    else:
+        warn_of_no_effect(
+            f"with this model: {SELF!r} needs the packed runner and its kernels, on a CPU. "
+            "pydecode.hf.which_runner says how a model is run"
+        )
+        return None
+    return Drafting(drafter, Pace(), is_asked_for=is_asked_for)
+
+
+def _open_draft_model(model: AnyModel) -> DraftRunner:
+    runner = open_runner(model)
+    return DraftRunner(runner, runs_user_code=not isinstance(runner, PackedRunner))
 
 
 def limits_of(model: object) -> tuple[int | None, int | None]:

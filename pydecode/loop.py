@@ -37,9 +37,10 @@ def generate(
     batch_size : int, optional
         The most rows that run at once. Each sample or beam is a row, and a prompt's beams stay
         together. By default there is no limit.
-    draft : "lookup" or a model, optional
-        Guess the next tokens, from the row's own history or with a smaller model of either kind,
-        and read them in the same step. That saves steps, and changes no token.
+    draft : "self", "lookup" or a model, optional
+        Guess the next tokens, and read them in the same step. That saves steps, and changes no
+        token. The guesses come from a 4-bit copy of a `pydecode.hf.Model`, from the row's own
+        history, or from a smaller model of either kind.
     on_token : function, optional
         Called with each event of `stream`. Beam search has none, and refuses it.
     **options

@@ -31,6 +31,22 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.fixture
+def simulated(monkeypatch):
+    """Have drafts go by a simulated clock, whose times the test may set."""
+    from tests.drafting import Simulation
+
+    return Simulation(monkeypatch)
+
+
+@pytest.fixture
+def free_drafts(simulated):
+    """Simulate drafts that cost next to nothing and may risk any time, so that calls have many."""
+    simulated.token = simulated.draft_step = 0.01
+    simulated.granted = 1e6
+    return simulated
+
+
 @pytest.fixture(scope="session")
 def real_logits():
     """Give the logits of distilgpt2 at each place of a mixed text, and the text's ids."""

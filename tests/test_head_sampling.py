@@ -241,6 +241,7 @@ def test_whatever_takes_logits_takes_the_stand_in(rng):
 @pytest.mark.parametrize(
     "options", [{}, {"draft": "lookup"}, {"num_beams": 2}, {"logprobs": "raw"}]
 )
+@pytest.mark.usefixtures("free_drafts")
 def test_a_model_may_return_the_stand_in(rng, options):
     head, table = pydecode.Head(*layer(rng)), rng.normal(size=(3000, 48))
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pydecode._engine.beams import Beams
+from pydecode._engine.drafts import LiveSample
 from pydecode._engine.outcomes import Failure, Outcome, Progress
 from pydecode._engine.request import Request
 from pydecode._engine.runner import NO_TOKENS, NewSequences, Runner, SequenceGroup
@@ -43,12 +44,16 @@ class SearchRows(NamedTuple):
     sequences: list[object]
     has_logits: bool  # whether the runner has their logits already
 
-    def samples(self) -> Sequence[Sample | None]:
-        """Return each row's sample, or None for a beam."""
+    def live_samples(self) -> Sequence[LiveSample | None]:
+        """Return each row as a drafter needs it, or None for a beam."""
         search = self.running.search
         if isinstance(search, Beams):
             return [None] * len(self.places)
-        return [search.live[place] for place in self.places]
+        trails = search.rows.each_trail()
+        return [
+            LiveSample(search.live[place], sequence, trails[place])
+            for place, sequence in zip(self.places, self.sequences, strict=True)
+        ]
 
 
 def _search_key(request: Request) -> Hashable:

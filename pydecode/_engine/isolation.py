@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pydecode._engine.drafts import Drafter, is_from_draft
+from pydecode._engine.drafts import Drafting, is_from_draft
 from pydecode._engine.outcomes import FailedStep, Failure, Outcome
 from pydecode._engine.request import Request
 from pydecode._engine.runner import Runner
@@ -22,22 +22,22 @@ def decode_isolated(
     runner: Runner[Any],
     requests: Sequence[Request],
     batch_size: int | None,
-    drafter: Drafter | None = None,
+    drafting: Drafting | None = None,
 ) -> Iterator[list[Outcome]]:
     """Yield the outcomes of each step. An error that no request can be the cause of is raised.
 
     An outcome's request may be a copy with fewer samples, so tell requests apart by their `index`.
     """
-    scheduler = Scheduler(runner, batch_size, drafter, user_code_between_steps=False)
+    scheduler = Scheduler(runner, batch_size, drafting, user_code_between_steps=False)
     for progress in scheduler.run(requests):
         yield [_as_recorded(outcome) for outcome in progress.ended]
         if progress.failed_step is not None:
             # The scheduler has no running rows now, so others may use its runner.
-            yield from _find_cause(progress.failed_step, runner, batch_size, drafter)
+            yield from _find_cause(progress.failed_step, runner, batch_size, drafting)
 
 
 def _find_cause(
-    failed: FailedStep, runner: Runner[Any], batch_size: int | None, drafter: Drafter | None
+    failed: FailedStep, runner: Runner[Any], batch_size: int | None, drafting: Drafting | None
 ) -> Iterator[list[Outcome]]:
     """Decode the groups of a failed step again, in smaller batches."""
     _raise_unless_a_requests_fault(failed.error)
@@ -50,9 +50,9 @@ def _find_cause(
     halves = _halves(suspects)
     if halves:
         for half in halves:
-            yield from decode_isolated(runner, half, batch_size, drafter)
-    elif drafter is not None:  # the model may have refused a mere guess
-        yield from decode_isolated(runner, suspects, batch_size, drafter=None)
+            yield from decode_isolated(runner, half, batch_size, drafting)
+    elif drafting is not None:  # the model may have refused a mere guess
+        yield from decode_isolated(runner, suspects, batch_size, drafting=None)
     else:
         [request] = suspects
         yield [_as_recorded(Outcome(request, request.samples, failure=Failure.of(failed.error)))]

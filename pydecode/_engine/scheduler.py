@@ -23,14 +23,13 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 from pydecode._engine.batch import RunningBatch, SearchRows
-from pydecode._engine.drafts import Drafter, drafts_for, warn_if_useless
+from pydecode._engine.drafts import Drafting
 from pydecode._engine.outcomes import FailedStep, Failure, Outcome, Progress, without_tokens
 from pydecode._engine.request import Request, needs_only_tokens
 from pydecode._engine.runner import ModelStep, Purpose, Runner, SequenceGroup
 from pydecode._engine.runners.combined import with_guidance
 from pydecode._engine.team import torchs_team
 from pydecode._inputs.arrays import HostBuffer
-from pydecode._inputs.logits import Logits
 
 
 class Scheduler:
@@ -45,24 +44,23 @@ class Scheduler:
         self,
         runner: Runner[Any],
         batch_size: int | None = None,
-        drafter: Drafter | None = None,
+        drafting: Drafting | None = None,
         *,
         user_code_between_steps: bool = True,
     ) -> None:
         # Any request may ask for guidance. The others pass straight through this wrapper.
         self._runner = with_guidance(runner)
         self._batch_size = batch_size
-        self._drafter = drafter
+        self._drafting = drafting
         self._waiting: collections.deque[SequenceGroup] = collections.deque()
         self._running = RunningBatch(self._runner)
         # Requests whose limit of new tokens is 0. The next step hands them back.
         self._ended_at_once: list[Outcome] = []
         self._host_buffer = HostBuffer()
         self._vocab_size: int | None = None  # known once the model has run
+        self._tokens_to_prefill = 0  # of the groups that have joined in this step
 
-        self._user_code_runs_at_each_step = user_code_between_steps
-        if drafter is not None and drafter.runs_user_code:
-            self._user_code_runs_at_each_step = True
+        self._user_code_between_steps = user_code_between_steps
         self._user_code_ran = True  # since the runner's last step
 
     @property
@@ -73,8 +71,9 @@ class Scheduler:
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue requests behind those that wait. The runner chooses the order among them."""
         to_run = [request for request in requests if request.limit > 0]
-        if to_run and self._drafter is not None:
-            warn_if_useless(to_run, self._runner.most_tokens_with_drafts(self._batch_size))
+        if to_run and self._drafting is not None:
+            most_tokens = self._runner.most_tokens_with_drafts(self._batch_size)
+            self._drafting.warn_if_useless(to_run, most_tokens)
         self._waiting.extend(self._runner.queue(to_run, self._batch_size))
         self._ended_at_once += [without_tokens(r) for r in requests if r.limit <= 0]
         self._user_code_ran = True
@@ -131,14 +130,18 @@ class Scheduler:
             # The model and the draws use OpenMP teams of one size, so no thread is started anew.
             with torchs_team():
                 scheduled = self._schedule(progress)
-                if scheduled:
-                    logits = self._get_logits(scheduled)
-                    self._running.choose_tokens(scheduled, logits, progress)
+                if not scheduled:
+                    return
+                if self._drafting is None:
+                    self._run(scheduled, [], progress)
+                else:
+                    self._run_with_drafts(scheduled, self._drafting, progress)
         except Exception as error:
             progress.failed_step = FailedStep(error, self._running.abandon())
 
     def _schedule(self, progress: Progress) -> list[SearchRows]:
         """Decide which rows run in this step."""
+        self._tokens_to_prefill = 0
         # The runner may have some rows' logits already: their last token was the one that a draft
         # had guessed, or another row's error cut their last step short. Those rows step alone,
         # which costs no call of the model, until all rows need one again.
@@ -162,43 +165,71 @@ class Scheduler:
                 if not self._runner.make_room_for(new, rows):
                     break
             self._running.admit(self._waiting.popleft(), new, progress)
+            self._tokens_to_prefill += len(new.prompt.history) + len(new.generated[0])
 
         return self._running.all_rows()
 
-    def _get_logits(self, scheduled: list[SearchRows]) -> Logits:
-        """Step the runner, and return one row of logits for each scheduled row."""
+    def _run(
+        self, scheduled: list[SearchRows], drafts: list[list[int]], progress: Progress
+    ) -> None:
+        """Step the runner, and have each scheduled row choose its token from the logits."""
         requests = [group.request for group in self._running.groups]
-        runs_user_code = self._user_code_runs_at_each_step or any(
+        runs_user_code = self._user_code_between_steps or any(
             request.calls_user_code for request in requests
         )
+        if self._drafting is not None and self._drafting.drafter.runs_user_code:
+            runs_user_code = self._user_code_ran = True
         step = ModelStep(
             sequences=[sequence for rows in scheduled for sequence in rows.sequences],
-            drafts=self._drafts(scheduled),
+            drafts=drafts,
             after_user_code=self._user_code_ran,
         )
         # By default the runner computes all logits. For a mere draw it computes few, with its copy
-        # of the output layer, which the user's code would outdate at each step.
-        if not runs_user_code and needs_only_tokens(requests):
+        # of the output layer, which the user's code would outdate at each step. That copy is read
+        # anew for each token that is drawn, and the layer itself once for a whole draft.
+        if not runs_user_code and not drafts and needs_only_tokens(requests):
             step.purpose = Purpose.DRAW
         self._user_code_ran = runs_user_code
 
         logits = self._runner.step(step).on_host(self._host_buffer)
         self._vocab_size = logits.shape[-1]
-        return logits
+        self._running.choose_tokens(scheduled, logits, progress)
 
-    def _drafts(self, scheduled: list[SearchRows]) -> list[list[int]]:
+    def _run_with_drafts(
+        self, scheduled: list[SearchRows], drafting: Drafting, progress: Progress
+    ) -> None:
+        """Do `_run` with any drafts that should pay, and tell their pace how long it took."""
+        rows = sum(len(part.places) for part in scheduled)
+        has_logits = scheduled[0].has_logits
+        drafts = []
+        # A drafter reads on from the KV cache, which a row that has just joined is not in.
+        if not has_logits and not self._tokens_to_prefill:
+            drafts = self._drafts(scheduled, rows, drafting)
+
+        pace = drafting.pace
+        started = pace.clock()
+        self._run(scheduled, drafts, progress)
+        seconds = pace.clock() - started
+        if has_logits:
+            pace.note_accepted(seconds, rows)
+        elif self._tokens_to_prefill:
+            pace.note_prefill(seconds, rows, self._tokens_to_prefill)
+        else:
+            pace.note_step(seconds, rows, drafted=sum(map(len, drafts)))
+
+    def _drafts(
+        self, scheduled: list[SearchRows], rows: int, drafting: Drafting
+    ) -> list[list[int]]:
         """Return a guess at each row's next tokens, for the model to read ahead; or none at all."""
-        if self._drafter is None or any(rows.has_logits for rows in scheduled):
-            return []
         if self._vocab_size is None:  # a guessed token could be one that the model does not have
             return []
-        # A beam has None in place of a sample.
-        samples = [sample for rows in scheduled for sample in rows.samples()]
         most_tokens = self._runner.most_tokens_with_drafts(self._batch_size)
-        room_for_drafts = most_tokens - len(samples)
-        if room_for_drafts <= 0 or not self._runner.make_room(room_for_drafts):
+        if most_tokens < 2 * rows or not self._runner.make_room(most_tokens - rows):
             return []
-        return drafts_for(self._drafter, samples, most_tokens, self._vocab_size)
+        samples = [sample for part in scheduled for sample in part.live_samples()]
+        return drafting.drafts_for(
+            samples, most_tokens, self._vocab_size, more_wait=bool(self._waiting)
+        )
 
     def _call_on_token(self, progress: Progress) -> None:
         """Tell callbacks of the new tokens. A request whose callback raises fails as a whole."""

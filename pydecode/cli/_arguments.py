@@ -142,7 +142,7 @@ def load(arguments: argparse.Namespace, **recorded: Any) -> "TextModel":
         loading.silence_progress_bars()
     options = {name: getattr(arguments, name, None) for name in (*LOADING, *CONTRASTIVE)}
     model, tokenizer = load_named_model(arguments.model, **options | recorded)
-    draft = loading.load_draft(getattr(arguments, "draft", None), tokenizer, options)
+    draft = loading.load_draft(_flags.draft_given(arguments), tokenizer, options)
     return TextModel(
         model, tokenizer, arguments.runner, draft=draft, seed=short_seed(), forgiving=True
     )

@@ -120,9 +120,16 @@ def add_draft(group: argparse._ArgumentGroup) -> None:
     """Add ``--draft``."""
     group.add_argument(
         "--draft",
-        metavar="lookup|NAME",
-        help="guess tokens ahead, from the text so far or with a smaller model; they stay the same",
+        metavar="self|lookup|none|NAME",
+        help="guess tokens ahead with a 4-bit copy, the text so far or a smaller model; they stay "
+        "the same (default: self, where it pays)",
     )
+
+
+def draft_given(arguments: argparse.Namespace) -> str | None:
+    """Return the `draft` that ``--draft`` asks for, if the command has that flag."""
+    draft: str | None = getattr(arguments, "draft", None)
+    return None if draft == "none" else draft
 
 
 def add_chat(group: argparse._ArgumentGroup) -> None:

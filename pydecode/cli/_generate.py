@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from pydecode import _calls
 from pydecode._display import colours
+from pydecode._engine.drafts import can_draft
 from pydecode._engine.request import Request
 from pydecode._inputs.call_options import REPORTED
 from pydecode.cli import _arguments, _flags
@@ -54,6 +55,10 @@ def run(arguments: argparse.Namespace) -> None:
         )
     text_model, make_request = _arguments.request(arguments, keywords)
     request = make_request(logprobs="raw") if arguments.color else make_request()
+    if arguments.draft is None and can_draft(request):
+        draft_notice = text_model.draft_where_it_pays(most_steps=request.limit)
+        if draft_notice is not None:
+            print(draft_notice, file=sys.stderr)
     pieces: Iterable[str]
     if request.beams or len(request.samples) > 1:
         pieces = [_all_results(text_model, request, coloured=arguments.color)]

@@ -19,7 +19,7 @@ from pydecode.evaluate._prompts.fields import field_name
 from pydecode.evaluate._prompts.files import FORMATS, FileLayout
 from pydecode.evaluate._prompts.shapes import PromptFinder
 from pydecode.evaluate._records.sweeps import DEFAULT_CONFIG
-from pydecode.evaluate._running.spec import CONTRASTIVE, LOADING, named_configs
+from pydecode.evaluate._running.spec import CONTRASTIVE, LOADING, CommandDraft, named_configs
 from pydecode.evaluate.running import run as run_prompts
 
 HELP = "Run a file of prompts into a file of records. The same command resumes it."
@@ -123,6 +123,9 @@ def run(arguments: argparse.Namespace) -> None:
     options |= {"sweep": sweep, "seed": arguments.seed, "verbose": True}
     if arguments.template is not None:
         options["template"] = _template(arguments.template)
+    options["draft"] = _flags.draft_given(arguments)
+    if arguments.draft is None:
+        options["draft"] = CommandDraft.WHERE_IT_PAYS
     if arguments.progress is None:
         options["progress"] = sys.stderr.isatty()
     try:

@@ -109,7 +109,7 @@ def run(
         The most rows that run at once. Each sample or beam is a row.
     runner, cache_mib : optional
         As for `pydecode.hf.Model`.
-    draft : "lookup", a model or its name, optional
+    draft : "self", "lookup", a model or its name, optional
         As for `pydecode.generate`. It changes no record, so a run can resume with another.
     chat : bool, optional
         Send each text as a user's message. By default, if the model has a chat template.

@@ -57,7 +57,7 @@ def complete(
         The most rows that run at once. By default, as many as `cache_mib` has room for.
     runner, cache_mib : optional
         As for `Model`.
-    draft : "lookup" or a model, optional
+    draft : "self", "lookup" or a model, optional
         As for `pydecode.generate`. A model must have the same tokenizer.
     **options
         Any other argument of `pydecode.generate`, and any setting. A row ends on the EOS ids of

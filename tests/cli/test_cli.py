@@ -330,14 +330,15 @@ def test_advice_to_switch_sampling_off_names_the_flag_that_does(generate):
 
 
 @pytest.mark.parametrize("flags", [[], ["--color"], ["--num-return-sequences", "2"]])
-def test_a_draft_leaves_the_output_as_it_is(generate, saved, flags):
+def test_a_draft_leaves_the_output_as_it_is(generate, saved, free_drafts, flags):
     status, *expected = generate("--seed", "0", *flags)
     assert status == 0
     for draft in ("lookup", saved[0]):
         assert generate("--seed", "0", "--draft", draft, *flags) == (0, *expected)
+    assert free_drafts.accepted
 
 
 def test_a_draft_that_is_no_model_is_named(generate):
     status, _, errors = generate("--draft", ABSENT)
     assert status == 1
-    assert_one_line(errors, "draft must be 'lookup' or a model")
+    assert_one_line(errors, "draft must be 'lookup', 'self' or a model")

@@ -6,6 +6,8 @@ import pytest
 import pydecode
 from tests import workloads
 
+pytestmark = pytest.mark.usefixtures("free_drafts")
+
 VOCAB = 12
 TABLE = np.random.default_rng(0).normal(size=(VOCAB, VOCAB, VOCAB)) * 3
 
@@ -117,7 +119,8 @@ def test_a_draft_model_has_the_targets_noise():
 
 
 @pytest.mark.parametrize("draft", ["lookup", Counted(-TABLE)], ids=["lookup", "model"])
-def test_drafts_back_off_when_few_are_accepted(draft):
+def test_drafts_back_off_when_few_are_accepted(simulated, draft):
+    simulated.token, simulated.draft_step = 0.1, 0.25
     model = Counted(np.zeros((60, 60, 60)) if draft == "lookup" else TABLE)
     pydecode.generate(model, [[1]], max_new_tokens=400, seed=0, draft=draft)
     assert sum(map(len, model.calls)) < 1.2 * 400
@@ -225,7 +228,7 @@ def test_where_drafts_cannot_be_read_a_warning_says_so(model, options, message):
 @pytest.mark.parametrize(
     ("draft", "error", "message"),
     [
-        ("ngram", ValueError, "draft must be 'lookup' or a model"),
+        ("ngram", ValueError, "draft must be 'lookup', 'self' or a model"),
         (True, TypeError, "draft must be"),
         (lambda rows: np.zeros(VOCAB), ValueError, "from the draft model"),
     ],

@@ -12,7 +12,7 @@ import pytest
 import pydecode
 from pydecode._engine.resolve import resolve
 from pydecode._engine.scheduler import Scheduler
-from pydecode._models import open_drafter, open_runner, read_prompts
+from pydecode._models import open_drafting, open_runner, read_prompts
 from tests.beam.models import batched, formula
 
 VOCAB = 61
@@ -146,13 +146,14 @@ def test_a_late_request_shares_the_next_step_of_a_packed_runner():
     assert [request for request, _ in scheduler.step().events] == [first, late]
 
 
+@pytest.mark.usefixtures("free_drafts")
 @pytest.mark.filterwarnings("ignore:cache_mib", "ignore:draft has no effect")
 @pytest.mark.parametrize("make_model", MODELS.values(), ids=MODELS)
 @pytest.mark.parametrize(("batch_size", "draft"), [(None, None), (8, "lookup")])
 def test_requests_of_any_kinds_come_and_go_at_random(make_model, batch_size, draft):
     model, rng = make_model(), random.Random(batch_size)
     runner = open_runner(model, for_drafts=draft is not None)
-    collector = Collector(Scheduler(runner, batch_size, open_drafter(draft)))
+    collector = Collector(Scheduler(runner, batch_size, open_drafting(draft, runner)))
     kept, cancelled = [], []
     for call in rng.sample(CALLS, len(CALLS)):
         prompts = [[5, 6, 5, 6, *rng.choices(range(4, 9), k=rng.randint(0, 4))] for _ in range(3)]
@@ -175,11 +176,12 @@ def test_requests_of_any_kinds_come_and_go_at_random(make_model, batch_size, dra
         assert collector.results(request) == alone(model, request)
 
 
+@pytest.mark.usefixtures("free_drafts")
 @pytest.mark.filterwarnings("ignore:draft has no effect")
 def test_cancelled_and_finished_requests_leave_the_cache_empty():
     model = llama(cache_mib=200 * SLOT_MIB)
     runner = open_runner(model)
-    collector = Collector(Scheduler(runner, drafter=open_drafter("lookup")))
+    collector = Collector(Scheduler(runner, drafting=open_drafting("lookup", runner)))
     for call in CALLS:
         requests = requests_for(model, [[5, 6, 5, 6], [5, 6, 7]], **call)
         collector.scheduler.submit(requests)
@@ -201,6 +203,7 @@ def test_a_request_without_room_for_a_token_ends_at_the_next_step_unless_it_is_c
     assert [result.tokens for result in collector.results(empty)] == [[]]
 
 
+@pytest.mark.usefixtures("free_drafts")
 class TestARowThatFails:
     """Prompt 1 fails at one step. No other row is read twice, or gets another token."""
 
@@ -220,7 +223,7 @@ class TestARowThatFails:
 
         requests = requests_for(model, self.PROMPTS, **{"eos_token_id": None} | call)
         runner = open_runner(model, for_drafts=draft is not None)
-        collector = Collector(Scheduler(runner, drafter=open_drafter(draft)))
+        collector = Collector(Scheduler(runner, drafting=open_drafting(draft, runner)))
         collector.scheduler.submit(requests)
         collector.finish()
         for request in requests[::2]:

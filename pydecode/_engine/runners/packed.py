@@ -60,7 +60,8 @@ class PackedRunner:
     """A runner that sequences can join at any step.
 
     `budget` is the number of slots that it allows. The scheduler runs one group even if that needs
-    more, and then `over_budget_warning` is given, once.
+    more, and then `over_budget_warning` is given, once. `model` and `tree` are for a
+    `CoarseBatch`, which changes neither.
 
     The user may change the model in mid-call. Once the model notices that, running sequences keep
     their keys and values, as in transformers' cache, and no other sequence gets to share them.
@@ -69,7 +70,8 @@ class PackedRunner:
     def __init__(
         self, model: PooledModel, budget: int, over_budget_warning: str | None = None
     ) -> None:
-        self._model = model
+        self.model = model
+        self.tree = PrefixTree()
         self._budget = budget
         self._over_budget_warning = over_budget_warning
         # Whether another thread existed when the model was last checked, and so may change it.
@@ -77,8 +79,8 @@ class PackedRunner:
         self._start_empty()
 
     def _start_empty(self) -> None:
-        self._tree = PrefixTree()
-        self._last_prompt = LastPrompt(self._tree)
+        self.tree.clear()
+        self._last_prompt = LastPrompt(self.tree)
         self._new_token_count = 0  # of the sequences whose `new_token` has no slot yet
         # Each sequence with its draft, from the last call of the model.
         self._draft_slots: list[Slots] = []
@@ -86,7 +88,7 @@ class PackedRunner:
     def clear(self) -> None:
         """Free all sequences. After an error, the tree may count on slots that were not written."""
         self._start_empty()
-        self._model.clear()
+        self.model.clear()
 
     # What fits
 
@@ -127,7 +129,7 @@ class PackedRunner:
         return MOST_TOKENS_WITH_DRAFTS
 
     def _slots_needed(self) -> int:
-        return len(self._tree) + self._new_token_count
+        return len(self.tree) + self._new_token_count
 
     def _free_drafts(self) -> None:
         """Let go of the last drafts. A token that was drawn stays, as its sequence holds it too.
@@ -135,7 +137,7 @@ class PackedRunner:
         One that is still a sequence's `new_token` loses its slot, and is merely read again.
         """
         while self._draft_slots:
-            self._tree.release(self._draft_slots.pop())
+            self.tree.release(self._draft_slots.pop())
 
     # Adding, extending and dropping sequences
 
@@ -145,7 +147,7 @@ class PackedRunner:
         sequences = []
         for generated in new.generated:
             self._last_prompt.replace(np.concatenate([new.prompt.history, generated]))
-            slots = self._tree.hold(self._last_prompt.slots)
+            slots = self.tree.hold(self._last_prompt.slots)
             sequences.append(PackedSequence(slots, is_joining=True))
         return sequences
 
@@ -157,7 +159,7 @@ class PackedRunner:
         for token, place in zip(tokens.tolist(), parents.tolist(), strict=True):
             parent = sequences[place]
             known = None if parent.known is None else parent.known.after(token)
-            continuations.append(PackedSequence(self._tree.hold(parent.slots), token, known))
+            continuations.append(PackedSequence(self.tree.hold(parent.slots), token, known))
         self._new_token_count += len(continuations)
         self.drop(sequences)
         return continuations
@@ -165,7 +167,7 @@ class PackedRunner:
     def drop(self, sequences: Sequence[PackedSequence]) -> None:
         """Free the slots that only these sequences hold."""
         for sequence in sequences:
-            self._tree.release(sequence.slots)
+            self.tree.release(sequence.slots)
             sequence.known = None
             if sequence.new_token is not None:
                 self._new_token_count -= 1
@@ -197,8 +199,8 @@ class PackedRunner:
         """Extend a sequence in the tree. If its draft had this token, the slot is written."""
         if sequence.new_token is not None:
             without_token = sequence.slots
-            sequence.slots = self._tree.hold(without_token, [sequence.new_token])
-            self._tree.release(without_token)
+            sequence.slots = self.tree.hold(without_token, [sequence.new_token])
+            self.tree.release(without_token)
             sequence.new_token = None
             self._new_token_count -= 1
 
@@ -208,12 +210,12 @@ class PackedRunner:
         if step.drafts:
             for sequence, draft in zip(step.sequences, step.drafts, strict=True):
                 prefixes += self._hold_draft(sequence, draft)
-        if self._over_budget_warning is not None and len(self._tree) > self._budget:
+        if self._over_budget_warning is not None and len(self.tree) > self._budget:
             warning, self._over_budget_warning = self._over_budget_warning, None
             warnings.warn(warning, stacklevel=1)
 
         may_be_pending = step.purpose is not Purpose.ANYTHING
-        self._model.defer(on=may_be_pending)
+        self.model.defer(on=may_be_pending)
         if not may_be_pending and isinstance(self._last_prompt.logits, Pending):
             self._last_prompt.logits = None  # this step's reader needs real ones
         logits = self._logits_after(prefixes)
@@ -226,7 +228,7 @@ class PackedRunner:
 
     def _hold_draft(self, sequence: PackedSequence, draft: Sequence[int]) -> list[Slots]:
         """Give a draft its slots, and return the sequence as far as each of the draft's tokens."""
-        with_draft = self._tree.hold(sequence.slots, draft)
+        with_draft = self.tree.hold(sequence.slots, draft)
         self._draft_slots.append(with_draft)
         return [with_draft[: end + 1] for end in range(len(sequence.slots), len(with_draft))]
 
@@ -255,25 +257,25 @@ class PackedRunner:
             return Logits(last_prompt.logits, rows)
         others = self._read([prefixes[place] for place in other_places.tolist()])
         rows[other_places] = 1 + others.rows
-        return Logits(self._model.join([last_prompt.logits, *others.chunks]), rows)
+        return Logits(self.model.join([last_prompt.logits, *others.chunks]), rows)
 
     def _computed_logits(self, prefixes: list[Slots]) -> Logits:
         """Have the model give a row for each prefix. Equal prefixes share theirs."""
         packed = self._read(prefixes)
         chunks = list(packed.chunks)
-        output = chunks[0] if len(chunks) == 1 else self._model.join(chunks)
+        output = chunks[0] if len(chunks) == 1 else self.model.join(chunks)
         is_in_order = np.array_equal(packed.rows, np.arange(output.shape[0]))
         return Logits(output) if is_in_order else Logits(output, packed.rows)
 
     def _read(self, prefixes: list[Slots]) -> PackedLogits:
         last_tokens = [Wanted(prefix, token_count=1) for prefix in prefixes]
-        return read_packed(self._model, self._tree, last_tokens)
+        return read_packed(self.model, self.tree, last_tokens)
 
     # When the user changes the model
 
     def _forget_copies_of_output(self) -> None:
         """Forget what is cheap to make again, since `refresh` can miss an edit in place."""
-        self._model.drop_sketch()  # a copy of the output layer in 8 bits, for pending logits
+        self.model.drop_sketch()  # a copy of the output layer in 8 bits, for pending logits
         self._last_prompt.logits = None
 
     def _model_has_changed(self, step: ModelStep[PackedSequence]) -> bool:
@@ -281,23 +283,23 @@ class PackedRunner:
         if not (step.after_user_code or self._has_other_threads):
             return False
         self._has_other_threads = _other_threads_exist()
-        return self._model.refresh()
+        return self.model.refresh()
 
     def _stop_sharing_old_slots(self, sequences: Sequence[PackedSequence]) -> None:
         """Leave what the old model computed to the running sequences, and forget all its logits."""
         self._free_drafts()
         self._last_prompt.forget()
-        self._tree.stop_sharing()
+        self.tree.stop_sharing()
         for sequence in sequences:
             sequence.known = None
         # Those that are joining may have found slots that the old model wrote, so they get new
         # ones. All let go first, so that the new slots are the freed ones where they can be.
         joining = [sequence for sequence in sequences if sequence.is_joining]
-        tokens_of_each = [self._tree.tokens(sequence.slots) for sequence in joining]
+        tokens_of_each = [self.tree.tokens(sequence.slots) for sequence in joining]
         for sequence in joining:
-            self._tree.release(sequence.slots)
+            self.tree.release(sequence.slots)
         for sequence, tokens in zip(joining, tokens_of_each, strict=True):
-            sequence.slots = self._tree.hold(NO_SLOTS, tokens)
+            sequence.slots = self.tree.hold(NO_SLOTS, tokens)
 
 
 def _other_threads_exist() -> bool:

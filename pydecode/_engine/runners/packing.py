@@ -25,11 +25,43 @@ class PackedInput(NamedTuple):
     wanted: Array
 
 
+class CoarseCosts(NamedTuple):
+    """What a model's coarse copy costs, in steps of the model itself."""
+
+    making: float
+    step: float
+
+
+class CoarseModel(Protocol):
+    """A model's linear layers in 4 bits, around its other weights and its pool of slots."""
+
+    @property
+    def expected_costs(self) -> CoarseCosts:
+        """What it should cost, before anything is measured."""
+
+    @property
+    def is_made(self) -> bool:
+        """Whether it can read."""
+
+    def is_outdated(self) -> bool:
+        """Say whether the user's model has changed, so that neither `make` nor `read` may run."""
+
+    def make(self) -> None:
+        """Quantise the weights."""
+
+    def read(self, packed: PackedInput, /) -> ModelOutput:
+        """Write the tokens' slots, and return the wanted logits."""
+
+
 class PooledModel(Protocol):
     """A model that reads packed tokens, and keeps their keys and values in a pool of slots."""
 
     most_tokens: int  # in one call
     most_wanted: int  # rows of logits from one call
+
+    @property
+    def coarse(self) -> CoarseModel | None:
+        """Its coarse copy, if it can have one. `refresh` may put a new one in its place."""
 
     def read(self, packed: PackedInput, /) -> ModelOutput:
         """Write the tokens' slots, and return the wanted logits."""

@@ -31,6 +31,10 @@ class PrefixTree:
     """
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Free all slots."""
         # For each slot: its parent's slot and its token.
         self._edges: list[tuple[int, int]] = []
         # For each slot: how many children it has, and held sequences that end in it.
@@ -67,6 +71,12 @@ class PrefixTree:
         while length and self._references[slots[length - 1]] == 1:
             length -= 1
         return length
+
+    def free_slots(self, count: int) -> Slots:
+        """Return the lowest slots that are not in use. They stay free."""
+        slots = heapq.nsmallest(count, self._free)
+        slots += range(len(self._edges), len(self._edges) + count - len(slots))
+        return np.array(slots, np.int32)
 
     def hold(self, prefix: Slots, tokens: Sequence[int] = ()) -> Slots:
         """Return the sequence of a prefix that is in the tree and these tokens, until `release`."""

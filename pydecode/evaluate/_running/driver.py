@@ -43,12 +43,12 @@ class Driver:
         self._call_names: dict[str, str] = {}  # by stored name
         self._sample_counts: dict[str, int] = {}  # by stored name
 
-    def begin(self, loaded_model: StoredModel | None) -> Iterator[str]:
+    def begin(self, loaded_model: StoredModel | None) -> list[str]:
         """Refuse the call or store its run's record, and return the lines that announce it.
 
         `loaded_model` describes a model that came loaded, which the workers do not describe.
         """
-        settings, environment, plans = self._workers.describe()
+        settings, environment, plans, draft_notice = self._workers.describe()
         if loaded_model is not None:
             settings = settings | {"model": loaded_model}
         settings = self._with_stored_names(changes.as_stored(settings))
@@ -63,7 +63,8 @@ class Driver:
         self._store_run_record(settings, environment)
         self._output.drop_unfinished_line()
         plans = {self._stored_names[name]: config_plan for name, config_plan in plans.items()}
-        return plan.announcement(plans, self._ledger.row_settings, left_out)
+        lines = list(plan.announcement(plans, self._ledger.row_settings, left_out))
+        return lines if draft_notice is None else [*lines, draft_notice]
 
     def _with_stored_names(self, settings: RunSettings) -> RunSettings:
         """Find the stored name of each of the call's configs, and rename them in its settings."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import enum
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -33,6 +34,12 @@ _RUN_WIDE_DEFAULTS: Mapping[str, object] = {
     "top_logprobs": 0,
     "kept_tokens": False,
 }
+
+
+class CommandDraft(enum.Enum):
+    """The `draft` of a command that is given none. Each worker decides on the self-draft."""
+
+    WHERE_IT_PAYS = enum.auto()
 
 
 @dataclasses.dataclass

@@ -26,6 +26,7 @@ class RunDescription(NamedTuple):
     settings: RunSettings
     environment: Environment
     plans: dict[str, Plan]  # by config
+    draft_notice: str | None  # says that the worker has turned a draft on by itself
 
 
 class EarlierPrompt(NamedTuple):

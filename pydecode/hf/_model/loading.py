@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from pydecode._inputs import json_files
 from pydecode._inputs.tokenizer import Tokenizer, check_tokenizer
-from pydecode._models import LOOKUP
+from pydecode._models import LOOKUP, NAMED_DRAFTS, SELF
 
 _transformers: Any = transformers  # its loaders have no annotations
 # The options of a model that its draft model is loaded with too.
@@ -44,7 +44,7 @@ def load_pretrained(
 
 def load_draft(draft: object, tokenizer: object, options: Mapping[str, Any]) -> Any:
     """Return a call's `draft`. A name or a folder is loaded, with the `options` of its model."""
-    if not isinstance(draft, str | os.PathLike) or draft == LOOKUP:
+    if not isinstance(draft, str | os.PathLike) or draft in NAMED_DRAFTS:
         return draft
     name = os.fspath(draft)
     target_tokenizer = check_tokenizer(tokenizer)
@@ -52,7 +52,7 @@ def load_draft(draft: object, tokenizer: object, options: Mapping[str, Any]) -> 
     try:
         draft_model, draft_tokenizer = load_pretrained(name, **draft_options)
     except OSError as error:
-        raise OSError(f"draft must be {LOOKUP!r} or a model, but: {error}") from error
+        raise OSError(f"draft must be {LOOKUP!r}, {SELF!r} or a model, but: {error}") from error
     check_same_tokens("the model", target_tokenizer, f"the draft model {name!r}", draft_tokenizer)
     return draft_model
 

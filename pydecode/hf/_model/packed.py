@@ -4,6 +4,7 @@ It is a twin of the user's model, whose config names pydecode's attention. That 
 token see only its own sequence, in the KV cache pool.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import transformers
 from torch import Tensor
 from torch.nn import Module
 
-from pydecode._engine.runners.packing import PackedInput
+from pydecode._engine.runners.packing import CoarseCosts, PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.logits import ModelOutput
 from pydecode._rows.sketch import HeadLogits
@@ -26,6 +27,7 @@ from pydecode.hf._model.deferred import install_deferred_head, join_logits
 from pydecode.hf._model.fused import fused_layer
 from pydecode.hf._model.snapshot import Snapshot
 from pydecode.hf._model.twin import twin_of
+from pydecode.hf._model.weight_sizes import WeightSizes
 
 _ATTENTION_NAME = "pydecode"
 # Tokens in one call: enough for the products to run at full speed. More would only take memory.
@@ -78,6 +80,101 @@ class _WantedTokensHook:
         return hidden[:, self.places.to(hidden.device)]
 
 
+class PackedTwin:
+    """A twin that attends in a pool, with fused layers if its arithmetic allows."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        pool: CachePool,
+        arithmetic: Arithmetic,
+        *,
+        coarse: bool = False,
+    ) -> None:
+        model = architecture.inner
+        self.module = twin_of(
+            model, with_kernels=arithmetic.in_core, attention=_ATTENTION_NAME, coarse=coarse
+        )
+        self.device = model.device
+        self._pool = pool
+        self._takes_cache_position = "cache_position" in architecture.parameters
+
+        self.head = output_layer(self.module)
+        self.is_fused = False
+        for module in self.module.modules():
+            attributes = vars(module)
+            attributes["_pydecode"] = pool
+            fused_forward = fused_layer(module) if arithmetic.fuses else None
+            if fused_forward is not None:
+                attributes["forward"] = fused_forward
+                self.is_fused = True
+            if "forward" in attributes and module is not self.head:
+                # `Module.__call__` goes straight to this, without its search for hooks.
+                attributes["_compiled_call_impl"] = attributes["forward"]
+        self._wanted_hook = _WantedTokensHook()
+        self.head.register_forward_pre_hook(self._wanted_hook)
+
+    @torch.inference_mode()
+    def read(self, packed: PackedInput) -> Tensor:
+        """Write the tokens' slots, and return the model's logits: ``[1, wanted, vocab]``."""
+        self._pool.begin(packed)
+        self._wanted_hook.places = torch.from_numpy(packed.wanted)
+        ids = torch.from_numpy(packed.tokens.astype(np.int64)[None]).to(self.device)
+        positions = torch.from_numpy(packed.positions.astype(np.int64)[None]).to(self.device)
+        inputs = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
+        if self._takes_cache_position:
+            inputs["cache_position"] = positions[0]
+        try:
+            output = self.module(input_ids=ids, **inputs, use_cache=False, return_dict=True)
+        except ValueError as error:  # the ids and lengths were checked before they came here
+            raise kernel_error(error) from error
+        logits: Tensor = output.logits
+        return logits
+
+
+class CoarseCopy:
+    """A second twin, with its linear layers in 4 bits. It is the engine's `CoarseModel`.
+
+    It borrows the model's other weights, so it is good only as long as `snapshot` is.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        pool: CachePool,
+        arithmetic: Arithmetic,
+        snapshot: Snapshot,
+    ) -> None:
+        self._architecture = architecture
+        self._pool = pool
+        self._arithmetic = arithmetic
+        self._snapshot = snapshot
+        self._twin: PackedTwin | None = None
+
+    @property
+    def is_made(self) -> bool:
+        """Whether it can read."""
+        return self._twin is not None
+
+    def is_outdated(self) -> bool:
+        """Say whether the user's model has changed. An edit in place only spoils guesses."""
+        return self._snapshot.differs()
+
+    @functools.cached_property
+    def expected_costs(self) -> CoarseCosts:
+        """What it should cost, by the sizes of the weights."""
+        return WeightSizes.of(self._architecture.inner).coarse_costs()
+
+    def make(self) -> None:
+        """Quantise the weights."""
+        self._twin = PackedTwin(self._architecture, self._pool, self._arithmetic, coarse=True)
+
+    def read(self, packed: PackedInput, /) -> Tensor:
+        """Write the tokens' slots, and return the wanted logits."""
+        assert self._twin is not None
+        return self._twin.read(packed)[0]
+
+
 class PackedModel:
     """A twin of a model, with its KV cache pool. It is the engine's `PooledModel`.
 
@@ -96,7 +193,6 @@ class PackedModel:
         self._architecture = architecture
         self._choose_again = choose_again
         self._may_defer = False
-        self._wanted_hook = _WantedTokensHook()
         self._make_twin(arithmetic)
 
     def _make_twin(self, arithmetic: Arithmetic) -> None:
@@ -105,25 +201,15 @@ class PackedModel:
         # transformers' sdpa ignores a soft cap, and the twin must give the model's own logits.
         applies_softcap = _internals.attention_name(model) != "sdpa"
         self.pool.attach(in_core=arithmetic.in_core, applies_softcap=applies_softcap)
-        self.twin = twin_of(model, with_kernels=arithmetic.in_core, attention=_ATTENTION_NAME)
+        self._twin = PackedTwin(self._architecture, self.pool, arithmetic)
+        self.twin = self._twin.module
+        self.is_fused = self._twin.is_fused
+        self._deferred_head = install_deferred_head(self._twin.head)
+        self.coarse: CoarseCopy | None = None
+        if arithmetic.in_core:
+            self.coarse = CoarseCopy(self._architecture, self.pool, arithmetic, self._snapshot)
 
-        head = output_layer(self.twin)
-        self.is_fused = False
-        for module in self.twin.modules():
-            attributes = vars(module)
-            attributes["_pydecode"] = self.pool
-            fused_forward = fused_layer(module) if arithmetic.fuses else None
-            if fused_forward is not None:
-                attributes["forward"] = fused_forward
-                self.is_fused = True
-            if "forward" in attributes and module is not head:
-                # `Module.__call__` goes straight to this, without its search for hooks.
-                attributes["_compiled_call_impl"] = attributes["forward"]
-        head.register_forward_pre_hook(self._wanted_hook)
-        self._deferred_head = install_deferred_head(head)
-
-        self._device = model.device
-        self.most_tokens = _MOST_TOKENS.get(self._device.type, _MOST_TOKENS_ELSEWHERE)
+        self.most_tokens = _MOST_TOKENS.get(self._twin.device.type, _MOST_TOKENS_ELSEWHERE)
         self.most_wanted = max(LOGITS_AT_ONCE // (self._architecture.vocab_size or 1), 1)
 
     def defer(self, *, on: bool) -> None:
@@ -149,20 +235,9 @@ class PackedModel:
     @torch.inference_mode()
     def read(self, packed: PackedInput, /) -> Tensor | HeadLogits:
         """Write the tokens' slots, and return the wanted logits, pending if `defer` allows."""
-        self.pool.begin(packed)
-        self._wanted_hook.places = torch.from_numpy(packed.wanted)
-        ids = torch.from_numpy(packed.tokens.astype(np.int64)[None]).to(self._device)
-        positions = torch.from_numpy(packed.positions.astype(np.int64)[None]).to(self._device)
-        inputs = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
-        if "cache_position" in self._architecture.parameters:
-            inputs["cache_position"] = positions[0]
         if self._deferred_head is not None:
             self._deferred_head.begin(may_defer=self._may_defer)
-        try:
-            output = self.twin(input_ids=ids, **inputs, use_cache=False, return_dict=True)
-        except ValueError as error:  # the ids and lengths were checked before they came here
-            raise kernel_error(error) from error
-        logits: Tensor = output.logits
+        logits = self._twin.read(packed)
         if self._deferred_head is None:
             return logits[0]
         rows = self._deferred_head.end(logits)

@@ -29,17 +29,23 @@ _UNSHARED_DICTS = (
 )
 
 
-def twin_of(model: _ModuleT, *, with_kernels: bool, attention: str | None = None) -> _ModuleT:
-    """Return a twin. `attention` names a function in transformers' ``AttentionInterface``."""
-    return _TwinBuilder(with_kernels, attention).twin_of(model)
+def twin_of(
+    model: _ModuleT, *, with_kernels: bool, attention: str | None = None, coarse: bool = False
+) -> _ModuleT:
+    """Return a twin. `attention` names a function in transformers' ``AttentionInterface``.
+
+    The linear kernels of a `coarse` twin hold 4-bit copies of their weights.
+    """
+    return _TwinBuilder(with_kernels, attention, coarse).twin_of(model)
 
 
 class _TwinBuilder:
     """Copies a tree of modules. What occurs in it twice is copied once, and stays shared."""
 
-    def __init__(self, with_kernels: bool, attention: str | None) -> None:
+    def __init__(self, with_kernels: bool, attention: str | None, coarse: bool) -> None:
         self._with_kernels = with_kernels
         self._attention = attention
+        self._coarse = coarse
         # The copy of each module and config, by the original's id. It is also deepcopy's memo.
         self._copies: dict[int, Any] = {}
 
@@ -65,6 +71,8 @@ class _TwinBuilder:
 
         if self._with_kernels:
             kernel = kernels.kernel_for(module)
+            if self._coarse and isinstance(kernel, kernels.LinearKernel):
+                kernel = kernel.coarse()
             if kernel is not None:
                 attributes["forward"] = kernel
         if self._attention is not None:

@@ -18,11 +18,20 @@ from pydecode._inputs.fields import as_ids
 from pydecode._inputs.per_row import check_counts, token_rows
 from pydecode._inputs.spelling import TokenBytes
 from pydecode._inputs.tokenizer import check_tokenizer
-from pydecode._models import AnyModel, ModelPair, check_draft, check_model, is_stepped, read_prompts
+from pydecode._models import (
+    SELF,
+    AnyModel,
+    ModelPair,
+    check_draft,
+    check_model,
+    is_stepped,
+    read_prompts,
+)
 from pydecode._rows.settings import Configs
 from pydecode.config import SamplingConfig
 from pydecode.dialects._libraries import TRANSFORMERS, refuse_lacking
 from pydecode.hf._model.architecture import output_layer
+from pydecode.hf._model.auto_draft import self_draft_notice
 from pydecode.hf._text.detokenize import Detokenizer, TextStream, stop_strings
 from pydecode.hf._text.generation_config import named_settings
 from pydecode.hf._text.prompts import EncodedPrompt, PromptEncoder, as_batch
@@ -116,6 +125,15 @@ class TextModel:
         self.defaults = Defaults(
             stored=self._generation_config, eos=eos, seed=seed, forgiving=forgiving
         )
+
+    def draft_where_it_pays(self, most_steps: float) -> str | None:
+        """Turn on the self-draft if a command should, and then return the line that says so."""
+        if not isinstance(self.model, Model):
+            return None
+        notice = self_draft_notice(self.model._route(), most_steps)
+        if notice is not None:
+            self.draft = SELF
+        return notice
 
     def _with_logits(self, ids: Iterable[int]) -> tuple[int, ...]:
         """Drop the ids that the model cannot give."""

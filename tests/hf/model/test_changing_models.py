@@ -334,19 +334,22 @@ class TestAChangeInMidCall:
         ]
 
     @pytest.mark.parametrize("change", ["in place", "freed and gathered", "assigned state"])
-    def test_reaches_the_logits_that_were_read_ahead(self, change):
+    def test_reaches_the_logits_that_were_read_ahead(self, free_drafts, change):
         def with_a_draft(model, tick):
             return in_a_stream(model, tick, draft=hf.Model(wide()))
 
         assert_counts(changes.TO_TENSORS[change], with_a_draft)
+        assert free_drafts.accepted
 
-    def test_through_data_reaches_those_logits_once_torch_is_told(self):
+    def test_through_data_reaches_those_logits_once_torch_is_told(self, free_drafts):
         def change(model):
             changes.TO_TENSORS["one row of the head"](model)
             torch.autograd.graph.increment_version(model.lm_head.weight)
 
         assert_counts(change, lambda model, tick: in_a_stream(model, tick, draft=hf.Model(wide())))
+        assert free_drafts.accepted
 
+    @pytest.mark.usefixtures("free_drafts")
     def test_by_a_draft_function_counts(self):
         def output(**options):
             model, calls = wide(), itertools.count()

@@ -17,6 +17,8 @@ from tests.evaluate import runs
 from tests.hf import tiny, vocabularies
 from tests.hf.work import reads
 
+pytestmark = pytest.mark.usefixtures("free_drafts")
+
 PROMPTS = [[5, 6, 7, 5, 6], [9], [5, 6, 8]]
 FUSED = {
     "llama": {"attention_bias": True, "mlp_bias": True},

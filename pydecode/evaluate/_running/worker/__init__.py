@@ -1,17 +1,18 @@
 """One loaded model: it turns tasks into requests, and their outcomes into records."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 
 from pydecode import _core
 from pydecode._engine.isolation import decode_isolated
 from pydecode._inputs.call_options import laid_over
 from pydecode._inputs.json_files import blame
-from pydecode._models import open_drafter, open_runner
+from pydecode._models import open_drafting, open_runner
 from pydecode.evaluate._named_models import load_named_model
 from pydecode.evaluate._records import provenance
 from pydecode.evaluate._records.schema import PromptId, Record, RunSettings, StoredConfig
-from pydecode.evaluate._running.spec import RunSpec
+from pydecode.evaluate._running.spec import CommandDraft, RunSpec
 from pydecode.evaluate._running.tasks import (
     EarlierPrompt,
     EarlierSample,
@@ -36,11 +37,19 @@ class Worker:
         self._spec = spec
         self._seed = seed
         self._text_model = _load(spec, seed)
-        self._runner = open_runner(self._text_model.model, for_drafts=spec.draft is not None)
+        has_draft = self._text_model.draft is not None
+        self._runner = open_runner(self._text_model.model, for_drafts=has_draft)
         self._encoders = EncoderCache(self._text_model, spec.clock)
         self._is_chat = self._encoders.encoder_for(spec.run_wide_options()).chat
         self._configs = {name: self._try_config(name) for name in spec.configs}
         self._resolver = TaskResolver(spec, self._text_model, self._encoders, self._configs)
+
+        self._draft_notice = None
+        can_draft = any(config.can_draft for config in self._configs.values())
+        if spec.draft is CommandDraft.WHERE_IT_PAYS and can_draft:
+            self._draft_notice = self._text_model.draft_where_it_pays(most_steps=math.inf)
+        # One for the whole run, which keeps what it has made and measured.
+        self._drafting = open_drafting(self._text_model.draft, self._runner, is_asked_for=has_draft)
 
     def _try_config(self, name: str) -> TriedConfig:
         options = laid_over(self._spec.configs[name], self._spec.run_wide_options())
@@ -55,6 +64,7 @@ class Worker:
             settings=self._run_settings(),
             environment=provenance.describe_environment(self._text_model.lead),
             plans={name: config.plan for name, config in self._configs.items()},
+            draft_notice=self._draft_notice,
         )
 
     def _run_settings(self) -> RunSettings:
@@ -124,8 +134,9 @@ class Worker:
         yield finished
 
         requests = [resolved_task.request for resolved_task in resolved]
-        drafter = open_drafter(self._text_model.draft)
-        for outcomes in decode_isolated(self._runner, requests, self._spec.batch_size, drafter):
+        for outcomes in decode_isolated(
+            self._runner, requests, self._spec.batch_size, self._drafting
+        ):
             finished = []
             for outcome in outcomes:
                 ended = resolved[outcome.request.index]
@@ -142,7 +153,9 @@ def _load(spec: RunSpec, seed: int) -> TextModel:
         model, models_tokenizer = load_named_model(model, **spec.loading)
         if tokenizer is None:
             tokenizer = models_tokenizer
-    draft = load_draft(spec.draft, tokenizer, spec.loading)
+    draft = None
+    if spec.draft is not CommandDraft.WHERE_IT_PAYS:
+        draft = load_draft(spec.draft, tokenizer, spec.loading)
     text_model = TextModel(model, tokenizer, spec.runner, spec.cache_mib, draft, seed=seed)
     if spec.default_top_k is not None:
         text_model.give_default("top_k", spec.default_top_k)

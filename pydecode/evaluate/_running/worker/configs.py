@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from pydecode._engine.drafts import can_draft
 from pydecode._engine.request import Request
 from pydecode._engine.runner import Runner
 from pydecode._engine.scheduler import Scheduler
@@ -25,6 +26,7 @@ class TriedConfig(NamedTuple):
     options: Mapping[str, Any]  # keywords of `pydecode.hf.complete`, the run-wide ones too
     stored: StoredConfig
     plan: plan.Plan
+    can_draft: bool
 
 
 def try_config(
@@ -38,7 +40,8 @@ def try_config(
     if _limit_depends_on_the_prompt(options, text_model):
         stored["max_new_tokens"] = None  # each record's settings have its own
     sources = plan.SettingSources(options, spec.swept, text_model.defaults.stored or {})
-    return TriedConfig(options, stored, plan.of_config(request, stored, sources, text_model.model))
+    config_plan = plan.of_config(request, stored, sources, text_model.model)
+    return TriedConfig(options, stored, config_plan, can_draft(request))
 
 
 def make_requests(

@@ -57,7 +57,7 @@ CASES = (
     Case("ragged, 135M", works.RAGGED, [Goal(1.1, "CTranslate2")], TRANSFORMERS),
     Case("few-shot", works.FEW_SHOT, [Goal(2.5, "CTranslate2")], TRANSFORMERS),
     Case("beams", works.BEAMS, [Goal(1.2, "CTranslate2")], ("stock",)),
-    Case("translation", works.TRANSLATION, [Goal(0.75, "CTranslate2")], ("stock",)),
+    Case("translation", works.TRANSLATION, [Goal(1.1, "CTranslate2")], ("stock",)),
     Case("one row", works.ONE_ROW, [Goal(0.85, "CTranslate2"), Goal(1.6, "stock")]),
     Case("one row, distilgpt2", works.SMALL_ROW, [Goal(2.3, "stock")], ("CTranslate2",)),
     Case("5-shot choices", works.CHOICES, [Goal(8, "stock")]),

@@ -13,7 +13,7 @@ from pydecode._inputs.runner_options import read_cache_mib, read_runner
 from pydecode._models import BuiltInModel, CacheNeed, steps_of
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.route import Route, RunnerChoice
-from pydecode.hf._model.row_batches import PackedRows, RowBatch, TokenRows, start_rows
+from pydecode.hf._model.row_batches import FusedRows, PackedRows, RowBatch, TokenRows, start_rows
 
 
 class Model(BuiltInModel):
@@ -76,6 +76,8 @@ class Model(BuiltInModel):
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(self._batch, PackedRows):
             return vars(self) | {"_batch": self._batch.sequences()}
+        if isinstance(self._batch, FusedRows):
+            return vars(self) | {"_batch": self._batch.as_padded()}
         return vars(self)
 
     def _route(self) -> Route:

@@ -1,9 +1,10 @@
-"""How the stand-in runs the model: packed if the call allows it, or on transformers' own batch."""
+"""How the stand-in runs the model: packed or fused if it can, or on transformers' own batch."""
 
 import contextlib
 import functools
 from typing import Any, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from pydecode._engine.runner import Purpose
@@ -14,6 +15,7 @@ from pydecode.hf._internals import StockStepper
 from pydecode.hf._model import support
 from pydecode.hf._model.architecture import last_logits
 from pydecode.hf._model.cache import CacheRows, gather_rows, let_grow
+from pydecode.hf._model.row_batches import FusedRows
 from pydecode.hf._model.support import RowIndependence
 
 
@@ -73,6 +75,34 @@ class PackedBatch:
         output = self._batch.advance(tokens, parents, after_user_code=self._runs_user_code)
         logits: Tensor = output.gathered()
         return logits
+
+
+class FusedBatch:
+    """A `ModelBatch` on a fused encoder-decoder model. Each prompt at first has `copies` rows."""
+
+    rows_may_leave = True
+
+    def __init__(self, rows: FusedRows, copies: int) -> None:
+        self._rows = rows
+        self._copies = copies  # how many of the caller's rows each of the model's stands for
+
+    def prefill(self, sequences: Tensor) -> Tensor:
+        """Read each decoder's prompt once, and return the next logits of every row."""
+        prompts = np.array(sequences[:: self._copies].numpy(), np.int64)
+        return self._rows.prefill(prompts).repeat_interleave(self._copies, dim=0)
+
+    def expect_no_user_code(self, *, only_draws: bool) -> None:
+        """Do nothing: this batch has no shortcut that needs the promise."""
+
+    def decode_context(self) -> contextlib.AbstractContextManager[object]:
+        """Return a context that does nothing."""
+        return contextlib.nullcontext()
+
+    def decode_step(self, sequences: Tensor, tokens: Array, parents: Array) -> Tensor:
+        """Continue row ``parents[r]`` with ``tokens[r]``, and return the new rows' logits."""
+        model_parents = parents // self._copies
+        self._copies = 1
+        return self._rows.advance(tokens.tolist(), model_parents.tolist())
 
 
 class PreparedBatch:

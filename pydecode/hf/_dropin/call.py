@@ -30,6 +30,7 @@ class StandInCall:
     tokenizer: Tokenizer | None
     do_sample: bool = False
     returns_activations: bool = False  # attentions or hidden states
+    returns_cache: bool = False
     # The options of a diverse or constrained beam search.
     beam_variant: dict[str, object] = dataclasses.field(default_factory=dict)
     # The model's inputs before they were repeated for beams or samples.

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import transformers
 from torch import Tensor
+from transformers.utils.generic import ModelOutput
 
 from pydecode import _core
 from pydecode._inputs.arrays import Array
-from pydecode.hf._dropin.batches import ModelBatch, PackedBatch, PreparedBatch
+from pydecode.hf._dropin.batches import FusedBatch, ModelBatch, PackedBatch, PreparedBatch
 from pydecode.hf._dropin.call import StandInCall
 from pydecode.hf._dropin.output import StepLog
 from pydecode.hf._dropin.padded_prompts import PaddedPrompts
@@ -17,6 +18,8 @@ from pydecode.hf._internals import StockStepper
 from pydecode.hf._model import obstacles
 from pydecode.hf._model.attention import NO_WINDOW
 from pydecode.hf._model.route import Route
+from pydecode.hf._model.row_batches import FusedRows, fused_rows
+from pydecode.hf._model.seq2seq import FusedTwin
 
 # Arguments of transformers' loops that are no inputs of the model, and have been seen to already.
 _UNUSED_ARGUMENTS = ("synced_gpus", "tokenizer", "assistant_tokenizer", "assistant_model")
@@ -92,7 +95,7 @@ class PreparedCall:
         return np.array(limit) if limit_of_each is None else np.minimum(limit_of_each, limit)
 
     def _choose_batch(self) -> ModelBatch:
-        """Return the packed batch if the model and the call allow it, or else transformers' own."""
+        """Return a packed or fused batch if the model and the call allow, or transformers' own."""
         route = self.call.route
         if route is not None and route.is_packed:
             obstacle = self._packing_obstacle(route)
@@ -102,10 +105,25 @@ class PreparedCall:
                     rows += [request.prompt.ids] * self.prompts.copies
                 return PackedBatch(route.packed_batch, rows)
             route.refuse_if_packed_is_needed(obstacle)
+        if route is not None and (fused := self._fused_rows(route)) is not None:
+            return FusedBatch(fused, self.prompts.copies)
         self.stepper.use_twin(self.call.twin_or_model)
         return PreparedBatch(
             self.stepper, self.call.unrepeated_inputs, self.prompts.copies, self.log
         )
+
+    def _fused_rows(self, route: Route) -> FusedRows | None:
+        """Return a row for each prompt, if this call can run on a fused encoder-decoder model."""
+        inputs = self.call.unrepeated_inputs
+        if not isinstance(self.call.twin_or_model, FusedTwin):
+            return None
+        if obstacles.seq2seq_call_obstacle(self.stepper, inputs) is not None:
+            return None
+        outputs = inputs.get("encoder_outputs")
+        if not isinstance(outputs, ModelOutput) or len(outputs[0]) != self.prompts.count:
+            return None
+        mask = inputs.get("attention_mask")
+        return fused_rows(route.accelerated, {"encoder_outputs": outputs, "attention_mask": mask})
 
     def _packing_obstacle(self, route: Route) -> str | None:
         """Say why this call cannot be packed, although its model can."""

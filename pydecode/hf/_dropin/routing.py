@@ -23,6 +23,7 @@ from pydecode.hf._dropin.extras import Extras
 from pydecode.hf._dropin.prepared_call import PreparedCall
 from pydecode.hf._dropin.sample_loop import SampleLoop
 from pydecode.hf._dropin.views import view_of
+from pydecode.hf._model.seq2seq import FusedTwin
 
 _NEWEST_TESTED = "5.27"
 _MODES = {"greedy_search", "sample", "beam_search", "beam_sample"}
@@ -125,6 +126,7 @@ class _WatchedCall(StandInCall):
 
     def _note_search(self, config: GenerationConfig, mode: str) -> None:
         self.returns_activations = bool(config.output_attentions or config.output_hidden_states)
+        self.returns_cache = bool(config.return_dict_in_generate)
         if mode in _REMOTE_MODES:
             if config.num_beams == 1:
                 raise ValueError(
@@ -138,7 +140,11 @@ class _WatchedCall(StandInCall):
     # The methods of `HookedCall`
 
     def encoder(self, *args: Any, **kwargs: Any) -> Any:
-        return self.twin_or_model.get_encoder(*args, **kwargs)
+        model = self.twin_or_model
+        # A fused encoder skips padding, whose keys and values would show in the cache.
+        if isinstance(model, FusedTwin) and self.returns_cache:
+            model = model.current
+        return model.get_encoder(*args, **kwargs)
 
     def note_inputs(self, inputs: dict[str, Any]) -> None:
         self.unrepeated_inputs = _with_dicts_copied(inputs)

@@ -24,6 +24,7 @@ from pydecode.hf._model.support import KV_LAYER_CLASSES, has_cache, has_hooks, i
 
 # The inputs of generate() that the packed runner makes anew, or has no need of.
 _PACKED_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", *ALL_CACHE_NAMES}
+_FUSED_SEQ2SEQ_INPUTS = {"attention_mask", "encoder_outputs", "use_cache", *ALL_CACHE_NAMES}
 # Settings with which a token's logits depend on the length of its row, past some length.
 _LONG_ROW_SETTINGS = re.compile(r"attn_temperature_tuning|index_topk|attention_chunk_size")
 # These kinds of RoPE choose their frequencies by the batch's longest row.
@@ -112,7 +113,7 @@ def packing_obstacle(architecture: Architecture) -> str | None:
     for name, value in vars(config).items():
         if _LONG_ROW_SETTINGS.search(name) and value:
             return f"its {name} acts only in long rows"
-    if not _has_stock_attention(architecture.inner):
+    if not has_stock_attention(architecture.inner):
         return "its attention function is not transformers' own"
     return None
 
@@ -122,7 +123,7 @@ def eager_attention(module_class: type) -> Callable[..., Any] | None:
     return getattr(sys.modules.get(module_class.__module__), "eager_attention_forward", None)
 
 
-def _has_stock_attention(model: PreTrainedModel) -> bool:
+def has_stock_attention(model: PreTrainedModel) -> bool:
     """Say whether attention, its masks and the torch functions below them are all unpatched.
 
     The probe cannot tell: on rows as short as its own, sparse attention equals the usual one.
@@ -148,6 +149,23 @@ def call_obstacle(stepper: StockStepper, user_inputs: Mapping[str, Any], ids: Te
 
     `user_inputs` are the model's inputs before transformers added a cache to them.
     """
+    mask, positions = stepper.inputs.get("attention_mask"), stepper.inputs.get("position_ids")
+    obstacle = _options_obstacle(stepper, user_inputs, _PACKED_INPUTS)
+    return obstacle or _padding_obstacle(ids, mask, positions)
+
+
+def seq2seq_call_obstacle(stepper: StockStepper, user_inputs: Mapping[str, Any]) -> str | None:
+    """Do `call_obstacle` for a fused encoder-decoder model."""
+    known_inputs = _FUSED_SEQ2SEQ_INPUTS
+    decoder_mask = stepper.inputs.get("decoder_attention_mask")
+    if decoder_mask is not None and (decoder_mask == 1).all():
+        known_inputs = {*known_inputs, "decoder_attention_mask"}
+    return _options_obstacle(stepper, user_inputs, known_inputs)
+
+
+def _options_obstacle(
+    stepper: StockStepper, user_inputs: Mapping[str, Any], known_inputs: set[str]
+) -> str | None:
     model, config = stepper.model, stepper.config
     if config.return_dict_in_generate or has_cache(user_inputs):
         return "the call takes or returns a cache"
@@ -159,10 +177,9 @@ def call_obstacle(stepper: StockStepper, user_inputs: Mapping[str, Any], ids: Te
         return "other code prepares the model's inputs"
     for name, value in stepper.inputs.items():
         is_empty = value is None or (type(value) is dict and not value)
-        if name not in _PACKED_INPUTS and not is_empty:
+        if name not in known_inputs and not is_empty:
             return f"the call has {name}"
-    mask, positions = stepper.inputs.get("attention_mask"), stepper.inputs.get("position_ids")
-    return _padding_obstacle(ids, mask, positions)
+    return None
 
 
 def _padding_obstacle(ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> str | None:

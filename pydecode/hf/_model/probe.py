@@ -1,4 +1,4 @@
-"""The probe: a trial on a few tokens of whether a model gives its own logits when it is packed."""
+"""The probe: a trial on a few tokens of whether a model gives its own logits, packed or fused."""
 
 import functools
 import weakref
@@ -21,6 +21,7 @@ from pydecode.hf._model.attention import NO_WINDOW, AttentionSettings, MaskRule,
 from pydecode.hf._model.cache_pool import CachePool
 from pydecode.hf._model.fused import FusedDecoder
 from pydecode.hf._model.packed import Arithmetic, PackedModel, single_sequence
+from pydecode.hf._model.seq2seq import FusedTwin, PooledDecoder
 
 _PROBE_LENGTH = 5
 _SCALAR_TYPES = {bool, int, float, str, type(None)}
@@ -54,6 +55,7 @@ class _ProbedState(NamedTuple):
 
 # For each model, its state when it was last probed, and the verdict.
 _PROBED = weakref.WeakKeyDictionary[Module, tuple[_ProbedState, str | ProbeResult]]()
+_PROBED_SEQ2SEQ = weakref.WeakKeyDictionary[Module, tuple[_ProbedState, bool]]()
 
 
 class _CannotPackError(Exception):
@@ -81,6 +83,37 @@ def probe(architecture: Architecture, *, in_core: bool) -> str | ProbeResult:
         return f"packed tokens raise {type(error).__name__}"
     _PROBED[model] = state, verdict
     return verdict
+
+
+def can_fuse_seq2seq(architecture: Architecture) -> bool:
+    """Say whether an encoder-decoder model has a fused form, which gives its own logits."""
+    model = architecture.inner
+    if not obstacles.has_stock_attention(model):
+        return False
+    state = _state_of(model, in_core=True)
+    if model not in _PROBED_SEQ2SEQ or _PROBED_SEQ2SEQ[model][0] != state:
+        try:
+            with torch.no_grad(), torch.random.fork_rng([], enabled=model.training):
+                _PROBED_SEQ2SEQ[model] = state, _fused_seq2seq_agrees(architecture)
+        except Exception:  # another release's model, or a passing lack of memory
+            return False
+    return _PROBED_SEQ2SEQ[model][1]
+
+
+def _fused_seq2seq_agrees(architecture: Architecture) -> bool:
+    twin = FusedTwin(architecture.inner, architecture.model)
+    if twin.fused is None:
+        return False
+    ids = _probe_ids(architecture)
+    prompt = architecture.tensor(ids[None])
+    decoder_ids = ids[None, ::-1] % (architecture.target_vocab_size or _PROBE_LENGTH)
+    expected = architecture.run(
+        keep=0, input_ids=prompt, decoder_input_ids=torch.from_numpy(decoder_ids), use_cache=False
+    ).logits[0]
+    states = twin.get_encoder()(input_ids=prompt, return_dict=True).last_hidden_state
+    decoder = PooledDecoder(twin.fused, states, is_token=np.ones(prompt.shape, bool))
+    logits = torch.cat([decoder.read(decoder_ids[:, [step]]) for step in range(len(ids))])
+    return _agree_up_to_rounding(logits, expected, architecture.inner.dtype)
 
 
 def _state_of(model: PreTrainedModel, in_core: bool) -> _ProbedState:
@@ -204,11 +237,11 @@ def _check_logits(packed_logits: Tensor, stock_logits: Tensor, dtype: torch.dtyp
     if effect_of_order > effect_of_positions / 8 + 1e-5 * plain.norm():
         raise _CannotPackError("a token's logits depend on its place in the row")
 
-    if not agree_up_to_rounding(plain, stock, dtype):
+    if not _agree_up_to_rounding(plain, stock, dtype):
         raise _CannotPackError("packed tokens give other logits than its own")
 
 
-def agree_up_to_rounding(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+def _agree_up_to_rounding(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Say whether rows of logits differ by no more than the rounding of a dtype explains."""
     logits, expected = logits.double(), expected.double()
     eps = torch.finfo(dtype).eps
@@ -228,7 +261,7 @@ def _can_fuse(architecture: Architecture, ids: Array, windows: list[int], expect
     except (AttributeError, IndexError, TypeError, KernelError):  # another release's model
         return False
     assert isinstance(logits, Tensor)
-    return agree_up_to_rounding(logits, expected, architecture.inner.dtype)
+    return _agree_up_to_rounding(logits, expected, architecture.inner.dtype)
 
 
 class _InspectingPool(CachePool):

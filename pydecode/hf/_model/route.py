@@ -16,7 +16,8 @@ from pydecode.hf._model import kernels, obstacles, support
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.cache_pool import CachePool, changed_in_mid_call
 from pydecode.hf._model.packed import Arithmetic, PackedModel
-from pydecode.hf._model.probe import ProbeResult, probe
+from pydecode.hf._model.probe import ProbeResult, can_fuse_seq2seq, probe
+from pydecode.hf._model.seq2seq import FusedTwin
 from pydecode.hf._model.twin import KernelTwin
 
 # The shares that the KV cache may take by default.
@@ -172,7 +173,9 @@ class Route:
         if not (self.arithmetic.in_core and self._keeps_no_state()):
             return self.original
         architecture = copy.copy(self.original)
-        architecture.model = KernelTwin(self.original.inner, self.original.model)
+        is_fused = self.original.is_encoder_decoder and can_fuse_seq2seq(self.original)
+        twin_class = FusedTwin if is_fused else KernelTwin
+        architecture.model = twin_class(self.original.inner, self.original.model)
         return architecture
 
 

@@ -1,4 +1,4 @@
-"""The live rows behind `hf.Model.start` and `advance`: packed, padded in one batch, or separate."""
+"""The live rows behind `hf.Model.start` and `advance`: packed, fused, padded, or separate."""
 
 import collections
 import copy
@@ -10,11 +10,13 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 
 from pydecode._engine.runners.fixed_batch import FixedBatch
+from pydecode._inputs.arrays import Array
 from pydecode._inputs.logits import Logits
 from pydecode.hf._model import support
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.cache import CacheRows, gather_rows, let_grow
 from pydecode.hf._model.route import Route
+from pydecode.hf._model.seq2seq import FusedTwin, PooledDecoder, tokens_of
 
 _CACHE_PROBE_LENGTH = 8
 
@@ -40,7 +42,11 @@ def start_rows(
         return packed, packed.prefill()
     architecture = route.accelerated
     if support.can_pad(architecture.inner):
-        padded = PaddedRows(architecture, prompts, decoder_prompts)
+        encoder_inputs = _run_encoder(architecture, prompts)
+        fused = fused_rows(architecture, encoder_inputs)
+        if fused is not None:
+            return fused, fused.prefill(np.array(decoder_prompts, np.int64))
+        padded = PaddedRows(architecture, decoder_prompts or prompts, encoder_inputs)
         logits = padded.next_logits()
         if support.cache_is_covered(padded.cache):  # which shows only once the model has run
             return padded, logits
@@ -85,28 +91,74 @@ def _own_copy(logits: Logits) -> Tensor:
     return rows.clone()
 
 
+class FusedRows:
+    """The rows of a fused encoder-decoder model. Once the model changes, they are padded rows."""
+
+    def __init__(
+        self, architecture: Architecture, decoder: PooledDecoder, encoder_inputs: dict[str, Any]
+    ) -> None:
+        self._architecture = architecture
+        self._rows: PooledDecoder | PaddedRows = decoder
+        self._encoder_inputs = encoder_inputs
+
+    def prefill(self, decoder_prompts: Array) -> Tensor:
+        """Read what each prompt's decoder starts from, and return the next logits."""
+        assert isinstance(self._rows, PooledDecoder)
+        return self._rows.read(decoder_prompts)
+
+    def advance(self, tokens: list[int], parents: list[int]) -> Tensor:
+        """Continue row ``parents[r]`` with ``tokens[r]``, and return the new rows' logits."""
+        if isinstance(self._rows, PooledDecoder) and self._architecture.model.is_outdated():
+            self._rows = self.as_padded()
+        if isinstance(self._rows, PaddedRows):
+            return self._rows.advance(tokens, parents)
+        self._rows.select(np.array(parents))
+        return self._rows.read(np.array(tokens, np.int64)[:, None])
+
+    def as_padded(self) -> "PaddedRows":
+        """Return the same rows, with the same keys and values in transformers' own cache."""
+        decoder = self._rows
+        if isinstance(decoder, PaddedRows):
+            return decoder
+        prompt_count = len(self._encoder_inputs["encoder_outputs"][0])
+        inputs = gather_rows(self._encoder_inputs, decoder.prompt_of_row.tolist(), prompt_count)
+        padded = PaddedRows(self._architecture, decoder.ids.tolist(), inputs)
+        padded.cache = decoder.stock_cache()
+        return padded
+
+
+def fused_rows(architecture: Architecture, encoder_inputs: dict[str, Any]) -> FusedRows | None:
+    """Return a row for each prompt that an encoder has read, if the model and its inputs allow."""
+    twin = architecture.model
+    if not isinstance(twin, FusedTwin) or twin.fused is None or twin.is_outdated():
+        return None
+    states = encoder_inputs["encoder_outputs"][0]
+    if states.ndim != 3 or not states.is_cpu or states.dtype is not architecture.inner.dtype:
+        return None
+    is_token = tokens_of(encoder_inputs.get("attention_mask"), states.shape[:2])
+    if is_token is None:
+        return None
+    return FusedRows(architecture, PooledDecoder(twin.fused, states, is_token), encoder_inputs)
+
+
 class PaddedRows:
     """Rows that are padded on the left, and share transformers' KV cache and each call.
 
-    An encoder runs once, here. With `is_single_row`, nothing is assumed about the model's cache or
-    its attention mask.
+    `encoder_inputs` tell each step of an encoder's pass, and `prompts` then start the decoder. With
+    `is_single_row`, nothing is assumed about the model's cache or its attention mask.
     """
 
     def __init__(
         self,
         architecture: Architecture,
         prompts: TokenRows,
-        decoder_prompts: TokenRows | None,
+        encoder_inputs: dict[str, Any],
         *,
         is_single_row: bool = False,
     ) -> None:
         self._architecture = architecture
         self._is_single_row = is_single_row
-        self._encoder_inputs: dict[str, Any] = {}  # what each step is told of the encoder's pass
-        if architecture.is_encoder_decoder:
-            assert decoder_prompts is not None
-            self._encoder_inputs = _run_encoder(architecture, prompts)
-            prompts = decoder_prompts
+        self._encoder_inputs = encoder_inputs
         # Under an activated LoRA, how many of each row's last tokens it acts on, if on any.
         self._alora_offsets: list[int | None] = []
         if invocation := architecture.invocation:
@@ -179,7 +231,9 @@ class PaddedRows:
 
 
 def _run_encoder(architecture: Architecture, prompts: TokenRows) -> dict[str, Any]:
-    """Return the inputs that give an encoder's pass to each step of the decoder."""
+    """Return the inputs that give an encoder's pass to each step of the decoder, if any."""
+    if not architecture.is_encoder_decoder:
+        return {}
     ids, mask = architecture.pad(prompts, left=False)
     encoder = architecture.model.get_encoder()
     outputs = encoder(input_ids=ids, attention_mask=mask, return_dict=True)
@@ -205,11 +259,9 @@ class SeparateRows:
         self, architecture: Architecture, prompts: TokenRows, decoder_prompts: TokenRows | None
     ) -> None:
         self._rows = []
-        for index, prompt in enumerate(prompts):
-            decoder_prompt = None if decoder_prompts is None else [decoder_prompts[index]]
-            self._rows.append(
-                PaddedRows(architecture, [prompt], decoder_prompt, is_single_row=True)
-            )
+        for prompt, start in zip(prompts, decoder_prompts or prompts, strict=True):
+            encoder_inputs = _run_encoder(architecture, [prompt])
+            self._rows.append(PaddedRows(architecture, [start], encoder_inputs, is_single_row=True))
         self._use_cache = _cache_works(architecture, self._rows[0])
 
     def advance(self, tokens: list[int], parents: list[int]) -> Tensor:

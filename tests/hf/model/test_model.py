@@ -120,8 +120,9 @@ def test_the_cache_is_gathered_only_when_rows_move(monkeypatch):
 def test_a_padded_cache_stays_in_place_while_it_grows_and_beams_swap(model_type):
     model = tiny_model(model_type)
     swaps = [[1, 0, 2, 2], [0, 0, 3, 2], [1, 1, 2, 3]] * 13
-    assert_rows_are_as_if_alone(model, PROMPTS[:2], [[0, 0, 1, 1], *swaps])
-    stepped, places = hf.Model(model), set()
+    runner = "torch" if model_type == "t5" else None  # or it would be fused, and have a pool
+    assert_rows_are_as_if_alone(model, PROMPTS[:2], [[0, 0, 1, 1], *swaps], runner)
+    stepped, places = hf.Model(model, runner=runner), set()
     stepped.start(PROMPTS[:2])
     for parents in [[0, 0, 1, 1], *swaps]:
         stepped.advance([4, 5, 6, 7], parents)

@@ -25,7 +25,7 @@ typedef struct {
 } test;
 
 /* Each list ends with an empty entry. */
-extern const test exact_tests[], error_bound_tests[], model_tests[], growth_tests[],
+extern const test exact_tests[], error_bound_tests[], model_tests[], stack_tests[], growth_tests[],
     crowding_tests[];
 
 /* Draws every case in the file, and says whether all tokens were the expected ones. */

@@ -56,6 +56,7 @@ int main(int argc, char **argv)
         passed &= run_tests(kernels, exact_tests);
         passed &= run_tests(kernels, error_bound_tests);
         passed &= run_tests(kernels, model_tests);
+        passed &= run_tests(kernels, stack_tests);
         passed &= run_tests(kernels, growth_tests);
         passed &= run_tests(kernels, crowding_tests);
         passed &= run_cases(kernels, argv[1]);

@@ -47,5 +47,6 @@ void free_row(fuzz_row row);
 void fuzz_sampler(fuzz_input *input, pd_scratch *scratch);
 void fuzz_beams(fuzz_input *input, pd_scratch *scratch);
 void fuzz_model(fuzz_input *input);
+void fuzz_stack(fuzz_input *input);
 
 #endif

@@ -21,6 +21,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
         fuzz_model(&input);
         return 0;
     }
+    if (flags % 32 == 6) {
+        fuzz_stack(&input);
+        return 0;
+    }
     const bool beams = flags % 4 == 3;
     const size_t most = flags / 8 < 20 ? 140 : flags / 8 < 31 || beams ? 1100 : 9000;
     input.vocab = 1 + choose(&input, most);

@@ -155,7 +155,6 @@ class PooledDecoder:
     def __init__(self, fused: FusedSeq2Seq, encoder_states: Tensor, is_token: Array) -> None:
         self._fused = fused
         self._pool = _new_pool(CachePool)
-        self._slot_count = 0
         self._slots = np.empty((len(is_token), 0), np.int32)  # of each row's positions
         self.ids = np.empty((len(is_token), 0), np.int64)
         self.prompt_of_row = np.arange(len(is_token))
@@ -196,10 +195,11 @@ class PooledDecoder:
         return self._fused.logits(states)
 
     def _append(self, ids: Array) -> PackedInput:
-        """Give each new token a slot. None is used again, as a padded cache would be no smaller."""
+        """Give each new token a slot that no row holds."""
         row_count, new_count = ids.shape
-        new_slots = np.arange(self._slot_count, self._slot_count + ids.size, dtype=np.int32)
-        self._slot_count += ids.size
+        is_free = np.ones(self._slots.size + ids.size, bool)  # so many that enough are free
+        is_free[self._slots[self._slots < len(is_free)]] = False
+        new_slots = np.flatnonzero(is_free)[: ids.size].astype(np.int32)
         self._slots = np.hstack([self._slots, new_slots.reshape(ids.shape)])
         self.ids = np.hstack([self.ids, ids])
         length = self.ids.shape[1]

@@ -91,6 +91,14 @@ def test_rows_that_have_ended_are_not_read(passes):
     assert counts["decoder"][-1] < counts["decoder"][0]
 
 
+def test_the_slots_of_beams_that_die_out_are_used_again():
+    stepped = hf.Model(fusable())
+    stepped.start(PROMPTS[:1])
+    for _ in range(20):
+        stepped.advance([4, 5, 6, 7], parents=[0, 0, 0, 0])
+    assert stepped._batch._rows._slots.max() + 1 == 20 + 4
+
+
 def encoded(model):
     inputs = right_padded()
     with torch.no_grad():

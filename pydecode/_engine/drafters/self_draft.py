@@ -51,7 +51,8 @@ class SelfDraft:
         if not copy.is_made:
             if self._should_make(copy, order) and not copy.is_outdated():
                 self._make(pace)
-            return no_drafts
+            if not copy.is_made:
+                return no_drafts
 
         costs = order.costs
         draft_step = copy.expected_costs.step if costs.draft_step is None else costs.draft_step

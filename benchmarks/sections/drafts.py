@@ -4,7 +4,8 @@
 unless a case says otherwise. In `repeating`, the model copies a passage greedily while three common
 words are banned, so it has to change some. `other text` is sampled at temperature 1. The cases in
 bfloat16 are sampled at 0.7, and `self` makes its 4-bit copy anew in each call. A `useless` draft
-model has the shape of the 135M one, and random weights. A time is the median of five turns.
+model has the shape of the 135M one, and random weights. A time is the median of five turns, once both
+models have been probed.
 """
 
 import functools
@@ -70,7 +71,7 @@ def rows(options: Options) -> Iterator[Row]:
             continue
         with on_threads(THREADS):
             calls, turns = contenders(case, case.new_tokens or NEW_TOKENS), ([], [])
-            calls[0](max_new_tokens=2)  # which probes the model, and brings its weights into memory
+            calls[0](max_new_tokens=2)  # which brings the weights into memory
             for _ in range(min(TURNS, options.rounds)):
                 results = []
                 for call, seconds in zip(calls, turns, strict=True):
@@ -92,6 +93,8 @@ def rows(options: Options) -> Iterator[Row]:
 def contenders(case: Case, new_tokens: int) -> list[Callable[..., Any]]:
     """Return the call without its draft, and with it."""
     draft = _draft(case)
+    if not isinstance(draft, str):
+        pydecode.hf.which_runner(draft)
     model, tokenizer = engines.loaded(case.model, case.dtype), works.tokenizer(case.model)
     words = works.read("passage.txt").split()
     texts = [words[row * WORDS // 2 :][:WORDS] for row in range(case.count)]

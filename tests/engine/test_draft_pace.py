@@ -21,10 +21,10 @@ def useless(rows):
     return -50 * model(rows)
 
 
-def speed_up(simulated, draft, *, rows=1, prompt=(1, 2), target=model, **options):
+def speed_up(simulated, draft, *, rows=1, target=model, **options):
     def call(draft):
         settings = {"max_new_tokens": 200, "temperature": 0.5, "seed": 0} | options
-        prompts = [[*prompt, row] for row in range(rows)]
+        prompts = [[1, 2, row] for row in range(rows)]
         return lambda: pydecode.generate(target, prompts, draft=draft, **settings)
 
     plain = simulated.seconds(call(None))
@@ -66,17 +66,12 @@ def test_a_row_that_may_end_at_once_risks_only_the_time_that_it_has_taken(simula
     assert simulated.draft_steps
 
 
-def test_a_draft_model_does_not_read_a_prompt_that_takes_longer_than_it_may_risk(simulated):
-    lengths = []
-
+def test_a_draft_function_gets_only_whole_rows(simulated):
     def draft(rows):
-        lengths.extend(map(len, rows))
+        assert all(row[:3].tolist() == [1, 2, 0] for row in rows)
         return model(rows)
 
-    speed_up(simulated, draft, prompt=[1] * 2000, max_new_tokens=50)
-    assert set(lengths) == {1}
-    speed_up(simulated, draft, prompt=[1] * 2000, max_new_tokens=1000)
-    assert max(lengths) > 2000
+    assert speed_up(simulated, draft) > 1.5
 
 
 def test_a_good_draft_model_comes_near_the_best_speed(simulated):

@@ -53,7 +53,7 @@ class DraftModel:
         costs = order.costs
         if costs.draft_step is None:
             if costs.budget >= _BUDGET_FOR_TIMING:
-                self._time_a_step(costs.rows, pace)
+                self._time_a_step(order, pace)
             return drafts
 
         # It must first read what it has missed, such as the prompts. It is taken to be as much
@@ -82,14 +82,21 @@ class DraftModel:
             self._rates.note_guess(order.rows[place].sample, drafts[place], [0] * len(guess))
         return drafts
 
-    def _time_a_step(self, rows: int, pace: Pace) -> None:
-        """Have it read one token, which tells its speed for less than reading the prompts would."""
+    def _time_a_step(self, order: DraftOrder, pace: Pace) -> None:
+        """Learn its speed, before the target is made to read any of its guesses."""
+        samples = [row.sample for row in order.rows if self._can_read(row.sample, more_tokens=0)]
+        if not samples:
+            return
         batch = self._opened_batch()
-        self._read_lengths = {}
+        sequences = [sample.sequence() for sample in samples]
+        # One token is enough for that, but the user's code may count on getting whole rows.
+        if not self.runs_user_code:
+            sequences = [sequence[:1] for sequence in sequences]
         started = pace.clock()
         with _blamed_on_draft():
-            batch.start([np.zeros(1, np.int64)])
-        pace.note_draft_steps(pace.clock() - started, rows, steps=1)
+            batch.start(sequences)
+        pace.note_draft_steps(pace.clock() - started, order.costs.rows, steps=1)
+        self._read_lengths = dict(zip(samples, map(len, sequences), strict=True))
 
     def _opened_batch(self) -> FixedBatch:
         if self._batch is None:

@@ -193,6 +193,16 @@ def test_drafts_change_no_bit(draft, options):
         assert pydecode.generate(runner, PROMPTS, draft=draft, **call) == expected
 
 
+def test_a_draft_model_does_not_read_a_prompt_that_takes_longer_than_it_may_risk(simulated):
+    simulated.granted, simulated.token, simulated.draft_step = 0, 0.1, 0.3
+    model, draft = (wide(max_position_embeddings=600) for _ in range(2))
+    hf.which_runner(draft)  # for the probe
+    for new_tokens, longest_read in [(20, 1), (400, 100)]:
+        with reads(draft) as drafted:
+            tokens(model, [[5] * 100], max_new_tokens=new_tokens, seed=0, draft=hf.Model(draft))
+        assert longest_read <= max(drafted) < 2 * longest_read
+
+
 def test_neither_model_reads_an_accepted_token_twice():
     model, draft = wide(), wide()
     tokens(draft, max_new_tokens=1), tokens(model, max_new_tokens=1)  # for the probes

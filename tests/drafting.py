@@ -22,6 +22,8 @@ class Simulation:
         self.now = 0.0
         self.drafted = []  # the number of drafted tokens in each call of the model
         self.accepted = self.draft_steps = self.copies = 0
+        # How many calls of the model, and accepted tokens, came before the last copy.
+        self.copied_at = self.accepted_before_copy = 0
 
         def before(owner, name, action):
             method = getattr(owner, name)
@@ -66,4 +68,5 @@ class Simulation:
 
     def _make_copy(self, batch):
         self.copies += 1
+        self.copied_at, self.accepted_before_copy = len(self.drafted), self.accepted
         self.now += self.copy

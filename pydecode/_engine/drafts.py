@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pydecode._engine.pace import Costs, Pace
 from pydecode._engine.request import Request
+from pydecode._engine.runner import Purpose
 from pydecode._engine.samples import Sample
 
 FROM_DRAFT = "This is from the draft model."
@@ -33,6 +34,7 @@ class DraftOrder(NamedTuple):
     # How many steps the call would still take without drafts: for certain, and at most.
     sure_steps: float
     most_steps: float
+    plain_purpose: Purpose  # that of this step, if it gets no drafts
 
 
 class Drafter(Protocol):
@@ -88,7 +90,13 @@ class Drafting:
             )
 
     def drafts_for(
-        self, rows: Sequence[LiveSample | None], most_tokens: int, vocab: int, *, more_wait: bool
+        self,
+        rows: Sequence[LiveSample | None],
+        most_tokens: int,
+        vocab: int,
+        *,
+        more_wait: bool,
+        plain_purpose: Purpose,
     ) -> list[list[int]]:
         """Return a draft for each row, so that the step has at most `most_tokens` tokens; or none.
 
@@ -115,6 +123,7 @@ class Drafting:
             costs=costs,
             sure_steps=sure_steps,
             most_steps=float("inf") if more_wait else max(map(_tokens_left, samples)),
+            plain_purpose=plain_purpose,
         )
         guesses = self.drafter.propose(order, self.pace)
         drafts: list[list[int]] = [[] for _ in rows]

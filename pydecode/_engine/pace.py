@@ -79,6 +79,7 @@ class Costs:
 
     rows: int
     reading: list[float]  # what 0, 1, 2, ... drafted tokens add to the model's step
+    most_timed: int  # beyond so many tokens, that is a mere guess
     draft_step: float | None  # one token for each row, if that has been measured lately
     accepting: float  # what an accepted token still takes
     prefill: float  # one token of a prompt, in the model
@@ -153,24 +154,29 @@ class Pace:
             draft_step = timings.draft_step.seconds / plain.seconds
         # A short prompt takes a whole step, which says little of what a token takes.
         prefill = self._prefill_seconds / max(self._prefill_tokens, 1) / plain.seconds
+        timed = {
+            count: timing.seconds / plain.seconds - 1
+            for count, timing in timings.by_drafted.items()
+            if timing.is_fresh(self._steps)
+        }
         return Costs(
             rows=rows,
-            reading=self._reading_costs(timings, most_drafted),
+            reading=_reading_costs(timed, most_drafted),
+            most_timed=max(timed),
             draft_step=draft_step,
             accepting=timings.accepting.seconds / plain.seconds,
             prefill=min(prefill, 2 * _TOKEN_COST),
             budget=budget,
         )
 
-    def _reading_costs(self, timings: _BatchTimings, most_drafted: int) -> list[float]:
-        """Return what each number of drafted tokens adds to a step, between the measured ones."""
-        counts = sorted(
-            count for count, timing in timings.by_drafted.items() if timing.is_fresh(self._steps)
-        )
-        costs = [timings.by_drafted[count].seconds / timings.plain.seconds - 1 for count in counts]
-        if counts[-1] < most_drafted:
-            per_token = max(costs[-1] / max(counts[-1], 1), _TOKEN_COST)
-            costs.append(costs[-1] + per_token * (most_drafted - counts[-1]))
-            counts.append(most_drafted)
-        reading: list[float] = np.interp(range(most_drafted + 1), counts, costs).clip(0).tolist()
-        return reading
+
+def _reading_costs(timed: dict[int, float], most_drafted: int) -> list[float]:
+    """Return what each number of drafted tokens adds to a step, from those that have been timed."""
+    counts = sorted(timed)
+    costs = [timed[count] for count in counts]
+    if counts[-1] < most_drafted:
+        per_token = max(costs[-1] / max(counts[-1], 1), _TOKEN_COST)
+        costs.append(costs[-1] + per_token * (most_drafted - counts[-1]))
+        counts.append(most_drafted)
+    reading: list[float] = np.interp(range(most_drafted + 1), counts, costs).clip(0).tolist()
+    return reading

@@ -173,27 +173,37 @@ class Scheduler:
         self, scheduled: list[SearchRows], drafts: list[list[int]], progress: Progress
     ) -> None:
         """Step the runner, and have each scheduled row choose its token from the logits."""
-        requests = [group.request for group in self._running.groups]
-        runs_user_code = self._user_code_between_steps or any(
-            request.calls_user_code for request in requests
-        )
-        if self._drafting is not None and self._drafting.drafter.runs_user_code:
-            runs_user_code = self._user_code_ran = True
+        runs_user_code = self._runs_user_code()
         step = ModelStep(
             sequences=[sequence for rows in scheduled for sequence in rows.sequences],
             drafts=drafts,
-            after_user_code=self._user_code_ran,
+            # The sketch is read anew for each draw, and the output layer once for a whole draft.
+            purpose=Purpose.ANYTHING if drafts else self._purpose(runs_user_code),
+            after_user_code=self._user_code_ran or self._drafter_runs_user_code(),
         )
-        # By default the runner computes all logits. For a mere draw it computes few, with its copy
-        # of the output layer, which the user's code would outdate at each step. That copy is read
-        # anew for each token that is drawn, and the layer itself once for a whole draft.
-        if not runs_user_code and not drafts and needs_only_tokens(requests):
-            step.purpose = Purpose.DRAW
         self._user_code_ran = runs_user_code
 
         logits = self._runner.step(step).on_host(self._host_buffer)
         self._vocab_size = logits.shape[-1]
         self._running.choose_tokens(scheduled, logits, progress)
+
+    def _runs_user_code(self) -> bool:
+        """Say whether any of the user's code runs at each step."""
+        if self._user_code_between_steps or self._drafter_runs_user_code():
+            return True
+        return any(group.request.calls_user_code for group in self._running.groups)
+
+    def _drafter_runs_user_code(self) -> bool:
+        return self._drafting is not None and self._drafting.drafter.runs_user_code
+
+    def _purpose(self, runs_user_code: bool) -> Purpose:
+        """Return what the logits of a step without drafts are for."""
+        # By default the runner computes all logits. For a mere draw it computes few, with its copy
+        # of the output layer, which the user's code would outdate at each step.
+        requests = [group.request for group in self._running.groups]
+        if not runs_user_code and needs_only_tokens(requests):
+            return Purpose.DRAW
+        return Purpose.ANYTHING
 
     def _run_with_drafts(
         self, scheduled: list[SearchRows], drafting: Drafting, progress: Progress
@@ -228,7 +238,11 @@ class Scheduler:
             return []
         samples = [sample for part in scheduled for sample in part.live_samples()]
         return drafting.drafts_for(
-            samples, most_tokens, self._vocab_size, more_wait=bool(self._waiting)
+            samples,
+            most_tokens,
+            self._vocab_size,
+            more_wait=bool(self._waiting),
+            plain_purpose=self._purpose(self._runs_user_code()),
         )
 
     def _call_on_token(self, progress: Progress) -> None:

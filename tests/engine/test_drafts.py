@@ -136,7 +136,7 @@ def test_a_function_gets_no_more_rows_than_the_batch_size():
 @pytest.mark.parametrize("limit", [{"context_length": 8}, {"vocab_size": 8}], ids=str)
 def test_a_draft_function_reads_only_what_it_can(limit):
     draft, call = Counted(), {"max_new_tokens": 30, "seed": 0}
-    call["begin_suppress_tokens"] = range(8, VOCAB)
+    call["mask_fn"] = lambda _, rows: np.arange(VOCAB) < (8 if len(rows[0]) < 7 else VOCAB)
     vars(draft).update(limit)
     expected = pydecode.generate(Counted(), [[1]], **call)
     with pytest.warns(UserWarning, match=r"its model's (context of )?8 tokens"):

@@ -4,9 +4,15 @@ import math
 
 from pydecode._engine.drafters.acceptance import AcceptanceRates
 from pydecode._engine.drafters.drawing import DraftRows
-from pydecode._engine.drafters.lengths import best_length, lengths_worth_reading, pays_to_go_on
+from pydecode._engine.drafters.lengths import (
+    DraftLength,
+    best_length,
+    lengths_worth_reading,
+    pays_to_go_on,
+)
 from pydecode._engine.drafts import DraftOrder, warn_of_no_effect
 from pydecode._engine.pace import Pace
+from pydecode._engine.runner import Purpose
 from pydecode._engine.runners.coarse import CoarseBatch
 from pydecode._engine.runners.packing import CoarseModel
 from pydecode.errors import is_out_of_memory
@@ -19,9 +25,13 @@ _LEADS = (0.5, 1.5)
 _RATE = 0.85
 _RATES_BY_LEAD = (0.5, 0.77, 0.99)
 _PRIOR_WEIGHT = 12
+# The copy is made only if it should save this share of a step, as those estimates may be off.
+_LEAST_SAVING = 0.15
 # A new copy may risk this share of the time that it took to make, or its first drafts would have
 # to wait for their allowance.
 _STAKE = 0.5
+# After so many drafts in a row, the model's sketch is freed. One that is merely tried leaves it.
+_DRAFTS_TO_DROP_SKETCH = 4
 
 
 class SelfDraft:
@@ -37,6 +47,7 @@ class SelfDraft:
         self._model_has_changed = False  # ever, since the first step
         self._missed_steps = 0.0  # that the copy would have saved, had it been made
         self._lacks_memory = False
+        self._drafts_in_a_row = 0
 
     def propose(self, order: DraftOrder, pace: Pace) -> list[list[int]]:
         """Return a guess at each row's next tokens, as far as that should pay."""
@@ -49,7 +60,13 @@ class SelfDraft:
         # Since the last step, the user's code may have freed weights that the copy would read. So
         # `is_outdated` comes before any use of it.
         if not copy.is_made:
-            if self._should_make(copy, order) and not copy.is_outdated():
+            planned = best_length(order, self._rates.rate(0), copy.expected_costs.step, math.inf)
+            if not self._should_pay_back(copy, planned, order):
+                return no_drafts
+            lengths = [min(planned.tokens, limit) for limit in order.limits]
+            if sum(lengths) > order.costs.most_timed:
+                return _drafts_for_timing(order, lengths)
+            if not copy.is_outdated():
                 self._make(pace)
             if not copy.is_made:
                 return no_drafts
@@ -57,8 +74,12 @@ class SelfDraft:
         costs = order.costs
         draft_step = copy.expected_costs.step if costs.draft_step is None else costs.draft_step
         length = best_length(order, self._rates.rate(0), draft_step, costs.budget)
-        if not length.tokens or copy.is_outdated():
+        if _saving(length, copy, order) <= 0 or copy.is_outdated():
+            self._drafts_in_a_row = 0
             return no_drafts
+        self._drafts_in_a_row += 1
+        if self._drafts_in_a_row >= _DRAFTS_TO_DROP_SKETCH:
+            self._batch.drop_sketch()
         return self._draw(order, draft_step, length.speed_up, pace)
 
     def _current_copy(self) -> CoarseModel | None:
@@ -69,18 +90,19 @@ class SelfDraft:
         self._copy = self._batch.copy
         return self._copy
 
-    def _should_make(self, copy: CoarseModel, order: DraftOrder) -> bool:
+    def _should_pay_back(self, copy: CoarseModel, length: DraftLength, order: DraftOrder) -> bool:
         """Say whether the steps to come should save more than the copy takes to make.
 
         Where rows may end at any step, or the model may change again, things are expected to go on
         for as long again as they have.
         """
-        expected = copy.expected_costs
-        saving = best_length(order, self._rates.rate(0), expected.step, math.inf).saving
+        saving, making = _saving(length, copy, order), copy.expected_costs.making
+        if saving < _LEAST_SAVING:
+            return False
         self._missed_steps += saving
-        if not self._model_has_changed and saving * order.sure_steps > expected.making:
+        if not self._model_has_changed and saving * order.sure_steps > making:
             return True
-        return self._missed_steps > expected.making and saving * order.most_steps > expected.making
+        return self._missed_steps > making and saving * order.most_steps > making
 
     def _make(self, pace: Pace) -> None:
         started = pace.clock()
@@ -125,3 +147,23 @@ class SelfDraft:
         chances = [of_row[:limit] for of_row, limit in zip(chances, order.limits, strict=True)]
         lengths = lengths_worth_reading(chances, order.costs, speed_up)
         return [guess[:length] for guess, length in zip(draft_rows.drafts, lengths, strict=True)]
+
+
+def _drafts_for_timing(order: DraftOrder, lengths: list[int]) -> list[list[int]]:
+    """Return any tokens, to learn what the model takes to read so many before the copy is made."""
+    if order.costs.reading[sum(lengths)] > order.costs.budget:
+        return [[] for _ in order.rows]
+    return [
+        row.sample.tokens[-1:] * length for row, length in zip(order.rows, lengths, strict=True)
+    ]
+
+
+def _saving(length: DraftLength, copy: CoarseModel, order: DraftOrder) -> float:
+    """Return the share of a step that drafts save, less what a sketch would have saved.
+
+    The steps that were timed had no sketch, unless drafts have backed off. Then this errs on the
+    side of leaving them off.
+    """
+    if order.plain_purpose is Purpose.DRAW:
+        return length.saving - copy.expected_costs.forgone_sketch
+    return length.saving

@@ -32,16 +32,18 @@ class CoarseBatch:
     def make_copy(self) -> None:
         """Quantise the weights."""
         assert self.copy is not None
-        self._model.drop_sketch()
+        self.drop_sketch()
         self.copy.make()
+
+    def drop_sketch(self) -> None:
+        """Free the model's sketch of its output layer, for which steps with drafts have no use."""
+        self._model.drop_sketch()
 
     def start(self, sequences: Sequence[PackedSequence], most_steps: int) -> Logits:
         """Return the next logits of sequences that have been extended since their last step.
 
         Each takes `most_steps` free slots, for which the runner must have made room.
         """
-        # A step with drafts has no use for the sketch, so its memory is the copy's.
-        self._model.drop_sketch()
         free_slots = self._tree.free_slots(len(sequences) * most_steps).reshape(-1, most_steps)
         tables = [
             np.concatenate([sequence.slots, its_free_slots])

@@ -30,6 +30,7 @@ class CoarseCosts(NamedTuple):
 
     making: float
     step: float
+    forgone_sketch: float  # what a sketch of the output layer saves a step without drafts
 
 
 class CoarseModel(Protocol):

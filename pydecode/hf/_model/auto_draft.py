@@ -9,8 +9,9 @@ from pydecode.hf._model.kernels import kernel_for
 from pydecode.hf._model.route import Route
 from pydecode.hf._model.weight_sizes import WeightSizes
 
-# Where a step of the copy takes more than this share of the model's, drafts gain too little.
-_MOST_STEP_COST = 0.4
+# Drafts gain too little where a step of the copy, and doing without the sketch, cost more than this
+# share of the model's step.
+_MOST_COST = 0.5
 # The weights, the copy and a full KV cache must fit in this share of the process's memory.
 _SHARE_OF_MEMORY = 0.8
 
@@ -24,7 +25,7 @@ def self_draft_notice(route: Route, most_steps: float) -> str | None:
     costs = sizes.coarse_costs()
     # Even a draft that is always right saves no more than this.
     most_saved_steps = most_steps * (1 - costs.step)
-    if costs.step > _MOST_STEP_COST or most_saved_steps < 2 * costs.making:
+    if costs.step + costs.forgone_sketch > _MOST_COST or most_saved_steps < 2 * costs.making:
         return None
     needed = sizes.total_bytes + sizes.coarse_bytes + route.cache_need().limit_bytes
     if needed > _SHARE_OF_MEMORY * usable_memory():

@@ -23,6 +23,7 @@ from pydecode.hf import _internals
 from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture, output_layer
 from pydecode.hf._model.attention import NO_WINDOW, MaskRule
 from pydecode.hf._model.cache_pool import CachePool
+from pydecode.hf._model.coarse_head import install_coarse_head
 from pydecode.hf._model.deferred import install_deferred_head, join_logits
 from pydecode.hf._model.fused import fused_layer
 from pydecode.hf._model.snapshot import Snapshot
@@ -167,7 +168,9 @@ class CoarseCopy:
 
     def make(self) -> None:
         """Quantise the weights."""
-        self._twin = PackedTwin(self._architecture, self._pool, self._arithmetic, coarse=True)
+        twin = PackedTwin(self._architecture, self._pool, self._arithmetic, coarse=True)
+        install_coarse_head(twin.head, output_layer(self._architecture.inner))
+        self._twin = twin
 
     def read(self, packed: PackedInput, /) -> Tensor:
         """Write the tokens' slots, and return the wanted logits."""

@@ -6,13 +6,14 @@ from torch.nn import Embedding
 from transformers import PreTrainedModel
 
 from pydecode._engine.runners.packing import CoarseCosts
+from pydecode.hf._model.architecture import output_layer
 from pydecode.hf._model.kernels import LinearKernel, kernel_for
 
 _COARSE_BYTES_PER_WEIGHT = 4.5 / 8
 # On few rows, a step takes about as long as reading its weights from memory. These two are times
 # too, as the bytes that could be read meanwhile: the rest of a step, and quantising one weight.
-_STEP_OVERHEAD_BYTES = 60e6
-_QUANTISING_BYTES_PER_WEIGHT = 16
+_STEP_OVERHEAD_BYTES = 30e6
+_QUANTISING_BYTES_PER_WEIGHT = 18
 
 
 class WeightSizes(NamedTuple):
@@ -23,6 +24,7 @@ class WeightSizes(NamedTuple):
     linear_count: int
     linear_bytes: int
     other_read_bytes: int  # the others that each step reads: all but the embeddings
+    sketch_saves_bytes: int  # what a step reads less with a sketch of the output layer
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "WeightSizes":
@@ -33,12 +35,15 @@ class WeightSizes(NamedTuple):
         ]
         tables = [module.weight for module in modules if isinstance(module, Embedding)]
         counted = {id(weight) for weight in linear + tables}
+        head = output_layer(model)
+        has_sketch = isinstance(kernel_for(head), LinearKernel)
         weights = list(model.parameters())
         return cls(
             total_bytes=sum(weight.nbytes for weight in weights),
             linear_count=sum(weight.numel() for weight in linear),
             linear_bytes=sum(weight.nbytes for weight in linear),
             other_read_bytes=sum(weight.nbytes for weight in weights if id(weight) not in counted),
+            sketch_saves_bytes=head.weight.nbytes - head.weight.numel() if has_sketch else 0,
         )
 
     @property
@@ -51,4 +56,8 @@ class WeightSizes(NamedTuple):
         rest = self.other_read_bytes + _STEP_OVERHEAD_BYTES
         step = self.linear_bytes + rest
         making = self.linear_count * _QUANTISING_BYTES_PER_WEIGHT
-        return CoarseCosts(making=making / step, step=(self.coarse_bytes + rest) / step)
+        return CoarseCosts(
+            making=making / step,
+            step=(self.coarse_bytes + rest) / step,
+            forgone_sketch=self.sketch_saves_bytes / step,
+        )

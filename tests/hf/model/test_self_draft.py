@@ -20,6 +20,7 @@ from pydecode._inputs.logits import Logits
 from pydecode._models import open_drafting, open_runner
 from pydecode.hf._model import packed, weight_sizes
 from pydecode.hf._model.cache_pool import CachePool
+from pydecode.hf._model.coarse_head import CoarseHead
 from pydecode.hf._model.kernels import LinearKernel
 from tests.evaluate import runs
 from tests.hf import changes, tiny, vocabularies
@@ -67,7 +68,7 @@ def test_it_changes_no_bit(free_drafts, model_type, dtype):
 @pytest.mark.parametrize(
     "options",
     [
-        {"temperature": 0, "logprobs": None},
+        {"temperature": 0, "logprobs": None, "on_token": id},
         {"temperature": 3, "repetition_penalty": 1.3, "presence_penalty": 0.5, "top_p": 0.9},
         {"temperature": 2, "mirostat": 2, "mirostat_tau": 3.0},
         {"temperature": 2, "num_return_sequences": 2, "logprobs": "both", "top_logprobs": 2},
@@ -82,7 +83,8 @@ def test_an_exact_copy_is_always_right_under_a_rows_settings(monkeypatch, free_d
     if "regex" in options:
         options = options | {"tokenizer": tokenizer, "eos_token_id": tokenizer.eos_token_id}
     assert generate(model, draft="self", **options) == generate(model, **options)
-    assert free_drafts.accepted == sum(free_drafts.drafted) > 40
+    drafted = sum(free_drafts.drafted[free_drafts.copied_at :])
+    assert free_drafts.accepted - free_drafts.accepted_before_copy == drafted > 35
 
 
 def test_a_tokens_leads_are_those_that_it_has_over_the_next_best():
@@ -103,7 +105,7 @@ def test_a_draft_ends_sooner_at_a_token_that_barely_wins(monkeypatch, simulated)
             DraftRows, "draw_with_leads", lambda *given, lead=lead: (draw(*given)[0], [lead])
         )
         generate(wide(dtype=torch.bfloat16), draft="self")
-        lengths[lead] = next(count for count in simulated.drafted if count)
+        lengths[lead] = simulated.drafted[simulated.copied_at]
     assert lengths[0] == 1
     assert lengths[2] > 4
 
@@ -229,6 +231,36 @@ def test_the_copy_is_made_once_and_only_if_it_should_pay_back(simulated, rows, o
     assert simulated.copies == copies
 
 
+def test_no_copy_is_made_where_the_model_is_slow_to_read_drafts(simulated):
+    simulated.token = 0.5
+    model, call = wide(dtype=torch.bfloat16), {"max_new_tokens": 120}
+    plain = simulated.seconds(lambda: generate(model, **call))
+    assert simulated.seconds(lambda: generate(model, draft="self", **call)) < 1.05 * plain
+    assert any(simulated.drafted)
+    assert not simulated.copies
+
+
+@pytest.mark.parametrize(("logprobs", "copies"), [(None, 0), ("raw", 1)])
+def test_no_copy_is_made_where_the_sketch_saves_as_much(simulated, logprobs, copies):
+    generate(wide(), draft="self", logprobs=logprobs)  # most of it is its output layer
+    assert simulated.copies == copies
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_copys_best_logits_are_exact_even_if_states_have_a_huge_common_part(bias, dtype):
+    with_kernels(wide(dtype=dtype))
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(64, 3000, bias=bias, dtype=dtype).requires_grad_(False)
+    common = 100 * torch.randn(64)
+    layer.weight -= torch.outer(layer.weight.float() @ common, common) / (common @ common)
+    states = (common + torch.randn(1, 9, 64)).to(dtype)
+    exact = LinearKernel(layer)
+    best = exact(states).float().topk(3)
+    assert not torch.equal(exact.coarse()(states).argmax(-1), best.indices[..., 0])
+    assert torch.equal(CoarseHead(exact.coarse(), layer)(states).topk(3).values, best.values)
+
+
 def test_a_model_whose_steps_are_not_paced_by_its_weights_is_not_copied(monkeypatch, simulated):
     monkeypatch.setattr(weight_sizes, "_STEP_OVERHEAD_BYTES", 10**7)
     generate(wide(), draft="self", max_new_tokens=120)
@@ -322,7 +354,7 @@ class TestOnARealModel:
         )
         head = runner.model._deferred_head
         after_each_read(monkeypatch, lambda _: sketches.append(head._sketched_layer))
-        requests = resolve([Prompt(np.array([5, 6]))], max_new_tokens=36, temperature=0)
+        requests = resolve([Prompt(np.array([5, 6]))], max_new_tokens=80, temperature=0)
         drafting = open_drafting("self", runner)
         list(Scheduler(runner, drafting=drafting, user_code_between_steps=False).run(requests))
 

@@ -1,0 +1,68 @@
+"""The output layer of a 4-bit copy, whose best logits come from the real weights.
+
+In 4 bits alone, that layer would spoil about half as many guesses as all the others together.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pydecode import _core
+from pydecode._inputs.arrays import Array, as_float32
+from pydecode.hf._model.kernels import LinearKernel
+from pydecode.hf._model.tensors import as_array
+
+# So many of each row's logits are computed again.
+_BEST_TOKENS = 32
+
+
+class CoarseHead:
+    """The `forward` of a coarse twin's output layer. It gives float32."""
+
+    def __init__(self, coarse: LinearKernel, layer: Any) -> None:
+        self._coarse = coarse
+        self._exact = LinearKernel(layer)
+        self._dtype = layer.weight.dtype
+        # Hidden states have a common part, which in GPT-2 is so large that its error would drown
+        # the rest. So the first state gets exact logits, and others only their difference from it.
+        self._first_state: Tensor | None = None
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if input.dtype is not self._dtype:
+            return self._coarse(input)
+        states = input.reshape(-1, input.shape[-1]).contiguous()
+        if self._first_state is None:
+            self._first_state = states[0].clone()
+            self._first_logits = _product(self._exact, self._first_state)
+            if self._exact.bias is not None:  # the coarse product adds it too
+                self._first_logits -= as_float32(self._exact.bias)
+        logits = _product(self._coarse, states - self._first_state) + self._first_logits
+        for state, row in zip(as_array(states), logits, strict=True):
+            self._refine(state, row)
+        return torch.from_numpy(logits).reshape(*input.shape[:-1], -1)
+
+    def _refine(self, state: Array, logits: Array) -> None:
+        """Replace the best of a state's logits by exact ones."""
+        count = min(_BEST_TOKENS, len(logits))
+        tokens = np.flatnonzero(logits >= np.partition(logits, -count)[-count])[:count]
+        if not len(tokens):  # the logits are NaN
+            return
+        bias = None if self._exact.bias is None else self._exact.bias[tokens]
+        is_transposed, threads = False, 1
+        linear = _core.Linear(self._exact.weight[tokens], bias, is_transposed)
+        exact = np.empty(len(tokens), state.dtype)
+        _core.product(state, linear, exact, threads)
+        logits[tokens] = as_float32(exact)
+
+
+def _product(kernel: LinearKernel, states: Tensor) -> Array:
+    return as_float32(as_array(kernel(states)))
+
+
+def install_coarse_head(twins_layer: Any, models_layer: Any) -> None:
+    """Make a `CoarseHead` the `forward` of a coarse twin's output layer, if that has a kernel."""
+    coarse = vars(twins_layer).get("forward")
+    if isinstance(coarse, LinearKernel) and not coarse.is_transposed:
+        vars(twins_layer)["forward"] = CoarseHead(coarse, models_layer)

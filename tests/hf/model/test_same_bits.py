@@ -67,6 +67,11 @@ def test_tiny_models(model_type, dtype, tmp_path):
 )
 def test_real_models(name, dtype, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    if transformers.__version__.startswith("5."):
+        arithmetic = hf.Model(model)._route().arithmetic
+        assert (
+            arithmetic.fuses == arithmetic.in_core
+        )  # the probe allows for a real model's rounding
     assert_same_bits(model, transformers.AutoTokenizer.from_pretrained(name), tmp_path, 6)
 
 

@@ -14,27 +14,28 @@ typedef struct {
     pd_sketched *request;
     const size_t *rows;
     size_t most_computed;
-    float *upper, *lower, *hidden; /* each row in whole blocks */
+    float *upper, *lower; /* each row in whole blocks */
     atomic_bool failed;
 } group;
 
 typedef struct {
     group *all;
     pd_scratch *scratch;
-    const float *hidden;
+    size_t row;
 } member;
 
 static bool compute(void *context, const int32_t *tokens, size_t count, float *out)
 {
-    const member *row = context;
-    pd_sketched *request = row->all->request;
-    float *panel = pd_scratch_spare(row->scratch, PD_PANEL_FLOATS * sizeof *panel);
+    const member *own = context;
+    pd_sketched *request = own->all->request;
+    const pd_product *layer = &request->sketch.layer;
+    float *spare =
+        pd_scratch_spare(own->scratch, pd_product_at_scratch(layer->linear.depth) * sizeof *spare);
     const size_t computed = atomic_fetch_add(&request->computed, count) + count;
-    if (!panel || row->all->failed || computed > row->all->most_computed) {
+    if (!spare || own->all->failed || computed > own->all->most_computed) {
         return false;
     }
-    pd_product_at(&request->sketch.layer, row->scratch->kernels, row->hidden, tokens, count, panel,
-                  out);
+    pd_product_at(layer, own->scratch->kernels, own->row, tokens, count, spare, out);
     return true;
 }
 
@@ -45,7 +46,7 @@ static void draw_row(void *context, size_t place, pd_scratch *scratch)
     const pd_product *layer = &request->sketch.layer;
     const size_t row = all->rows[place];
     const size_t first = place * pd_round_up(layer->linear.outputs);
-    member own = {all, scratch, all->hidden + place * pd_round_up(layer->linear.depth)};
+    member own = {all, scratch, row};
     const pd_bounded logits = {all->upper + first, all->lower + first, layer->linear.outputs,
                                compute, &own};
     request->tokens[row] = !scratch || all->failed
@@ -57,7 +58,7 @@ static void draw_row(void *context, size_t place, pd_scratch *scratch)
     }
 }
 
-static bool write_bounds(const group *all, size_t count, int16_t *values)
+static bool write_bounds(const group *all, size_t count, float *hidden, int16_t *values)
 {
     const pd_sketched *request = all->request;
     const pd_product *layer = &request->sketch.layer;
@@ -66,10 +67,8 @@ static bool write_bounds(const group *all, size_t count, int16_t *values)
     bool fit = true;
     const pd_float_mode mode = pd_keep_subnormals();
     for (size_t i = 0; fit && i < count; i++) {
-        float *hidden = all->hidden + i * stride;
         const size_t offset = all->rows[i] * layer->linear.depth * pd_dtype_size(layer->dtype);
-        pd_get_kernels()->widen(request->hidden + offset, layer->dtype, layer->linear.depth,
-                                hidden);
+        pd_get_kernels()->widen(layer->x + offset, layer->dtype, layer->linear.depth, hidden);
         fit = pd_round_state(&request->sketch, hidden, request->typical, values + i * stride,
                              &states[i]);
     }
@@ -88,8 +87,8 @@ bool pd_draw_sketched(pd_sketched *request, const size_t *rows, size_t count)
 {
     const size_t vocab = request->sketch.layer.linear.outputs;
     const size_t bounds = count * pd_round_up(vocab);
-    const size_t values = count * pd_round_up(request->sketch.layer.linear.depth);
-    float *memory = aligned_alloc(64, (2 * bounds + 2 * values) * sizeof *memory);
+    const size_t depth = pd_round_up(request->sketch.layer.linear.depth);
+    float *memory = aligned_alloc(64, (2 * bounds + (1 + count) * depth) * sizeof *memory);
     if (!memory) {
         return false;
     }
@@ -97,9 +96,9 @@ bool pd_draw_sketched(pd_sketched *request, const size_t *rows, size_t count)
                  .rows = rows,
                  .most_computed = request->computed + pd_whole_cost(vocab, count),
                  .upper = memory,
-                 .lower = memory + bounds,
-                 .hidden = memory + 2 * bounds};
-    all.failed = !write_bounds(&all, count, (int16_t *)(all.hidden + values));
+                 .lower = memory + bounds};
+    float *hidden = memory + 2 * bounds;
+    all.failed = !write_bounds(&all, count, hidden, (int16_t *)(hidden + depth));
     if (!all.failed) {
         pd_run_rows(draw_row, &all, 0, count, vocab, SCANS_FOR_A_ROW * vocab);
     }

@@ -10,9 +10,8 @@
 #define PD_SKETCHED_ROWS ((size_t)16)
 
 typedef struct {
-    pd_sketch sketch;
+    pd_sketch sketch;              /* whose layer has the hidden states as its x */
     const float *typical, *centre; /* a typical state, and its logits */
-    const char *hidden;            /* contiguous, in the dtype of the layer's results */
     const pd_batch *batch;         /* which gives the masks */
     pd_row *rows;
     int64_t *tokens;

@@ -8,6 +8,7 @@
 #define REGISTERS 16
 #define TARGET __attribute__((target("avx2,fma,f16c,bmi,popcnt")))
 #define IN_REGISTER(vector) __asm__("" : "+x"(vector))
+#define V_ACCUMULATE accumulate
 #include "kernels/vector.h"
 
 INLINE vf v_max(vf a, vf b)
@@ -18,6 +19,12 @@ INLINE vf v_max(vf a, vf b)
 INLINE vf v_fma(vf a, vf b, vf c)
 {
     return _mm256_fmadd_ps(a, b, c);
+}
+
+INLINE vf accumulate(vf a, vf b, vf sum)
+{
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
 }
 
 INLINE vd vd_fma(vd a, vd b, vd c)
@@ -65,11 +72,13 @@ INLINE vf v_from_half(const void *from)
     return _mm256_cvtph_ps(halves);
 }
 
+/* The load fills both halves, so that one shuffle is all the work. */
 INLINE vf v_from_bfloat(const void *from)
 {
     __m128i halves;
     memcpy(&halves, from, sizeof halves);
-    return (vf)((vu)_mm256_cvtepu16_epi32(halves) << 16);
+    const vu places = (vu){0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000U + 0x01008080U;
+    return (vf)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), (__m256i)places);
 }
 
 INLINE vd v_widen(const float *from)

@@ -70,24 +70,20 @@ typedef struct {
 /* The kernels for a model work on whole lines of this many values. */
 #define PD_LINE ((size_t)16)
 #define PD_PANEL ((size_t)4)
-/* The longest dot product that one call takes, so that a panel stays in the L1 cache. */
-#define PD_DEPTH ((size_t)1024)
-#define PD_WIDE_STRIDE (PD_DEPTH + PD_LINE)
+#define PD_DOT_STEP ((size_t)32)
 #define PD_QUERIES ((size_t)48)
 
-/* out[r][o] += the dot product of x[r] and row o of the weights, for PD_PANEL such rows. */
+/* out[r][o] += the dot product of row r of x and row o of the weights. */
 typedef struct {
-    const float *x;
-    size_t rows, x_stride, depth; /* `depth` is in whole lines */
+    float *packed; /* x as `pack` leaves it, in rows * depth floats at most */
+    pd_dtype x_dtype;
+    size_t rows, depth; /* `depth` is a multiple of PD_DOT_STEP */
     const char *weights;
-    size_t stride; /* in bytes */
     pd_dtype dtype;
-    float *wide; /* room for the panel in float32, its rows PD_WIDE_STRIDE apart */
+    size_t outputs, stride; /* a multiple of PD_PANEL, and the bytes between their rows */
     float *out;
     size_t out_stride;
-    /* The next panel, which is only prefetched: the bytes between its rows, and in a value. */
-    const char *ahead;
-    size_t ahead_stride, ahead_size;
+    const char *ahead; /* the next call's weights, which are only prefetched */
 } pd_dots;
 
 /* out[r][:] += x[r * x_stride + k * x_step] * lines[k][:], for each k below `depth` in turn. */
@@ -249,9 +245,12 @@ typedef struct {
     void (*widen)(const void *from, pd_dtype dtype, size_t count, float *out);
     /* Rounds to the nearest, and a tie to even. Writes `count` values, but reads whole lines. */
     void (*narrow)(const float *from, size_t count, pd_dtype dtype, void *out);
-    /* The order of these three sums depends on `depth` and the instruction set alone. Each is
-     * within (depth + 4) * 2^-24 of the sum of its terms' sizes, counting what it adds to. For
-     * `dots`, which sums in four lanes or more, (depth / 4 + 8) * 2^-24 will do. */
+    /* Lays out the rows of x, which have so many columns each, for `dots`. Zeros fill the rest. */
+    void (*pack)(const pd_dots *job, const void *x, size_t depth);
+    /* The order of these three sums depends on `depth`, the dtypes and the instruction set alone.
+     * Each is within (depth + 4) * 2^-24 of the sum of its terms' sizes, counting what it adds to.
+     * For `dots`, which sums in four lanes or more, (depth / 4 + 8) * 2^-24 will do. In
+     * avx512_bf16, `dots` of two bfloat16 arrays takes any value or sum under 2^-126 for 0. */
     void (*dots)(const pd_dots *job);
     void (*mix)(const pd_mix *job);
     void (*scores)(const pd_scores *job);
@@ -318,6 +317,7 @@ static inline size_t pd_whole_lines(size_t count)
 /* The tables that this CPU can run, fastest first; NULL past the last. */
 const pd_kernels *pd_kernels_available(size_t index);
 
-extern const pd_kernels pd_kernels_portable, pd_kernels_avx2, pd_kernels_avx512, pd_kernels_neon;
+extern const pd_kernels pd_kernels_portable, pd_kernels_avx2, pd_kernels_avx512,
+    pd_kernels_avx512_bf16, pd_kernels_neon;
 
 #endif

@@ -7,6 +7,7 @@
 #define LANES ((size_t)4)
 #define REGISTERS 32
 #define TARGET
+#define V_ACCUMULATE accumulate
 #include "kernels/vector.h"
 
 INLINE vf v_max(vf a, vf b)
@@ -17,6 +18,13 @@ INLINE vf v_max(vf a, vf b)
 INLINE vf v_fma(vf a, vf b, vf c)
 {
     return vfmaq_f32(c, a, b);
+}
+
+/* It is volatile, or GCC would move all of a tile's loads ahead of it, and run out of registers. */
+INLINE vf accumulate(vf a, vf b, vf sum)
+{
+    __asm__ volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
 }
 
 INLINE vd vd_fma(vd a, vd b, vd c)

@@ -4,6 +4,7 @@
 #include "kernels/noise.h"
 #include "kernels/scan.h"
 /* Each of these builds on those before it. */
+#include "kernels/dots.h"
 #include "kernels/tiles.h"
 #include "kernels/wide_exp.h"
 
@@ -11,7 +12,8 @@
 #include "kernels/lanewise.h"
 #include "kernels/nibbles.h"
 
-#define KERNEL_TABLE(isa)                                                                          \
+#define KERNEL_TABLE(isa) KERNEL_TABLE_WITH(isa, pack, dots)
+#define KERNEL_TABLE_WITH(isa, pack_kernel, dots_kernel)                                           \
     {                                                                                              \
         .name = (isa),                                                                             \
         .scan = scan,                                                                              \
@@ -38,7 +40,8 @@
         .spread = spread,                                                                          \
         .widen = widen,                                                                            \
         .narrow = narrow,                                                                          \
-        .dots = dots,                                                                              \
+        .pack = (pack_kernel),                                                                     \
+        .dots = (dots_kernel),                                                                     \
         .mix = mix,                                                                                \
         .to_bytes = to_bytes,                                                                      \
         .estimate = estimate,                                                                      \

@@ -42,6 +42,16 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the kernels assume a 
 #ifndef V_FUSED
 #define V_FUSED v_fma
 #endif
+/* v_fma, with the result in the register of the sum. Left to choose, GCC spills a tile that needs
+ * nearly all registers, which halves its speed. */
+#ifndef V_ACCUMULATE
+#define V_ACCUMULATE v_fma
+#endif
+/* Adds to each lane the two products of its bfloat16 halves. Only an instruction set that defines
+ * this asks for `pairs` in "kernels/dots.h". */
+#ifndef V_DOT_PAIRS
+#define V_DOT_PAIRS(a, b, c) (c)
+#endif
 #define WIDE_LANES (LANES / 2)
 #define LINE_VECTORS (PD_LINE / LANES)
 

@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-#define TASKS_PER_THREAD ((size_t)4)
+#include "model/patch.h"
+
 /* The rows whose rounded inputs are held at once. */
 #define BLOCK_ROWS ((size_t)8)
 
@@ -62,58 +63,35 @@ void pd_plan_coarsening(pd_coarsening *job)
                           .tasks = pd_parts(linear->outputs, PD_LINE)};
 }
 
-/* Rounds some rows of x to bytes, by way of `wide`, which has zeros past the layer's depth. */
-static void round_rows(const pd_product *product, const pd_kernels *kernels, size_t first_row,
-                       size_t rows, float *wide, pd_bytes *rounded)
-{
-    const size_t depth = product->linear.depth;
-    const size_t groups = groups_of(&product->linear);
-    for (size_t r = 0; r < rows; r++) {
-        const char *row = product->x + (first_row + r) * depth * pd_dtype_size(product->dtype);
-        kernels->widen(row, product->dtype, depth, wide);
-        kernels->to_groups(wide, groups, rounded + r * groups);
-    }
-}
-
-static void compute_line(const pd_product *product, const pd_kernels *kernels, const pd_bytes *x,
-                         size_t row, size_t first)
-{
-    const pd_linear *linear = &product->linear;
-    const size_t groups = groups_of(linear);
-    const size_t count = pd_min_size(PD_LINE, linear->outputs - first);
-    float sums[PD_LINE] = {0};
-    if (linear->bias) {
-        kernels->widen(linear->bias + first * pd_dtype_size(linear->dtype), linear->dtype, count,
-                       sums);
-    }
-    const pd_nibbles *weights = (const pd_nibbles *)linear->weight + first / PD_LINE * groups;
-    kernels->nibble_dots(weights, x, groups, sums);
-    char *out = product->out + (row * linear->outputs + first) * pd_dtype_size(product->dtype);
-    kernels->narrow(sums, count, product->dtype, out);
-}
-
 static void multiply(pd_work *work, const pd_kernels *kernels, float *scratch)
 {
     const pd_product *product = (const pd_product *)work;
-    const size_t outputs = product->linear.outputs;
+    const size_t depth = product->linear.depth;
     const size_t groups = groups_of(&product->linear);
-    const size_t spans = pd_parts(outputs, product->span);
+    const pd_nibbles *weights = (const pd_nibbles *)product->linear.weight;
     float *wide = scratch;
     pd_bytes *rounded = (pd_bytes *)(scratch + groups * PD_GROUP);
     memset(wide + (groups - 1) * PD_GROUP, 0, PD_GROUP * sizeof *wide);
-    size_t first_rounded = SIZE_MAX;
+    size_t rounded_row = SIZE_MAX;
     for (size_t task; pd_next_task(work, &task);) {
-        const size_t first_row = task / spans * product->block_rows;
-        const size_t rows = pd_min_size(product->block_rows, product->rows - first_row);
-        if (first_row != first_rounded) {
-            round_rows(product, kernels, first_row, rows, wide, rounded);
-            first_rounded = first_row;
+        const pd_patch whole = pd_patch_of(product, task);
+        for (size_t r = 0; r < whole.rows && whole.first_row != rounded_row; r++) {
+            const size_t place = (whole.first_row + r) * depth;
+            kernels->widen(product->x + place * pd_dtype_size(product->dtype), product->dtype,
+                           depth, wide);
+            kernels->to_groups(wide, groups, rounded + r * groups);
         }
-        const size_t end = pd_min_size((task % spans + 1) * product->span, outputs);
-        for (size_t first = task % spans * product->span; first < end; first += PD_LINE) {
-            for (size_t r = 0; r < rows; r++) {
-                compute_line(product, kernels, rounded + r * groups, first_row + r, first);
+        rounded_row = whole.first_row;
+        const size_t end = whole.first + whole.count;
+        for (pd_patch line = whole; line.first < end; line.first += PD_LINE) {
+            float sums[BLOCK_ROWS * PD_LINE];
+            line.count = pd_min_size(PD_LINE, end - line.first);
+            pd_start_sums(product, kernels, line, sums, PD_LINE);
+            for (size_t r = 0; r < line.rows; r++) {
+                kernels->nibble_dots(weights + line.first / PD_LINE * groups, rounded + r * groups,
+                                     groups, sums + r * PD_LINE);
             }
+            pd_store_sums(product, kernels, line, sums, PD_LINE);
         }
     }
 }
@@ -122,12 +100,7 @@ void pd_plan_coarse_product(pd_product *product, size_t threads)
 {
     const pd_linear *linear = &product->linear;
     product->block_rows = pd_min_size(product->rows, BLOCK_ROWS);
-    product->span = pd_whole_lines(pd_parts(linear->outputs, threads * TASKS_PER_THREAD));
+    product->span = pd_whole_lines(pd_parts(linear->outputs, threads * PD_TASKS_PER_THREAD));
     const size_t group_floats = PD_GROUP + product->block_rows * sizeof(pd_bytes) / sizeof(float);
-    product->work = (pd_work){.run = multiply,
-                              .scratch_floats = groups_of(linear) * group_floats,
-                              .cost = (product->rows / 2 + 2) * linear->depth * linear->outputs,
-                              .tasks = pd_parts(product->rows, product->block_rows) *
-                                       pd_parts(linear->outputs, product->span),
-                              .has_equal_tasks = true};
+    product->work = (pd_work){.run = multiply, .scratch_floats = groups_of(linear) * group_floats};
 }

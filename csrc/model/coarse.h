@@ -19,7 +19,7 @@ typedef struct {
 
 void pd_plan_coarsening(pd_coarsening *job);
 
-/* What pd_plan_product does for the layout PD_COARSE. */
+/* The part of pd_plan_product that is for the layout PD_COARSE. */
 void pd_plan_coarse_product(pd_product *product, size_t threads);
 
 #endif

@@ -37,11 +37,11 @@ void pd_plan_product(pd_product *product, size_t threads);
 size_t pd_most_product_scratch(size_t depth);
 
 /* The floats of scratch that pd_product_at needs. */
-#define PD_PANEL_FLOATS (PD_PANEL * PD_WIDE_STRIDE)
+size_t pd_product_at_scratch(size_t depth);
 
-/* Chosen outputs for one row, with the bits that the whole product gives, but as float32. The
- * layout is PD_BY_OUTPUT, and `x` has zeros up to a whole line. */
-void pd_product_at(const pd_product *product, const pd_kernels *kernels, const float *x,
+/* Chosen outputs for one row of x, with the bits that the whole product gives, but as float32. The
+ * layout is PD_BY_OUTPUT. The product needs no plan and no `out`. */
+void pd_product_at(const pd_product *product, const pd_kernels *kernels, size_t row,
                    const int32_t *outputs, size_t count, float *scratch, float *out);
 
 #endif

@@ -120,7 +120,7 @@ static bool read_request(PyObject *head, const pd_batch *batch, pd_sketched *req
     request->sketch.sheets = first_line(given[0]);
     request->typical = data_of(given[1]);
     request->centre = data_of(given[2]);
-    request->hidden = PyArray_BYTES(hidden);
+    layer->x = PyArray_BYTES(hidden);
     return true;
 }
 

@@ -64,10 +64,10 @@ static void multiply(arena *memory, const pd_kernels *kernels, pd_product job)
     run(memory, &job.work, kernels);
 }
 
-static bool check_row(const pd_kernels *kernels, const pd_bounding *job, const float *hidden,
-                      const char *logits, float *panel)
+static bool check_row(const pd_kernels *kernels, const pd_bounding *job, const pd_product *layer,
+                      size_t row, float *scratch)
 {
-    const pd_product *layer = &job->sketch->layer;
+    const char *logits = layer->out + row * layer->linear.outputs * pd_dtype_size(layer->dtype);
     for (size_t first = 0; first < layer->linear.outputs; first += 7) {
         int32_t tokens[7];
         float alone[7];
@@ -75,7 +75,7 @@ static bool check_row(const pd_kernels *kernels, const pd_bounding *job, const f
         for (size_t i = 0; i < count; i++) {
             tokens[i] = (int32_t)(first + count - 1 - i);
         }
-        pd_product_at(layer, kernels, hidden, tokens, count, panel, alone);
+        pd_product_at(layer, kernels, row, tokens, count, scratch, alone);
         for (size_t i = 0; i < count; i++) {
             const float logit = value_at(logits, layer->dtype, (size_t)tokens[i]);
             const float upper = job->upper[tokens[i]];
@@ -164,12 +164,9 @@ static bool check_sketch(const pd_kernels *kernels, product_trial trial, arena *
                        .lower = zeros(memory, rows * stride)};
     pd_plan_bounding(&job);
     run(memory, &job.work, kernels);
-    float *own = zeros(memory, pd_whole_lines(depth));
-    float *panel = take(memory, PD_PANEL_FLOATS * sizeof *panel);
+    float *scratch = take(memory, pd_product_at_scratch(depth) * sizeof *scratch);
     for (size_t row = 0; row < rows; row++, job.upper += stride, job.lower += stride) {
-        const char *logits = product.out + row * trial.outputs * pd_dtype_size(dtype);
-        memcpy(own, rounded + row * depth, depth * sizeof *own);
-        CHECK(check_row(kernels, &job, own, logits, panel), "row %zu", row);
+        CHECK(check_row(kernels, &job, &product, row, scratch), "row %zu", row);
     }
     return true;
 }

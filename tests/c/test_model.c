@@ -133,43 +133,64 @@ static bool is_sum(float got, double start, const float *a, size_t a_step, const
     return fabs(got - exact) <= (double)roundings * 0x1p-24 * size;
 }
 
+#define MOST_DOT_ROWS ((size_t)19)
+#define MOST_DOT_OUTPUTS ((size_t)72)
+#define DEEPEST ((size_t)2144)
+
+/* Stores random values in a dtype, and gives them as float32 too. */
+static void fill_both(char *stored, float *exact, pd_dtype dtype, size_t count, uint64_t *state)
+{
+    fill_values(stored, dtype, count, state);
+    for (size_t i = 0; i < count; i++) {
+        exact[i] = value_at(stored, dtype, i);
+    }
+}
+
+/* The job needs its dtypes and sizes. Nothing past its rows and outputs may change. */
+static bool gives_dots(const pd_kernels *kernels, pd_dots job, uint64_t *state)
+{
+    static char x[MOST_DOT_ROWS * DEEPEST * sizeof(float)];
+    static char weights[MOST_DOT_OUTPUTS * DEEPEST * sizeof(float)];
+    static float exact_x[MOST_DOT_ROWS * DEEPEST];
+    static float exact_weights[MOST_DOT_OUTPUTS * DEEPEST];
+    static float packed[MOST_DOT_ROWS * DEEPEST];
+    static float out[MOST_DOT_ROWS + 1][MOST_DOT_OUTPUTS + 1];
+    const size_t depth = job.depth;
+    fill_both(x, exact_x, job.x_dtype, job.rows * depth, state);
+    fill_both(weights, exact_weights, job.dtype, job.outputs * depth, state);
+    set_all((float *)out, sizeof out / sizeof(float), 0.3F);
+    job.packed = packed;
+    job.weights = job.ahead = weights;
+    job.stride = depth * width(job.dtype);
+    job.out = (float *)out;
+    job.out_stride = LENGTH(out[0]);
+    kernels->pack(&job, x, depth);
+    kernels->dots(&job);
+    for (size_t r = 0; r < LENGTH(out); r++) {
+        for (size_t o = 0; o < LENGTH(out[0]); o++) {
+            CHECK(r < job.rows && o < job.outputs
+                      ? is_sum(out[r][o], 0.3F, exact_x + r * depth, 1, exact_weights + o * depth,
+                               1, depth, depth / 4 + 8)
+                      : out[r][o] == 0.3F,
+                  "row %zu, output %zu", r, o);
+        }
+    }
+    return true;
+}
+
 static bool dots_are_within_their_bound(const pd_kernels *kernels)
 {
-    static float x[29][PD_DEPTH];
-    static char weights[PD_PANEL][PD_DEPTH * sizeof(float) + 1];
-    static float exact[PD_PANEL][PD_DEPTH];
-    static float wide[PD_PANEL * PD_WIDE_STRIDE];
+    /* Depth and outputs. */
+    static const size_t sizes[][2] = {{32, 4}, {96, MOST_DOT_OUTPUTS}, {1024, 4}, {DEEPEST, 8}};
     uint64_t state = 2;
-    fill_values(x, PD_FLOAT32, LENGTH(x) * PD_DEPTH, &state);
-    for (size_t d = 0; d < LENGTH(dtypes); d++) {
-        for (size_t o = 0; o < PD_PANEL; o++) {
-            fill_values(weights[o], dtypes[d], PD_DEPTH, &state);
-            kernels->widen(weights[o], dtypes[d], PD_DEPTH, exact[o]);
-        }
-        for (size_t rows = 1; rows <= LENGTH(x); rows++) {
-            const size_t depth = rows % 7 ? rows % 7 * PD_LINE : PD_DEPTH;
-            float out[LENGTH(x)][PD_PANEL + 1];
-            set_all((float *)out, sizeof out / sizeof(float), 0.3F);
-            kernels->dots(&(pd_dots){.x = (float *)x,
-                                     .rows = rows,
-                                     .x_stride = PD_DEPTH,
-                                     .depth = depth,
-                                     .weights = (char *)weights,
-                                     .stride = sizeof weights[0],
-                                     .dtype = dtypes[d],
-                                     .wide = wide,
-                                     .out = (float *)out,
-                                     .out_stride = LENGTH(out[0]),
-                                     .ahead = (char *)weights});
-            for (size_t r = 0; r < LENGTH(out); r++) {
-                for (size_t o = 0; o < LENGTH(out[0]); o++) {
-                    CHECK(r < rows && o < PD_PANEL
-                              ? is_sum(out[r][o], 0.3F, x[r], 1, exact[o], 1, depth, depth / 4 + 8)
-                              : out[r][o] == 0.3F,
-                          "dtype %zu, row %zu of %zu, output %zu", d, r, rows, o);
-                }
-            }
-        }
+    for (size_t round = 0; round < 9 * MOST_DOT_ROWS; round++) {
+        const size_t *size = sizes[round % LENGTH(sizes)];
+        const pd_dots job = {.x_dtype = dtypes[round % 3],
+                             .dtype = dtypes[round / 3 % 3],
+                             .rows = 1 + round / 9,
+                             .depth = size[0],
+                             .outputs = size[1]};
+        CHECK(gives_dots(kernels, job, &state), "round %zu", round);
     }
     return true;
 }
@@ -408,10 +429,10 @@ static bool hidden_scores_change_no_bit_of_a_softmax(const pd_kernels *kernels)
 static bool products_and_norms_are_near_float64_and_apart_from_the_batch(const pd_kernels *kernels)
 {
     /* Rows, depth and outputs. */
-    static const size_t sizes[][3] = {{1, 1, 1},     {2, 16, 64},   {4, 33, 1},    {5, 1, 33},
-                                      {6, 48, 80},   {11, 15, 67},  {26, 70, 18},  {3, 1024, 4},
-                                      {8, 1025, 7},  {25, 2800, 2}, {2, 17, 2100}, {50, 66, 17},
-                                      {49, 3, 1100}, {200, 19, 5}};
+    static const size_t sizes[][3] = {
+        {1, 1, 1},     {2, 16, 64},  {4, 33, 1},    {5, 1, 33},    {6, 48, 80},   {11, 15, 67},
+        {26, 70, 18},  {3, 1024, 4}, {8, 1025, 7},  {25, 2800, 2}, {2, 17, 2100}, {50, 66, 17},
+        {49, 3, 1100}, {200, 19, 5}, {7, 32, 1102}, {13, 2080, 6}, {56, 1440, 4}};
     for (size_t round = 0; round < 6 * LENGTH(sizes); round++) {
         const size_t *size = sizes[round / 6];
         const product_trial trial = {.seed = round,

@@ -103,7 +103,9 @@ def test_the_environment_forces_an_instruction_set(isa):
     assert run("import pydecode; print(pydecode.info()['isa'])", PYDECODE_ISA=isa) == [isa]
 
 
-@pytest.mark.parametrize("name", sorted({"avx2", "avx512", "neon", "mmx"} - set(backends.ISAS)))
+@pytest.mark.parametrize(
+    "name", sorted({"avx2", "avx512", "avx512_bf16", "neon", "mmx"} - set(backends.ISAS))
+)
 def test_an_instruction_set_that_the_cpu_lacks_is_an_error(name):
     with pytest.raises(ChildProcessError, match=f"status 1:(?s:.*)PYDECODE_ISA.*{name}"):
         run("work()", PYDECODE_ISA=name)

@@ -54,7 +54,7 @@ static void fuzz_attention(fuzz_input *input, const pd_kernels *kernels, pd_dtyp
 /* Each instruction set has tiles of its own, so the input picks among all that the CPU has. */
 void fuzz_model(fuzz_input *input)
 {
-    const pd_kernels *kernels = pd_kernels_available(choose(input, 3));
+    const pd_kernels *kernels = pd_kernels_available(choose(input, 4));
     kernels = kernels ? kernels : &pd_kernels_portable;
     const pd_dtype dtype = (pd_dtype)choose(input, PD_FLOAT64);
     (choose(input, 2) ? fuzz_attention : fuzz_product)(input, kernels, dtype);

@@ -23,7 +23,7 @@ _LEADS = (0.5, 1.5)
 # Where the estimates start: how often any token is right, and one that has 0, 1 or 2 of the leads.
 # Each counts as so many guesses.
 _RATE = 0.85
-_RATES_BY_LEAD = (0.5, 0.77, 0.99)
+_RATES_BY_LEAD = (0.55, 0.85, 0.99)
 _PRIOR_WEIGHT = 12
 # The copy is made only if it should save this share of a step, as those estimates may be off.
 _LEAST_SAVING = 0.15

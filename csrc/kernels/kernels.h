@@ -243,6 +243,8 @@ typedef struct {
 
     /* Exact. Any `count` will do, and zeros fill the last line. */
     void (*widen)(const void *from, pd_dtype dtype, size_t count, float *out);
+    /* Widens vectors of `size` values to `out`, each in whole lines, and points to the copies. */
+    void (*widen_each)(const void **vectors, size_t count, pd_dtype dtype, size_t size, float *out);
     /* Rounds to the nearest, and a tie to even. Writes `count` values, but reads whole lines. */
     void (*narrow)(const float *from, size_t count, pd_dtype dtype, void *out);
     /* Lays out the rows of x, which have so many columns each, for `dots`. Zeros fill the rest. */

@@ -1,7 +1,7 @@
 /* A model's other loops. Each lane runs the same scalar program, and no loop has a scalar tail, so
  * a value's result does not depend on where it stands. */
 
-KERNEL void widen(const void *from, pd_dtype dtype, size_t count, float *out)
+INLINE void widen_values(const void *from, pd_dtype dtype, size_t count, float *out)
 {
     const size_t whole = count / PD_LINE * PD_LINE;
     if (dtype == PD_FLOAT32) {
@@ -26,6 +26,19 @@ KERNEL void widen(const void *from, pd_dtype dtype, size_t count, float *out)
         for (size_t i = 0; i < LINE_VECTORS; i++) {
             v_store(out + whole + i * LANES, load_vector(rest, dtype, i));
         }
+    }
+}
+
+KERNEL void widen(const void *from, pd_dtype dtype, size_t count, float *out)
+{
+    widen_values(from, dtype, count, out);
+}
+
+KERNEL void widen_each(const void **vectors, size_t count, pd_dtype dtype, size_t size, float *out)
+{
+    for (size_t i = 0; i < count; i++, out += pd_whole_lines(size)) {
+        widen_values(vectors[i], dtype, size, out);
+        vectors[i] = out;
     }
 }
 

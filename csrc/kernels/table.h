@@ -39,6 +39,7 @@
         .weights = weights,                                                                        \
         .spread = spread,                                                                          \
         .widen = widen,                                                                            \
+        .widen_each = widen_each,                                                                  \
         .narrow = narrow,                                                                          \
         .pack = (pack_kernel),                                                                     \
         .dots = (dots_kernel),                                                                     \

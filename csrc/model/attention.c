@@ -27,25 +27,29 @@ static size_t group_of(const pd_attention *job)
     return job->heads / job->pool_heads;
 }
 
-/* Points to the float32 vectors of these positions, each in whole lines. */
-static void gather(const tile *part, const member *who, bool keys, const void **lines)
+/* Points to the keys or values of these positions in the pool, and starts to fetch them. */
+static void fetch(const tile *part, const member *who, bool keys, const void **lines)
 {
     const pd_attention *job = part->job;
-    const size_t size = keys ? job->key_size : job->value_size;
-    const size_t bytes = size * pd_dtype_size(job->dtype);
-    const size_t count = who->end - who->first;
-    for (size_t i = 0; i < count; i++) {
-        const size_t slot = (size_t)who->slots[who->first + i];
-        const char *line = pd_vector_of(keys ? job->key_pool : job->value_pool, part->head, slot);
+    const pd_heads pool = keys ? job->key_pool : job->value_pool;
+    const size_t bytes = (keys ? job->key_size : job->value_size) * pd_dtype_size(job->dtype);
+    for (size_t i = 0; i < who->end - who->first; i++) {
+        const char *line = pd_vector_of(pool, part->head, (size_t)who->slots[who->first + i]);
         for (size_t offset = 0; offset < bytes; offset += 64) {
             __builtin_prefetch(line + offset);
         }
         lines[i] = line;
     }
-    for (size_t i = 0; i < count && (job->dtype != PD_FLOAT32 || size % PD_LINE); i++) {
-        float *copy = part->copies + i * pd_whole_lines(size);
-        part->kernels->widen(lines[i], job->dtype, size, copy);
-        lines[i] = copy;
+}
+
+/* Points to the float32 vectors of these positions, each in whole lines. */
+static void gather(const tile *part, const member *who, bool keys, const void **lines)
+{
+    const pd_attention *job = part->job;
+    const size_t size = keys ? job->key_size : job->value_size;
+    fetch(part, who, keys, lines);
+    if (job->dtype != PD_FLOAT32 || size % PD_LINE) {
+        part->kernels->widen_each(lines, who->end - who->first, job->dtype, size, part->copies);
     }
 }
 
@@ -60,6 +64,8 @@ static void read_positions(const tile *part, member who, size_t origin, bool key
     float *scores = part->scores + (who.first - origin) * PD_QUERIES;
     const size_t width = pd_whole_lines(part->job->value_size);
     if (keys) {
+        const void *values[CHUNK];
+        fetch(part, &who, false, values); /* they arrive while the keys are scored */
         part->kernels->scores(&(pd_scores){part->queries, who.first_query, who.end_query,
                                            part->job->key_size, lines, who.end - who.first,
                                            scores});

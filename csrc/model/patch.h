@@ -40,8 +40,10 @@ static inline void pd_start_sums(const pd_product *product, const pd_kernels *ke
         if (linear->bias) {
             kernels->widen(linear->bias + patch.first * pd_dtype_size(linear->dtype), linear->dtype,
                            patch.count, sums + r * stride);
-        } else {
-            memset(sums + r * stride, 0, pd_whole_lines(patch.count) * sizeof *sums);
+        }
+        /* Line by line, since a longer memset may become an instruction that is slow to start. */
+        for (size_t i = 0; !linear->bias && i < patch.count; i += PD_LINE) {
+            memset(sums + r * stride + i, 0, PD_LINE * sizeof *sums);
         }
     }
 }

@@ -161,12 +161,15 @@ typedef struct {
 /* Weights that are rounded to four bits share a step in groups of this many inputs. */
 #define PD_GROUP ((size_t)32)
 
-/* One group of inputs, for a line of outputs. A weight is its output's step times a level from -8
- * to 7. Byte i of words[k] holds 8 more than the level of input 8k + i in its low half, and of
- * input 8k + 4 + i in its high half. */
+/* Groups of inputs, one after the other, for a line of outputs. A weight is its output's step times
+ * a level from -8 to 7. Each group has a line of steps, and a line of words in each of four planes,
+ * since memory is faster on several streams than on one. In plane k, byte i of a word holds 8 more
+ * than the level of input 8k + i in its low half, and of input 8k + 4 + i in its high half. */
+#define PD_PLANES (PD_GROUP / 8)
 typedef struct {
-    uint32_t words[PD_GROUP / 8][PD_LINE];
-    uint16_t steps[PD_LINE]; /* bfloat16 */
+    uint32_t *words;
+    size_t plane;    /* the words from one plane to the next */
+    uint16_t *steps; /* bfloat16 */
 } pd_nibbles;
 
 /* One group of a product's input. A value is the step times a level from -127 to 127. */
@@ -261,13 +264,13 @@ typedef struct {
     /* Rounds weights[o * output_stride + k * input_stride], for a line of o and a group of k. In
      * root mean square, a group's error is under 0.13 of its largest weight, or under 2e-30. */
     void (*to_nibbles)(const float *weights, size_t output_stride, size_t input_stride,
-                       pd_nibbles *out);
+                       pd_nibbles out);
     /* Each value is within 0.501 steps, or 2e-28, of the truth. If a value is not finite, neither
      * is its group's step. */
     void (*to_groups)(const float *values, size_t groups, pd_bytes *out);
     /* Adds the dot products of so many groups to a line of outputs, within (groups + 2) * 2^-24 of
      * the sum of their terms' sizes. */
-    void (*nibble_dots)(const pd_nibbles *weights, const pd_bytes *x, size_t groups, float *out);
+    void (*nibble_dots)(pd_nibbles weights, const pd_bytes *x, size_t groups, float *out);
     /* x / (1 + e^-t) in place, with t = linear * x + cubic * x^3, up to the end of a line. With
      * factors of one sign, and short of underflow, its relative error is under 6e-7 + 4e-7 * |t|.
      * It is 0 where t < -69. */

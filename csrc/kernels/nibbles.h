@@ -1,8 +1,5 @@
 /* Kernels on weights that are rounded to four bits. kernels.h states their layout. */
 
-/* The weights that are prefetched lie so many bytes ahead. */
-#define NIBBLES_AHEAD 2048
-
 /* Adding this to a small number leaves the nearest integer in the low bits. */
 #define ROUNDER 0x1.8p23F
 
@@ -29,7 +26,7 @@ INLINE vf v_gather(const float *from, size_t stride)
 
 /* The weight of the largest size becomes -8. The step is then fitted again, by least squares. */
 KERNEL void to_nibbles(const float *weights, size_t output_stride, size_t input_stride,
-                       pd_nibbles *out)
+                       pd_nibbles out)
 {
     for (size_t lane = 0; lane < PD_LINE; lane += LANES) {
         vf values[PD_GROUP];
@@ -43,7 +40,7 @@ KERNEL void to_nibbles(const float *weights, size_t output_stride, size_t input_
         const vf inverse = -8.0F * inverse_or_zero(v_choose(highest > deepest, highest, -deepest));
         vf along = {0};
         vf squares = {0};
-        for (size_t word = 0; word < PD_GROUP / 8; word++) {
+        for (size_t word = 0; word < PD_PLANES; word++) {
             vu packed = {0};
             UNROLL
             for (size_t i = 0; i < 8; i++) {
@@ -54,10 +51,10 @@ KERNEL void to_nibbles(const float *weights, size_t output_stride, size_t input_
                 along = v_fma(level, value, along);
                 squares = v_fma(level, level, squares);
             }
-            v_store(out->words[word] + lane, (vf)packed);
+            v_store(out.words + word * out.plane + lane, (vf)packed);
         }
         const v_halves steps = to_halves(along / v_max(squares, v_all(1)), PD_BFLOAT16);
-        memcpy(out->steps + lane, &steps, sizeof steps);
+        memcpy(out.steps + lane, &steps, sizeof steps);
     }
 }
 
@@ -98,7 +95,7 @@ INLINE vu v_four_bytes(const int8_t *from)
 }
 
 /* Half of a group's 32 products are summed in 16 bits, where they reach 16 * 15 * 128 at most. */
-KERNEL void nibble_dots(const pd_nibbles *weights, const pd_bytes *x, size_t groups, float *out)
+KERNEL void nibble_dots(pd_nibbles weights, const pd_bytes *x, size_t groups, float *out)
 {
     vf sums[LINE_VECTORS];
     UNROLL
@@ -106,19 +103,15 @@ KERNEL void nibble_dots(const pd_nibbles *weights, const pd_bytes *x, size_t gro
         sums[v] = v_load(out + v * LANES);
     }
     NO_UNROLL
-    for (; groups; groups--, weights++, x++) {
-        UNROLL
-        for (size_t at = 0; at < sizeof *weights; at += 64) {
-            __builtin_prefetch((const char *)weights + NIBBLES_AHEAD + at);
-        }
+    for (; groups; groups--, weights.words += PD_LINE, weights.steps += PD_LINE, x++) {
         v_shorts halves[LINE_VECTORS] = {{0}};
         UNROLL
-        for (size_t word = 0; word < PD_GROUP / 8; word++) {
+        for (size_t word = 0; word < PD_PLANES; word++) {
             const vu low = v_four_bytes(x->levels + 8 * word);
             const vu high = v_four_bytes(x->levels + 8 * word + 4);
             UNROLL
             for (size_t v = 0; v < LINE_VECTORS; v++) {
-                vu packed = (vu)v_load(weights->words[word] + v * LANES);
+                vu packed = (vu)v_load(weights.words + word * weights.plane + v * LANES);
                 IN_REGISTER(packed);
                 halves[v] += (v_shorts)v_multiply_bytes(packed & 0x0F0F0F0FU, low);
                 halves[v] += (v_shorts)v_multiply_bytes(packed >> 4 & 0x0F0F0F0FU, high);
@@ -128,7 +121,7 @@ KERNEL void nibble_dots(const pd_nibbles *weights, const pd_bytes *x, size_t gro
         UNROLL
         for (size_t v = 0; v < LINE_VECTORS; v++) {
             const vi dot = (vi)v_multiply_pairs((vu){0} + 0x10001U, (vu)halves[v]) - x->offset;
-            const vf step = v_from_bfloat(weights->steps + v * LANES) * x->step;
+            const vf step = v_from_bfloat(weights.steps + v * LANES) * x->step;
             sums[v] = v_fma(__builtin_convertvector(dot, vf), step, sums[v]);
         }
     }

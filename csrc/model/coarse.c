@@ -12,9 +12,23 @@ static size_t groups_of(const pd_linear *linear)
     return pd_parts(linear->depth, PD_GROUP);
 }
 
+static size_t plane_of(const pd_linear *linear)
+{
+    return pd_whole_lines(linear->outputs) * groups_of(linear);
+}
+
 size_t pd_coarse_size(const pd_linear *linear)
 {
-    return pd_parts(linear->outputs, PD_LINE) * groups_of(linear) * sizeof(pd_nibbles);
+    return plane_of(linear) * (PD_PLANES * sizeof(uint32_t) + sizeof(uint16_t));
+}
+
+/* The part of a layer's copy from one group on, for the line of outputs that starts at `first`. */
+static pd_nibbles nibbles_at(const pd_linear *linear, const char *copy, size_t first, size_t group)
+{
+    const size_t plane = plane_of(linear);
+    const size_t place = first * groups_of(linear) + group * PD_LINE;
+    uint32_t *words = (uint32_t *)copy;
+    return (pd_nibbles){words + place, plane, (uint16_t *)(words + PD_PLANES * plane) + place};
 }
 
 /* Rows that are whole groups long, and one line more, so that they do not share a cache set. */
@@ -49,7 +63,7 @@ static void coarsen(pd_work *work, const pd_kernels *kernels, float *scratch)
         }
         for (size_t group = 0; group < groups; group++) {
             kernels->to_nibbles(scratch + group * PD_GROUP * input_stride, output_stride,
-                                input_stride, job->copy + line * groups + group);
+                                input_stride, nibbles_at(linear, job->copy, first, group));
         }
     }
 }
@@ -68,7 +82,6 @@ static void multiply(pd_work *work, const pd_kernels *kernels, float *scratch)
     const pd_product *product = (const pd_product *)work;
     const size_t depth = product->linear.depth;
     const size_t groups = groups_of(&product->linear);
-    const pd_nibbles *weights = (const pd_nibbles *)product->linear.weight;
     float *wide = scratch;
     pd_bytes *rounded = (pd_bytes *)(scratch + groups * PD_GROUP);
     memset(wide + (groups - 1) * PD_GROUP, 0, PD_GROUP * sizeof *wide);
@@ -85,11 +98,12 @@ static void multiply(pd_work *work, const pd_kernels *kernels, float *scratch)
         const size_t end = whole.first + whole.count;
         for (pd_patch line = whole; line.first < end; line.first += PD_LINE) {
             float sums[BLOCK_ROWS * PD_LINE];
+            const pd_nibbles weights =
+                nibbles_at(&product->linear, product->linear.weight, line.first, 0);
             line.count = pd_min_size(PD_LINE, end - line.first);
             pd_start_sums(product, kernels, line, sums, PD_LINE);
             for (size_t r = 0; r < line.rows; r++) {
-                kernels->nibble_dots(weights + line.first / PD_LINE * groups, rounded + r * groups,
-                                     groups, sums + r * PD_LINE);
+                kernels->nibble_dots(weights, rounded + r * groups, groups, sums + r * PD_LINE);
             }
             pd_store_sums(product, kernels, line, sums, PD_LINE);
         }

@@ -1,6 +1,6 @@
 /* A copy of a linear layer with four bits for each weight, from which a model drafts its tokens.
  *
- * The copy is an array of `pd_nibbles`: for each line of outputs, each group of inputs in turn.
+ * The copy is the planes of `pd_nibbles` and then its steps, for each line of outputs in turn.
  * Zeros fill the last line and the last group. A product rounds each group of its input to bytes,
  * so that most of its sums are of integers. It has no tiles of rows, and suits only a few. */
 #ifndef PD_COARSE_H
@@ -14,7 +14,7 @@ size_t pd_coarse_size(const pd_linear *linear);
 typedef struct {
     pd_work work;
     const pd_linear *linear;
-    pd_nibbles *copy; /* pd_coarse_size bytes */
+    char *copy; /* pd_coarse_size bytes, aligned to 64 */
 } pd_coarsening;
 
 void pd_plan_coarsening(pd_coarsening *job);

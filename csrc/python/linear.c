@@ -99,7 +99,7 @@ static void linear_dealloc(PyObject *object)
 static PyObject *fill_copy(const pd_linear *linear, PyObject *words, PyObject *bias, int threads)
 {
     char *start = bytes_of(words) + -(uintptr_t)bytes_of(words) % 64;
-    pd_coarsening job = {.linear = linear, .copy = (pd_nibbles *)start};
+    pd_coarsening job = {.linear = linear, .copy = start};
     pd_plan_coarsening(&job);
     pd_linear copy = *linear;
     copy.layout = PD_COARSE;

@@ -38,12 +38,14 @@ static double true_weight(const pd_linear *linear, size_t output, size_t input)
 static double coarse_weight(const pd_linear *copy, size_t output, size_t input)
 {
     const size_t groups = pd_parts(copy->depth, PD_GROUP);
-    const pd_nibbles *group =
-        (const pd_nibbles *)copy->weight + output / PD_LINE * groups + input / PD_GROUP;
-    const uint32_t word = group->words[input % PD_GROUP / 8][output % PD_LINE];
+    const size_t plane = pd_whole_lines(copy->outputs) * groups;
+    const size_t place =
+        (output / PD_LINE * groups + input / PD_GROUP) * PD_LINE + output % PD_LINE;
+    const uint32_t *words = (const uint32_t *)copy->weight;
+    const uint32_t word = words[input % PD_GROUP / 8 * plane + place];
     const uint32_t byte = word >> 8 * (input % 4) & 255;
     const double level = (double)(input % 8 < 4 ? byte % 16 : byte / 16) - 8;
-    return level * value_at((const char *)group->steps, PD_BFLOAT16, output % PD_LINE);
+    return level * value_at((const char *)(words + 4 * plane), PD_BFLOAT16, place);
 }
 
 static bool is_near_the_weights(const pd_linear *copy, const pd_linear *linear)
@@ -110,7 +112,7 @@ static bool check_coarse(const pd_kernels *kernels, product_trial trial, arena *
                       .dtype = dtype,
                       .rows = trial.rows};
     job.linear.layout = PD_COARSE;
-    job.linear.weight = (const char *)making.copy;
+    job.linear.weight = making.copy;
     CHECK(is_near_the_weights(&job.linear, &linear), "the copy");
 
     /* If there are several rows, one has a NaN, which must reach its outputs and no others. */

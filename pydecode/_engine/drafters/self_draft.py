@@ -20,9 +20,8 @@ from pydecode.errors import is_out_of_memory
 # Quantising moves logits by about a half. So a token that wins by a wide lead is nearly always
 # right, and a draft should end at one that barely wins.
 _LEADS = (0.5, 1.5)
-# Where the estimates start: how often any token is right, and one that has 0, 1 or 2 of the leads.
-# Each counts as so many guesses.
-_RATE = 0.85
+# Where the estimates start: how often a token is right that has 0, 1 or 2 of the leads. Each counts
+# as so many guesses.
 _RATES_BY_LEAD = (0.55, 0.85, 0.99)
 _PRIOR_WEIGHT = 12
 # The copy is made only if it should save this share of a step, as those estimates may be off.
@@ -41,26 +40,22 @@ class SelfDraft:
 
     def __init__(self, batch: CoarseBatch) -> None:
         self._batch = batch
-        self._rates = AcceptanceRates([_RATE], _PRIOR_WEIGHT)
-        self._rates_by_lead = AcceptanceRates(_RATES_BY_LEAD, _PRIOR_WEIGHT)
         self._copy: CoarseModel | None = None  # the one of the last step
         self._model_has_changed = False  # ever, since the first step
-        self._missed_steps = 0.0  # that the copy would have saved, had it been made
         self._lacks_memory = False
-        self._drafts_in_a_row = 0
 
     def propose(self, order: DraftOrder, pace: Pace) -> list[list[int]]:
         """Return a guess at each row's next tokens, as far as that should pay."""
-        self._rates.learn()
-        self._rates_by_lead.learn()
         no_drafts: list[list[int]] = [[] for _ in order.rows]
         copy = self._current_copy()
         if copy is None or self._lacks_memory:
             return no_drafts
+        self._rates.learn()
+        self._rates_by_lead.learn()
         # Since the last step, the user's code may have freed weights that the copy would read. So
         # `is_outdated` comes before any use of it.
         if not copy.is_made:
-            planned = best_length(order, self._rates.rate(0), copy.expected_costs.step, math.inf)
+            planned = best_length(order, self._rates.rate(0), copy.forecast.step, math.inf)
             if not self._should_pay_back(copy, planned, order):
                 return no_drafts
             lengths = [min(planned.tokens, limit) for limit in order.limits]
@@ -72,7 +67,7 @@ class SelfDraft:
                 return no_drafts
 
         costs = order.costs
-        draft_step = copy.expected_costs.step if costs.draft_step is None else costs.draft_step
+        draft_step = copy.forecast.step if costs.draft_step is None else costs.draft_step
         length = best_length(order, self._rates.rate(0), draft_step, costs.budget)
         if _saving(length, copy, order) <= 0 or copy.is_outdated():
             self._drafts_in_a_row = 0
@@ -84,11 +79,20 @@ class SelfDraft:
 
     def _current_copy(self) -> CoarseModel | None:
         """Return the model's copy. After a change to the model that is a new one, not yet made."""
-        if self._copy is not None and self._copy is not self._batch.copy:
-            self._model_has_changed = True
-            self._missed_steps = 0.0
-        self._copy = self._batch.copy
-        return self._copy
+        copy = self._batch.copy
+        if copy is not self._copy:
+            if self._copy is not None:
+                self._model_has_changed = True
+            self._copy = copy  # which frees the old one
+            if copy is not None:
+                self._start_with(copy)
+        return copy
+
+    def _start_with(self, copy: CoarseModel) -> None:
+        self._rates = AcceptanceRates([copy.forecast.acceptance], _PRIOR_WEIGHT)
+        self._rates_by_lead = AcceptanceRates(_RATES_BY_LEAD, _PRIOR_WEIGHT)
+        self._missed_steps = 0.0  # that it would have saved, had it been made
+        self._drafts_in_a_row = 0
 
     def _should_pay_back(self, copy: CoarseModel, length: DraftLength, order: DraftOrder) -> bool:
         """Say whether the steps to come should save more than the copy takes to make.
@@ -96,7 +100,7 @@ class SelfDraft:
         Where rows may end at any step, or the model may change again, things are expected to go on
         for as long again as they have.
         """
-        saving, making = _saving(length, copy, order), copy.expected_costs.making
+        saving, making = _saving(length, copy, order), copy.forecast.making
         if saving < _LEAST_SAVING:
             return False
         self._missed_steps += saving
@@ -165,5 +169,5 @@ def _saving(length: DraftLength, copy: CoarseModel, order: DraftOrder) -> float:
     side of leaving them off.
     """
     if order.plain_purpose is Purpose.DRAW:
-        return length.saving - copy.expected_costs.forgone_sketch
+        return length.saving - copy.forecast.forgone_sketch
     return length.saving

@@ -25,9 +25,10 @@ class PackedInput(NamedTuple):
     wanted: Array
 
 
-class CoarseCosts(NamedTuple):
-    """What a model's coarse copy costs, in steps of the model itself."""
+class CoarseForecast(NamedTuple):
+    """What to expect of a model's coarse copy. Costs are in steps of the model itself."""
 
+    acceptance: float  # how often it draws the model's token
     making: float
     step: float
     forgone_sketch: float  # what a sketch of the output layer saves a step without drafts
@@ -37,8 +38,8 @@ class CoarseModel(Protocol):
     """A model's linear layers in 4 bits, around its other weights and its pool of slots."""
 
     @property
-    def expected_costs(self) -> CoarseCosts:
-        """What it should cost, before anything is measured."""
+    def forecast(self) -> CoarseForecast:
+        """What to expect of it, before anything is measured."""
 
     @property
     def is_made(self) -> bool:

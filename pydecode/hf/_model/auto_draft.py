@@ -22,10 +22,13 @@ def self_draft_notice(route: Route, most_steps: float) -> str | None:
     if not (route.is_packed and route.arithmetic.fuses and _has_same_bits(model)):
         return None
     sizes = WeightSizes.of(model)
-    costs = sizes.coarse_costs()
+    forecast = sizes.coarse_forecast()
     # Even a draft that is always right saves no more than this.
-    most_saved_steps = most_steps * (1 - costs.step)
-    if costs.step + costs.forgone_sketch > _MOST_COST or most_saved_steps < 2 * costs.making:
+    most_saved_steps = most_steps * (1 - forecast.step)
+    if (
+        forecast.step + forecast.forgone_sketch > _MOST_COST
+        or most_saved_steps < 1.5 * forecast.making
+    ):
         return None
     needed = sizes.total_bytes + sizes.coarse_bytes + route.cache_need().limit_bytes
     if needed > _SHARE_OF_MEMORY * usable_memory():

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 from torch.nn import Module
 
-from pydecode._engine.runners.packing import CoarseCosts, PackedInput
+from pydecode._engine.runners.packing import CoarseForecast, PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.logits import ModelOutput
 from pydecode._rows.sketch import HeadLogits
@@ -162,9 +162,9 @@ class CoarseCopy:
         return self._snapshot.differs()
 
     @functools.cached_property
-    def expected_costs(self) -> CoarseCosts:
-        """What it should cost, by the sizes of the weights."""
-        return WeightSizes.of(self._architecture.inner).coarse_costs()
+    def forecast(self) -> CoarseForecast:
+        """What to expect of it, by the sizes of the weights."""
+        return WeightSizes.of(self._architecture.inner).coarse_forecast()
 
     def make(self) -> None:
         """Quantise the weights."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch.nn import Embedding
 from transformers import PreTrainedModel
 
-from pydecode._engine.runners.packing import CoarseCosts
+from pydecode._engine.runners.packing import CoarseForecast
 from pydecode.hf._model.architecture import output_layer
 from pydecode.hf._model.kernels import LinearKernel, kernel_for
 
@@ -13,7 +13,10 @@ _COARSE_BYTES_PER_WEIGHT = 4.5 / 8
 # On few rows, a step takes about as long as reading its weights from memory. These two are times
 # too, as the bytes that could be read meanwhile: the rest of a step, and quantising one weight.
 _STEP_OVERHEAD_BYTES = 30e6
-_QUANTISING_BYTES_PER_WEIGHT = 18
+_QUANTISING_BYTES_PER_WEIGHT = 24
+# A larger model loses less in 4 bits. One with so many weights counts as large.
+_LARGE_MODEL = 300e6
+_ACCEPTANCE_IF_SMALL, _ACCEPTANCE_IF_LARGE = 0.85, 0.9
 
 
 class WeightSizes(NamedTuple):
@@ -51,12 +54,14 @@ class WeightSizes(NamedTuple):
         """The memory of a coarse copy."""
         return self.linear_count * _COARSE_BYTES_PER_WEIGHT
 
-    def coarse_costs(self) -> CoarseCosts:
-        """Estimate what a coarse copy costs."""
+    def coarse_forecast(self) -> CoarseForecast:
+        """Estimate what a coarse copy costs, and how well it guesses."""
         rest = self.other_read_bytes + _STEP_OVERHEAD_BYTES
         step = self.linear_bytes + rest
         making = self.linear_count * _QUANTISING_BYTES_PER_WEIGHT
-        return CoarseCosts(
+        is_large = self.linear_count >= _LARGE_MODEL
+        return CoarseForecast(
+            acceptance=_ACCEPTANCE_IF_LARGE if is_large else _ACCEPTANCE_IF_SMALL,
             making=making / step,
             step=(self.coarse_bytes + rest) / step,
             forgone_sketch=self.sketch_saves_bytes / step,

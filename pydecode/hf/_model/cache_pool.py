@@ -54,11 +54,6 @@ class CachePool:
 
     They grow as they fill, though not past `budget` slots until they have to. `attach` comes
     before the first call of each twin, and `begin` before every call.
-
-    Attributes
-    ----------
-    packed
-        The tokens of the call that has begun.
     """
 
     def __init__(self, budget: int) -> None:
@@ -88,7 +83,6 @@ class CachePool:
 
     def begin(self, packed: PackedInput) -> None:
         """Get ready for a call of the model on these tokens."""
-        self.packed = packed
         self._attention = PackedAttention(packed, in_core=self._in_core)
         self._calls_by_layer = collections.Counter[int | None]()
         slots_needed = int(packed.slots.max()) + 1

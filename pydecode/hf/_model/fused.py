@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
-from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from pydecode import _core
+from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.hf._model import obstacles
 from pydecode.hf._model.cache_pool import CachePool, PoolShape
@@ -49,7 +49,7 @@ class _Layer(NamedTuple):
 
 
 class FusedDecoder:
-    """The `forward` of a packed twin's base model. Its batch is one row of tokens.
+    """All that a packed twin does between its tokens and its output layer.
 
     Attributes
     ----------
@@ -57,8 +57,7 @@ class FusedDecoder:
         How many positions each layer's attention sees.
     """
 
-    def __init__(self, embedding: Any, layers: list[_Layer], final_norm: Norm) -> None:
-        self._embedding = embedding
+    def __init__(self, layers: list[_Layer], final_norm: Norm) -> None:
         self._pool_shapes = []
         self.windows = []
         sublayers = []
@@ -72,26 +71,21 @@ class FusedDecoder:
         is_post_norm = False
         self._stack = _core.Stack(tuple(sublayers), final_norm, is_post_norm)
 
-    def __call__(self, input_ids: Tensor, *, position_ids: Tensor, **_: object) -> Any:
-        pool: CachePool = self._embedding._pydecode
-        packed = pool.packed
-        embeddings = self._embed(input_ids, position_ids)[0]
-        wanted = packed.wanted.astype(np.int32)
-        hidden = self._stack.run(
-            as_array(embeddings),
+    def read(self, packed: PackedInput, pool: CachePool) -> Tensor:
+        """Write the tokens' slots, and return the final states: ``[1, wanted, width]``."""
+        input_ids = torch.from_numpy(packed.tokens.astype(np.int64)[None])
+        position_ids = torch.from_numpy(packed.positions.astype(np.int64)[None])
+        embeddings = self._embed(input_ids, position_ids)
+        states = self._stack.run(
+            as_array(embeddings)[0],
             packed.positions,
             Context(packed.slots, packed.starts, last_seen=packed.positions),
             pool.arrays(self._pool_shapes, embeddings.dtype),
-            wanted,
+            packed.wanted.astype(np.int32),
             torch.get_num_threads(),
             rope=self._rope(position_ids),
         )
-        if len(hidden) < len(embeddings):  # the output layer picks the wanted tokens from all
-            wanted_rows = hidden
-            hidden = np.zeros(embeddings.shape, hidden.dtype)
-            hidden[wanted] = wanted_rows
-        states: Any = as_tensor(hidden[None])
-        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=states)
+        return as_tensor(states[None])
 
     def _embed(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
         """Return the input of the first layer."""
@@ -106,6 +100,7 @@ class _FusedLlama(FusedDecoder):
     """RMS norms, RoPE and a gated MLP. The families differ in biases, windows and head norms."""
 
     def __init__(self, model: Any, file: ModelFile) -> None:
+        self._embedding = model.embed_tokens
         self._rotary_embedding = model.rotary_emb
         modules = list(model.layers)[: model.config.num_hidden_layers]
         windows = obstacles.layer_windows(model)
@@ -115,7 +110,7 @@ class _FusedLlama(FusedDecoder):
             self._read_layer(layer, window, file)
             for layer, window in zip(modules, windows, strict=False)
         ]
-        super().__init__(model.embed_tokens, layers, norm_of(model.norm))
+        super().__init__(layers, norm_of(model.norm))
 
     @staticmethod
     def _read_layer(layer: Any, window: int, file: ModelFile) -> _Layer:
@@ -156,9 +151,10 @@ class _FusedGPT2(FusedDecoder):
     """Learned positions, layer norms, one projection for attention's inputs, and a plain MLP."""
 
     def __init__(self, model: Any, file: ModelFile) -> None:
+        self._embedding = model.wte
         self._position_embedding = model.wpe
         layers = [self._read_layer(layer, file) for layer in model.h]
-        super().__init__(model.wte, layers, norm_of(model.ln_f))
+        super().__init__(layers, norm_of(model.ln_f))
 
     @staticmethod
     def _read_layer(layer: Any, file: ModelFile) -> _Layer:
@@ -190,24 +186,27 @@ class _FusedGPT2(FusedDecoder):
         return None
 
 
-# By the name of a base model's class.
-_FAMILIES: dict[str, tuple[type[_FusedLlama | _FusedGPT2], ModelFile]] = {
-    "LlamaModel": (_FusedLlama, ModelFile("Llama", "llama")),
-    "MistralModel": (_FusedLlama, ModelFile("Mistral", "mistral")),
-    "Qwen2Model": (_FusedLlama, ModelFile("Qwen2", "qwen2")),
-    "Qwen3Model": (_FusedLlama, ModelFile("Qwen3", "qwen3")),
-    "GPT2Model": (_FusedGPT2, ModelFile("GPT2", "gpt2")),
+# By a config's `model_type`: how the names of the family's classes begin, and its fused form.
+_FAMILIES: dict[str, tuple[str, type[_FusedLlama | _FusedGPT2]]] = {
+    "llama": ("Llama", _FusedLlama),
+    "mistral": ("Mistral", _FusedLlama),
+    "qwen2": ("Qwen2", _FusedLlama),
+    "qwen3": ("Qwen3", _FusedLlama),
+    "gpt2": ("GPT2", _FusedGPT2),
 }
 
 
-def fused_layer(module: Module) -> FusedDecoder | None:
-    """Return a `forward` for a twin's module, if it is a known stack of layers with known parts."""
-    if type(module).__name__ not in _FAMILIES:
+def fused_decoder(twin: Any) -> FusedDecoder | None:
+    """Return the fused form of a twin, if it is a known decoder-only model with known parts."""
+    model_type = twin.config.model_type
+    if model_type not in _FAMILIES:
         return None
-    fused_class, file = _FAMILIES[type(module).__name__]
+    family, fused_class = _FAMILIES[model_type]
+    file = ModelFile(family, model_type)
     try:
-        file.require_class(module, "Model")
+        file.require_class(twin, "ForCausalLM", "LMHeadModel")
+        file.require_class(twin.base_model, "Model")
         file.require_stock_functions(_FUNCTIONS)
-        return fused_class(module, file)
+        return fused_class(twin.base_model, file)
     except UNKNOWN_STACK_ERRORS:
         return None

@@ -25,7 +25,7 @@ from pydecode.hf._model.attention import NO_WINDOW, MaskRule
 from pydecode.hf._model.cache_pool import CachePool
 from pydecode.hf._model.coarse_head import install_coarse_head
 from pydecode.hf._model.deferred import install_deferred_head, join_logits
-from pydecode.hf._model.fused import fused_layer
+from pydecode.hf._model.fused import fused_decoder
 from pydecode.hf._model.snapshot import Snapshot
 from pydecode.hf._model.twin import twin_of
 from pydecode.hf._model.weight_sizes import WeightSizes
@@ -56,7 +56,7 @@ class Arithmetic(NamedTuple):
     """How much of a twin's work the core does."""
 
     in_core: bool  # attention, linear layers, activations and norms
-    fuses: bool = False  # whole decoder layers, where it can
+    fuses: bool = False  # all layers in one call
 
 
 def single_sequence(tokens: Array, wanted_count: int) -> PackedInput:
@@ -101,14 +101,15 @@ class PackedTwin:
         self._takes_cache_position = "cache_position" in architecture.parameters
 
         self.head = output_layer(self.module)
-        self.is_fused = False
+        self.fused = fused_decoder(self.module) if arithmetic.fuses else None
+        if self.fused is None:
+            self._prepare_modules()
+
+    def _prepare_modules(self) -> None:
+        """Get the twin ready to run its own code."""
         for module in self.module.modules():
             attributes = vars(module)
-            attributes["_pydecode"] = pool
-            fused_forward = fused_layer(module) if arithmetic.fuses else None
-            if fused_forward is not None:
-                attributes["forward"] = fused_forward
-                self.is_fused = True
+            attributes["_pydecode"] = self._pool
             if "forward" in attributes and module is not self.head:
                 # `Module.__call__` goes straight to this, without its search for hooks.
                 attributes["_compiled_call_impl"] = attributes["forward"]
@@ -119,16 +120,22 @@ class PackedTwin:
     def read(self, packed: PackedInput) -> Tensor:
         """Write the tokens' slots, and return the model's logits: ``[1, wanted, vocab]``."""
         self._pool.begin(packed)
+        try:
+            if self.fused is None:
+                return self._call_module(packed)
+            logits: Tensor = self.head(self.fused.read(packed, self._pool))
+        except ValueError as error:  # the ids and lengths were checked before they came here
+            raise kernel_error(error) from error
+        return logits
+
+    def _call_module(self, packed: PackedInput) -> Tensor:
         self._wanted_hook.places = torch.from_numpy(packed.wanted)
         ids = torch.from_numpy(packed.tokens.astype(np.int64)[None]).to(self.device)
         positions = torch.from_numpy(packed.positions.astype(np.int64)[None]).to(self.device)
         inputs = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
         if self._takes_cache_position:
             inputs["cache_position"] = positions[0]
-        try:
-            output = self.module(input_ids=ids, **inputs, use_cache=False, return_dict=True)
-        except ValueError as error:  # the ids and lengths were checked before they came here
-            raise kernel_error(error) from error
+        output = self.module(input_ids=ids, **inputs, use_cache=False, return_dict=True)
         logits: Tensor = output.logits
         return logits
 
@@ -206,7 +213,7 @@ class PackedModel:
         self.pool.attach(in_core=arithmetic.in_core, applies_softcap=applies_softcap)
         self._twin = PackedTwin(self._architecture, self.pool, arithmetic)
         self.twin = self._twin.module
-        self.is_fused = self._twin.is_fused
+        self.fused = self._twin.fused
         self._deferred_head = install_deferred_head(self._twin.head)
         self.coarse: CoarseCopy | None = None
         if arithmetic.in_core:

@@ -19,7 +19,6 @@ from pydecode.hf._model import obstacles
 from pydecode.hf._model.architecture import Architecture, autocast_dtype
 from pydecode.hf._model.attention import NO_WINDOW, AttentionSettings, MaskRule, PackedAttention
 from pydecode.hf._model.cache_pool import CachePool
-from pydecode.hf._model.fused import FusedDecoder
 from pydecode.hf._model.packed import Arithmetic, PackedModel, single_sequence
 from pydecode.hf._model.seq2seq import FusedTwin, PooledDecoder
 
@@ -263,12 +262,11 @@ def _most_tokens_agree(fused_logits: Tensor, expected: Tensor, dtype: torch.dtyp
 
 def _can_fuse(architecture: Architecture, ids: Array, windows: list[int], expected: Tensor) -> bool:
     """Say whether the model has a fused form, with the windows and logits of its own layers."""
-    fused = PackedModel(architecture, CachePool(0), Arithmetic(in_core=True, fuses=True))
-    forward = vars(fused.twin.base_model).get("forward")
-    if not isinstance(forward, FusedDecoder) or forward.windows != windows:
+    model = PackedModel(architecture, CachePool(0), Arithmetic(in_core=True, fuses=True))
+    if model.fused is None or model.fused.windows != windows:
         return False
     try:
-        logits = fused.read(single_sequence(ids, wanted_count=len(ids)))
+        logits = model.read(single_sequence(ids, wanted_count=len(ids)))
     except (AttributeError, IndexError, TypeError, KernelError):  # another release's model
         return False
     assert isinstance(logits, Tensor)

@@ -120,7 +120,7 @@ def fused_model(model_type, dtype=torch.float32):
     model = wide(model_type, dtype, **FUSED[model_type])
     for weight in model.parameters():  # norms and biases start at 1 and 0
         weight.data += torch.randn_like(weight) / 10
-    assert hf.Model(model)._route().packed_model(1).is_fused
+    assert hf.Model(model)._route().packed_model(1).fused
     return model
 
 
@@ -129,7 +129,7 @@ def test_in_float32_fused_layers_give_the_bits_of_the_models_own(monkeypatch, mo
     model, call = fused_model(model_type), {"seed": 0, "logprobs": "raw"}
     found = pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=9, **call)
     monkeypatch.setattr(fused, "_FAMILIES", {})
-    assert not hf.Model(model)._route().packed_model(1).is_fused
+    assert not hf.Model(model)._route().packed_model(1).fused
     assert pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=9, **call) == found
 
 
@@ -154,27 +154,27 @@ def test_a_layer_whose_attributes_differ_is_packed_but_not_fused(monkeypatch):
     )
     probe._PROBED.clear()
     assert hf.which_runner(model).name == "packed"
-    assert not hf.Model(model)._route().packed_model(1).is_fused
+    assert not hf.Model(model)._route().packed_model(1).fused
 
 
 def test_a_model_whose_cache_has_its_windows_in_other_layers_is_not_fused(monkeypatch):
     model = wide("qwen2", **FUSED["qwen2"] | {"sliding_window": 50})  # wider than the probe
-    assert hf.Model(model)._route().packed_model(1).is_fused
+    assert hf.Model(model)._route().packed_model(1).fused
     windows = obstacles.layer_windows(model)
     monkeypatch.setattr(obstacles, "layer_windows", lambda model: windows[::-1])
     probe._PROBED.clear()
     assert hf.which_runner(model).name == "packed"
-    assert not hf.Model(model)._route().packed_model(1).is_fused
+    assert not hf.Model(model)._route().packed_model(1).fused
 
 
 def test_a_layer_whose_code_differs_is_not_fused(monkeypatch):
     code, model = transformers.models.llama.modeling_llama, wide()
     with monkeypatch.context() as patched:
         patched.setattr(code, "rotate_half", lambda x: x.flip(-1))
-        assert not hf.Model(model)._route().packed_model(1).is_fused
+        assert not hf.Model(model)._route().packed_model(1).fused
         patched.setattr(stack, "is_stock_code", lambda function: True)  # as in a later release
         probe._PROBED.clear()
-        assert not hf.Model(model)._route().packed_model(1).is_fused
+        assert not hf.Model(model)._route().packed_model(1).fused
 
 
 @pytest.mark.filterwarnings("ignore:draft has no effect on a row with a token past")

@@ -15,8 +15,6 @@ from tests.hf.dropin.compare import MANY_EOS, PAD, VERSION, WITH_SCORES, assert_
 from tests.hf.model.stepping import PROMPTS, assert_rows_are_as_if_alone, threads
 from tests.hf.tiny import VOCAB, tiny_model
 
-pytestmark = pytest.mark.skipif(VERSION < (5,), reason="only some are fused in older releases")
-
 # So few buckets that these short rows reach past the last of them.
 BUCKETS = {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
 FORMS = {
@@ -38,6 +36,8 @@ def fusable(form="t5", dtype=torch.float32):
         tensor.data += torch.randn_like(tensor) / 10  # norms and biases start at 1 and 0
     if (choice := hf.which_runner(model.to(dtype))).kernels == "torch":
         pytest.skip(choice.reason)
+    if VERSION < (5,) and not is_fused(model):
+        pytest.skip("this release of transformers has other code for it")
     return model
 
 

@@ -4,8 +4,8 @@
 unless a case says otherwise. In `repeating`, the model copies a passage greedily while three common
 words are banned, so it has to change some. `other text` is sampled at temperature 1. The cases in
 bfloat16 are sampled at 0.7, and `self` makes its 4-bit copy anew in each call. A `useless` draft
-model has the shape of the 135M one, and random weights. A time is the median of five turns, once both
-models have been probed.
+model has the shape of the 135M one, and random weights. A time is the median of five turns,
+once both models have been probed.
 """
 
 import functools

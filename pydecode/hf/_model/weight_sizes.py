@@ -12,7 +12,7 @@ from pydecode.hf._model.kernels import LinearKernel, kernel_for
 _COARSE_BYTES_PER_WEIGHT = 4.5 / 8
 # On few rows, a step takes about as long as reading its weights from memory. These two are times
 # too, as the bytes that could be read meanwhile: the rest of a step, and quantising one weight.
-_STEP_OVERHEAD_BYTES = 30e6
+_STEP_OVERHEAD_BYTES = 100e6
 _QUANTISING_BYTES_PER_WEIGHT = 24
 # A larger model loses less in 4 bits. One with so many weights counts as large.
 _LARGE_MODEL = 300e6

@@ -2,7 +2,7 @@
 #ifndef PD_BY_INPUT_H
 #define PD_BY_INPUT_H
 
-#include "model/product.h"
+#include "model/linear.h"
 
 /* The part of pd_plan_product that is for the layout PD_BY_INPUT. */
 void pd_plan_by_input(pd_product *product, size_t threads);

@@ -6,7 +6,7 @@
 #ifndef PD_COARSE_H
 #define PD_COARSE_H
 
-#include "model/product.h"
+#include "model/linear.h"
 
 size_t pd_coarse_size(const pd_linear *linear);
 

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "model/product.h"
+#include "model/linear.h"
 
 #define PD_TASKS_PER_THREAD ((size_t)4)
 #define PD_ROW_MULTIPLE ((size_t)6) /* whole tiles on every instruction set */

@@ -8,7 +8,8 @@
 static const pd_kernels *runnable(size_t index)
 {
 #ifdef EMULATE_AVX512
-    return index == 0 ? &pd_kernels_avx512 : NULL;
+    static const pd_kernels *const emulated[] = {&pd_kernels_avx512, &pd_kernels_avx512_bf16, NULL};
+    return emulated[index];
 #else
     return pd_kernels_available(index);
 #endif

@@ -13,6 +13,7 @@
 /* The outputs whose sums are held at once. */
 #define SLAB ((size_t)128)
 #define SUMS_STRIDE (SLAB + PD_LINE)
+#define PAGE ((size_t)4096)
 
 static size_t padded_depth(size_t depth)
 {
@@ -64,6 +65,15 @@ static void add_copies(const pd_linear *linear, const pd_kernels *kernels, pd_do
     kernels->dots(&job);
 }
 
+/* Has the CPU find all pages of a slab at once. One by one, each search would stall the tiles. With
+ * few rows, memory sets the pace, and this would only hold it up. */
+static void touch_pages(const pd_dots *job)
+{
+    for (size_t at = 0; job->rows > 2 && at < job->outputs * job->stride; at += PAGE) {
+        __builtin_prefetch(job->weights + at, 0, 2);
+    }
+}
+
 /* Adds to the sums of `count` outputs from `first` on. Those from `next` on will follow. */
 static void add_slab(const pd_linear *linear, const pd_kernels *kernels, pd_dots job, size_t first,
                      size_t count, size_t next)
@@ -74,6 +84,7 @@ static void add_slab(const pd_linear *linear, const pd_kernels *kernels, pd_dots
         job.weights = linear->weight + first * job.stride;
         job.ahead = linear->weight + next * job.stride;
         job.outputs = in_place;
+        touch_pages(&job);
         kernels->dots(&job);
     }
     for (size_t place = in_place; place < count; place += PD_PANEL) {

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from pydecode import _core
 from pydecode._inputs.arrays import Array, as_float32
+from pydecode._inputs.logits import Logits
+from pydecode._rows import core
 from pydecode.hf._model.kernels import LinearKernel
 from pydecode.hf._model.tensors import as_array
 
@@ -39,16 +41,19 @@ class CoarseHead:
             if self._exact.bias is not None:  # the coarse product adds it too
                 self._first_logits -= as_float32(self._exact.bias)
         logits = _product(self._coarse, states - self._first_state) + self._first_logits
-        for state, row in zip(as_array(states), logits, strict=True):
-            self._refine(state, row)
+        try:
+            any_tokens = np.zeros(len(logits), np.int64)
+            count = min(_BEST_TOKENS, logits.shape[1])
+            best = core.raw_logprobs(Logits(logits), any_tokens, count).top_tokens
+        except ValueError:  # the logits are NaN, so that the draft ends here
+            pass
+        else:
+            for state, row, tokens in zip(as_array(states), logits, best, strict=True):
+                self._refine(state, row, tokens)
         return torch.from_numpy(logits).reshape(*input.shape[:-1], -1)
 
-    def _refine(self, state: Array, logits: Array) -> None:
-        """Replace the best of a state's logits by exact ones."""
-        count = min(_BEST_TOKENS, len(logits))
-        tokens = np.flatnonzero(logits >= np.partition(logits, -count)[-count])[:count]
-        if not len(tokens):  # the logits are NaN
-            return
+    def _refine(self, state: Array, logits: Array, tokens: Array) -> None:
+        """Replace a state's logits of these tokens by exact ones."""
         bias = None if self._exact.bias is None else self._exact.bias[tokens]
         is_transposed, threads = False, 1
         linear = _core.Linear(self._exact.weight[tokens], bias, is_transposed)

@@ -5,7 +5,7 @@ import os
 
 from pydecode._inputs.scalars import choice, integer, real
 
-RUNNERS = ("auto", "packed", "torch", "plain")
+RUNNERS = ("auto", "packed", "kernels", "torch", "plain")
 MIB = 2**20
 
 

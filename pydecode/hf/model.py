@@ -30,9 +30,10 @@ class Model(BuiltInModel):
     model : transformers.PreTrainedModel
         A model with a language-modelling head. It runs as it is: on its device, in its dtype,
         and with dropout if it is in training mode.
-    runner : {"auto", "packed", "torch", "plain"}, optional
-        "packed" refuses a model that cannot be packed, "torch" leaves all arithmetic to torch, and
-        "plain" calls the model as it is. By default ``PYDECODE_RUNNER``, or else "auto".
+    runner : {"auto", "packed", "kernels", "torch", "plain"}, optional
+        "packed" refuses a model that cannot be packed, "kernels" insists on pydecode's kernels,
+        "torch" leaves all arithmetic to torch, and "plain" calls the model as it is. By default
+        ``PYDECODE_RUNNER``, or else "auto".
     cache_mib : float, optional
         The memory for the packed runner's keys and values. Rows wait while it is full. By default
         a quarter of the machine's, or 70% of what is free on a GPU.

@@ -39,7 +39,7 @@ def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         Whether penalties and bans see left padding wherever those of transformers do.
     length_norm : {"power", "gnmt"}
         As for `pydecode.BeamSearch`.
-    runner : {"auto", "packed", "torch", "plain"}, optional
+    runner : {"auto", "packed", "kernels", "torch", "plain"}, optional
         As for `Model`.
     json_schema, regex, choices, repetition_detection : optional
         As for `pydecode.generate`. The first three need ``tokenizer``.

@@ -60,7 +60,7 @@ _SHARES_TORCH_THREADS = _core.share_threads()
 
 
 def obstacle(model: PreTrainedModel) -> str | None:
-    """Say why torch should do a model's arithmetic in place of the kernels, if it should."""
+    """Say why the kernels cannot do a model's arithmetic, if they cannot."""
     if model.device.type != "cpu" or model.dtype not in KERNEL_DTYPES:
         return f"it is in {model.dtype} on {model.device}"
     if reason := interception():
@@ -68,12 +68,11 @@ def obstacle(model: PreTrainedModel) -> str | None:
     has_threads = _SHARES_TORCH_THREADS or torch.get_num_threads() == 1
     if _core.current_isa() == "portable" or not has_threads:
         return "pydecode has no vector kernels or no threads here"
-    if _has_matrix_units(model.dtype):
-        return f"this CPU has matrix units for {model.dtype}"
     return None
 
 
-def _has_matrix_units(dtype: torch.dtype) -> bool:
+def has_matrix_units(dtype: torch.dtype) -> bool:
+    """Say whether torch has units for this dtype that the kernels do not use."""
     if not hasattr(torch.cpu, "get_capabilities"):  # an older torch
         return False
     features = torch.cpu.get_capabilities()

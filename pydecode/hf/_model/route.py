@@ -71,6 +71,7 @@ class Route:
         # Both the kernels and packing need a twin.
         twin_obstacle = self._twin_obstacle()
         if twin_obstacle is not None:
+            self._refuse_if_kernels_are_needed(twin_obstacle)
             self.arithmetic = Arithmetic(in_core=False)
             self.choice = RunnerChoice(self._unpacked_runner(twin_obstacle), "torch", twin_obstacle)
             return
@@ -85,6 +86,8 @@ class Route:
         else:
             name, reason = self._unpacked_runner(verdict), verdict
             self.arithmetic = Arithmetic(in_core and self._keeps_no_state())
+        if not self.arithmetic.in_core:
+            self._refuse_if_kernels_are_needed(kernel_obstacle or reason)
         if kernel_obstacle is not None and name != "row-by-row":  # which never has the kernels
             reason += f"; torch does the arithmetic, as {kernel_obstacle}"
         instruction_set = _core.current_isa() if self.arithmetic.in_core else "torch"
@@ -98,7 +101,16 @@ class Route:
     def _kernel_obstacle(self) -> str | None:
         if self._requested_runner == "torch":
             return "runner='torch' was asked for"
-        return kernels.obstacle(self.original.inner)
+        model = self.original.inner
+        obstacle = kernels.obstacle(model)
+        if obstacle is not None or self._requested_runner == "kernels":
+            return obstacle
+        if kernels.has_matrix_units(model.dtype):
+            return (
+                f"this CPU has matrix units for {model.dtype} (for the same bits in any batch, "
+                "pass runner='kernels')"
+            )
+        return None
 
     def _unpacked_runner(self, why_not_packed: str) -> str:
         """Name the runner of a model that is not packed, unless the call needs packing."""
@@ -112,14 +124,23 @@ class Route:
     def refuse_if_packed_is_needed(self, why_not_packed: str) -> None:
         """Raise if the call has an option that only the packed runner can follow."""
         if self._requested_runner == "packed":
-            fix = "Leave out runner='packed'"
-            if read_runner(None) == "packed":  # it is the default, too
-                fix += ", and unset PYDECODE_RUNNER"
+            fix = self._how_to_leave_out_runner()
         elif self._cache_mib is not None:
             fix = "Leave out cache_mib"
         else:
             return
         raise ValueError(f"the packed runner cannot be used: {why_not_packed}. {fix}.")
+
+    def _refuse_if_kernels_are_needed(self, why_not: str) -> None:
+        if self._requested_runner == "kernels":
+            fix = self._how_to_leave_out_runner()
+            raise ValueError(f"pydecode's kernels cannot be used: {why_not}. {fix}.")
+
+    def _how_to_leave_out_runner(self) -> str:
+        fix = f"Leave out runner={self._requested_runner!r}"
+        if read_runner(None) == self._requested_runner:  # it is the default, too
+            fix += ", and unset PYDECODE_RUNNER"
+        return fix
 
     @property
     def is_packed(self) -> bool:
@@ -181,7 +202,7 @@ class Route:
 
 def _choose_again(architecture: Architecture, requested_runner: str) -> Arithmetic:
     """Return the arithmetic of a packed model that changed in mid-call, and must stay packed."""
-    route = Route(architecture, "torch" if requested_runner == "torch" else "auto")
+    route = Route(architecture, "auto" if requested_runner == "packed" else requested_runner)
     if not route.is_packed:
         raise changed_in_mid_call(route.choice.reason)
     return route.arithmetic

@@ -412,5 +412,32 @@ def test_only_a_packed_model_decodes_on_teams_that_may_shrink(monkeypatch, model
     assert set(well_past_the_prefill) == {is_whole}
 
 
+def test_matrix_units_go_to_torch_unless_the_kernels_are_asked_for(monkeypatch):
+    model = tiny_model("llama").bfloat16()
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    expected = pydecode.generate(hf.Model(model), PROMPTS, max_new_tokens=5, logprobs="raw", seed=0)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
+    choice = hf.which_runner(model)
+    assert choice.kernels == "torch"
+    assert "matrix units" in choice.reason
+    assert "runner='kernels'" in choice.reason
+    chosen = hf.Model(model, runner="kernels")
+    assert hf.which_runner(model, runner="kernels").kernels == _core.current_isa()
+    assert pydecode.generate(chosen, PROMPTS, max_new_tokens=5, logprobs="raw", seed=0) == expected
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (hooked, "hook"),
+        (lambda: tiny_model("llama").double(), "float64"),
+        (lambda: tiny_model("mamba"), ""),
+    ],
+)
+def test_asking_for_the_kernels_is_an_error_where_they_cannot_run(make, cause):
+    with pytest.raises(ValueError, match=f"kernels cannot be used: .*{cause}.* Leave out runner="):
+        pydecode.generate(hf.Model(make(), runner="kernels"), PROMPTS, max_new_tokens=1)
+
+
 def thread_ids():
     return {path.name for path in Path("/proc/self/task").iterdir()}

@@ -47,6 +47,9 @@ class Drafter(Protocol):
     def propose(self, order: DraftOrder, pace: Pace) -> list[list[int]]:
         """Return a guess at each row's next tokens, as far as that should pay."""
 
+    def free_memory(self) -> None:
+        """Give back what it holds, since the model has run out of memory."""
+
 
 def is_from_draft(error: Exception) -> bool:
     """Say whether a draft model raised this, so that no request is to blame."""
@@ -68,7 +71,7 @@ def warn_of_no_effect(where: str) -> None:
 class Drafting:
     """A drafter with its pace. It serves one runner, and may outlast a scheduler.
 
-    Unless the user has asked for it, it does not warn where it has no effect.
+    Unless the user has asked for it, it does not warn of requests that it cannot serve.
     """
 
     def __init__(self, drafter: Drafter, pace: Pace, *, is_asked_for: bool = True) -> None:

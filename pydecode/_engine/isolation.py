@@ -44,6 +44,8 @@ def _find_cause(
     if not failed.groups:
         raise failed.error
     traceback.clear_frames(failed.error.__traceback__)  # which may hold the memory that ran out
+    if drafting is not None and is_out_of_memory(failed.error):
+        drafting.drafter.free_memory()
     suspects = [
         dataclasses.replace(group.request, samples=group.samples) for group in failed.groups
     ]

@@ -30,7 +30,7 @@ pydecode run test.jsonl.gz --model NAME --template 'Q: {question} A:' --output o
 _PASSED_ON = (
     *_flags.flagged_options(Topic.CHAT, Topic.REPORT),
     *("prompt_format", "columns", "prompt_array", "prompt_field", "template"),
-    *("batch_size", "runner", "cache_mib", "draft", "ray_address", "workers", "progress"),
+    *("batch_size", "runner", "cache_mib", "ray_address", "workers", "progress"),
     *LOADING,
     *CONTRASTIVE,
 )

@@ -11,7 +11,9 @@ from pydecode._inputs import resources
 
 pytest.importorskip("transformers")
 
-from pydecode.hf._model import weight_sizes
+from pydecode.hf._model import auto_draft, weight_sizes
+from pydecode.hf._model.architecture import Architecture
+from pydecode.hf._model.route import Route
 from tests.hf import tiny, vocabularies
 from tests.hf.model.test_shortcuts import wide
 
@@ -103,6 +105,16 @@ def test_a_sweep_in_which_some_configs_have_beams_gets_no_warning(
     errors = capsys.readouterr().err
     assert NOTICE.search(errors)
     assert "warning" not in errors
+
+
+def test_a_fused_model_whose_output_layer_is_torchs_gets_none(monkeypatch):
+    monkeypatch.setattr(weight_sizes, "_STEP_OVERHEAD_BYTES", 0)
+    model = wide(vocab_size=20, tie_word_embeddings=False)
+    assert auto_draft.self_draft_notice(Route(Architecture(model)), most_steps=500)
+    model.lm_head.weight.data = model.lm_head.weight.data.T.contiguous().T
+    route = Route(Architecture(model))
+    assert route.arithmetic.fuses
+    assert auto_draft.self_draft_notice(route, most_steps=500) is None
 
 
 def test_a_short_text_gets_no_notice(folders, capsys, monkeypatch):

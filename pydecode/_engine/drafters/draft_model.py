@@ -82,6 +82,11 @@ class DraftModel:
             self._rates.note_guess(order.rows[place].sample, drafts[place], [0] * len(guess))
         return drafts
 
+    def free_memory(self) -> None:
+        """Close the runner, with its KV cache. The next draft opens another."""
+        self._batch = None
+        self._read_lengths = {}
+
     def _time_a_step(self, order: DraftOrder, pace: Pace) -> None:
         """Learn its speed, before the target is made to read any of its guesses."""
         samples = [row.sample for row in order.rows if self._can_read(row.sample, more_tokens=0)]

@@ -34,6 +34,9 @@ class Lookup:
         lengths = lengths_worth_reading(chances, order.costs)
         return [tokens[:length] for tokens, length in zip(guesses, lengths, strict=True)]
 
+    def free_memory(self) -> None:
+        """Do nothing, as it holds next to none."""
+
     def _guess(self, sample: Sample, limit: int) -> tuple[list[int], list[float]]:
         """Return up to `limit` tokens, and for each the chance that it will be accepted."""
         sequence = sample.sequence()

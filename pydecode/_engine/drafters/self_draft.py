@@ -53,7 +53,7 @@ class SelfDraft:
         self._rates.learn()
         self._rates_by_lead.learn()
         # Since the last step, the user's code may have freed weights that the copy would read. So
-        # `is_outdated` comes before any use of it.
+        # `is_outdated` comes before it is made or read.
         if not copy.is_made:
             planned = best_length(order, self._rates.rate(0), copy.forecast.step, math.inf)
             if not self._should_pay_back(copy, planned, order):
@@ -76,6 +76,16 @@ class SelfDraft:
         if self._drafts_in_a_row >= _DRAFTS_TO_DROP_SKETCH:
             self._batch.drop_sketch()
         return self._draw(order, draft_step, length.speed_up, pace)
+
+    def free_memory(self) -> None:
+        """Free the copy, and make no other."""
+        if self._copy is not None and self._copy.is_made:
+            self._copy.free()
+            self._give_up()
+
+    def _give_up(self) -> None:
+        self._lacks_memory = True
+        warn_of_no_effect("without the memory for a 4-bit copy of the model")
 
     def _current_copy(self) -> CoarseModel | None:
         """Return the model's copy. After a change to the model that is a new one, not yet made."""
@@ -115,8 +125,7 @@ class SelfDraft:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            self._lacks_memory = True
-            warn_of_no_effect("without the memory for a 4-bit copy of the model")
+            self._give_up()
         pace.grant((1 + _STAKE) * (pace.clock() - started))
 
     def _draw(

@@ -51,6 +51,9 @@ class CoarseModel(Protocol):
     def make(self) -> None:
         """Quantise the weights."""
 
+    def free(self) -> None:
+        """Undo `make`."""
+
     def read(self, packed: PackedInput, /) -> ModelOutput:
         """Write the tokens' slots, and return the wanted logits."""
 

@@ -35,12 +35,7 @@ class CoarseHead:
         if input.dtype is not self._dtype:
             return self._coarse(input)
         states = input.reshape(-1, input.shape[-1]).contiguous()
-        if self._first_state is None:
-            self._first_state = states[0].clone()
-            self._first_logits = _product(self._exact, self._first_state)
-            if self._exact.bias is not None:  # the coarse product adds it too
-                self._first_logits -= as_float32(self._exact.bias)
-        logits = _product(self._coarse, states - self._first_state) + self._first_logits
+        logits = self._rough_logits(states)
         try:
             any_tokens = np.zeros(len(logits), np.int64)
             count = min(_BEST_TOKENS, logits.shape[1])
@@ -51,6 +46,25 @@ class CoarseHead:
             for state, row, tokens in zip(as_array(states), logits, best, strict=True):
                 self._refine(state, row, tokens)
         return torch.from_numpy(logits).reshape(*input.shape[:-1], -1)
+
+    def _rough_logits(self, states: Tensor) -> Array:
+        if self._first_state is None:
+            self._try_as_first_state(states[0])
+        if self._first_state is None:
+            return _product(self._coarse, states)
+        with np.errstate(all="ignore"):
+            logits: Array = _product(self._coarse, states - self._first_state) + self._first_logits
+        return logits
+
+    def _try_as_first_state(self, state: Tensor) -> None:
+        """Keep a state with its exact logits, unless one of those would spoil all later ones."""
+        bias, is_transposed = None, False  # the coarse product adds the bias
+        linear = _core.Linear(self._exact.weight, bias, is_transposed)
+        exact = np.empty(len(self._exact.weight), self._exact.weight.dtype)
+        _core.product(as_array(state), linear, exact, torch.get_num_threads())
+        self._first_logits = as_float32(exact)
+        if np.isfinite(self._first_logits).all():
+            self._first_state = state.clone()
 
     def _refine(self, state: Array, logits: Array, tokens: Array) -> None:
         """Replace a state's logits of these tokens by exact ones."""

@@ -179,6 +179,10 @@ class CoarseCopy:
         install_coarse_head(twin.head, output_layer(self._architecture.inner))
         self._twin = twin
 
+    def free(self) -> None:
+        """Undo `make`."""
+        self._twin = None
+
     def read(self, packed: PackedInput, /) -> Tensor:
         """Write the tokens' slots, and return the wanted logits."""
         assert self._twin is not None

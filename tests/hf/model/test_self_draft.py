@@ -1,6 +1,7 @@
 """A 4-bit copy of a model drafts for it, and changes nothing else."""
 
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -280,6 +281,47 @@ def test_a_run_makes_one_copy_for_all_its_windows_and_resumes_without_it(tmp_pat
     assert simulated.copies == 1
     assert simulated.accepted > 30
     assert records("drafted", 40) == records("plain", 40)
+
+
+def test_a_run_frees_the_copy_for_a_prompt_that_fits_only_without_it(tmp_path, monkeypatch):
+    tokenizer = vocabularies.byte_level()
+    model = wide(vocab_size=len(tokenizer), max_position_embeddings=500)
+    copies, coarse, grow = weakref.WeakSet(), LinearKernel.coarse, CachePool._grow
+
+    def noted(kernel):
+        copies.add(made := coarse(kernel))
+        return made
+
+    def limited(pool, slots):
+        if slots > 280 and copies:
+            raise MemoryError
+        grow(pool, slots)
+
+    monkeypatch.setattr(LinearKernel, "coarse", noted)
+    monkeypatch.setattr(CachePool, "_grow", limited)
+    call = {"tokenizer": tokenizer, "batch_size": 1, "progress": False, "draft": "self"}
+    call |= {"max_new_tokens": 60, "min_new_tokens": 60}
+    with pytest.warns(UserWarning, match="without the memory for a 4-bit copy"):
+        summary = evaluate.run(["a", "z" + "#%" * 200], model, tmp_path / "out", **call)
+    assert not summary.failed
+
+
+def test_an_output_bias_that_bans_tokens_spoils_no_guess(free_drafts):
+    model = wide(tie_word_embeddings=False)
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(2000))
+    model.lm_head.bias.data[1990:] = -torch.inf
+    with np.errstate(all="raise"):
+        assert generate(model, draft="self") == generate(model)
+    assert free_drafts.accepted > 10
+
+
+def test_a_first_state_that_is_nan_spoils_no_later_one():
+    with_kernels(wide())
+    layer = torch.nn.Linear(64, 300).requires_grad_(False)
+    exact, states = LinearKernel(layer), torch.randn(1, 3, 64)
+    head = CoarseHead(exact.coarse(), layer)
+    assert head(torch.full_like(states, torch.nan)).isnan().all()
+    assert torch.equal(head(states).amax(-1), exact(states).amax(-1))
 
 
 def test_without_memory_for_the_copy_the_call_warns_and_goes_on(monkeypatch):

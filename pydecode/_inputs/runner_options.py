@@ -6,6 +6,8 @@ import os
 from pydecode._inputs.scalars import choice, integer, real
 
 RUNNERS = ("auto", "packed", "kernels", "torch", "plain")
+# These make it an error that a model is run in another way.
+INSISTING_RUNNERS = ("packed", "kernels")
 MIB = 2**20
 
 

@@ -24,7 +24,7 @@ static void choose_form(fuzz_input *input, stack_trial *trial)
 
 void fuzz_stack(fuzz_input *input)
 {
-    const pd_kernels *kernels = pd_kernels_available(choose(input, 3));
+    const pd_kernels *kernels = pd_kernels_available(choose(input, 4));
     stack_trial trial = {.seed = choose(input, 65536)};
     trial.dtype = (pd_dtype)choose(input, PD_FLOAT64);
     trial.threads = 1 + choose(input, 8);

@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 from pydecode._engine.request import Prompt, Request
 from pydecode._engine.resolve import resolve
 from pydecode._inputs.arrays import Array
+from pydecode._inputs.runner_options import INSISTING_RUNNERS
 from pydecode._inputs.tokenizer import Tokenizer
 from pydecode._rows.settings import FIELDS
 from pydecode.dialects._dialect import is_greedy
@@ -47,7 +48,7 @@ class StandInCall:
         try:
             architecture = Architecture(self.model)
         except Exception:  # it reads no ids, or it is built in a way of its own
-            if runner == "packed":
+            if runner in INSISTING_RUNNERS:
                 raise
             return None
         return Route(architecture, runner)
@@ -55,7 +56,10 @@ class StandInCall:
     @functools.cached_property
     def twin_or_model(self) -> Any:
         """A twin of the model that has the core's kernels if the call allows it, or the model."""
-        if self.route is None or self.returns_activations or support.is_watched(self.model):
+        if self.route is None:
+            return self.model
+        if self.returns_activations or support.is_watched(self.model):
+            self.route.refuse_if_kernels_are_needed("the model's activations are read")
             return self.model
         twin = self.route.accelerated.model
         return twin if isinstance(twin, KernelTwin) else self.model

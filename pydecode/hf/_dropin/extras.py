@@ -12,7 +12,7 @@ from pydecode._inputs.arrays import Array
 from pydecode._inputs.call_options import OPTIONS, options_taken_by
 from pydecode._inputs.option_kinds import TakenBy
 from pydecode._inputs.per_row import flatten, is_scalar, unsigned
-from pydecode._inputs.runner_options import read_runner
+from pydecode._inputs.runner_options import INSISTING_RUNNERS, read_runner
 from pydecode._inputs.scalars import boolean, plain
 from pydecode._inputs.tokenizer import Tokenizer
 from pydecode._rows import streams
@@ -104,8 +104,8 @@ class Extras:
 
         self.asked = [name for name in arguments if name != "runner"]
         self.asked += [name for name, value in (passed | self._typed).items() if value is not None]
-        if self.runner == "packed":
-            self.asked.append("runner='packed'")
+        if self.runner in INSISTING_RUNNERS:
+            self.asked.append(f"runner={self.runner!r}")
         if self.limits is not None:
             self.asked.append("max_new_tokens for each prompt")
 

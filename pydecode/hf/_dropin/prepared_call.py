@@ -117,7 +117,7 @@ class PreparedCall:
         inputs = self.call.unrepeated_inputs
         if not isinstance(self.call.twin_or_model, FusedTwin):
             return None
-        if obstacles.seq2seq_call_obstacle(self.stepper, inputs) is not None:
+        if obstacles.seq2seq_call_obstacle(self.stepper, inputs, self.input_ids) is not None:
             return None
         outputs = inputs.get("encoder_outputs")
         if not isinstance(outputs, ModelOutput) or len(outputs[0]) != self.prompts.count:

@@ -28,6 +28,7 @@ from pydecode.hf._model.stack import (
     linear_of,
     linears_of,
     norm_of,
+    require_plain_dropouts,
 )
 from pydecode.hf._model.tensors import as_array, as_tensor
 
@@ -207,6 +208,7 @@ def fused_decoder(twin: Any) -> FusedDecoder | None:
         file.require_class(twin, "ForCausalLM", "LMHeadModel")
         file.require_class(twin.base_model, "Model")
         file.require_stock_functions(_FUNCTIONS)
+        require_plain_dropouts(twin)
         return fused_class(twin.base_model, file)
     except UNKNOWN_STACK_ERRORS:
         return None

@@ -1,8 +1,4 @@
-"""The core's linear layers, activations and RMS norms, as the `forward` of a twin's modules.
-
-Each kernel can be called on a tensor, as its module is. Its `on_array` does the same on an array,
-and checks nothing.
-"""
+"""The core's linear layers, activations and RMS norms, as the `forward` of a twin's modules."""
 
 import copy
 import functools
@@ -108,7 +104,7 @@ def is_torch_function(function: object, name: str) -> bool:
 
 
 def _call_on_tensor(kernel: Callable[[Array, int], Array], x: Tensor) -> Tensor:
-    """Run a kernel's `on_array` on a tensor, on as many threads as torch has."""
+    """Run a kernel's `_on_array` on a tensor, on as many threads as torch has."""
     try:
         return as_tensor(kernel(as_array(x.contiguous()), torch.get_num_threads()))
     except ValueError as error:
@@ -136,9 +132,9 @@ class LinearKernel:
     def __call__(self, input: Tensor) -> Tensor:
         if input.dtype is not self._dtype or not input.numel():
             return self._torch_forward(input)
-        return _call_on_tensor(self.on_array, input)
+        return _call_on_tensor(self._on_array, input)
 
-    def on_array(self, x: Array, threads: int) -> Array:
+    def _on_array(self, x: Array, threads: int) -> Array:
         """Apply the layer to a contiguous array of its dtype."""
         out = np.empty((*x.shape[:-1], self._out_features), x.dtype)
         _core.product(x, self.linear, out, threads)
@@ -159,9 +155,9 @@ class ActivationKernel:
     def __call__(self, input: Tensor) -> Tensor:
         if input.dtype not in KERNEL_DTYPES or not input.numel() or not input.is_cpu:
             return self._torch_forward(input)
-        return _call_on_tensor(self.on_array, input)
+        return _call_on_tensor(self._on_array, input)
 
-    def on_array(self, x: Array, threads: int) -> Array:
+    def _on_array(self, x: Array, threads: int) -> Array:
         """Apply the activation to a contiguous array."""
         out = np.empty_like(x)
         _core.activate(x, self.function, out, threads)
@@ -184,9 +180,9 @@ class RMSNormKernel:
             or not hidden_states.numel()
         ):
             return self._torch_forward(hidden_states)
-        return _call_on_tensor(self.on_array, hidden_states)
+        return _call_on_tensor(self._on_array, hidden_states)
 
-    def on_array(self, x: Array, threads: int) -> Array:
+    def _on_array(self, x: Array, threads: int) -> Array:
         """Apply the norm to a contiguous array of its dtype and width."""
         out = np.empty_like(x)
         _core.normalize(x, self._weight, self._epsilon, out, threads)

@@ -128,7 +128,15 @@ def has_stock_attention(model: PreTrainedModel) -> bool:
 
     The probe cannot tell: on rows as short as its own, sparse attention equals the usual one.
     """
-    name = _internals.attention_name(model)
+    # A part of a model, such as T5's encoder, may have a config of its own.
+    parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    names = {_internals.attention_name(part) for part in parts}
+    module_classes = set(map(type, model.modules()))
+    eager_functions = filter(None, map(eager_attention, module_classes))
+    return all(map(_is_stock_attention, names)) and all(map(is_stock_code, eager_functions))
+
+
+def _is_stock_attention(name: str | None) -> bool:
     if name == "eager":
         torch_functions = {"softmax": functional.softmax, "matmul": torch.matmul}
     else:
@@ -138,10 +146,7 @@ def has_stock_attention(model: PreTrainedModel) -> bool:
             return False
 
     registries = modeling_utils.ALL_ATTENTION_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
-    functions = [registry[name] for registry in registries if name in registry]
-    module_classes = set(map(type, model.modules()))
-    functions += filter(None, map(eager_attention, module_classes))
-    return all(map(is_stock_code, functions))
+    return all(is_stock_code(registry[name]) for registry in registries if name in registry)
 
 
 def call_obstacle(stepper: StockStepper, user_inputs: Mapping[str, Any], ids: Tensor) -> str | None:
@@ -154,11 +159,13 @@ def call_obstacle(stepper: StockStepper, user_inputs: Mapping[str, Any], ids: Te
     return obstacle or _padding_obstacle(ids, mask, positions)
 
 
-def seq2seq_call_obstacle(stepper: StockStepper, user_inputs: Mapping[str, Any]) -> str | None:
+def seq2seq_call_obstacle(
+    stepper: StockStepper, user_inputs: Mapping[str, Any], ids: Tensor
+) -> str | None:
     """Do `call_obstacle` for a fused encoder-decoder model."""
     known_inputs = _FUSED_SEQ2SEQ_INPUTS
     decoder_mask = stepper.inputs.get("decoder_attention_mask")
-    if decoder_mask is not None and (decoder_mask == 1).all():
+    if decoder_mask is not None and decoder_mask.shape == ids.shape and (decoder_mask == 1).all():
         known_inputs = {*known_inputs, "decoder_attention_mask"}
     return _options_obstacle(stepper, user_inputs, known_inputs)
 

@@ -71,7 +71,7 @@ class Route:
         # Both the kernels and packing need a twin.
         twin_obstacle = self._twin_obstacle()
         if twin_obstacle is not None:
-            self._refuse_if_kernels_are_needed(twin_obstacle)
+            self.refuse_if_kernels_are_needed(twin_obstacle)
             self.arithmetic = Arithmetic(in_core=False)
             self.choice = RunnerChoice(self._unpacked_runner(twin_obstacle), "torch", twin_obstacle)
             return
@@ -87,7 +87,7 @@ class Route:
             name, reason = self._unpacked_runner(verdict), verdict
             self.arithmetic = Arithmetic(in_core and self._keeps_no_state())
         if not self.arithmetic.in_core:
-            self._refuse_if_kernels_are_needed(kernel_obstacle or reason)
+            self.refuse_if_kernels_are_needed(kernel_obstacle or reason)
         if kernel_obstacle is not None and name != "row-by-row":  # which never has the kernels
             reason += f"; torch does the arithmetic, as {kernel_obstacle}"
         instruction_set = _core.current_isa() if self.arithmetic.in_core else "torch"
@@ -131,7 +131,8 @@ class Route:
             return
         raise ValueError(f"the packed runner cannot be used: {why_not_packed}. {fix}.")
 
-    def _refuse_if_kernels_are_needed(self, why_not: str) -> None:
+    def refuse_if_kernels_are_needed(self, why_not: str) -> None:
+        """Raise if the call has asked for the kernels."""
         if self._requested_runner == "kernels":
             fix = self._how_to_leave_out_runner()
             raise ValueError(f"pydecode's kernels cannot be used: {why_not}. {fix}.")

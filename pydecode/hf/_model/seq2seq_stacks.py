@@ -14,6 +14,7 @@ from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.errors import kernel_error
 from pydecode.hf._model.cache_pool import PoolShape
+from pydecode.hf._model.obstacles import is_stock_code
 from pydecode.hf._model.stack import (
     UNKNOWN_STACK_ERRORS,
     Attention,
@@ -26,6 +27,7 @@ from pydecode.hf._model.stack import (
     linear_of,
     linears_of,
     norm_of,
+    require_plain_dropouts,
     rms_norm_of,
 )
 from pydecode.hf._model.tensors import as_array, as_tensor
@@ -103,6 +105,8 @@ class _T5Stack(Seq2SeqStack):
         self._is_decoder = module.is_decoder
         # The bias of the first layer serves all.
         self._compute_bias = module.block[0].layer[0].SelfAttention.compute_bias
+        if not is_stock_code(self._compute_bias):  # it may then depend on more than the distance
+            raise CannotFuseError
         sublayers = []
         for block in module.block:
             file.require_class(block, "Block")
@@ -299,9 +303,14 @@ def fused_seq2seq(twin: Any) -> FusedSeq2Seq | None:
     try:
         file.require_class(twin, "ForConditionalGeneration", "MTModel")
         file.require_stock_functions(_FUNCTIONS)
+        require_plain_dropouts(twin)
         encoder = read_stack(twin.get_encoder(), file)
         decoder = read_stack(twin.get_decoder(), file)
         if encoder.cross_projections or not decoder.cross_projections:
+            raise CannotFuseError
+        # transformers' cache goes by these indices, which have gaps once layers are pruned.
+        indices = [shape.module.layer_idx for shape in decoder.pool_shapes]
+        if indices != list(range(len(indices))):
             raise CannotFuseError
         return FusedSeq2Seq(twin, encoder, decoder)
     except UNKNOWN_STACK_ERRORS:

@@ -102,6 +102,15 @@ def rms_norm_of(module: Any) -> Norm:
     return Norm(_vector(module.weight), None, module.variance_epsilon, centres=False)
 
 
+def require_plain_dropouts(twin: Module) -> None:
+    """Raise if another module stands in the place of a dropout, which a stack leaves out."""
+    for module in twin.modules():
+        for name, child in module._modules.items():
+            is_dropout = name == "drop" or name.endswith("dropout")
+            if is_dropout and type(child) not in (torch.nn.Dropout, torch.nn.Identity):
+                raise CannotFuseError
+
+
 def _vector(weight: torch.Tensor) -> Array:
     if not can_borrow(weight, ndim=1):
         raise CannotFuseError

@@ -42,7 +42,8 @@ def fusable(form="t5", dtype=torch.float32):
 
 
 def is_fused(model):
-    return isinstance(hf.Model(model)._route().accelerated.model, seq2seq.FusedTwin)
+    twin = hf.Model(model)._route().accelerated.model
+    return isinstance(twin, seq2seq.FusedTwin) and twin.fused is not None
 
 
 def right_padded(lengths=(30, 3, 17)):
@@ -213,6 +214,62 @@ def test_a_copy_of_live_rows_goes_on_by_itself(clone):
     stepped.advance([4, 5], parents=[2, 0])
     from_copy = clone(stepped).advance([6, 7])
     torch.testing.assert_close(from_copy, stepped.advance([6, 7]), atol=5e-4, rtol=1e-4)
+
+
+def test_a_pruned_decoder_keeps_the_cache_of_transformers():
+    fusable("bart")
+    model = tiny_model("bart", decoder_layers=3)
+    del model.model.decoder.layers[1]
+    assert not is_fused(model)
+    assert_as_stock(model, **right_padded(), num_beams=2)
+
+
+def test_a_decoder_mask_of_another_shape_is_left_to_transformers(passes):
+    counts = passes(model := fusable("marian"))
+    inputs = {"decoder_input_ids": STARTS, "decoder_attention_mask": torch.ones(3, 1, dtype=int)}
+    assert_as_stock(model, **right_padded(), **inputs)
+    assert not counts["decoder"]
+
+
+def attend_nearby(model, monkeypatch):
+    """Give the encoder alone a window, which is wider than the probe."""
+    if VERSION < (5,):
+        pytest.skip("T5 does not use the AttentionInterface there")
+    attend = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    def nearby(module, query, key, *others, position_bias, **options):
+        is_far = (torch.arange(query.shape[2])[:, None] - torch.arange(key.shape[2])).abs() > 5
+        bias = position_bias.masked_fill(is_far, -1e9)
+        return attend(module, query, key, *others, position_bias=bias, **options)
+
+    masks = transformers.AttentionMaskInterface._global_mapping
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "nearby", nearby)
+    monkeypatch.setitem(masks, "nearby", masks["sdpa"])
+    model.encoder.set_attn_implementation("nearby")
+
+
+def bias_in_blocks(model, monkeypatch):
+    attention = model.encoder.block[0].layer[0].SelfAttention
+    compute = attention.compute_bias
+
+    def in_blocks(queries, keys, **options):
+        is_apart = torch.arange(queries)[:, None] // 8 != torch.arange(keys) // 8
+        return compute(queries, keys, **options).masked_fill(is_apart, -1e9)
+
+    attention.compute_bias = in_blocks
+
+
+def clip_in_place_of_a_dropout(model, monkeypatch):
+    model.encoder.dropout = torch.nn.Hardtanh(-50, 50).eval()
+
+
+@pytest.mark.parametrize("change", [attend_nearby, bias_in_blocks, clip_in_place_of_a_dropout])
+def test_a_change_that_the_probe_cannot_see_leaves_the_model_unfused(change, monkeypatch):
+    model = fusable()
+    assert is_fused(model)
+    change(model, monkeypatch)
+    assert not is_fused(model)
+    assert_as_stock(model, **right_padded(), num_beams=2)
 
 
 def test_float16_is_left_to_the_layers_that_clamp_it():

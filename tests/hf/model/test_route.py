@@ -439,5 +439,30 @@ def test_asking_for_the_kernels_is_an_error_where_they_cannot_run(make, cause):
         pydecode.generate(hf.Model(make(), runner="kernels"), PROMPTS, max_new_tokens=1)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"output_hidden_states": True, "return_dict_in_generate": True},
+        {"prompt_lookup_num_tokens": 2},
+    ],
+    ids="-".join,
+)
+def test_asking_for_the_kernels_is_an_error_in_a_call_that_would_not_use_them(options):
+    with pytest.raises(ValueError, match="runner='kernels'"):
+        hf.generate(
+            tiny_model("llama"),
+            torch.tensor([[5, 6]]),
+            runner="kernels",
+            max_new_tokens=2,
+            **options,
+        )
+
+
+def test_asking_for_the_kernels_is_an_error_where_torch_would_score():
+    model, tokenizer = runs.tiny_parts("bloom")
+    with pytest.raises(ValueError, match=r"scores text in torch\. Leave out runner='kernels'"):
+        evaluate.score(model, tokenizer, "one", " two", runner="kernels")
+
+
 def thread_ids():
     return {path.name for path in Path("/proc/self/task").iterdir()}

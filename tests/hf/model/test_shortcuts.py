@@ -167,6 +167,12 @@ def test_a_model_whose_cache_has_its_windows_in_other_layers_is_not_fused(monkey
     assert not hf.Model(model)._route().packed_model(1).fused
 
 
+def test_another_module_in_the_place_of_a_dropout_is_not_left_out():
+    model = fused_model("gpt2")
+    model.transformer.drop = torch.nn.Hardtanh(-50, 50).eval()
+    assert not hf.Model(model)._route().packed_model(1).fused
+
+
 def test_a_layer_whose_code_differs_is_not_fused(monkeypatch):
     code, model = transformers.models.llama.modeling_llama, wide()
     with monkeypatch.context() as patched:

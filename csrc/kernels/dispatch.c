@@ -11,11 +11,12 @@ const pd_kernels *pd_kernels_available(size_t index)
         /* vdpbf16ps has twice the rate of FMA on AMD's cores. Intel's are reported to lose by it.
          */
         const bool has_bf16 = __builtin_cpu_supports("avx512bf16");
-        if (has_bf16 && __builtin_cpu_is("amd")) {
+        const bool is_amd = __builtin_cpu_is("amd");
+        if (has_bf16 && is_amd) {
             tables[count++] = &pd_kernels_avx512_bf16;
         }
         tables[count++] = &pd_kernels_avx512;
-        if (has_bf16 && !__builtin_cpu_is("amd")) {
+        if (has_bf16 && !is_amd) {
             tables[count++] = &pd_kernels_avx512_bf16;
         }
     }

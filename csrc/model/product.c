@@ -100,13 +100,13 @@ static void multiply(pd_work *work, const pd_kernels *kernels, float *scratch)
 {
     const pd_product *product = (const pd_product *)work;
     const pd_linear *linear = &product->linear;
-    pd_dots job = {.rows = 0};
-    size_t packed_row = SIZE_MAX;
+    pd_dots job = {.packed = NULL};
+    size_t packed_row = 0;
     size_t task;
     bool has_task = pd_next_task(work, &task);
     while (has_task) {
         const pd_patch whole = pd_patch_of(product, task);
-        if (whole.first_row != packed_row) {
+        if (!job.packed || whole.first_row != packed_row) {
             job = with_rows(product, kernels, whole.first_row, whole.rows, scratch);
             packed_row = whole.first_row;
         }

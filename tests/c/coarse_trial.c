@@ -2,6 +2,7 @@
 
 #include "arena.h"
 #include "model/coarse.h"
+#include "model/product.h"
 #include "values.h"
 
 /* Groups of unlike sizes: some with an outlier, some of equal values, and some of zeros. */

@@ -62,13 +62,6 @@ KERNEL pd_rounded to_bytes(const pd_rounding *job)
                         root_of_sum(norms[0] + norms[1] + norms[2] + norms[3])};
 }
 
-INLINE vu v_pair(const int16_t *from)
-{
-    uint32_t pair;
-    memcpy(&pair, from, sizeof pair);
-    return pair + (vu){0};
-}
-
 INLINE void write_bounds(const pd_estimates *job, size_t row, size_t lane, vu sum)
 {
     const pd_state *state = &job->states[row];
@@ -105,7 +98,7 @@ INLINE void estimate_tile(const pd_estimates *job, size_t first, size_t rows)
         for (size_t r = 0; r < rows; r++) {
             UNROLL
             for (size_t half = 0; half < 2; half++) {
-                const vu pair = v_pair(values + r * depth + 2 * half);
+                const vu pair = v_all_words(values + r * depth + 2 * half);
                 UNROLL
                 for (size_t v = 0; v < LINE_VECTORS; v++) {
                     sums[r][v] += v_multiply_pairs(halves[half][v], pair);

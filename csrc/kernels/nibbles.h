@@ -87,13 +87,6 @@ KERNEL void to_groups(const float *values, size_t groups, pd_bytes *out)
     }
 }
 
-INLINE vu v_four_bytes(const int8_t *from)
-{
-    uint32_t bytes;
-    memcpy(&bytes, from, sizeof bytes);
-    return bytes + (vu){0};
-}
-
 /* Half of a group's 32 products are summed in 16 bits, where they reach 16 * 15 * 128 at most. */
 KERNEL void nibble_dots(pd_nibbles weights, const pd_bytes *x, size_t groups, float *out)
 {
@@ -107,8 +100,8 @@ KERNEL void nibble_dots(pd_nibbles weights, const pd_bytes *x, size_t groups, fl
         v_shorts halves[LINE_VECTORS] = {{0}};
         UNROLL
         for (size_t word = 0; word < PD_PLANES; word++) {
-            const vu low = v_four_bytes(x->levels + 8 * word);
-            const vu high = v_four_bytes(x->levels + 8 * word + 4);
+            const vu low = v_all_words(x->levels + 8 * word);
+            const vu high = v_all_words(x->levels + 8 * word + 4);
             UNROLL
             for (size_t v = 0; v < LINE_VECTORS; v++) {
                 vu packed = (vu)v_load(weights.words + word * weights.plane + v * LANES);

@@ -81,6 +81,14 @@ INLINE vf v_all(float value)
     return value - (vf){0};
 }
 
+/* The same four bytes in each lane. */
+INLINE vu v_all_words(const void *from)
+{
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return word + (vu){0};
+}
+
 INLINE vd vd_all(double value)
 {
     return value - (vd){0};

@@ -91,9 +91,8 @@ static void multiply(pd_work *work, const pd_kernels *kernels, float *scratch)
     for (size_t task; pd_next_task(work, &task);) {
         const pd_patch whole = pd_patch_of(product, task);
         for (size_t r = 0; r < whole.rows && whole.first_row != widened_row; r++) {
-            const size_t place = (whole.first_row + r) * depth;
-            kernels->widen(product->x + place * pd_dtype_size(product->dtype), product->dtype,
-                           depth, own.x + r * own.x_stride);
+            kernels->widen(pd_row_of_x(product, whole.first_row + r), product->dtype, depth,
+                           own.x + r * own.x_stride);
         }
         widened_row = whole.first_row;
         const size_t end = whole.first + whole.count;

@@ -89,9 +89,7 @@ static void multiply(pd_work *work, const pd_kernels *kernels, float *scratch)
     for (size_t task; pd_next_task(work, &task);) {
         const pd_patch whole = pd_patch_of(product, task);
         for (size_t r = 0; r < whole.rows && whole.first_row != rounded_row; r++) {
-            const size_t place = (whole.first_row + r) * depth;
-            kernels->widen(product->x + place * pd_dtype_size(product->dtype), product->dtype,
-                           depth, wide);
+            kernels->widen(pd_row_of_x(product, whole.first_row + r), product->dtype, depth, wide);
             kernels->to_groups(wide, groups, rounded + r * groups);
         }
         rounded_row = whole.first_row;

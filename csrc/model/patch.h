@@ -31,6 +31,11 @@ static inline pd_patch pd_patch_of(const pd_product *product, size_t task)
                       pd_min_size(product->span, product->linear.outputs - first)};
 }
 
+static inline const char *pd_row_of_x(const pd_product *product, size_t row)
+{
+    return product->x + row * product->linear.depth * pd_dtype_size(product->dtype);
+}
+
 /* Sets a patch's sums to the bias, in whole lines. */
 static inline void pd_start_sums(const pd_product *product, const pd_kernels *kernels,
                                  pd_patch patch, float *sums, size_t stride)

@@ -43,7 +43,7 @@ static pd_dots with_rows(const pd_product *product, const pd_kernels *kernels, s
                          .dtype = product->linear.dtype,
                          .out = scratch + rows * padded_depth(depth),
                          .out_stride = SUMS_STRIDE};
-    kernels->pack(&job, product->x + first_row * depth * pd_dtype_size(product->dtype), depth);
+    kernels->pack(&job, pd_row_of_x(product, first_row), depth);
     return job;
 }
 

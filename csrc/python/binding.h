@@ -46,6 +46,19 @@ static inline PyObject *py_settings_owner(const pd_settings *settings)
     return (PyObject *)((char *)settings - offsetof(py_settings, settings));
 }
 
+/* The argument must be an array. */
+static inline void *py_data_of(PyObject *array)
+{
+    return PyArray_DATA((PyArrayObject *)array);
+}
+
+/* An array's own memory may start anywhere in a cache line, so this one has a line to spare. */
+static inline char *py_first_line(PyObject *array)
+{
+    char *start = py_data_of(array);
+    return start + -(uintptr_t)start % 64;
+}
+
 /* Raises unless the status is PD_OK. Inline, so that static analysis sees what it returns. */
 static inline bool py_check(pd_status status)
 {

@@ -41,11 +41,6 @@ static size_t length_of(PyObject *array, int axis)
     return (size_t)PyArray_DIM((PyArrayObject *)array, axis);
 }
 
-static void *data_of(PyObject *array)
-{
-    return PyArray_DATA((PyArrayObject *)array);
-}
-
 static bool is_array(PyObject *object, int type, int ndim)
 {
     PyArrayObject *array = (PyArrayObject *)object;
@@ -82,8 +77,8 @@ static bool read_norm(const py_stack *self, PyObject *object, size_t width, pd_n
         (bias != Py_None && !check_values(bias, self->array_type, 1, width))) {
         return false;
     }
-    norm->weight = data_of(weight);
-    norm->bias = bias == Py_None ? NULL : data_of(bias);
+    norm->weight = py_data_of(weight);
+    norm->bias = bias == Py_None ? NULL : py_data_of(bias);
     norm->centres = centres;
     return true;
 }
@@ -234,7 +229,7 @@ static bool read_context(PyObject *object, size_t tokens, pd_context *context)
         !check_aligned(last_seen, NPY_INT32, 1, tokens)) {
         return false;
     }
-    *context = (pd_context){data_of(slots), data_of(starts), data_of(last_seen),
+    *context = (pd_context){py_data_of(slots), py_data_of(starts), py_data_of(last_seen),
                             .slot_count = length_of(slots, 0)};
     return true;
 }
@@ -247,7 +242,7 @@ static bool read_pool(const py_stack *self, PyObject *object, const pd_sublayer 
     if (!check_values(object, self->array_type, 3, sublayer->pool_heads)) {
         return false;
     }
-    *heads = (pd_heads){data_of(object), PyArray_STRIDE(array, 0), PyArray_STRIDE(array, 1)};
+    *heads = (pd_heads){py_data_of(object), PyArray_STRIDE(array, 0), PyArray_STRIDE(array, 1)};
     return (length_of(object, 2) == sublayer->head_size && PyArray_ISWRITEABLE(array)) || unfit();
 }
 
@@ -285,8 +280,8 @@ static bool read_rope(PyObject *object, pd_pass *pass)
         !check_aligned(sin, NPY_FLOAT32, 2, pass->tokens)) {
         return false;
     }
-    pass->cos = data_of(cos);
-    pass->sin = data_of(sin);
+    pass->cos = py_data_of(cos);
+    pass->sin = py_data_of(sin);
     pass->rope_size = length_of(cos, 1);
     return length_of(sin, 1) == pass->rope_size || unfit();
 }
@@ -296,7 +291,7 @@ static bool read_position_bias(PyObject *object, pd_pass *pass)
     if (!check_aligned(object, NPY_FLOAT32, 2, ANY_LENGTH)) {
         return false;
     }
-    pass->bias = data_of(object);
+    pass->bias = py_data_of(object);
     pass->bias_heads = length_of(object, 0);
     pass->bias_reach = length_of(object, 1) / 2;
     return length_of(object, 1) % 2 == 1 || unfit();
@@ -324,11 +319,11 @@ static bool read_pass(const py_stack *self, PyObject *args, PyObject *keywords, 
         !check_aligned(wanted, NPY_INT32, 1, ANY_LENGTH)) {
         return false;
     }
-    *pass = (pd_pass){.x = data_of(x),
+    *pass = (pd_pass){.x = py_data_of(x),
                       .tokens = length_of(x, 0),
-                      .positions = data_of(positions),
+                      .positions = py_data_of(positions),
                       .pools = pools,
-                      .wanted = data_of(wanted),
+                      .wanted = py_data_of(wanted),
                       .wanted_count = length_of(wanted, 0)};
     if (pass->tokens == 0 || length_of(x, 1) != self->stack.width || *threads < 1 ||
         *threads > PD_MAX_THREADS) {
@@ -409,7 +404,7 @@ static PyObject *stack_run(PyObject *object, PyObject *args, PyObject *keywords)
         out = PyArray_SimpleNew(2, shape, self->array_type);
     }
     if (out) {
-        pass.out = data_of(out);
+        pass.out = py_data_of(out);
         if (!run_pass(self, &pass, threads)) {
             Py_CLEAR(out);
         }

@@ -33,11 +33,6 @@ static size_t width_of(PyObject *object)
     return (size_t)PyArray_DIM(array, PyArray_NDIM(array) - 1);
 }
 
-static char *bytes_of(PyObject *array)
-{
-    return PyArray_BYTES((PyArrayObject *)array);
-}
-
 static bool check_threads(long threads)
 {
     return (threads >= 1 && threads <= PD_MAX_THREADS) || unfit();
@@ -63,7 +58,7 @@ static bool read_bias(PyObject *bias, pd_linear *linear)
     if (!read_array(bias, &dtype)) {
         return false;
     }
-    linear->bias = bytes_of(bias);
+    linear->bias = py_data_of(bias);
     return (dtype == linear->dtype && size_of(bias) == linear->outputs) || unfit();
 }
 
@@ -80,7 +75,7 @@ static PyObject *linear_new(PyTypeObject *Py_UNUSED(type), PyObject *args,
         !(PyArray_NDIM((PyArrayObject *)weight) == 2 || unfit())) {
         return NULL;
     }
-    linear.weight = bytes_of(weight);
+    linear.weight = py_data_of(weight);
     linear.layout = transposed ? PD_BY_INPUT : PD_BY_OUTPUT;
     linear.depth = (size_t)PyArray_DIM((PyArrayObject *)weight, transposed ? 0 : 1);
     linear.outputs = (size_t)PyArray_DIM((PyArrayObject *)weight, transposed ? 1 : 0);
@@ -98,13 +93,13 @@ static void linear_dealloc(PyObject *object)
 /* Fills `words`, which has a cache line to spare, and returns the layer that reads them. */
 static PyObject *fill_copy(const pd_linear *linear, PyObject *words, PyObject *bias, int threads)
 {
-    char *start = bytes_of(words) + -(uintptr_t)bytes_of(words) % 64;
+    char *start = py_first_line(words);
     pd_coarsening job = {.linear = linear, .copy = start};
     pd_plan_coarsening(&job);
     pd_linear copy = *linear;
     copy.layout = PD_COARSE;
     copy.weight = start;
-    copy.bias = bias == Py_None ? NULL : bytes_of(bias);
+    copy.bias = bias == Py_None ? NULL : py_data_of(bias);
     return py_run_work(&job.work, threads) ? holding(copy, words, bias) : NULL;
 }
 
@@ -158,8 +153,8 @@ PyObject *py_product(PyObject *Py_UNUSED(module), PyObject *args)
         unfit();
         return NULL;
     }
-    job.x = bytes_of(x);
-    job.out = bytes_of(out);
+    job.x = py_data_of(x);
+    job.out = py_data_of(out);
     pd_plan_product(&job, (size_t)pd_working_threads(threads));
     return py_run_work(&job.work, threads) ? Py_NewRef(Py_None) : NULL;
 }

@@ -19,11 +19,6 @@ static bool is_floats(PyObject *object, size_t size)
     return is_array(object, NPY_FLOAT32, 1, size) && PyArray_ISALIGNED((PyArrayObject *)object);
 }
 
-static void *data_of(PyObject *array)
-{
-    return PyArray_DATA((PyArrayObject *)array);
-}
-
 /* No input of a user's can cause this, so it must not pass for a ValueError of the draw. */
 static bool unfit(void)
 {
@@ -56,22 +51,15 @@ static bool read_layer(PyObject *parts, int threads, pd_sketch *sketch)
         return unfit();
     }
     layer->linear.weight = PyArray_BYTES(weight);
-    layer->linear.bias = given[0] == Py_None ? NULL : data_of(given[0]);
-    sketch->mean = data_of(given[1]);
-    sketch->scales = data_of(given[2]);
+    layer->linear.bias = given[0] == Py_None ? NULL : py_data_of(given[0]);
+    sketch->mean = py_data_of(given[1]);
+    sketch->scales = py_data_of(given[2]);
     return true;
 }
 
 static size_t words_of(const pd_product *layer)
 {
     return pd_sketch_size(layer->linear.outputs, layer->linear.depth) / sizeof(uint32_t);
-}
-
-/* An array's own memory may start anywhere in a cache line, so it has one to spare. */
-static char *first_line(PyObject *words)
-{
-    char *start = data_of(words);
-    return start + -(uintptr_t)start % 64;
 }
 
 /* sketch(layer, threads) gives the sheets, which hold only at their own address. */
@@ -89,7 +77,7 @@ PyObject *py_sketch(PyObject *Py_UNUSED(module), PyObject *args)
     if (!sheets) {
         return NULL;
     }
-    sketch.sheets = first_line(sheets);
+    sketch.sheets = py_first_line(sheets);
     pd_sketching job = {.sketch = &sketch};
     pd_plan_sketching(&job);
     if (!py_run_work(&job.work, threads)) {
@@ -117,9 +105,9 @@ static bool read_request(PyObject *head, const pd_batch *batch, pd_sketched *req
         !is_array((PyObject *)hidden, PyArray_TYPE(hidden), 2, batch->rows * layer->linear.depth)) {
         return unfit();
     }
-    request->sketch.sheets = first_line(given[0]);
-    request->typical = data_of(given[1]);
-    request->centre = data_of(given[2]);
+    request->sketch.sheets = py_first_line(given[0]);
+    request->typical = py_data_of(given[1]);
+    request->centre = py_data_of(given[2]);
     layer->x = PyArray_BYTES(hidden);
     return true;
 }

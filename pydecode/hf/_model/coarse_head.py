@@ -58,22 +58,25 @@ class CoarseHead:
 
     def _try_as_first_state(self, state: Tensor) -> None:
         """Keep a state with its exact logits, unless one of those would spoil all later ones."""
-        bias, is_transposed = None, False  # the coarse product adds the bias
-        linear = _core.Linear(self._exact.weight, bias, is_transposed)
-        exact = np.empty(len(self._exact.weight), self._exact.weight.dtype)
-        _core.product(as_array(state), linear, exact, torch.get_num_threads())
-        self._first_logits = as_float32(exact)
+        bias = None  # the coarse product adds it
+        self._first_logits = _exact_logits(
+            as_array(state), self._exact.weight, bias, torch.get_num_threads()
+        )
         if np.isfinite(self._first_logits).all():
             self._first_state = state.clone()
 
     def _refine(self, state: Array, logits: Array, tokens: Array) -> None:
         """Replace a state's logits of these tokens by exact ones."""
         bias = None if self._exact.bias is None else self._exact.bias[tokens]
-        is_transposed, threads = False, 1
-        linear = _core.Linear(self._exact.weight[tokens], bias, is_transposed)
-        exact = np.empty(len(tokens), state.dtype)
-        _core.product(state, linear, exact, threads)
-        logits[tokens] = as_float32(exact)
+        logits[tokens] = _exact_logits(state, self._exact.weight[tokens], bias, threads=1)
+
+
+def _exact_logits(state: Array, weight: Array, bias: Array | None, threads: int) -> Array:
+    """Return one state's logits for these rows of the real weights, in float32."""
+    is_transposed = False
+    logits = np.empty(len(weight), state.dtype)
+    _core.product(state, _core.Linear(weight, bias, is_transposed), logits, threads)
+    return as_float32(logits)
 
 
 def _product(kernel: LinearKernel, states: Tensor) -> Array:

@@ -10,6 +10,22 @@ from pydecode._engine.runners.tree import PrefixTree, Slots
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.logits import ModelOutput
 
+# In place of a state, before a sequence's first token: all zeros.
+NO_STATE = -1
+
+
+class Segments(NamedTuple):
+    """How a call's tokens carry a recurrent state. A segment is consecutive tokens of a sequence.
+
+    Segment s ends before token ``ends[s]``. It starts from the pool's state ``sources[s]``, and
+    leaves its own in ``targets[s]``, which may be the same. Segments act as if in turn: one may
+    start from what an earlier one left, or overwrite what an earlier one started from.
+    """
+
+    ends: Array
+    sources: Array
+    targets: Array
+
 
 class PackedInput(NamedTuple):
     """The tokens of one call of the model.

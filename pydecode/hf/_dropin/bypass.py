@@ -28,6 +28,7 @@ from pydecode.hf._dropin.translation import TranslationContext
 from pydecode.hf._model import obstacles, support
 from pydecode.hf._model.architecture import output_layer
 from pydecode.hf._model.route import Route
+from pydecode.hf._model.twin_obstacles import is_stock_code
 from pydecode.hf.model import Model
 
 # The fields of a generation config that may have any value.
@@ -114,7 +115,7 @@ def _runs_as_in_stand_in(route: Route) -> bool:
         model is route.original.model  # no wrapper is around it
         and "generate" not in vars(model)  # which a patch's defaults would be in
         and getattr(type(model), "generate", None) is GenerationMixin.generate
-        and obstacles.is_stock_code(GenerationMixin.generate)
+        and is_stock_code(GenerationMixin.generate)
         and not _internals.has_own_loop(model)
     )
     if not has_stock_generate or _internals.syncs_gpus(model, {}):

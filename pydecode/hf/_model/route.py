@@ -19,6 +19,7 @@ from pydecode.hf._model.packed import Arithmetic, PackedModel
 from pydecode.hf._model.probe import ProbeResult, can_fuse_seq2seq, probe
 from pydecode.hf._model.seq2seq import FusedTwin
 from pydecode.hf._model.twin import KernelTwin
+from pydecode.hf._model.twin_obstacles import twin_obstacle
 
 # The shares that the KV cache may take by default.
 _SHARE_OF_FREE_GPU_MEMORY = 0.7
@@ -69,11 +70,11 @@ class Route:
         self._slot_bytes = 0  # of the packed runner's KV cache, if the model gets that
 
         # Both the kernels and packing need a twin.
-        twin_obstacle = self._twin_obstacle()
-        if twin_obstacle is not None:
-            self.refuse_if_kernels_are_needed(twin_obstacle)
+        no_twin = self._twin_obstacle()
+        if no_twin is not None:
+            self.refuse_if_kernels_are_needed(no_twin)
             self.arithmetic = Arithmetic(in_core=False)
-            self.choice = RunnerChoice(self._unpacked_runner(twin_obstacle), "torch", twin_obstacle)
+            self.choice = RunnerChoice(self._unpacked_runner(no_twin), "torch", no_twin)
             return
 
         kernel_obstacle = self._kernel_obstacle()
@@ -96,7 +97,7 @@ class Route:
     def _twin_obstacle(self) -> str | None:
         if self._requested_runner == "plain":
             return "runner='plain' was asked for"
-        return obstacles.twin_obstacle(self.original.model, self.original.inner)
+        return twin_obstacle(self.original.model, self.original.inner)
 
     def _kernel_obstacle(self) -> str | None:
         if self._requested_runner == "torch":

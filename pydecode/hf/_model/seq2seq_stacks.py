@@ -14,7 +14,6 @@ from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.errors import kernel_error
 from pydecode.hf._model.cache_pool import PoolShape
-from pydecode.hf._model.obstacles import is_stock_code
 from pydecode.hf._model.stack import (
     UNKNOWN_STACK_ERRORS,
     Attention,
@@ -31,6 +30,7 @@ from pydecode.hf._model.stack import (
     rms_norm_of,
 )
 from pydecode.hf._model.tensors import as_array, as_tensor
+from pydecode.hf._model.twin_obstacles import is_stock_code
 
 # The functions in a model's file whose work the core does.
 _FUNCTIONS = ("create_causal_mask", "create_bidirectional_mask")

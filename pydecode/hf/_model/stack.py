@@ -14,8 +14,8 @@ from pydecode import _core
 from pydecode._inputs.arrays import Array
 from pydecode.hf._model.attention import NO_WINDOW
 from pydecode.hf._model.kernels import Activation, ActivationKernel, LinearKernel, RMSNormKernel
-from pydecode.hf._model.obstacles import is_stock_code
 from pydecode.hf._model.tensors import borrowed, can_borrow
+from pydecode.hf._model.twin_obstacles import is_stock_code
 
 
 class Norm(NamedTuple):

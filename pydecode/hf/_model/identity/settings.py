@@ -21,7 +21,7 @@ from pydecode.hf._model.architecture import autocast_dtype
 from pydecode.hf._model.identity.code import is_function, is_library, package_of
 from pydecode.hf._model.identity.names import is_compile_wrapper, is_whole_model, named_modules
 from pydecode.hf._model.identity.weights import fetch_if_offloaded, hash_tensor
-from pydecode.hf._model.obstacles import is_noisy
+from pydecode.hf._model.twin_obstacles import is_noisy
 
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")  # a part of a dotted path that is all digits
 # Keys of configs and attributes of modules that do not change the logits, or are noted elsewhere.

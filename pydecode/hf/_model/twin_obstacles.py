@@ -1,0 +1,80 @@
+"""What keeps a model from having a twin, which both the kernels and the packed runner need."""
+
+import functools
+import inspect
+import re
+
+import torch
+from torch.nn import Module
+
+from pydecode.hf._model.support import has_hooks
+
+_NOISE_ATTRIBUTES = re.compile(r"drop|jitter|noise")
+# The packages whose code a twin may run. transformers decorates some layers with `kernels`.
+_STOCK_PACKAGES = ("torch.", "transformers.", "kernels.", "peft.tuners.lora.")
+# This layer of PEFT's turns its base layer into a parametrized one for the length of each call.
+_TARGET_PARAMETERS_LAYER = "ParamWrapper"
+
+
+def is_stock_code(function: object) -> bool:
+    """Say whether a function, and all that it wraps, is torch's, transformers' or LoRA's own."""
+    if isinstance(function, functools.partial):
+        return is_stock_code(function.func)
+    # `functools.wraps` copies `__module__` to a patch, but cannot copy the globals.
+    defined_in = getattr(function, "__globals__", {}).get("__name__", "")
+    if not defined_in.startswith(_STOCK_PACKAGES):
+        return False
+    wrapped = getattr(function, "__wrapped__", None)
+    return wrapped is None or is_stock_code(wrapped)
+
+
+def twin_obstacle(wrapper: Module, model: Module) -> str | None:
+    """Say why calls must go through the model's own modules, and not through a twin's.
+
+    `wrapper` is what the user passed: the model itself, or torch.compile or PEFT around it.
+    """
+    if hasattr(wrapper, "_orig_mod"):
+        return "it is compiled"
+    for adapter in getattr(wrapper, "peft_config", {}).values():
+        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+            return "its adapter looks at the whole input"
+    torch_globals = torch.nn.modules.module
+    if torch_globals._global_forward_hooks or torch_globals._global_forward_pre_hooks:
+        return "all modules have a hook"
+
+    modules = list(wrapper.named_modules())
+    for name, module in modules:
+        if has_hooks(module) or "forward" in vars(module) or module._compiled_call_impl:
+            return f"{name or 'it'} has a hook, or a replaced forward"
+
+    if model is not wrapper:  # a twin leaves out the wrapper's own modules
+        modules = list(model.named_modules())
+    checked_classes = set()
+    for name, module in modules:
+        if type(module) not in checked_classes:
+            checked_classes.add(type(module))
+            if reason := _class_obstacle(name, type(module)):
+                return reason
+        if is_noisy(module):
+            return "it is in training mode, with dropout"
+    return None
+
+
+def _class_obstacle(module_name: str, module_class: type[Module]) -> str | None:
+    class_name = module_class.__name__
+    for method in ("forward", "__call__"):
+        if not is_stock_code(inspect.getattr_static(module_class, method)):
+            return f"{module_name or 'it'} is a {class_name}, whose forward is not transformers'"
+    if class_name == _TARGET_PARAMETERS_LAYER:
+        return "its adapter has target_parameters, which it replaces in each step"
+    return None
+
+
+def is_noisy(module: Module) -> bool:
+    """Say whether a module is in training mode with dropout or the like."""
+    if not module.training:
+        return False
+    if isinstance(module, torch.nn.Dropout):
+        return module.p > 0
+    rates = (rate for name, rate in vars(module).items() if _NOISE_ATTRIBUTES.search(name))
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)

@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
-from transformers import PreTrainedModel
 
 from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.errors import KernelError
 from pydecode.hf import _internals
 from pydecode.hf._model import obstacles
-from pydecode.hf._model.architecture import Architecture, autocast_dtype
+from pydecode.hf._model.agreement import agree_up_to_rounding, most_tokens_agree, widened
+from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.attention import NO_WINDOW, AttentionSettings, MaskRule, PackedAttention
 from pydecode.hf._model.cache_pool import CachePool
 from pydecode.hf._model.packed import Arithmetic, PackedModel, single_sequence
+from pydecode.hf._model.probed_state import ProbedState, compute_dtype, state_of
 from pydecode.hf._model.seq2seq import FusedTwin, PooledDecoder
 
 _PROBE_LENGTH = 5
-_SCALAR_TYPES = {bool, int, float, str, type(None)}
 # The arguments of attention that the pool follows, or that transformers' own functions pass over.
 _KNOWN_ARGUMENTS = {
     *("scaling", "softcap", "s_aux", "sliding_window", "is_causal", "position_ids"),
@@ -40,21 +40,9 @@ class ProbeResult(NamedTuple):
     can_fuse: bool  # it has a fused form, which gives the logits of its own layers
 
 
-class _ProbedState(NamedTuple):
-    """All that a verdict depends on. The model is probed again when any of it changes."""
-
-    forwards: list[object]
-    scalar_attributes: list[tuple[str, object]]
-    weight_classes: set[type]
-    config: str
-    dtype: torch.dtype
-    device: torch.device
-    in_core: bool
-
-
 # For each model, its state when it was last probed, and the verdict.
-_PROBED = weakref.WeakKeyDictionary[Module, tuple[_ProbedState, str | ProbeResult]]()
-_PROBED_SEQ2SEQ = weakref.WeakKeyDictionary[Module, tuple[_ProbedState, bool]]()
+_PROBED = weakref.WeakKeyDictionary[Module, tuple[ProbedState, str | ProbeResult]]()
+_PROBED_SEQ2SEQ = weakref.WeakKeyDictionary[Module, tuple[ProbedState, bool]]()
 
 
 class _CannotPackError(Exception):
@@ -64,7 +52,7 @@ class _CannotPackError(Exception):
 def probe(architecture: Architecture, *, in_core: bool) -> str | ProbeResult:
     """Return why a model cannot be packed, or else how it can."""
     model = architecture.inner
-    state = _state_of(model, in_core)
+    state = state_of(model, in_core)
     if model in _PROBED:
         earlier_state, earlier_verdict = _PROBED[model]
         if earlier_state == state:
@@ -89,7 +77,7 @@ def can_fuse_seq2seq(architecture: Architecture) -> bool:
     model = architecture.inner
     if not obstacles.has_stock_attention(model):
         return False
-    state = _state_of(model, in_core=True)
+    state = state_of(model, in_core=True)
     if model not in _PROBED_SEQ2SEQ or _PROBED_SEQ2SEQ[model][0] != state:
         try:
             with torch.no_grad(), torch.random.fork_rng([], enabled=model.training):
@@ -112,32 +100,7 @@ def _fused_seq2seq_agrees(architecture: Architecture) -> bool:
     states = twin.get_encoder()(input_ids=prompt, return_dict=True).last_hidden_state
     decoder = PooledDecoder(twin.fused, states, is_token=np.ones(prompt.shape, bool))
     logits = torch.cat([decoder.read(decoder_ids[:, [step]]) for step in range(len(ids))])
-    return _most_tokens_agree(logits, expected, architecture.inner.dtype)
-
-
-def _state_of(model: PreTrainedModel, in_core: bool) -> _ProbedState:
-    modules = list(model.modules())
-    scalar_attributes = []
-    weight_classes: set[type] = set()
-    for module in modules:
-        for name, value in vars(module).items():
-            if type(value) in _SCALAR_TYPES and name[0] != "_":
-                scalar_attributes.append((name, value))
-        weight_classes.update(map(type, module._parameters.values()))
-    return _ProbedState(
-        forwards=[type(module).forward for module in modules],
-        scalar_attributes=scalar_attributes,
-        weight_classes=weight_classes,
-        config=repr(vars(model.config)),
-        dtype=_compute_dtype(model),
-        device=model.device,
-        in_core=in_core,
-    )
-
-
-def _compute_dtype(model: PreTrainedModel) -> torch.dtype:
-    """Return the dtype whose rounding the logits show: autocast's, or else the weights'."""
-    return autocast_dtype(model) or model.dtype
+    return most_tokens_agree(logits, expected, architecture.inner.dtype)
 
 
 def _run_probe(architecture: Architecture, in_core: bool) -> ProbeResult:
@@ -153,7 +116,7 @@ def _run_probe(architecture: Architecture, in_core: bool) -> ProbeResult:
         raise _CannotPackError("its cache and its masks have different windows")
     if len(logits) != 3 * len(ids):  # the output layer's hook has not picked the wanted tokens
         raise _CannotPackError("its logits do not come from its output layer")
-    _check_logits(logits, _stock_logits(architecture, ids), _compute_dtype(model))
+    _check_logits(logits, _stock_logits(architecture, ids), compute_dtype(model))
     can_fuse = in_core and _can_fuse(architecture, ids, pool.windows, logits[0::3])
     return ProbeResult(pool.slot_bytes, can_fuse)
 
@@ -225,10 +188,10 @@ def _check_logits(packed_logits: Tensor, stock_logits: Tensor, dtype: torch.dtyp
         raise _CannotPackError("its own logits are not finite")
     if packed_logits[:, is_allowed].isnan().any():
         raise _CannotPackError("its tokens also meet outside attention")
-    stock = stock_logits[:, is_allowed].double()
-    plain = packed_logits[0::3, is_allowed].double()
-    backwards = packed_logits[1::3, is_allowed].double()
-    misplaced = packed_logits[2::3, is_allowed].double()
+    stock = widened(stock_logits[:, is_allowed])
+    plain = widened(packed_logits[0::3, is_allowed])
+    backwards = widened(packed_logits[1::3, is_allowed])
+    misplaced = widened(packed_logits[2::3, is_allowed])
 
     # Measured against what wrong positions do, this holds in any precision.
     effect_of_order = (backwards.flip(0) - plain).norm()
@@ -236,28 +199,8 @@ def _check_logits(packed_logits: Tensor, stock_logits: Tensor, dtype: torch.dtyp
     if effect_of_order > effect_of_positions / 8 + 1e-5 * plain.norm():
         raise _CannotPackError("a token's logits depend on its place in the row")
 
-    if not _agree_up_to_rounding(plain, stock, dtype):
+    if not agree_up_to_rounding(plain, stock, dtype):
         raise _CannotPackError("packed tokens give other logits than its own")
-
-
-def _agree_up_to_rounding(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Say whether rows of logits differ by no more than the rounding of a dtype explains."""
-    logits, expected = logits.double(), expected.double()
-    eps = torch.finfo(dtype).eps
-    spread = (expected - expected.mean(dim=-1, keepdim=True)).norm()
-    rounding = eps**0.5 * spread + 2 * eps * expected.norm()
-    return bool((logits - expected).norm() <= rounding)  # which NaN fails too
-
-
-def _most_tokens_agree(fused_logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Say whether a fused model's logits agree with those of its own layers, for most tokens.
-
-    A first token often has massive activations that cancel in the last layers. In half precision
-    its own logits are then mostly rounding error, which a fused model's float32 sums do not share.
-    """
-    pairs = zip(fused_logits, expected, strict=True)
-    agreeing = sum(_agree_up_to_rounding(fused, own, dtype) for fused, own in pairs)
-    return 2 * agreeing > len(expected) and not fused_logits.isnan().any()
 
 
 def _can_fuse(architecture: Architecture, ids: Array, windows: list[int], expected: Tensor) -> bool:
@@ -270,7 +213,7 @@ def _can_fuse(architecture: Architecture, ids: Array, windows: list[int], expect
     except (AttributeError, IndexError, TypeError, KernelError):  # another release's model
         return False
     assert isinstance(logits, Tensor)
-    return _most_tokens_agree(logits, expected, architecture.inner.dtype)
+    return most_tokens_agree(logits, expected, architecture.inner.dtype)
 
 
 class _InspectingPool(CachePool):

@@ -262,7 +262,9 @@ class HostBuffer:
         if self._buffer is None or len(self._buffer) < output.nbytes:
             torch = sys.modules["torch"]
             with torch.inference_mode(False):
-                self._buffer = torch.empty(output.nbytes, dtype=torch.uint8, pin_memory=True)
+                self._buffer = torch.empty(
+                    output.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True
+                )
         pinned = self._buffer[: output.nbytes].view(output.dtype).view(output.shape)
         return pinned.copy_(output.detach())
 

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pydecode
+from pydecode._inputs.arrays import HostBuffer
 from tests import workloads
 from tests.fresh_process import mostly_torch
 
@@ -228,3 +229,19 @@ def test_a_model_function_is_told_which_part_of_its_output_is_wanted():
     with pytest.raises(ValueError, match=r"logits\[:, -1\]"):
         generate(CUBE)
     assert [one.tokens for [one] in generate(CUBE[:, :1])] == LOGITS.argmax(-1)[:, None].tolist()
+
+
+def test_logits_from_a_gpu_come_to_the_host_whatever_the_default_device(torch):
+    class OnGpu(torch.Tensor):
+        is_cpu, is_cuda = False, True
+
+    class WithoutPinning(torch.overrides.TorchFunctionMode):  # which needs a GPU's driver
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            others = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
+            return function(*args, **others)
+
+    logits = torch.from_numpy(LOGITS).as_subclass(OnGpu)
+    with WithoutPinning(), torch.device("meta"):
+        on_host = HostBuffer()(logits)
+    assert on_host.device.type == "cpu"
+    assert_array_equal(on_host.numpy(), LOGITS)

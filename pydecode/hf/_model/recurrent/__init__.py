@@ -1,0 +1,1 @@
+"""Where the packed tokens of a hybrid model meet outside attention: convolutions, recurrences."""

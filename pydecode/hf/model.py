@@ -181,7 +181,7 @@ class Model(BuiltInModel):
         return logits
 
     def _no_logits(self) -> torch.Tensor:
-        return torch.empty((0, self.vocab_size or 0))
+        return torch.empty((0, self.vocab_size or 0), device=self._architecture.device)
 
     def _checked_step(self, tokens: object, parents: object) -> tuple[list[int], list[int]]:
         """Return the arguments of `advance` as lists, if they fit the model and its live rows."""

@@ -245,3 +245,12 @@ def test_logits_from_a_gpu_come_to_the_host_whatever_the_default_device(torch):
         on_host = HostBuffer()(logits)
     assert on_host.device.type == "cpu"
     assert_array_equal(on_host.numpy(), LOGITS)
+
+
+def test_the_logits_of_no_rows_lie_with_the_model_whatever_the_default_device(torch):
+    pytest.importorskip("transformers")
+    from tests.hf.tiny import tiny_model
+
+    model = pydecode.hf.Model(tiny_model("llama"))
+    with torch.device("meta"):
+        assert model.start([]).is_cpu

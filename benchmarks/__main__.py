@@ -19,12 +19,15 @@ QUIET_SHARE = 0.9  # With less of a core than this, the run was competing for it
 def main(argv: list[str] | None = None) -> None:
     """Run the chosen sections, printing each table as it is finished."""
     arguments = _parse(argv)
-    pydecode.set_num_threads(1)
+    if arguments.device and (lack := machine.lacking_device(arguments.device)):
+        sys.exit(f"Cannot run on {arguments.device}: {lack}. Without --device, the CPU is timed.")
     peer_versions = {} if arguments.no_peers else samplers.installed_peers()
-    if peer_versions and importlib.util.find_spec("torch"):
-        import torch
+    if not arguments.device:
+        pydecode.set_num_threads(1)
+        if peer_versions and importlib.util.find_spec("torch"):
+            import torch
 
-        torch.set_num_threads(1)
+            torch.set_num_threads(1)
     options = Options(
         words=tuple(arguments.cases),
         peers=tuple(peer_versions),
@@ -32,6 +35,7 @@ def main(argv: list[str] | None = None) -> None:
         vocab=arguments.vocab,
         cpu_time=arguments.cpu_time,
         all_turns=arguments.all_turns,
+        device=arguments.device,
     )
     print(machine.describe(options, peer_versions), flush=True)
 
@@ -43,7 +47,7 @@ def main(argv: list[str] | None = None) -> None:
         if rows:
             title, _, caption = inspect.getdoc(SECTIONS[name]).partition("\n\n")
             print(f"\n### {title.rstrip('.')}\n\n{caption}\n\n{report.table(rows)}", flush=True)
-            if share < QUIET_SHARE:
+            if share < QUIET_SHARE and not options.device:  # Waiting for a GPU takes no core.
                 print(f"\n**Not reliable:** this table got only {share:.0%} of a core.")
         measured += rows
     if not measured:
@@ -64,9 +68,12 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         "--sections",
         nargs="+",
         choices=SECTIONS,
-        default=list(SECTIONS),
         metavar="NAME",
-        help=f"the tables to print, of: {', '.join(SECTIONS)} (default: all)",
+        help=f"the tables to print, of: {', '.join(SECTIONS)} (default: all for the CPU)",
+    )
+    parser.add_argument(
+        "--device",
+        help="print the device table alone, for a torch device such as cuda or cuda:1",
     )
     parser.add_argument(
         "-k",
@@ -91,7 +98,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--all-turns",
         action="store_true",
-        help="in the engines table, give every turn also to slow peers that no target names",
+        help="in the engines and hybrids tables, give every turn also to slow contenders",
     )
     parser.add_argument(
         "--vocab",
@@ -104,6 +111,15 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error(f"--rounds must be at least 1, got {arguments.rounds}")
     if arguments.vocab < SMALLEST_VOCAB:
         parser.error(f"--vocab must be at least {SMALLEST_VOCAB}, got {arguments.vocab}")
+    if arguments.sections is None:
+        for_the_cpu = [name for name in SECTIONS if name != "device"]
+        arguments.sections = ["device"] if arguments.device else for_the_cpu
+    if arguments.device and arguments.sections != ["device"]:
+        parser.error("only the device table runs on --device. Leave out --sections")
+    if "device" in arguments.sections and not arguments.device:
+        parser.error("the device table needs a device, as in: --device cuda")
+    if arguments.device and arguments.cpu_time:
+        parser.error("--cpu-time would not count the work of a --device")
     return arguments
 
 

@@ -122,14 +122,23 @@ def continuous_batching(work: Work) -> Run:
         with model.continuous_batching_context_manager(
             greedy, continuous_batching_config=batching, warmup=False
         ) as manager:
-            for row in works.longest_first(limits):
-                manager.add_request(prompts[row], str(row), limits[row])
-            results = {one.request_id: one for one in itertools.islice(manager, work.count)}
-        if errors := [result.error for result in results.values() if result.error]:
-            raise RuntimeError(f"Continuous batching failed: {errors[0]}")
-        return [results[str(row)].generated_tokens for row in range(work.count)]
+            return serve(manager, prompts, limits)
 
     return run
+
+
+def serve(manager, prompts: list[list[int]], limits: list[int]) -> Answers:
+    """Give a running manager of continuous batching all requests, and wait for their tokens."""
+    requests = {
+        row: manager.add_request(prompts[row], max_new_tokens=limits[row])
+        for row in works.longest_first(limits)
+    }
+    results = {result.request_id: result for result in itertools.islice(manager, len(prompts))}
+    if errors := [result.error for result in results.values() if result.error]:
+        raise RuntimeError(f"Continuous batching failed: {errors[0]}")
+    if len(results) < len(prompts):
+        raise RuntimeError("Continuous batching stopped early.")
+    return [results[requests[row]].generated_tokens for row in range(len(prompts))]
 
 
 def ctranslate2(work: Work, workers: int = 1) -> Run:
@@ -176,29 +185,46 @@ ENGINES: dict[str, Callable[[Work], Run]] = {
 
 
 def _batches(generate: Callable, work: Work) -> Run:
+    """Do `padded_batches` on the prompts of a published model."""
+    tokenizer = works.tokenizer(work.model)
+    # An EOS that never comes costs nothing, unlike a ban on the real one.
+    eos = loaded(work.model, work.dtype).config.vocab_size
+    if work.kind == "translation":
+        eos = tokenizer.eos_token_id
+    return padded_batches(generate, work, works.prompts(work), eos=eos, pad=tokenizer.pad_token_id)
+
+
+def padded_batches(
+    generate: Callable, work: Work, prompts: list[list[int]], *, eos: int, pad: int, device="cpu"
+) -> Run:
     """Call `generate` on padded batches of rows that end at about the same step."""
     import torch
 
-    tokenizer, prompts, limits = (
-        works.tokenizer(work.model),
-        works.prompts(work),
-        works.limits(work),
-    )
+    limits = works.limits(work)
     translates = work.kind == "translation"
-    # An EOS that never comes costs nothing, unlike a ban on the real one.
-    eos = tokenizer.eos_token_id if translates else loaded(work.model, work.dtype).config.vocab_size
-    shared = {"do_sample": False, "eos_token_id": eos, "pad_token_id": tokenizer.pad_token_id}
+    shared = {"do_sample": False, "eos_token_id": eos, "pad_token_id": pad}
     if work.beams > 1:
         # CTranslate2's rule: a search ends once it has as many finished hypotheses as beams.
         shared |= {"num_beams": work.beams, "early_stopping": True}
     order = works.longest_first(limits)
 
+    def padded(rows: list[list[int]], filler: int):
+        width = max(map(len, rows))
+        if translates:
+            return torch.tensor(
+                [row + [filler] * (width - len(row)) for row in rows], device=device
+            )
+        return torch.tensor([[filler] * (width - len(row)) + row for row in rows], device=device)
+
     def batch(rows: list[int]) -> dict[int, list[int]]:
-        inputs = tokenizer.pad({"input_ids": [prompts[row] for row in rows]}, return_tensors="pt")
-        start = 1 if translates else inputs.input_ids.shape[1]
+        inputs = {
+            "input_ids": padded([prompts[row] for row in rows], pad),
+            "attention_mask": padded([[1] * len(prompts[row]) for row in rows], 0),
+        }
+        start = 1 if translates else inputs["input_ids"].shape[1]
         options = shared | {"max_new_tokens": limits[rows[0]]}
         if work.kind == "ragged":
-            ends = start + torch.tensor([limits[row] for row in rows])
+            ends = start + torch.tensor([limits[row] for row in rows], device=device)
             options["stopping_criteria"] = [lambda input_ids, scores: input_ids.shape[1] >= ends]
         new = generate(**inputs, **options)[:, start:].tolist()
         return {

@@ -1,6 +1,7 @@
 """The heading of a report: what it was measured on."""
 
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import re
@@ -12,6 +13,9 @@ import pydecode
 from benchmarks import llama_cpp
 from benchmarks.options import Options
 
+# transformers is faster on a GPU with these.
+GPU_KERNELS = ("flash-attn", "kernels", "flash-linear-attention", "causal-conv1d", "mamba-ssm")
+
 
 def describe(options: Options, peer_versions: dict[str, str]) -> str:
     """List the CPU, pydecode's build, the threads and the version of each peer."""
@@ -20,6 +24,10 @@ def describe(options: Options, peer_versions: dict[str, str]) -> str:
         f"CPU: {_cpu_name()}, {os.cpu_count()} logical cores",
         f"System: {platform.system()} {platform.machine()}, Python {platform.python_version()}",
         f"pydecode: {build}",
+    ]
+    if options.device:
+        return _bullets([*lines, *_device_lines(options.device)])
+    lines += [
         "Threads: 1 for every library, unless a column says otherwise",
         f"Synthetic logits (zipf, flat): {options.vocab:,} tokens. Rounds: {options.rounds}",
         f"Clock: {'CPU time of the calling thread' if options.cpu_time else 'wall time'}",
@@ -37,6 +45,47 @@ def describe(options: Options, peer_versions: dict[str, str]) -> str:
         lines += [f"{package}: {_version(package)}" for package in packages]
     else:
         lines.append(f"NumPy: {np.__version__}. Peers were left out")
+    return _bullets(lines)
+
+
+def lacking_device(name: str) -> str | None:
+    """Say why torch cannot run on a device."""
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        return 'it needs torch and transformers: pip install ".[hf]"'
+    import torch
+
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        return "torch knows no such device. Try cuda"
+    if device.type == "cpu":
+        return None
+    backend = getattr(torch, device.type, None)
+    if not hasattr(backend, "is_available") or not backend.is_available():
+        return f"torch {torch.__version__} finds no such GPU"
+    if (device.index or 0) >= backend.device_count():
+        return f"torch finds {backend.device_count()} such GPUs, numbered from 0"
+    return None
+
+
+def _device_lines(name: str) -> list[str]:
+    import torch
+
+    device = torch.device(name)
+    description = name
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        description = f"{name}, {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {runtime}"
+    packages = ("torch", "transformers", *GPU_KERNELS)
+    return [
+        f"Device: {description}",
+        f"Threads: {torch.get_num_threads()} for torch, {pydecode.get_num_threads()} for pydecode",
+        *(f"{package}: {_version(package)}" for package in packages),
+    ]
+
+
+def _bullets(lines: list[str]) -> str:
     return "\n".join(f"- {line}" for line in lines)
 
 

@@ -17,6 +17,7 @@ class Options:
     vocab: int
     cpu_time: bool
     all_turns: bool
+    device: str | None = None
 
     def measure(
         self, contenders: Mapping[str, timing.Contender], *, every_round: bool = False

@@ -126,9 +126,16 @@ def lacking(name: str) -> str | None:
     """Say what must be installed before a shape can be built."""
     import transformers
 
-    if SHAPES[name].model_type not in transformers.CONFIG_MAPPING:
+    # Before version 5, `initialize_weights` leaves the buffers of RoPE unset.
+    is_too_old = transformers.__version__.startswith("4.")
+    if is_too_old or SHAPES[name].model_type not in transformers.CONFIG_MAPPING:
         return "needs a newer transformers"
     return None
+
+
+def label(name: str, layers: int | None) -> str:
+    """Name a shape, with its number of layers if it has fewer than the published model."""
+    return f"{name}, {layers} of {SHAPES[name].layers} layers" if layers else name
 
 
 def config(name: str, layers: int | None = None):
@@ -147,6 +154,8 @@ def build(name: str, dtype: str = "float32", *, layers: int | None = None, devic
     import torch
     import transformers
 
+    if lack := lacking(name):
+        raise ImportError(f"{name} {lack} than {transformers.__version__}.")
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
             config(name, layers), dtype=getattr(torch, dtype)

@@ -14,6 +14,7 @@ from typing import Literal
 
 ROWS = 32  # The most that any engine runs at once.
 SHOTS = 5
+SPECIAL_IDS = 4  # Random prompts leave out the ids below this.
 # A ragged row's number of new tokens is log-normal.
 MEDIAN, SIGMA, FEWEST = 24, 0.8, 4
 
@@ -91,10 +92,23 @@ def prompts(work: Work) -> list[list[int]]:
         taken = itertools.islice(itertools.cycle(words), start, start + length)
         return encoder.encode("".join(f" {word}" for word in taken))[:length]
 
-    rng = random.Random(0)
-    starts = rng.sample(range(1, len(words)), work.count)
     prefix = piece(0, work.prefix)
-    return [prefix + piece(start, rng.randint(*work.lengths)) for start in starts]
+    return [prefix + piece(start, length) for start, length in _starts_and_lengths(work)]
+
+
+def random_prompts(work: Work, vocab: int) -> list[list[int]]:
+    """Return random ids, as many in each prompt as `prompts` gives. This needs no tokenizer."""
+    rng = random.Random(2)
+    ids = range(SPECIAL_IDS, vocab)
+    prefix = rng.choices(ids, k=work.prefix)
+    return [prefix + rng.choices(ids, k=length) for _, length in _starts_and_lengths(work)]
+
+
+def _starts_and_lengths(work: Work) -> list[tuple[int, int]]:
+    """Return each prompt's first word in the passage, and its length without the prefix."""
+    rng = random.Random(0)
+    starts = rng.sample(range(1, len(read("passage.txt").split())), work.count)
+    return [(start, rng.randint(*work.lengths)) for start in starts]
 
 
 def limits(work: Work) -> list[int]:

@@ -7,6 +7,7 @@ A module's docstring is the table's title and caption. Its ``rows(options)`` yie
 from benchmarks.sections import (
     beam,
     busy_core,
+    device,
     drafts,
     dtypes,
     end_to_end,
@@ -14,6 +15,7 @@ from benchmarks.sections import (
     evaluation,
     head,
     hidden,
+    hybrids,
     log_softmax,
     methods,
     overhead,
@@ -39,5 +41,7 @@ SECTIONS = {
     "evaluation": evaluation,
     "drafts": drafts,
     "engines": engines,
+    "hybrids": hybrids,
+    "device": device,
     "busy_core": busy_core,
 }

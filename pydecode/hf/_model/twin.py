@@ -16,6 +16,7 @@ from pydecode._engine.team import whole_team
 from pydecode.hf import _internals
 from pydecode.hf._model import kernels
 from pydecode.hf._model.snapshot import Snapshot
+from pydecode.hf._model.towers import towers_of
 
 _ModuleT = TypeVar("_ModuleT", bound=Module)
 
@@ -34,18 +35,24 @@ def twin_of(
 ) -> _ModuleT:
     """Return a twin. `attention` names a function in transformers' ``AttentionInterface``.
 
-    The linear kernels of a `coarse` twin hold 4-bit copies of their weights.
+    A twin with an attention of its own reads only text. It refers to the model's own towers, which
+    are not among its `modules()`. The linear kernels of a `coarse` twin hold 4-bit copies of their
+    weights. Stacked experts stay as they are.
     """
-    return _TwinBuilder(with_kernels, attention, coarse).twin_of(model)
+    towers = [] if attention is None else towers_of(model)
+    return _TwinBuilder(with_kernels, attention, coarse, towers).twin_of(model)
 
 
 class _TwinBuilder:
     """Copies a tree of modules. What occurs in it twice is copied once, and stays shared."""
 
-    def __init__(self, with_kernels: bool, attention: str | None, coarse: bool) -> None:
+    def __init__(
+        self, with_kernels: bool, attention: str | None, coarse: bool, towers: list[Module]
+    ) -> None:
         self._with_kernels = with_kernels
         self._attention = attention
         self._coarse = coarse
+        self._towers = towers
         # The copy of each module and config, by the original's id. It is also deepcopy's memo.
         self._copies: dict[int, Any] = {}
 
@@ -63,10 +70,11 @@ class _TwinBuilder:
         children = {
             name: None if child is None else self.twin_of(child)
             for name, child in module._modules.items()
+            if child not in self._towers
         }
         attributes["_modules"] = children
         # As plain attributes, these are found without a call of `Module.__getattr__`.
-        attributes.update(children)
+        attributes.update(module._modules | children)
         attributes.update(module._parameters)
 
         if self._with_kernels:

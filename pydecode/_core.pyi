@@ -147,6 +147,39 @@ def attend(
     threads: int,
     /,
 ) -> None: ...
+def convolve(
+    x: _Array,
+    weight: _Array,
+    bias: _Array | None,
+    applies_silu: bool,
+    states: _Array,
+    segments: tuple[_Array, _Array, _Array],
+    out: _Array,
+    threads: int,
+    /,
+) -> None: ...
+def delta_rule(
+    queries: _Array,
+    keys: _Array,
+    values: _Array,
+    rule: tuple[_Array, _Array, bool],
+    states: _Array,
+    segments: tuple[_Array, _Array, _Array],
+    out: _Array,
+    threads: int,
+    /,
+) -> None: ...
+def selective_scan(
+    queries: _Array,
+    keys: _Array,
+    values: _Array,
+    rule: tuple[_Array, _Array, _Array, _Array, float, float],
+    states: _Array,
+    segments: tuple[_Array, _Array, _Array],
+    out: _Array,
+    threads: int,
+    /,
+) -> None: ...
 def holds(tables: tuple[dict[Any, Any], ...], values: tuple[Any, ...], /) -> bool: ...
 def sketch(layer: tuple[Any, ...], threads: int, /) -> _Array: ...
 def hash_items(items: _Array, /) -> int: ...

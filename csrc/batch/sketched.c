@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "batch/float_mode.h"
 #include "batch/threads.h"
 #include "decode/bounded.h"
+#include "kernels/float_mode.h"
 
 /* What a row costs, at least, as the number of logits that a scan reads in that time. */
 #define SCANS_FOR_A_ROW 8

@@ -10,7 +10,7 @@
 #include <time.h>
 
 #include "batch/crowding.h"
-#include "batch/float_mode.h"
+#include "kernels/float_mode.h"
 
 /* A thread has to be worth waking: this many logits take about 20 microseconds. */
 #define WORK_PER_THREAD ((size_t)1 << 17)

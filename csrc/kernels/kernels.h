@@ -185,6 +185,39 @@ typedef struct {
     float shrink[PD_QUERIES]; /* what the last rise of `top` did to earlier weights */
 } pd_softmax;
 
+/* out[t] = bias + the sum of weights[k] * inputs[t + k] over each tap k in turn. Each of these is a
+ * row of `width` floats, in whole lines. */
+typedef struct {
+    const float *inputs, *weights, *bias;
+    size_t tokens, taps, width;
+    float *out;
+} pd_taps;
+
+/* A recurrence works on so many columns of a state at a time. */
+#define PD_STRIP ((size_t)32)
+
+/* Takes a state S of `depth` rows through one token or more. For each in turn,
+ *
+ *   update = gain * (value - decay * key S), or gain * value unless it `corrects`,
+ *   S = decay * S + outer(key, update), and out = query S.
+ *
+ * The strides are in floats, from one row or token to the next. */
+typedef struct {
+    const float *from;
+    float *to;   /* may be `from` */
+    float *room; /* for depth * PD_STRIP floats; may be both of those */
+    size_t from_stride, to_stride, depth, tokens;
+    const float *queries, *keys;
+    size_t key_stride;
+    const float *values;
+    float *out;
+    size_t value_stride;
+    const float *decays, *gains;
+    bool corrects;
+    const float *ahead; /* NULL, or another strip, which is only prefetched */
+    size_t ahead_stride;
+} pd_strip;
+
 typedef struct {
     const char *name;
 
@@ -281,6 +314,11 @@ typedef struct {
      * e^(score - top) in their place. A score of -inf changes no bit of the state. With a `cap`
      * above 0, a score is first cap * tanh(score / cap), with a relative error under 2e-6. */
     void (*soften)(float *values, size_t keys, size_t queries, float cap, pd_softmax *state);
+    /* Within (taps + 1) * 2^-24 of the sum of its terms' sizes. */
+    void (*convolve)(const pd_taps *job);
+    /* Two calls give the bits of one. A token's sums go through the rows in turn, so each is within
+     * (depth + 1) * 2^-24 of the sum of its terms' sizes. */
+    void (*recur)(const pd_strip *job);
 } pd_kernels;
 
 static inline bool pd_curve_fits_float(pd_curve curve)

@@ -11,6 +11,7 @@
 #include "kernels/bytes.h"
 #include "kernels/lanewise.h"
 #include "kernels/nibbles.h"
+#include "kernels/recurrent.h"
 
 #define KERNEL_TABLE(isa) KERNEL_TABLE_WITH(isa, pack, dots)
 #define KERNEL_TABLE_WITH(isa, pack_kernel, dots_kernel)                                           \
@@ -53,4 +54,6 @@
         .gate = gate,                                                                              \
         .scores = scores,                                                                          \
         .soften = soften,                                                                          \
+        .convolve = convolve,                                                                      \
+        .recur = recur,                                                                            \
     }

@@ -104,8 +104,8 @@ bool py_run_work(pd_work *work, int threads);
 PyObject *py_sketch(PyObject *module, PyObject *args);
 PyObject *py_head_logprobs(PyObject *module, PyObject *args);
 
-/* model.c and softmax.c */
-extern PyMethodDef py_model_functions[], py_softmax_functions[];
+/* model.c, recurrent.c and softmax.c */
+extern PyMethodDef py_model_functions[], py_recurrent_functions[], py_softmax_functions[];
 /* From a tuple of its fields. */
 bool py_read_activation(PyObject *object, pd_activation_function *function);
 

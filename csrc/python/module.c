@@ -132,6 +132,7 @@ static bool fill_module(PyObject *module)
            PyModule_AddIntConstant(module, "EXACT_GELU", PD_EXACT_GELU) == 0 &&
            PyModule_AddIntConstant(module, "RELU", PD_RELU) == 0 &&
            PyModule_AddFunctions(module, py_model_functions) == 0 &&
+           PyModule_AddFunctions(module, py_recurrent_functions) == 0 &&
            PyModule_AddFunctions(module, py_softmax_functions) == 0 &&
            PyModule_AddObjectRef(module, "RowError", py_row_failure) == 0 &&
            PyModule_AddObjectRef(module, "OPENMP", pd_has_openmp() ? Py_True : Py_False) == 0 &&

@@ -26,7 +26,7 @@ typedef struct {
 
 /* Each list ends with an empty entry. */
 extern const test exact_tests[], error_bound_tests[], model_tests[], stack_tests[], growth_tests[],
-    crowding_tests[];
+    crowding_tests[], recurrent_tests[];
 
 /* Draws every case in the file, and says whether all tokens were the expected ones. */
 bool replay(const pd_kernels *kernels, FILE *cases);

@@ -58,6 +58,7 @@ int main(int argc, char **argv)
         passed &= run_tests(kernels, error_bound_tests);
         passed &= run_tests(kernels, model_tests);
         passed &= run_tests(kernels, stack_tests);
+        passed &= run_tests(kernels, recurrent_tests);
         passed &= run_tests(kernels, growth_tests);
         passed &= run_tests(kernels, crowding_tests);
         passed &= run_cases(kernels, argv[1]);

@@ -1,4 +1,4 @@
-/* Random products, norms and attention, for the tests and the fuzzer.
+/* Random products, norms, attention and recurrences, for the tests and the fuzzer.
  *
  * A trial compares a batch with scalar code in float64, and then asks for the same bits from
  * another batch of its rows. Arrays and scratch end where their contents do, so that a sanitizer
@@ -25,6 +25,14 @@ typedef struct {
     bool sinks;
 } attention_trial;
 
+/* Segments over a small pool of states. Their other batch has a segment for each token. */
+typedef struct {
+    uint64_t seed;
+    pd_dtype dtype;
+    size_t segments, longest, threads;
+    size_t key_heads, group, key_size, value_size, taps;
+} recurrent_trial;
+
 bool product_passes(const pd_kernels *kernels, product_trial trial);
 /* It takes the trial's `rows` and `depth`. */
 bool norm_passes(const pd_kernels *kernels, product_trial trial);
@@ -34,5 +42,9 @@ bool sketch_passes(const pd_kernels *kernels, product_trial trial);
 /* A 4-bit copy, which is read back by scalar code, and its product. */
 bool coarse_passes(const pd_kernels *kernels, product_trial trial);
 bool attention_passes(const pd_kernels *kernels, attention_trial trial);
+/* It has a channel for each value of each head, and does not take `key_size`. */
+bool convolution_passes(const pd_kernels *kernels, recurrent_trial trial);
+/* Mamba 2's scan, or else the delta rule. It does not take `taps`. */
+bool recurrence_passes(const pd_kernels *kernels, recurrent_trial trial, bool is_scan);
 
 #endif

@@ -1,4 +1,4 @@
-/* A product or an attention of any shape, as a trial of the C tests. */
+/* A product, an attention or a recurrence of any shape, as a trial of the C tests. */
 #include "input.h"
 
 #include "../c/trials.h"
@@ -51,11 +51,35 @@ static void fuzz_attention(fuzz_input *input, const pd_kernels *kernels, pd_dtyp
     REQUIRE(attention_passes(kernels, trial));
 }
 
+static void fuzz_recurrent(fuzz_input *input, const pd_kernels *kernels, pd_dtype dtype)
+{
+    recurrent_trial trial = {.seed = choose(input, 65536), .dtype = dtype};
+    trial.threads = 1 + choose(input, 20);
+    trial.taps = 1 + choose(input, 12);
+    trial.key_heads = 1 + choose(input, 3);
+    trial.group = 1 + choose(input, 3);
+    trial.value_size = choose_size(input, 200);
+    size_t left = MOST_TERMS / (trial.key_heads * trial.group * trial.value_size);
+    trial.key_size = choose_size(input, pd_min_size(left, 130));
+    left /= trial.key_size + trial.taps;
+    trial.longest = choose_size(input, pd_min_size(left, 100));
+    trial.segments = choose_size(input, pd_min_size(left / trial.longest, 12));
+    REQUIRE(convolution_passes(kernels, trial));
+    REQUIRE(recurrence_passes(kernels, trial, choose(input, 2)));
+}
+
 /* Each instruction set has tiles of its own, so the input picks among all that the CPU has. */
 void fuzz_model(fuzz_input *input)
 {
     const pd_kernels *kernels = pd_kernels_available(choose(input, 4));
     kernels = kernels ? kernels : &pd_kernels_portable;
     const pd_dtype dtype = (pd_dtype)choose(input, PD_FLOAT64);
-    (choose(input, 2) ? fuzz_attention : fuzz_product)(input, kernels, dtype);
+    const size_t kind = choose(input, 3);
+    if (kind == 0) {
+        fuzz_product(input, kernels, dtype);
+    } else if (kind == 1) {
+        fuzz_attention(input, kernels, dtype);
+    } else {
+        fuzz_recurrent(input, kernels, dtype);
+    }
 }

@@ -10,11 +10,16 @@ A state S is ``[heads, key_dim, value_dim]``, in float32. For each token and hea
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pydecode import _core
+from pydecode._engine.runners.packing import Segments
+from pydecode.hf._model.recurrent.arrays import as_floats, as_vectors, fit_the_core
 from pydecode.hf._model.recurrent.pool import StatePool
 from pydecode.hf._model.recurrent.waves import Group
+from pydecode.hf._model.tensors import as_array, as_tensor
 
 _NORM_EPSILON = 1e-6
 
@@ -44,6 +49,8 @@ def delta_rule(
     _, heads, value_dim = inputs.values.shape
     shape = heads, inputs.keys.shape[2], value_dim
     states = pool.next_states(layer, shape, torch.float32, inputs.values.device)
+    if pool.in_core and fit_the_core(inputs.queries, inputs.keys, inputs.values):
+        return _run_in_core(pool.segments, states, inputs, normalizes)
 
     def advance(group: Group, start: Tensor, *padded: Tensor) -> tuple[Tensor, Tensor]:
         batch = DeltaInputs(*padded)
@@ -61,6 +68,24 @@ def delta_rule(
         )
 
     return pool.waves(states.device).run(advance, states, *inputs)
+
+
+def _run_in_core(
+    segments: Segments, states: Tensor, inputs: DeltaInputs, normalizes: bool
+) -> Tensor:
+    values = as_vectors(inputs.values)
+    out = np.empty(values.shape, values.dtype)
+    _core.delta_rule(
+        as_vectors(inputs.queries),
+        as_vectors(inputs.keys),
+        values,
+        (as_floats(inputs.log_decays), as_floats(inputs.betas), normalizes),
+        as_array(states),
+        segments,
+        out,
+        torch.get_num_threads(),
+    )
+    return as_tensor(out)
 
 
 def _step(states: Tensor, batch: DeltaInputs, normalizes: bool) -> Tensor:

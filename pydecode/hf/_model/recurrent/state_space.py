@@ -10,12 +10,17 @@ A state S is ``[heads, state_dim, head_dim]``, in float32. For each token and he
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pydecode import _core
+from pydecode._engine.runners.packing import Segments
+from pydecode.hf._model.recurrent.arrays import as_floats, as_vectors, fit_the_core
 from pydecode.hf._model.recurrent.pool import StatePool
 from pydecode.hf._model.recurrent.waves import Group
+from pydecode.hf._model.tensors import as_array, as_tensor
 
 _SMALLEST_CHUNK = 16  # tokens: what a GPU's kernel can multiply
 
@@ -54,6 +59,8 @@ def scan(
     _, heads, head_dim = inputs.values.shape
     shape = heads, inputs.keys.shape[2], head_dim
     states = pool.next_states(layer, shape, torch.float32, inputs.values.device)
+    if pool.in_core and fit_the_core(inputs.queries, inputs.keys, inputs.values):
+        return _scan_in_core(pool.segments, states, inputs, settings)
 
     rates = -settings.log_rates.float().exp()
     steps = functional.softplus(inputs.steps + settings.step_biases.to(inputs.steps.dtype))
@@ -80,6 +87,30 @@ def scan(
         return out.float(), end.transpose(2, 3).float()
 
     return pool.waves(states.device).run(advance, states, *inputs)
+
+
+def _scan_in_core(
+    segments: Segments, states: Tensor, inputs: ScanInputs, settings: ScanSettings
+) -> Tensor:
+    rule = (
+        as_floats(inputs.steps),
+        as_floats(settings.step_biases),
+        as_floats(settings.log_rates),
+        as_floats(settings.skips),
+        *settings.step_limits,
+    )
+    out = np.empty(inputs.values.shape, np.float32)
+    _core.selective_scan(
+        as_vectors(inputs.queries),
+        as_vectors(inputs.keys),
+        as_vectors(inputs.values),
+        rule,
+        as_array(states),
+        segments,
+        out,
+        torch.get_num_threads(),
+    )
+    return as_tensor(out)
 
 
 def _step(states: Tensor, batch: ScanInputs, rates: Tensor, skips: Tensor) -> Tensor:

@@ -33,6 +33,20 @@ static inline pd_float_mode pd_keep_subnormals(void)
     return mode;
 }
 
+/* For a loop that would be slow on subnormals. Returns the mode to set again. */
+static inline pd_float_mode pd_flush_subnormals(void)
+{
+    pd_float_mode mode;
+    PD_READ_MODE(mode);
+    PD_WRITE_MODE(mode | PD_FLUSH_BITS);
+    return mode;
+}
+
+static inline void pd_set_float_mode(pd_float_mode mode)
+{
+    PD_WRITE_MODE(mode);
+}
+
 static inline void pd_restore_float_mode(pd_float_mode mode)
 {
     if (mode & PD_FLUSH_BITS) {

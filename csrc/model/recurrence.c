@@ -100,15 +100,19 @@ static void store_output(const head_part *part, size_t token, size_t row)
                           out + part->first_column * pd_dtype_size(job->out_dtype));
 }
 
-/* The task's first column in a state, or NULL for PD_NO_STATE. */
+/* The task's first column in a state. */
 static float *columns_of(const head_part *part, int32_t state)
 {
     const pd_recurrence *job = part->job;
-    if (state == PD_NO_STATE) {
-        return NULL;
-    }
     const size_t matrix = (size_t)state * job->heads + part->head;
     return job->states + matrix * job->key_size * job->value_size + part->first_column;
+}
+
+/* NULL for a segment that starts from zeros. */
+static const float *source_of(const head_part *part, size_t segment)
+{
+    const int32_t source = part->job->segments.sources[segment];
+    return source == PD_NO_STATE ? NULL : columns_of(part, source);
 }
 
 /* Runs a strip that has fewer than PD_STRIP columns, on a copy that is filled up with zeros. */
@@ -171,10 +175,9 @@ static void advance(const head_part *part, size_t tokens, const float *from, flo
 static void take_segment(head_part *part, size_t segment)
 {
     const pd_segments segments = part->job->segments;
-    const float *from = columns_of(part, segments.sources[segment]);
+    const float *from = source_of(part, segment);
     float *to = columns_of(part, segments.targets[segment]);
-    const bool is_last = segment + 1 == segments.count;
-    const float *next = is_last ? NULL : columns_of(part, segments.sources[segment + 1]);
+    const float *next = segment + 1 < segments.count ? source_of(part, segment + 1) : NULL;
     const size_t end = (size_t)segments.ends[segment];
     for (size_t first = pd_segment_start(segments, segment); first < end; first += CHUNK) {
         const size_t tokens = pd_min_size(CHUNK, end - first);
@@ -215,12 +218,12 @@ static void run_recurrence(pd_work *work, const pd_kernels *kernels, float *scra
  * head's queries and keys again, which costs about a quarter of a strip. */
 static size_t strips_of_a_task(size_t heads, size_t strips, size_t threads)
 {
-    size_t best = strips;
+    size_t best = 1;
     size_t least_time = SIZE_MAX;
-    for (size_t size = strips; size > 0; size--) {
+    for (size_t size = 1; size <= strips; size++) {
         const size_t rounds = pd_parts(heads * pd_parts(strips, size), threads);
         const size_t time = rounds * (4 * size + 1);
-        if (time < least_time) {
+        if (time <= least_time) {
             least_time = time;
             best = size;
         }

@@ -107,7 +107,7 @@ class Stack:
         x: _Array,
         positions: _Array,
         context: tuple[_Array, _Array, _Array],
-        pools: tuple[tuple[_Array, _Array], ...],
+        pools: tuple[tuple[_Array, ...], ...],
         wanted: _Array,
         threads: int,
         *,

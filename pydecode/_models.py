@@ -237,7 +237,7 @@ def open_drafting(
     elif draft == LOOKUP:
         drafter = Lookup()
     elif isinstance(runner, PackedRunner) and runner.model.coarse is not None:
-        drafter = SelfDraft(CoarseBatch(runner.model, runner.tree))
+        drafter = SelfDraft(CoarseBatch(runner.reader))
     else:
         warn_of_no_effect(
             f"with this model: {SELF!r} needs the packed runner and its kernels, on a CPU. "

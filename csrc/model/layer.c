@@ -67,6 +67,36 @@ static bool context_fits(pd_context context, size_t tokens, size_t capacity)
                                                               .capacity = capacity});
 }
 
+static pd_context context_of(const pd_pass *pass, const pd_sublayer *sublayer,
+                             const pd_pools *pools)
+{
+    if (sublayer->kind == PD_CROSS_ATTENTION) {
+        return pass->cross_context;
+    }
+    pd_context context = pass->context;
+    context.slots = pools->slots ? pools->slots : context.slots;
+    return context;
+}
+
+/* Whether each sublayer's context lies in its pools. A table is read once for all that share it. */
+static bool contexts_fit(const pd_stack *stack, const pd_pass *pass)
+{
+    for (size_t i = 0; i < stack->count; i++) {
+        const pd_sublayer_kind kind = stack->sublayers[i].kind;
+        const pd_pools *pools = &pass->pools[i];
+        bool is_checked = kind == PD_FEED_FORWARD;
+        for (size_t j = 0; j < i && !is_checked; j++) {
+            is_checked = stack->sublayers[j].kind == kind && pass->pools[j].slots == pools->slots &&
+                         pass->pools[j].capacity <= pools->capacity;
+        }
+        if (!is_checked && !context_fits(context_of(pass, &stack->sublayers[i], pools),
+                                         pass->tokens, pools->capacity)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 static bool position_encoding_fits(const pd_sublayer *sublayer, const pd_pass *pass)
 {
     return (!pass->cos || (pass->rope_size == sublayer->head_size && pass->rope_size % 2 == 0)) &&
@@ -76,16 +106,9 @@ static bool position_encoding_fits(const pd_sublayer *sublayer, const pd_pass *p
 bool pd_pass_fits(const pd_stack *stack, const pd_pass *pass)
 {
     bool fits = true;
-    bool has_cross_attention = false;
-    size_t capacity = SIZE_MAX;
-    size_t cross_capacity = SIZE_MAX;
     for (size_t i = 0; i < stack->count; i++) {
         if (stack->sublayers[i].kind == PD_SELF_ATTENTION) {
             fits &= position_encoding_fits(&stack->sublayers[i], pass);
-            capacity = pd_min_size(capacity, pass->pools[i].capacity);
-        } else if (stack->sublayers[i].kind == PD_CROSS_ATTENTION) {
-            has_cross_attention = true;
-            cross_capacity = pd_min_size(cross_capacity, pass->pools[i].capacity);
         }
     }
     for (size_t t = 0; t < pass->tokens; t++) {
@@ -95,9 +118,7 @@ bool pd_pass_fits(const pd_stack *stack, const pd_pass *pass)
         const int32_t previous = i ? pass->wanted[i - 1] : -1;
         fits &= pass->wanted[i] > previous && (size_t)pass->wanted[i] < pass->tokens;
     }
-    return fits && context_fits(pass->context, pass->tokens, capacity) &&
-           (!has_cross_attention ||
-            context_fits(pass->cross_context, pass->tokens, cross_capacity));
+    return fits && contexts_fit(stack, pass);
 }
 
 /* Where the parts of a workspace begin, in bytes. The residual stream comes first. */
@@ -212,6 +233,11 @@ static pd_heads heads_in(const pass_state *state, const pd_sublayer *sublayer, c
 static bool prepare_heads(const pass_state *state, const pd_sublayer *sublayer,
                           const pd_pools *pools, char *const *projected)
 {
+    const pd_context context = context_of(state->pass, sublayer, pools);
+    for (size_t t = 0; t < state->rows; t++) {
+        const size_t place = (size_t)context.starts[t] + (size_t)state->pass->positions[t];
+        state->token_slots[t] = context.slots[place];
+    }
     const size_t width = sublayer->inputs[0].outputs;
     const size_t query_width = sublayer->output.depth;
     const size_t key_width = sublayer->pool_heads * sublayer->head_size;
@@ -244,7 +270,7 @@ static bool attend(const pass_state *state, const pd_sublayer *sublayer, const p
 {
     const pd_pass *pass = state->pass;
     const bool is_cross = sublayer->kind == PD_CROSS_ATTENTION;
-    const pd_context context = is_cross ? pass->cross_context : pass->context;
+    const pd_context context = context_of(pass, sublayer, pools);
     pd_attention job = {.queries =
                             heads_in(state, sublayer, queries, sublayer->inputs[0].outputs, 0),
                         .key_pool = pools->keys,
@@ -353,10 +379,6 @@ bool pd_run_stack(const pd_stack *stack, const pd_pass *pass, pd_team *team)
                         .inner = pass->workspace + layout.inner,
                         .token_slots = (int32_t *)(pass->workspace + layout.token_slots),
                         .cuts = (size_t *)(pass->workspace + layout.cuts)};
-    for (size_t t = 0; t < pass->tokens; t++) {
-        const size_t place = (size_t)pass->context.starts[t] + (size_t)pass->positions[t];
-        state.token_slots[t] = pass->context.slots[place];
-    }
     for (size_t i = 0; i < stack->count; i++) {
         if (!add_and_normalize(&state, i)) {
             return false;

@@ -59,6 +59,8 @@ typedef struct {
 typedef struct {
     pd_heads keys, values;
     size_t capacity; /* in slots */
+    /* In self-attention: NULL, or a table that it takes in place of the context's `slots`. */
+    const int32_t *slots;
 } pd_pools;
 
 /* One call of a stack. Self-attention writes each token's keys and values to the slot of its

@@ -246,8 +246,8 @@ static bool read_pool(const py_stack *self, PyObject *object, const pd_sublayer 
     return (length_of(object, 2) == sublayer->head_size && PyArray_ISWRITEABLE(array)) || unfit();
 }
 
-/* `given` has a pair of keys and values for each sublayer that attends. */
-static bool read_pools(const py_stack *self, PyObject *given, pd_pools *pools)
+/* `given` has keys and values for each sublayer that attends, and then any slots of its own. */
+static bool read_pools(const py_stack *self, PyObject *given, size_t slot_count, pd_pools *pools)
 {
     Py_ssize_t taken = 0;
     for (size_t i = 0; i < self->stack.count; i++) {
@@ -258,15 +258,18 @@ static bool read_pools(const py_stack *self, PyObject *given, pd_pools *pools)
         if (taken == PyTuple_Size(given)) {
             return unfit();
         }
-        PyObject *pair = PyTuple_GetItem(given, taken++);
+        PyObject *arrays = PyTuple_GetItem(given, taken++);
         PyObject *keys;
         PyObject *values;
-        if (!is_tuple(pair) || !PyArg_ParseTuple(pair, "OO", &keys, &values) ||
+        PyObject *slots = NULL;
+        if (!is_tuple(arrays) || !PyArg_ParseTuple(arrays, "OO|O", &keys, &values, &slots) ||
+            (slots && !check_aligned(slots, NPY_INT32, 1, slot_count)) ||
             !read_pool(self, keys, sublayer, &pools[i].keys) ||
             !read_pool(self, values, sublayer, &pools[i].values)) {
             return false;
         }
         pools[i].capacity = pd_min_size(length_of(keys, 1), length_of(values, 1));
+        pools[i].slots = slots ? py_data_of(slots) : NULL;
     }
     return taken == PyTuple_Size(given) || unfit();
 }
@@ -330,7 +333,7 @@ static bool read_pass(const py_stack *self, PyObject *args, PyObject *keywords, 
         return unfit();
     }
     return read_context(context, pass->tokens, &pass->context) &&
-           read_pools(self, given_pools, pools) &&
+           read_pools(self, given_pools, pass->context.slot_count, pools) &&
            (cross_context == Py_None ||
             read_context(cross_context, pass->tokens, &pass->cross_context)) &&
            (rope == Py_None || read_rope(rope, pass)) &&

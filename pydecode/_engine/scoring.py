@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from pydecode._engine.request import Prompt
-from pydecode._engine.runners.last_prompt import LastPrompt
-from pydecode._engine.runners.packing import PackedLogits, PooledModel, Wanted, read_packed
-from pydecode._engine.runners.tree import PrefixTree
+from pydecode._engine.runners.last_prompt import MOST_CHECKPOINTS, LastPrompt, branches_ahead
+from pydecode._engine.runners.reading import PackedLogits, TreeReader, Wanted
 from pydecode._inputs.arrays import Array
 
 # Texts are held until their unread tokens fill about so many calls of the model.
@@ -50,22 +49,30 @@ def batches_by_prefix(texts: Sequence[ScoredText], batch_size: int) -> Iterator[
 
 
 def read_in_tree(
-    model: PooledModel, budget: int, batches: Iterable[Sequence[ScoredText]]
+    reader: TreeReader, batches: Sequence[Sequence[ScoredText]]
 ) -> Iterator[tuple[Sequence[ScoredText], PackedLogits]]:
     """Yield a few texts at a time, with the logits before each token of their continuations.
 
     Texts that come in sorted order have each distinct prefix read once, also across batches. Each
-    must fit in `budget` slots. The caller must read all logits before it takes the next texts.
+    must fit in the budget. The caller must read all logits before it takes the next texts.
     """
-    tree = PrefixTree()
+    model, tree, budget = reader.model, reader.tree, reader.budget
     last_prompt = LastPrompt(tree)
     most_unwritten = _CALLS_HELD * model.most_tokens
 
-    def is_full(next_ids: Array) -> bool:
+    def is_full(text_count: int, next_ids: Array) -> bool:
         if tree.unwritten_count >= most_unwritten:
             return True
         last_prompt.cut_to_common_start(next_ids)
-        return len(tree) + last_prompt.new_slots_for(next_ids) > budget
+        slots = len(tree) + last_prompt.new_slots_for(next_ids)
+        # The next text takes a checkpoint, and so does a prefix that later ones share.
+        return not budget.holds(slots, text_count + 2, extents=reader.extents)
+
+    branches: dict[ScoredText, list[int]] = {}
+    if reader.needs_checkpoints:
+        texts = list(itertools.chain.from_iterable(batches))
+        ahead = branches_ahead([np.array(text.decoder_ids) for text in texts])
+        branches = dict(zip(texts, ahead, strict=True))
 
     for batch in batches:
         if model.refresh():
@@ -76,11 +83,12 @@ def read_in_tree(
             held: list[Wanted] = []
             for text in batch[first:]:
                 ids = np.array(text.decoder_ids)
-                if held and is_full(ids):
+                if held and is_full(len(held), ids):
                     break
-                last_prompt.replace(ids)
+                last_prompt.replace(ids, branches.get(text, ()))
                 held.append(Wanted(tree.hold(last_prompt.slots), len(text.continuation)))
-            yield batch[first : first + len(held)], read_packed(model, tree, held)
+            room = budget.spare_checkpoints(MOST_CHECKPOINTS, len(tree), len(held))
+            yield batch[first : first + len(held)], reader.read(held, last_prompt.checkpoints(room))
             for wanted in held:
                 tree.release(wanted.slots)
             first += len(held)

@@ -376,6 +376,7 @@ static void make_pools(model *self, size_t slots, pd_pools *pools)
             pools[i].values =
                 heads_at(self, take_values(with_room(self), trial.dtype, size), slots);
             pools[i].capacity = slots;
+            pools[i].slots = NULL;
         }
     }
 }

@@ -108,7 +108,7 @@ def _shrunk(defaults):
     return settings | SPECIAL_IDS | EXTRA_SETTINGS.get(defaults.model_type, {})
 
 
-def _tiny_config(model_type):
+def tiny_config(model_type):
     settings = _shrunk(transformers.AutoConfig.for_model(model_type))
     if model_type in PECULIAR:
         settings |= {"num_hidden_layers": 2} | PECULIAR[model_type]
@@ -125,7 +125,7 @@ def tiny_model_of_type(model_type):
     """Build a model and try it, with transformers alone. Whatever goes wrong is raised."""
     build = transformers.AutoModelForCausalLM.from_config
     with warnings.catch_warnings(action="ignore"):
-        config = _tiny_config(model_type)
+        config = tiny_config(model_type)
         with torch.device("meta"):
             weights = build(config).num_parameters()
         assert weights <= _MOST_WEIGHTS, f"it still has {weights:,} weights"

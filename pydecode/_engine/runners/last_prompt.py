@@ -4,12 +4,18 @@ That is all the prefix cache there is beyond the live sequences. It is enough fo
 in sorted order: each shares most with the one before it.
 """
 
+import itertools
+from collections.abc import Sequence
+
 import numpy as np
 
 from pydecode._engine.runner import NO_TOKENS
 from pydecode._engine.runners.tree import NO_SLOTS, PrefixTree, Slots
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.logits import ModelOutput
+
+# The most checkpoints that are kept for later prompts. One of Qwen3.5-0.8B takes 20 MB.
+MOST_CHECKPOINTS = 4
 
 
 class LastPrompt:
@@ -24,6 +30,18 @@ class LastPrompt:
         self.slots: Slots = NO_SLOTS
         # The one row of logits that follows it, if kept. Its later samples need no model call.
         self.logits: ModelOutput | None = None
+        # The lengths up to which earlier prompts had its tokens, or later ones will.
+        self._branches: set[int] = set()
+
+    def checkpoints(self, count: int) -> list[Slots]:
+        """Return up to so many of its prefixes, from which later prompts are likely to go on.
+
+        They end where it branches from others, or at its own end. Those come first that lie
+        furthest past the one before.
+        """
+        lengths = np.unique([0, *self._branches, len(self.slots)])
+        best = np.argsort(-np.diff(lengths), kind="stable")[:count]
+        return [self.slots[:length] for length in lengths[1:][best]]
 
     def cut_to_common_start(self, prompt: Array) -> None:
         """Free what this prompt, which comes next, does not share."""
@@ -34,9 +52,10 @@ class LastPrompt:
         rest = prompt[len(self.slots) :].tolist()
         return len(rest) - self._tree.cached_length(self.slots, rest)
 
-    def replace(self, prompt: Array) -> None:
-        """Hold this prompt instead."""
+    def replace(self, prompt: Array, branches: Sequence[int] = ()) -> None:
+        """Hold this prompt instead, with its `branches_ahead` if those are known."""
         self.cut_to_common_start(prompt)
+        self._branches.update(branches)
         rest = prompt[len(self.slots) :].tolist()
         if rest:
             self._set(self._tree.hold(self.slots, rest), prompt.copy())
@@ -50,6 +69,7 @@ class LastPrompt:
         self._cut(0)
 
     def _cut(self, length: int) -> None:
+        self._branches = {branch for branch in self._branches if branch < length} | {length}
         if length < len(self.slots):
             self._set(self._tree.hold(self.slots[:length]), self._tokens[:length])
 
@@ -58,6 +78,15 @@ class LastPrompt:
         self.slots = held_slots
         self._tokens = tokens
         self.logits = None
+
+
+def branches_ahead(prompts: Sequence[Array]) -> list[list[int]]:
+    """Return for each prompt the rising lengths of its starts, from which later prompts go on."""
+    of_each: list[list[int]] = [[]]
+    for later, prompt in itertools.pairwise(reversed(prompts)):
+        length = _common_length(prompt, later)
+        of_each.append([*(branch for branch in of_each[-1] if branch < length), length])
+    return of_each[::-1][: len(prompts)]
 
 
 def _common_length(first: Array, second: Array) -> int:

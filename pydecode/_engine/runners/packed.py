@@ -1,15 +1,18 @@
 """The packed runner: continuous batching with no padding, and with common prefixes stored once.
 
 The model's KV cache is a pool of slots, one for each token. A `PrefixTree` gives each distinct
-prefix one slot, and frees it when no sequence holds it any more. `read_packed` sends the tokens of
-all unwritten slots through the model, as one flat input. This module ties the two to the runner's
-contract, and keeps the cache within its budget.
+prefix one slot, and frees it when no sequence holds it any more. A `TreeReader` sends the tokens
+of all unwritten slots through the model, as one flat input. This module ties the two to the
+runner's contract, and keeps the cache within its budget.
 
 Besides the scheduler's sequences, two things hold slots. Both are only cached, and give way:
 
 - the last prompt that was added, so that the next can share its start after its rows have ended.
   If a preempted sequence came back last, its generated tokens count as part of that prompt;
 - the drafts of the model's last call, in case their tokens are drawn.
+
+If the model needs checkpoints, each sequence and each drafted token is one. So are a few prefixes
+of the last prompt, while there is room.
 
 A step's `Purpose` says who reads its logits. For ANYTHING, all are computed. For a DRAW, or a draft
 model's GUESS, they may be `Pending`: hidden states, from which a draw computes only what it needs.
@@ -18,22 +21,24 @@ model's GUESS, they may be `Pending`: hidden states, from which a draw computes 
 import dataclasses
 import threading
 import warnings
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
 
-from pydecode._engine.request import Request, refuse_empty
+from pydecode._engine.request import Prompt, Request, refuse_empty
 from pydecode._engine.runner import ModelStep, NewSequences, Purpose, SequenceGroup
 from pydecode._engine.runners import queue_order
-from pydecode._engine.runners.last_prompt import LastPrompt
-from pydecode._engine.runners.packing import PackedLogits, PooledModel, Wanted, read_packed
+from pydecode._engine.runners.last_prompt import MOST_CHECKPOINTS, LastPrompt, branches_ahead
+from pydecode._engine.runners.packing import PooledModel
 from pydecode._engine.runners.read_ahead import (
     MOST_TOKENS_WITH_DRAFTS,
     KnownLogits,
     known_from_call,
     logits_at_hand,
 )
-from pydecode._engine.runners.tree import NO_SLOTS, PrefixTree, Slots, last_slot
+from pydecode._engine.runners.reading import PackedLogits, TreeReader, Wanted
+from pydecode._engine.runners.tree import NO_SLOTS, Slots, last_slot
 from pydecode._inputs.arrays import Array, Pending
 from pydecode._inputs.logits import Logits
 
@@ -59,9 +64,9 @@ class PackedSequence:
 class PackedRunner:
     """A runner that sequences can join at any step.
 
-    `budget` is the number of slots that it allows. The scheduler runs one group even if that needs
-    more, and then `over_budget_warning` is given, once. `model` and `tree` are for a
-    `CoarseBatch`, which changes neither.
+    `budget` is the memory that it allows, in tokens. The scheduler runs one group even if that
+    needs more, and then `over_budget_warning` is given, once. `reader` is for a `CoarseBatch`,
+    which changes nothing in it.
 
     The user may change the model in mid-call. Once the model notices that, running sequences keep
     their keys and values, as in transformers' cache, and no other sequence gets to share them.
@@ -71,24 +76,30 @@ class PackedRunner:
         self, model: PooledModel, budget: int, over_budget_warning: str | None = None
     ) -> None:
         self.model = model
-        self.tree = PrefixTree()
-        self._budget = budget
+        self.reader = TreeReader(model, budget)
+        self.tree = self.reader.tree
+        self._budget = self.reader.budget
         self._over_budget_warning = over_budget_warning
         # Whether another thread existed when the model was last checked, and so may change it.
         self._has_other_threads = True
+        # Of the prompts in the queue, if the model needs checkpoints.
+        self._branches_ahead = weakref.WeakKeyDictionary[Prompt, list[int]]()
         self._start_empty()
 
     def _start_empty(self) -> None:
-        self.tree.clear()
         self._last_prompt = LastPrompt(self.tree)
+        self._sequence_count = 0
         self._new_token_count = 0  # of the sequences whose `new_token` has no slot yet
         # Each sequence with its draft, from the last call of the model.
         self._draft_slots: list[Slots] = []
+        # In a draft model, the sequences of each step since some last joined. The next that join
+        # go on from one of these.
+        self._guessed: list[Slots] = []
 
     def clear(self) -> None:
         """Free all sequences. After an error, the tree may count on slots that were not written."""
         self._start_empty()
-        self.model.clear()
+        self.reader.clear()
 
     # What fits
 
@@ -97,9 +108,13 @@ class PackedRunner:
         tokens = sum(
             len(request.prompt.history) + _HEADROOM * len(request.samples) for request in requests
         )
-        some_may_wait = batch_size is not None or self._slots_needed() + tokens > self._budget
-        if some_may_wait:
+        rows = self._sequence_count + sum(len(request.samples) for request in requests)
+        if batch_size is not None or not self._budget.holds(self._slots_needed() + tokens, rows):
             requests = queue_order.by_shared_prefix(requests, batch_size)
+        if self.reader.needs_checkpoints:
+            prompts = [request.prompt for request in requests]
+            branches = branches_ahead([prompt.history for prompt in prompts])
+            self._branches_ahead.update(zip(prompts, branches, strict=True))
         return queue_order.in_groups(requests, most_samples=1)
 
     def make_room_for(self, new: NewSequences, rows: int) -> bool:
@@ -115,14 +130,19 @@ class PackedRunner:
         self._last_prompt.cut_to_common_start(tokens)
         new_slots = self._last_prompt.new_slots_for(tokens) + sum(map(len, others))
         new_slots += new.extra_tokens  # of a negative prompt, which is added with them
-        return self._slots_needed() + new_slots + _HEADROOM * rows <= self._budget
+        slots = self._slots_needed() + new_slots + _HEADROOM * rows
+        # With one checkpoint more, which the rows must leave to the prefix that they share.
+        return self._budget.holds(slots, rows + 1, extents=self.reader.extents)
 
     def make_room(self, spare_tokens: int) -> bool:
         """Say whether so many more tokens fit in the budget, once what is only cached has gone."""
         self._free_drafts()
-        if self._slots_needed() + spare_tokens > self._budget:
+        if not self._has_room(spare_tokens):
             self._last_prompt.free_unshared()
-        return self._slots_needed() + spare_tokens <= self._budget
+        return self._has_room(spare_tokens)
+
+    def _has_room(self, drafted: int) -> bool:
+        return self._budget.holds(self._slots_needed() + drafted, self._sequence_count, drafted)
 
     def most_tokens_with_drafts(self, batch_size: int | None) -> int:
         """Return a fixed number. A drafted token is no row, so the batch size does not count."""
@@ -145,10 +165,13 @@ class PackedRunner:
         """Give sequences their slots. The next step prefills those that are not written yet."""
         refuse_empty(new.name, new.prompt.history)
         sequences = []
+        branches = self._branches_ahead.get(new.prompt, ())
         for generated in new.generated:
-            self._last_prompt.replace(np.concatenate([new.prompt.history, generated]))
+            self._last_prompt.replace(np.concatenate([new.prompt.history, generated]), branches)
             slots = self.tree.hold(self._last_prompt.slots)
             sequences.append(PackedSequence(slots, is_joining=True))
+        self._sequence_count += len(sequences)
+        self._guessed = []
         return sequences
 
     def extend(
@@ -161,11 +184,13 @@ class PackedRunner:
             known = None if parent.known is None else parent.known.after(token)
             continuations.append(PackedSequence(self.tree.hold(parent.slots), token, known))
         self._new_token_count += len(continuations)
+        self._sequence_count += len(continuations)
         self.drop(sequences)
         return continuations
 
     def drop(self, sequences: Sequence[PackedSequence]) -> None:
         """Free the slots that only these sequences hold."""
+        self._sequence_count -= len(sequences)
         for sequence in sequences:
             self.tree.release(sequence.slots)
             sequence.known = None
@@ -210,7 +235,9 @@ class PackedRunner:
         if step.drafts:
             for sequence, draft in zip(step.sequences, step.drafts, strict=True):
                 prefixes += self._hold_draft(sequence, draft)
-        if self._over_budget_warning is not None and len(self.tree) > self._budget:
+        count = len(step.sequences)
+        held = len(self.tree), count, len(prefixes) - count
+        if self._over_budget_warning is not None and not self._budget.holds(*held):
             warning, self._over_budget_warning = self._over_budget_warning, None
             warnings.warn(warning, stacklevel=1)
 
@@ -218,9 +245,14 @@ class PackedRunner:
         self.model.defer(on=may_be_pending)
         if not may_be_pending and isinstance(self._last_prompt.logits, Pending):
             self._last_prompt.logits = None  # this step's reader needs real ones
-        logits = self._logits_after(prefixes)
+        cached = []
+        if self.reader.needs_checkpoints:
+            room = self._budget.spare_checkpoints(len(self._guessed) + MOST_CHECKPOINTS, *held)
+            cached = [*self._guessed, *self._last_prompt.checkpoints(MOST_CHECKPOINTS)][:room]
+            if step.purpose is Purpose.GUESS:
+                self._guessed += prefixes
+        logits = self._logits_after(prefixes, kept=[*prefixes, *cached])
 
-        count = len(step.sequences)
         known_of_each = known_from_call(logits, count, step.drafts)
         for sequence, known in zip(step.sequences, known_of_each, strict=True):
             sequence.known = known
@@ -232,7 +264,7 @@ class PackedRunner:
         self._draft_slots.append(with_draft)
         return [with_draft[: end + 1] for end in range(len(sequence.slots), len(with_draft))]
 
-    def _logits_after(self, prefixes: list[Slots]) -> Logits:
+    def _logits_after(self, prefixes: list[Slots], kept: list[Slots]) -> Logits:
         """Return one row of logits for each prefix.
 
         The samples of a prompt may join at different steps. So the row after the last prompt is
@@ -242,10 +274,10 @@ class PackedRunner:
         prompts_slot = last_slot(last_prompt.slots)
         is_last_prompt = np.array([last_slot(prefix) == prompts_slot for prefix in prefixes])
         if not is_last_prompt.any():
-            return self._computed_logits(prefixes)
+            return self._computed_logits(prefixes, kept)
 
         if last_prompt.logits is None:
-            logits = self._computed_logits(prefixes)
+            logits = self._computed_logits(prefixes, kept)
             its_row = logits.select(np.flatnonzero(is_last_prompt)[:1])
             last_prompt.logits = its_row.gathered()  # a copy, so the other rows can be freed
             return logits
@@ -255,21 +287,21 @@ class PackedRunner:
         other_places = np.flatnonzero(~is_last_prompt)
         if not len(other_places):
             return Logits(last_prompt.logits, rows)
-        others = self._read([prefixes[place] for place in other_places.tolist()])
+        others = self._read([prefixes[place] for place in other_places.tolist()], kept)
         rows[other_places] = 1 + others.rows
         return Logits(self.model.join([last_prompt.logits, *others.chunks]), rows)
 
-    def _computed_logits(self, prefixes: list[Slots]) -> Logits:
+    def _computed_logits(self, prefixes: list[Slots], kept: list[Slots]) -> Logits:
         """Have the model give a row for each prefix. Equal prefixes share theirs."""
-        packed = self._read(prefixes)
+        packed = self._read(prefixes, kept)
         chunks = list(packed.chunks)
         output = chunks[0] if len(chunks) == 1 else self.model.join(chunks)
         is_in_order = np.array_equal(packed.rows, np.arange(output.shape[0]))
         return Logits(output) if is_in_order else Logits(output, packed.rows)
 
-    def _read(self, prefixes: list[Slots]) -> PackedLogits:
+    def _read(self, prefixes: list[Slots], kept: list[Slots]) -> PackedLogits:
         last_tokens = [Wanted(prefix, token_count=1) for prefix in prefixes]
-        return read_packed(self.model, self.tree, last_tokens)
+        return self.reader.read(last_tokens, kept)
 
     # When the user changes the model
 

@@ -1,12 +1,9 @@
-"""Packing: the new tokens of many sequences go through the model as one row, with no padding."""
+"""The contract of a packed model, which reads the tokens of many sequences as one row."""
 
-import math
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
-from pydecode._engine.runners.tree import PrefixTree, Slots
+from pydecode._engine.runners.layout import CacheLayout, PoolSizes
+from pydecode._engine.runners.tree import Slots
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.logits import ModelOutput
 
@@ -39,6 +36,11 @@ class PackedInput(NamedTuple):
     starts: Array
     slots: Slots
     wanted: Array
+    # What layers with a sliding window take in place of `slots`. None if they have those too.
+    window_slots: Slots | None = None
+    segments: Segments | None = None  # if the model is recurrent
+    # How many entries at the start of each pool are in use, if known. The rest may be given back.
+    in_use: PoolSizes | None = None
 
 
 class CoarseForecast(NamedTuple):
@@ -75,8 +77,9 @@ class CoarseModel(Protocol):
 
 
 class PooledModel(Protocol):
-    """A model that reads packed tokens, and keeps their keys and values in a pool of slots."""
+    """A model that reads packed tokens, and keeps what it needs of them in pools."""
 
+    layout: CacheLayout
     most_tokens: int  # in one call
     most_wanted: int  # rows of logits from one call
 
@@ -104,97 +107,3 @@ class PooledModel(Protocol):
 
         This must come before `read`, if any code of the user's has run since the last time.
         """
-
-
-class Wanted(NamedTuple):
-    """A sequence, so many of whose last tokens need the logits that follow them."""
-
-    slots: Slots
-    token_count: int
-
-
-class _Suffix(NamedTuple):
-    """A sequence, so many of whose last tokens the model reads."""
-
-    slots: Slots
-    length: int
-
-
-class PackedLogits(NamedTuple):
-    """The logits of some calls of the model, which run as `chunks` is read. All must be read."""
-
-    chunks: Iterator[ModelOutput]
-    # For each wanted token, its row among those of all chunks. Equal prefixes share a row.
-    rows: Array
-
-
-def read_packed(model: PooledModel, tree: PrefixTree, sequences: Sequence[Wanted]) -> PackedLogits:
-    """Have the model write all unwritten slots of these sequences, and give the wanted logits.
-
-    Each distinct prefix is read once. A written slot is read again only if it needs logits.
-    """
-    suffixes: list[_Suffix] = []
-    place_of_slot: dict[int, int] = {}  # among all tokens that are read
-    wanted_places: list[int] = []
-    token_count = 0
-    for slots, count in sequences:
-        wanted_slots = slots[-count:].tolist()
-        length = tree.take_unwritten(slots)
-        for index, slot in enumerate(wanted_slots):
-            if slot not in place_of_slot:  # no earlier sequence gives its logits
-                length = max(length, count - index)
-                break
-        if length:
-            suffixes.append(_Suffix(slots, length))
-            for place, slot in enumerate(slots[-length:].tolist(), token_count):
-                place_of_slot.setdefault(slot, place)
-            token_count += length
-        wanted_places += [place_of_slot[slot] for slot in wanted_slots]
-
-    distinct_places, rows = np.unique(np.array(wanted_places, np.int64), return_inverse=True)
-    if not suffixes:
-        return PackedLogits(iter(()), rows)
-    return PackedLogits(_read_in_chunks(model, _packed(tree, suffixes, distinct_places)), rows)
-
-
-def _packed(tree: PrefixTree, suffixes: list[_Suffix], wanted: Array) -> PackedInput:
-    """Lay the suffixes end to end."""
-    slots = np.concatenate([suffix.slots for suffix in suffixes])
-    sequence_lengths = np.array([len(suffix.slots) for suffix in suffixes])
-    suffix_lengths = np.array([suffix.length for suffix in suffixes])
-    sequence_starts = sequence_lengths.cumsum() - sequence_lengths
-    starts = sequence_starts.repeat(suffix_lengths)
-    # A suffix ends at its sequence's last position, so its positions are its places plus this.
-    position_offsets = sequence_lengths - suffix_lengths.cumsum()
-    positions = np.arange(len(starts)) + position_offsets.repeat(suffix_lengths)
-    tokens = np.array(tree.tokens(slots[starts + positions]))
-    return PackedInput(tokens, positions, starts, slots, wanted)
-
-
-def _read_in_chunks(model: PooledModel, whole: PackedInput) -> Iterator[ModelOutput]:
-    """Do a chunked prefill, in chunks of about one size. Yield the logits that they give."""
-    total = len(whole.tokens)
-    chunk_size = math.ceil(total / math.ceil(total / model.most_tokens))
-    wanted = whole.wanted  # those that are still to come
-    first = 0
-    while first < total:
-        end = min(first + chunk_size, total)
-        if len(wanted) > model.most_wanted:
-            end = min(end, int(wanted[model.most_wanted]))
-        wanted_count = np.searchsorted(wanted, end)
-        # The chunk gets only its own sequences' part of the table of slots.
-        table_start = whole.starts[first]
-        table_end = whole.starts[end - 1] + whole.positions[end - 1] + 1
-        chunk = PackedInput(
-            tokens=whole.tokens[first:end],
-            positions=whole.positions[first:end].astype(np.int32),
-            starts=(whole.starts[first:end] - table_start).astype(np.int32),
-            slots=whole.slots[table_start:table_end],
-            wanted=wanted[:wanted_count] - first,
-        )
-        if wanted_count:
-            yield model.read(chunk)  # in no variable, which would keep them during the next call
-        else:
-            model.read(chunk)
-        first = end
-        wanted = wanted[wanted_count:]

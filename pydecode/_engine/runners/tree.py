@@ -7,6 +7,7 @@ is the array of its slots. Forking one, or reordering beams, moves no tensor.
 
 import heapq
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,23 @@ _ROOT = -1
 def last_slot(slots: Slots) -> int:
     """Return the slot that stands for a whole sequence."""
     return int(slots[-1]) if len(slots) else _ROOT
+
+
+class Suffix(NamedTuple):
+    """A sequence, so many of whose last tokens the model reads."""
+
+    slots: Slots
+    length: int
+
+    @property
+    def before(self) -> Slots:
+        """The prefix from which it goes on."""
+        return self.slots[: -self.length]
+
+    @property
+    def new_slots(self) -> Slots:
+        """The slots that are read."""
+        return self.slots[-self.length :]
 
 
 class PrefixTree:
@@ -42,10 +60,18 @@ class PrefixTree:
         self._slot_of_edge: dict[tuple[int, int], int] = {}
         self._free: list[int] = []  # a heap, so that the cache's low end fills first
         self._unwritten: set[int] = set()
+        self._extent = 0  # no slot from here on is in use
 
     def __len__(self) -> int:
         """Count the slots that are in use."""
         return len(self._edges) - len(self._free)
+
+    @property
+    def extent(self) -> int:
+        """How many of the first slots it takes to include all that are in use."""
+        while self._extent and not self._references[self._extent - 1]:
+            self._extent -= 1
+        return self._extent
 
     @property
     def unwritten_count(self) -> int:
@@ -106,6 +132,7 @@ class PrefixTree:
             self._references[parent] += 1
         self._slot_of_edge[edge] = slot
         self._unwritten.add(slot)
+        self._extent = max(self._extent, slot + 1)
         return slot
 
     def release(self, slots: Slots) -> None:

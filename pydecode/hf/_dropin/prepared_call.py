@@ -16,7 +16,6 @@ from pydecode.hf._dropin.output import StepLog
 from pydecode.hf._dropin.padded_prompts import PaddedPrompts
 from pydecode.hf._internals import StockStepper
 from pydecode.hf._model import obstacles
-from pydecode.hf._model.attention import NO_WINDOW
 from pydecode.hf._model.route import Route
 from pydecode.hf._model.row_batches import FusedRows, fused_rows
 from pydecode.hf._model.seq2seq import FusedTwin
@@ -98,7 +97,7 @@ class PreparedCall:
         """Return a packed or fused batch if the model and the call allow, or transformers' own."""
         route = self.call.route
         if route is not None and route.is_packed:
-            obstacle = self._packing_obstacle(route)
+            obstacle = self._packing_obstacle()
             if obstacle is None:
                 rows = []
                 for request in self.requests:
@@ -125,7 +124,7 @@ class PreparedCall:
         mask = inputs.get("attention_mask")
         return fused_rows(route.accelerated, {"encoder_outputs": outputs, "attention_mask": mask})
 
-    def _packing_obstacle(self, route: Route) -> str | None:
+    def _packing_obstacle(self) -> str | None:
         """Say why this call cannot be packed, although its model can."""
         inputs = self.call.unrepeated_inputs
         obstacle = obstacles.call_obstacle(self.stepper, inputs, self.input_ids)
@@ -133,10 +132,6 @@ class PreparedCall:
             return obstacle
         if any(map(_is_user_code, self.call.user_processors)):
             return "the call has a logits processor, which may hook the model"
-        copies = self.prompts.copies
-        tokens = sum(len(request.prompt.ids) + copies * request.limit for request in self.requests)
-        if tokens > route.budget and obstacles.cache_windows(route.original.inner) != {NO_WINDOW}:
-            return "its rows may not fit in memory without their sliding windows"
         return None
 
     @property

@@ -65,7 +65,9 @@ class FusedDecoder:
         for layer in layers:
             attention = layer.attention.attention
             assert attention is not None
-            shape = PoolShape(layer.attention_module, attention.kv_heads, attention.head_dim)
+            shape = PoolShape(
+                layer.attention_module, attention.kv_heads, attention.head_dim, attention.window
+            )
             self._pool_shapes.append(shape)
             self.windows.append(attention.window)
             sublayers += [layer.attention, layer.feed_forward]

@@ -11,7 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import PreTrainedModel, cache_utils, masking_utils, modeling_utils
+from transformers import (
+    PretrainedConfig,
+    PreTrainedModel,
+    cache_utils,
+    masking_utils,
+    modeling_utils,
+)
 
 from pydecode.hf import _internals
 from pydecode.hf._internals import ALL_CACHE_NAMES, StockStepper
@@ -28,6 +34,13 @@ _FUSED_SEQ2SEQ_INPUTS = {"attention_mask", "encoder_outputs", "use_cache", *ALL_
 _LONG_ROW_SETTINGS = re.compile(r"attn_temperature_tuning|index_topk|attention_chunk_size")
 # These kinds of RoPE choose their frequencies by the batch's longest row.
 _BATCH_DEPENDENT_ROPES = ("dynamic", "longrope")
+# Classes of the layers of transformers' cache, which older releases lack.
+_EMPTY_LAYER = "DummyLayer"  # for a layer that shares another's keys, or does not attend
+_RECURRENT_LAYER = "LinearAttentionLayer"
+_HYBRID_LAYERS = (
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+)
 
 
 def packing_obstacle(architecture: Architecture) -> str | None:
@@ -35,7 +48,7 @@ def packing_obstacle(architecture: Architecture) -> str | None:
     config = architecture.inner.config.get_text_config(decoder=True)
     if architecture.is_encoder_decoder:
         return "it is an encoder-decoder model"
-    if "position_ids" not in architecture.parameters:
+    if "position_ids" not in architecture.parameters and not _is_purely_recurrent(config):
         return "it takes no position_ids"
     for rope in rope_scalings(config):
         if rope.kind in _BATCH_DEPENDENT_ROPES:
@@ -46,6 +59,10 @@ def packing_obstacle(architecture: Architecture) -> str | None:
     if not has_stock_attention(architecture.inner):
         return "its attention function is not transformers' own"
     return None
+
+
+def _is_purely_recurrent(config: PretrainedConfig) -> bool:
+    return set(getattr(config, "layer_types", None) or ()) == {"linear_attention"}
 
 
 def eager_attention(module_class: type) -> Callable[..., Any] | None:
@@ -114,7 +131,8 @@ def _options_obstacle(
         return "other code prepares the model's inputs"
     for name, value in stepper.inputs.items():
         is_empty = value is None or (type(value) is dict and not value)
-        if name not in known_inputs and not is_empty:
+        marks_all_as_text = name == "mm_token_type_ids" and not is_empty and not value.any()
+        if name not in known_inputs and not is_empty and not marks_all_as_text:
             return f"the call has {name}"
     return None
 
@@ -131,7 +149,8 @@ def _padding_obstacle(ids: Tensor, mask: Tensor | None, positions: Tensor | None
         return None
     is_token = mask != 0
     usual_positions = is_token.cumsum(dim=1) - 1
-    if positions.shape != ids.shape or ((positions != usual_positions) & is_token).any():
+    # A model for images may have a position for each axis, and those of text are all the same.
+    if positions.shape[-2:] != ids.shape or ((positions != usual_positions) & is_token).any():
         return "the call has position_ids of its own"
     return None
 
@@ -157,6 +176,19 @@ def layer_windows(model: PreTrainedModel) -> list[int]:
     return windows
 
 
-def cache_windows(model: PreTrainedModel) -> set[int]:
-    """Return the distinct `layer_windows`."""
-    return set(layer_windows(model)) or {NO_WINDOW}
+def cache_windows(model: PreTrainedModel, is_recurrent: bool) -> set[int]:
+    """Return the distinct `layer_windows` of the layers that keep keys and values.
+
+    If the twin `is_recurrent`, it keeps the state of convolutions and recurrences beside those.
+    """
+    layers = cache_utils.DynamicCache(config=model.config).layers
+    if not layers:
+        return {NO_WINDOW}
+    windows = set()
+    for layer in layers:
+        name = type(layer).__name__
+        if name == _EMPTY_LAYER or (is_recurrent and name == _RECURRENT_LAYER):
+            continue
+        is_known = type(layer) in KV_LAYER_CLASSES or (is_recurrent and name in _HYBRID_LAYERS)
+        windows.add(getattr(layer, "sliding_window", NO_WINDOW) if is_known else 0)
+    return windows

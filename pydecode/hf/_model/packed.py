@@ -1,7 +1,7 @@
 """A model that reads the tokens of many sequences as one row, with no padding.
 
 It is a twin of the user's model, whose config names pydecode's attention. That attention lets each
-token see only its own sequence, in the KV cache pool.
+token see only its own sequence, in the KV cache pool. Its convolutions and recurrences do likewise.
 """
 
 import functools
@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 from torch.nn import Module
 
-from pydecode._engine.runners.packing import CoarseForecast, PackedInput
+from pydecode._engine.runners.packing import NO_STATE, CoarseForecast, PackedInput, Segments
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.logits import ModelOutput
 from pydecode._rows.sketch import HeadLogits
@@ -26,7 +26,11 @@ from pydecode.hf._model.cache_pool import CachePool
 from pydecode.hf._model.coarse_head import install_coarse_head
 from pydecode.hf._model.deferred import install_deferred_head, join_logits
 from pydecode.hf._model.fused import fused_decoder
+from pydecode.hf._model.mid_call import changed_in_mid_call
+from pydecode.hf._model.recurrent.layers import install_recurrences
+from pydecode.hf._model.shared_layers import install_narrowing
 from pydecode.hf._model.snapshot import Snapshot
+from pydecode.hf._model.to_device import to_device
 from pydecode.hf._model.twin import twin_of
 from pydecode.hf._model.weight_sizes import WeightSizes
 
@@ -68,17 +72,37 @@ def single_sequence(tokens: Array, wanted_count: int) -> PackedInput:
         starts=np.zeros_like(places),
         slots=places,
         wanted=places[-wanted_count:],
+        segments=Segments(*np.array([[len(tokens)], [NO_STATE], [0]], np.int32)),
     )
 
 
-class _WantedTokensHook:
-    """A pre-hook of the output layer, which lets only the tokens that need logits reach it."""
+class _WantedTokens:
+    """Drops the tokens that need no logits: before the output layer, or sooner if it can."""
 
-    places: Tensor  # set before each call of the model
+    def __init__(self, pool: CachePool) -> None:
+        self._pool = pool
 
-    def __call__(self, module: Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    def begin(self, packed: PackedInput, places: Tensor) -> None:
+        """Get ready for a call of the model. `places` is ``packed.wanted`` on its device."""
+        self._wanted = packed.wanted
+        self._places = places
+        self._has_others = len(packed.wanted) < len(packed.tokens)
+
+    def before_shared_layers(self) -> Tensor | None:
+        """Return the places of the tokens that go on, unless all do."""
+        if not self._has_others:
+            return None
+        if not len(self._wanted):  # layers take no empty row, so the first token stays for now
+            self._pool.keep_only(np.zeros(1, np.int64))
+            return self._places.new_zeros(1)
+        self._pool.keep_only(self._wanted)
+        self._has_others = False
+        return self._places
+
+    def before_output_layer(self, module: Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        """Be that layer's pre-hook."""
         hidden = inputs[0]
-        return hidden[:, self.places.to(hidden.device)]
+        return hidden[:, self._places.to(hidden.device)] if self._has_others else hidden
 
 
 class PackedTwin:
@@ -98,10 +122,11 @@ class PackedTwin:
         )
         self.device = model.device
         self._pool = pool
-        self._takes_cache_position = "cache_position" in architecture.parameters
+        self._parameters = architecture.parameters
 
         self.head = output_layer(self.module)
         self.fused = fused_decoder(self.module) if arithmetic.fuses else None
+        self.is_recurrent = self.fused is None and install_recurrences(self.module, pool.states)
         if self.fused is None:
             self._prepare_modules()
 
@@ -113,8 +138,9 @@ class PackedTwin:
             if "forward" in attributes and module is not self.head:
                 # `Module.__call__` goes straight to this, without its search for hooks.
                 attributes["_compiled_call_impl"] = attributes["forward"]
-        self._wanted_hook = _WantedTokensHook()
-        self.head.register_forward_pre_hook(self._wanted_hook)
+        self._wanted = _WantedTokens(self._pool)
+        install_narrowing(self.module, self._wanted.before_shared_layers)
+        self.head.register_forward_pre_hook(self._wanted.before_output_layer)
 
     @torch.inference_mode()
     def read(self, packed: PackedInput) -> Tensor:
@@ -129,11 +155,13 @@ class PackedTwin:
         return logits
 
     def _call_module(self, packed: PackedInput) -> Tensor:
-        self._wanted_hook.places = torch.from_numpy(packed.wanted)
-        ids = torch.from_numpy(packed.tokens.astype(np.int64)[None]).to(self.device)
-        positions = torch.from_numpy(packed.positions.astype(np.int64)[None]).to(self.device)
-        inputs = {"position_ids": positions, "attention_mask": torch.ones_like(ids)}
-        if self._takes_cache_position:
+        tables = packed.tokens[None], packed.positions[None], packed.wanted
+        ids, positions, wanted = to_device(tables, self.device)
+        self._wanted.begin(packed, wanted)
+        inputs = {"attention_mask": torch.ones_like(ids)}
+        if "position_ids" in self._parameters:
+            inputs["position_ids"] = positions
+        if "cache_position" in self._parameters:
             inputs["cache_position"] = positions[0]
         output = self.module(input_ids=ids, **inputs, use_cache=False, return_dict=True)
         logits: Tensor = output.logits
@@ -204,6 +232,7 @@ class PackedModel:
         choose_again: Callable[[], Arithmetic] | None = None,
     ) -> None:
         self.pool = pool
+        self.layout = pool.layout
         self._architecture = architecture
         self._choose_again = choose_again
         self._may_defer = False
@@ -218,6 +247,7 @@ class PackedModel:
         self._twin = PackedTwin(self._architecture, self.pool, arithmetic)
         self.twin = self._twin.module
         self.fused = self._twin.fused
+        self.is_recurrent = self._twin.is_recurrent
         self._deferred_head = install_deferred_head(self._twin.head)
         self.coarse: CoarseCopy | None = None
         if arithmetic.in_core:
@@ -255,9 +285,12 @@ class PackedModel:
         if self._deferred_head is None:
             return logits[0]
         rows = self._deferred_head.end(logits)
-        if rows is None:  # the model changes its logits after all, so now it gets real ones
-            return self.read(packed)
-        return rows
+        if rows is not None:
+            return rows
+        # The model changes its logits after all, so now it gets real ones.
+        if self.is_recurrent:
+            raise changed_in_mid_call("it changes its logits, and its state cannot go back a step")
+        return self.read(packed)
 
     def clear(self) -> None:
         """Forget all slots."""

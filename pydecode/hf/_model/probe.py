@@ -1,5 +1,6 @@
 """The probe: a trial on a few tokens of whether a model gives its own logits, packed or fused."""
 
+import collections
 import functools
 import weakref
 from collections.abc import Callable
@@ -10,18 +11,21 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from pydecode._engine.runners.packing import PackedInput
+from pydecode._engine.runners.layout import CacheLayout, PoolSizes
+from pydecode._engine.runners.packing import NO_STATE, PackedInput
+from pydecode._engine.runners.states import one_token_each
 from pydecode._inputs.arrays import Array
 from pydecode.errors import KernelError
 from pydecode.hf import _internals
 from pydecode.hf._model import obstacles
 from pydecode.hf._model.agreement import agree_up_to_rounding, most_tokens_agree, widened
 from pydecode.hf._model.architecture import Architecture
-from pydecode.hf._model.attention import NO_WINDOW, AttentionSettings, MaskRule, PackedAttention
-from pydecode.hf._model.cache_pool import CachePool
+from pydecode.hf._model.attention import NO_WINDOW, AttentionSettings, LayerPools, MaskRule
+from pydecode.hf._model.cache_pool import CachePool, LayerId
 from pydecode.hf._model.packed import Arithmetic, PackedModel, single_sequence
 from pydecode.hf._model.probed_state import ProbedState, compute_dtype, state_of
 from pydecode.hf._model.seq2seq import FusedTwin, PooledDecoder
+from pydecode.hf._model.torch_attention.choice import TorchAttention
 
 _PROBE_LENGTH = 5
 # The arguments of attention that the pool follows, or that transformers' own functions pass over.
@@ -29,14 +33,14 @@ _KNOWN_ARGUMENTS = {
     *("scaling", "softcap", "s_aux", "sliding_window", "is_causal", "position_ids"),
     *("cache_position", "return_dict"),
 }
-# The copies of one sequence that `_read_four_copies` interleaves.
-_PLAIN, _POISONED, _BACKWARDS, _MISPLACED = range(4)
+# The copies of one sequence that `_read_four_copies` reads.
+_SPACED, _POISONED, _MISPLACED, _CLOSE = range(4)
 
 
 class ProbeResult(NamedTuple):
     """What the probe has learnt about a model that can be packed."""
 
-    slot_bytes: int  # the memory for one token in the KV cache
+    layout: CacheLayout
     can_fuse: bool  # it has a fused form, which gives the logits of its own layers
 
 
@@ -110,15 +114,15 @@ def _run_probe(architecture: Architecture, in_core: bool) -> ProbeResult:
     pool = _InspectingPool(is_eager=_internals.attention_name(model) == "eager")
     packed_model = PackedModel(architecture, pool, Arithmetic(in_core))
     logits = _read_four_copies(architecture, packed_model, pool, ids)
-    if not pool.windows:
+    if not pool.windows and not packed_model.is_recurrent:
         raise _CannotPackError("it does not use transformers' AttentionInterface")
-    if set(pool.windows) != obstacles.cache_windows(model):
+    if set(pool.windows) != obstacles.cache_windows(model, packed_model.is_recurrent):
         raise _CannotPackError("its cache and its masks have different windows")
     if len(logits) != 3 * len(ids):  # the output layer's hook has not picked the wanted tokens
         raise _CannotPackError("its logits do not come from its output layer")
     _check_logits(logits, _stock_logits(architecture, ids), compute_dtype(model))
-    can_fuse = in_core and _can_fuse(architecture, ids, pool.windows, logits[0::3])
-    return ProbeResult(pool.slot_bytes, can_fuse)
+    can_fuse = in_core and _can_fuse(architecture, ids, pool.windows, logits[-len(ids) :])
+    return ProbeResult(pool.layout_within(architecture.context_length), can_fuse)
 
 
 def _probe_ids(architecture: Architecture) -> Array:
@@ -131,39 +135,43 @@ def _probe_ids(architecture: Architecture) -> Array:
 def _read_four_copies(
     architecture: Architecture, model: PackedModel, pool: "_InspectingPool", ids: Array
 ) -> Tensor:
-    """Read four copies of a sequence as one row, in which their tokens take turns.
+    """Read four copies of a sequence as one row. The tokens of the first three take turns.
 
-    - The plain copy is read as any sequence is.
-    - The poisoned copy has NaN as its embeddings. That shows where tokens meet outside attention,
-      even through weights that are still 0.
-    - The backwards copy comes in reverse order, with the right positions. That must not matter.
+    - The spaced copy is read as any sequence is.
+    - The poisoned copy has NaN as its embeddings. That shows where tokens meet in ways that the
+      twin has not replaced, even through weights that are still 0.
     - The misplaced copy comes in order, but the model is told that its positions run backwards.
       That shows how much wrong positions would matter.
+    - The close copy comes last, in one piece. That must not matter.
 
-    Return the logits of the plain, backwards and misplaced copies, which take turns likewise.
+    Return the logits of the spaced and misplaced copies, which take turns, and of the close one.
     """
     length = len(ids)
-    places = np.arange(4 * length)
-    steps, copies = np.divmod(places, 4)
-    positions = np.where(copies == _BACKWARDS, length - 1 - steps, steps)
+    steps = np.arange(length, dtype=np.int32)
+    copies = np.concatenate([np.tile(np.arange(_CLOSE), length), np.full(length, _CLOSE)])
+    positions = np.concatenate([steps.repeat(_CLOSE), steps])
+    places = np.arange(len(copies), dtype=np.int32)
     poisoned_places = architecture.tensor(places[copies == _POISONED])
+    told_positions = np.where(copies == _MISPLACED, length - 1 - positions, positions)
+    pool.position_ids = torch.from_numpy(told_positions).long()
 
     def poison(module: Module, inputs: object, embeddings: Tensor) -> Tensor:
         return embeddings.index_fill(1, poisoned_places, torch.nan)
 
     def misplace(module: Module, args: object, kwargs: dict[str, Any]) -> None:
-        position_ids = kwargs["position_ids"][0]
-        position_ids[_MISPLACED::4] = position_ids[_BACKWARDS::4]
-        pool.position_ids = position_ids.cpu()
+        if "position_ids" in kwargs:
+            kwargs["position_ids"][0] = pool.position_ids
 
     model.twin.get_input_embeddings().register_forward_hook(poison)
     model.twin.register_forward_pre_hook(misplace, with_kwargs=True)
+    states = copies.astype(np.int32)  # each copy has slots and a state of its own
     packed = PackedInput(
         tokens=ids[positions],
-        positions=positions.astype(np.int32),
-        starts=(copies * length).astype(np.int32),  # each copy has slots of its own
-        slots=places.astype(np.int32),
+        positions=positions,
+        starts=states * length,
+        slots=places,
         wanted=places[copies != _POISONED],
+        segments=one_token_each(np.where(positions == 0, NO_STATE, states), states),
     )
     logits = model.read(packed)
     assert isinstance(logits, Tensor)  # nothing has asked to defer them
@@ -189,14 +197,13 @@ def _check_logits(packed_logits: Tensor, stock_logits: Tensor, dtype: torch.dtyp
     if packed_logits[:, is_allowed].isnan().any():
         raise _CannotPackError("its tokens also meet outside attention")
     stock = widened(stock_logits[:, is_allowed])
-    plain = widened(packed_logits[0::3, is_allowed])
-    backwards = widened(packed_logits[1::3, is_allowed])
-    misplaced = widened(packed_logits[2::3, is_allowed])
+    in_turns, close = widened(packed_logits[:, is_allowed]).tensor_split([2 * len(stock)])
+    plain, misplaced = in_turns[0::2], in_turns[1::2]
 
     # Measured against what wrong positions do, this holds in any precision.
-    effect_of_order = (backwards.flip(0) - plain).norm()
+    effect_of_places = (close - plain).norm()
     effect_of_positions = (misplaced - plain).norm()
-    if effect_of_order > effect_of_positions / 8 + 1e-5 * plain.norm():
+    if effect_of_places > effect_of_positions / 8 + 1e-5 * plain.norm():
         raise _CannotPackError("a token's logits depend on its place in the row")
 
     if not agree_up_to_rounding(plain, stock, dtype):
@@ -225,6 +232,21 @@ class _InspectingPool(CachePool):
         super().__init__(budget=0)
         self._is_eager = is_eager
         self.windows: list[int] = []  # of the layers that have attended, in turn
+        self._token_bytes = collections.Counter[int]()  # by window
+
+    def layout_within(self, context_length: int | None) -> CacheLayout:
+        """Return the model's layout. A window that no row can outgrow counts as none."""
+        windows = [one for one in self._token_bytes if one < (context_length or NO_WINDOW)]
+        window_bytes = sum(self._token_bytes[window] for window in windows)
+        slot_bytes = self._token_bytes.total() - window_bytes
+        entry_bytes = PoolSizes(slot_bytes, window_bytes, self.states.state_bytes)
+        return CacheLayout(entry_bytes, max(windows, default=0))
+
+    def _pools_for(
+        self, layer_id: LayerId, keys: Tensor, values: Tensor, window: int
+    ) -> LayerPools:
+        self._token_bytes[window] += keys[:, 0].nbytes + values[:, 0].nbytes
+        return super()._pools_for(layer_id, keys, values, window)
 
     def attend(
         self,
@@ -255,11 +277,11 @@ def _is_causal(mask: MaskRule | Tensor | None, position_ids: Tensor) -> bool:
     if mask is None:
         return True
     if isinstance(mask, MaskRule):
-        return _is_causal_rule(mask)
+        return _is_causal_rule(mask, len(position_ids))
     # Older models make an additive mask themselves, from the places in the row alone, or from
     # those and `cache_position`.
     is_visible = (mask == 0).cpu()
-    key_places = torch.arange(mask.shape[-1])
+    key_places = torch.arange(mask.shape[-1], device="cpu")
     query_places = key_places[: len(position_ids)]
     for last_visible in (query_places, query_places.maximum(position_ids)):
         if (is_visible == (key_places <= last_visible[:, None])).all():
@@ -267,17 +289,25 @@ def _is_causal(mask: MaskRule | Tensor | None, position_ids: Tensor) -> bool:
     return False
 
 
-def _is_causal_rule(rule: MaskRule) -> bool:
+def _is_causal_rule(rule: MaskRule, row_length: int) -> bool:
     """Try a mask's function around several multiples of its window, where chunks would show."""
     window = min(rule.window, 2**20)
     positions = []
     for centre in (0, window, 2 * window, 3 * window + window // 2):
         positions += [max(centre - 1, 0), centre, centre + 1]
-    queries, keys = torch.tensor(positions)[:, None], torch.tensor(positions)[None]
-    row = head = torch.zeros((), dtype=torch.long)
+    try:
+        return _is_causal_at(rule, positions)
+    except IndexError:  # it looks each token up, as to see if that is part of an image
+        return _is_causal_at(rule, list(range(row_length)))
+
+
+def _is_causal_at(rule: MaskRule, positions: list[int]) -> bool:
+    keys = torch.tensor([positions], device="cpu")
+    queries = keys.T
+    row = head = keys.new_zeros(())
     distance = queries - keys
     expected = (distance >= 0) & (distance < rule.window)
-    return bool((rule.function(row, head, queries, keys) == expected).all())
+    return bool((rule.function(row, head, queries, keys).cpu() == expected).all())
 
 
 def _check_eager_attention(
@@ -304,9 +334,8 @@ def _check_eager_attention(
     expected = attend_eagerly(queries[None], keys[None], values[None], mask)[0][0]
 
     packed = single_sequence(np.arange(_PROBE_LENGTH), wanted_count=_PROBE_LENGTH)
-    key_pool, value_pool = torch.empty_like(keys), torch.empty_like(values)
-    actual = PackedAttention(packed, in_core=False).attend(
-        queries, keys, values, key_pool, value_pool, settings._replace(window=NO_WINDOW)
+    actual = TorchAttention(packed).attend(
+        queries, None, LayerPools(keys, values), settings._replace(window=NO_WINDOW)
     )
     if (actual - expected).norm() > expected.norm() / 50:
         raise _CannotPackError("its attention has settings of its own")

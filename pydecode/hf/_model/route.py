@@ -8,13 +8,15 @@ import torch
 
 from pydecode import _core
 from pydecode._engine.runners.fixed_batch import FixedBatch
+from pydecode._engine.runners.layout import CacheLayout, PoolSizes
 from pydecode._engine.runners.packed import PackedRunner
 from pydecode._inputs.resources import usable_memory
 from pydecode._inputs.runner_options import MIB, read_cache_mib, read_runner
 from pydecode._models import CacheNeed, shared_budget
 from pydecode.hf._model import kernels, obstacles, support
 from pydecode.hf._model.architecture import Architecture
-from pydecode.hf._model.cache_pool import CachePool, changed_in_mid_call
+from pydecode.hf._model.cache_pool import CachePool
+from pydecode.hf._model.mid_call import changed_in_mid_call
 from pydecode.hf._model.packed import Arithmetic, PackedModel
 from pydecode.hf._model.probe import ProbeResult, can_fuse_seq2seq, probe
 from pydecode.hf._model.seq2seq import FusedTwin
@@ -67,7 +69,7 @@ class Route:
         self.original = architecture
         self._cache_mib = read_cache_mib(cache_mib)
         self._requested_runner = read_runner(runner)
-        self._slot_bytes = 0  # of the packed runner's KV cache, if the model gets that
+        self._layout = CacheLayout(PoolSizes())  # of its cache, if it gets the packed runner
 
         # Both the kernels and packing need a twin.
         no_twin = self._twin_obstacle()
@@ -82,7 +84,7 @@ class Route:
         verdict = obstacles.packing_obstacle(architecture) or probe(architecture, in_core=in_core)
         if isinstance(verdict, ProbeResult):
             name, reason = "packed", "packed tokens give its own logits"
-            self._slot_bytes = verdict.slot_bytes
+            self._layout = verdict.layout
             self.arithmetic = Arithmetic(in_core, fuses=verdict.can_fuse)
         else:
             name, reason = self._unpacked_runner(verdict), verdict
@@ -151,7 +153,7 @@ class Route:
 
     def cache_need(self) -> CacheNeed:
         """Return what the KV cache of a packed model may take."""
-        return CacheNeed(self._cache_bytes(), self._slot_bytes)
+        return CacheNeed(self._cache_bytes(), self._layout.token_bytes)
 
     def _cache_bytes(self) -> float:
         if self._cache_mib is not None:
@@ -173,17 +175,23 @@ class Route:
         """Return a new twin of a packed model, with an empty KV cache for so many tokens."""
         # No method of the route, since that reference cycle would keep the KV cache alive.
         choose_again = functools.partial(_choose_again, self.original, self._requested_runner)
-        return PackedModel(self.original, CachePool(budget), self.arithmetic, choose_again)
+        pool = CachePool(budget, self._layout)
+        return PackedModel(self.original, pool, self.arithmetic, choose_again)
 
     def packed_runner(self, budget: int) -> PackedRunner:
         """Return a new runner for a model that is packed."""
         over_budget_warning = None
         if self._cache_mib is not None:
             over_budget_warning = (
-                f"cache_mib={self._cache_mib:g} holds {budget} tokens, and the rows that must run "
-                "together need more, which they take. Raise cache_mib, or use shorter prompts."
+                f"cache_mib={self._cache_mib:g} {self._what_fits(budget)}, and the rows that must "
+                "run together need more, which they take. Raise cache_mib, or use shorter prompts."
             )
         return PackedRunner(self.packed_model(budget), budget, over_budget_warning)
+
+    def _what_fits(self, budget: int) -> str:
+        if not self._layout.is_recurrent:
+            return f"holds {budget} tokens"
+        return f"must hold a state of {self._layout.entry_bytes.states / MIB:.3g} MiB for each row"
 
     @functools.cached_property
     def packed_batch(self) -> FixedBatch:

@@ -18,7 +18,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
-from pydecode.hf._model.cache_pool import CachePool, OneLayerPool
+from pydecode.hf._model.cache_pool import CachePool, FusedPools, OneLayerPool
 from pydecode.hf._model.seq2seq_stacks import FusedSeq2Seq, Seq2SeqStack, fused_seq2seq
 from pydecode.hf._model.stack import Context
 from pydecode.hf._model.tensors import as_array, as_tensor
@@ -182,7 +182,7 @@ class PooledDecoder:
         packed = self._append(ids)
         self._pool.begin(packed)
         self_pools = self._pool.arrays(stack.pool_shapes, embeddings.dtype)
-        pools: list[tuple[Array, Array]] = []
+        pools: list[FusedPools] = []
         for layer_pools in zip(self_pools, self._cross_pools, strict=True):
             pools += layer_pools
         prompts = self.prompt_of_row.repeat(ids.shape[1])  # of each token

@@ -13,7 +13,7 @@ from pydecode import _core
 from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.errors import kernel_error
-from pydecode.hf._model.cache_pool import PoolShape
+from pydecode.hf._model.cache_pool import FusedPools, PoolShape
 from pydecode.hf._model.stack import (
     UNKNOWN_STACK_ERRORS,
     Attention,
@@ -74,7 +74,7 @@ class Seq2SeqStack:
         embeddings: Tensor,
         packed: PackedInput,
         last_seen: Array,
-        pools: tuple[tuple[Array, Array], ...],
+        pools: tuple[FusedPools, ...],
         cross_context: Context | None = None,
     ) -> Tensor:
         """Return the final states of the wanted tokens. `pools` has a pair for each attention."""

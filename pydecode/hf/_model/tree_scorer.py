@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydecode._engine.runners.packing import PackedLogits
+from pydecode._engine.runners.reading import PackedLogits, TreeReader
 from pydecode._engine.scoring import ScoredText, batches_by_prefix, read_in_tree
 from pydecode._inputs.arrays import Pending
 from pydecode.hf._model.cache_pool import OneLayerPool
@@ -36,22 +36,24 @@ class TreeScorer:
         self, texts: Sequence[ScoredText], batch_size: int
     ) -> Iterator[tuple[ScoredText, TextScore]]:
         """Yield each text with its score. Those that do not fit in the KV cache come last."""
-        budget = self._route.budget
-        batches = (
-            [text for text in batch if len(text.decoder_ids) <= budget]
-            for batch in batches_by_prefix(texts, batch_size)
-        )
-        for some_texts, logits in read_in_tree(self._route.packed_model(budget), budget, batches):
+        reader = TreeReader(self._route.packed_model(self._route.budget), self._route.budget)
+
+        def fits(text: ScoredText) -> bool:
+            return reader.budget.holds(len(text.decoder_ids), checkpoints=1)
+
+        batches = [list(filter(fits, batch)) for batch in batches_by_prefix(texts, batch_size)]
+        for some_texts, logits in read_in_tree(reader, batches):
             yield from zip(some_texts, self._score_from(some_texts, logits), strict=True)
+        reader.clear()
         for text in texts:
-            if len(text.decoder_ids) > budget:
+            if not fits(text):
                 yield text, self._score_without_cache(text)
 
     def _score_from(self, texts: Sequence[ScoredText], packed: PackedLogits) -> list[TextScore]:
         """Score texts from their logits, which the model makes a chunk at a time."""
         targets = torch.from_numpy(np.concatenate([text.continuation for text in texts]))
-        logprobs = torch.empty(len(targets), dtype=torch.float32)
-        is_best = torch.empty(len(targets), dtype=torch.bool)
+        logprobs = torch.empty(len(targets), dtype=torch.float32, device="cpu")
+        is_best = torch.empty(len(targets), dtype=torch.bool, device="cpu")
         first_row = 0
         for chunk in packed.chunks:
             row_in_chunk = packed.rows - first_row  # for each target
@@ -73,7 +75,7 @@ class TreeScorer:
         if not self._route.arithmetic.in_core:  # torch's attention on a pool would need more memory
             return self._row_scorer.score_batch([text])[0]
         tokens = np.array(text.decoder_ids)
-        targets = torch.tensor(text.continuation)
+        targets = torch.tensor(text.continuation, device="cpu")
         model = PackedModel(self._route.original, OneLayerPool(len(tokens)), self._route.arithmetic)
         # From its second call on, a model that allows it leaves logits to be computed in parts.
         model.defer(on=True)

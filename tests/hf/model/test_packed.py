@@ -11,10 +11,9 @@ import pydecode
 from pydecode import evaluate, hf
 from pydecode._engine.batch import RunningBatch
 from pydecode.hf._model import packed, route
-from pydecode.hf._model.route import Route
 from tests import fresh_process
 from tests.evaluate import runs
-from tests.hf.dropin.compare import PAD, assert_as_stock, assert_same, ours, padded_batch, stock
+from tests.hf.dropin.compare import PAD, assert_as_stock, ours, padded_batch
 from tests.hf.tiny import VOCAB, tiny_model, uncached_logits
 from tests.hf.work import distinct, reads
 
@@ -192,15 +191,6 @@ def test_a_full_cache_still_shares_prefixes(model):
 def test_an_empty_prompt_is_named(model):
     with pytest.raises(ValueError, match="prompt 1 is empty"):
         pydecode.generate(hf.Model(model), [[5], [-1]], max_new_tokens=3)
-
-
-def test_a_sliding_window_model_keeps_its_own_cache_for_rows_past_the_budget(monkeypatch):
-    model = tiny_model("mistral")
-    monkeypatch.setattr(Route, "budget", 30)
-    assert_same(ours(model, runner="packed", max_new_tokens=4), stock(model, max_new_tokens=4))
-    assert_as_stock(model)
-    with pytest.raises(ValueError, match="without their sliding windows"):
-        ours(model, runner="packed")
 
 
 @pytest.mark.filterwarnings("error")

@@ -292,10 +292,10 @@ def test_a_run_frees_the_copy_for_a_prompt_that_fits_only_without_it(tmp_path, m
         copies.add(made := coarse(kernel))
         return made
 
-    def limited(pool, slots):
-        if slots > 280 and copies:
+    def limited(pool, needed):
+        if needed.slots > 280 and copies:
             raise MemoryError
-        grow(pool, slots)
+        grow(pool, needed)
 
     monkeypatch.setattr(LinearKernel, "coarse", noted)
     monkeypatch.setattr(CachePool, "_grow", limited)

@@ -108,13 +108,6 @@ static float *columns_of(const head_part *part, int32_t state)
     return job->states + matrix * job->key_size * job->value_size + part->first_column;
 }
 
-/* NULL for a segment that starts from zeros. */
-static const float *source_of(const head_part *part, size_t segment)
-{
-    const int32_t source = part->job->segments.sources[segment];
-    return source == PD_NO_STATE ? NULL : columns_of(part, source);
-}
-
 /* Runs a strip that has fewer than PD_STRIP columns, on a copy that is filled up with zeros. */
 static void recur_on_copy(const head_part *part, const pd_strip *strip, size_t columns)
 {
@@ -132,9 +125,9 @@ static void recur_on_copy(const head_part *part, const pd_strip *strip, size_t c
     }
 }
 
-/* Takes the chunk's tokens from one state to another, and prefetches the state `ahead`, if any. */
-static void advance(const head_part *part, size_t tokens, const float *from, float *to,
-                    const float *ahead)
+/* Takes the chunk's tokens from one state to another, and prefetches the state `next`. */
+static void advance(const head_part *part, size_t tokens, int32_t source, int32_t target,
+                    int32_t next)
 {
     static const float zeros[PD_STRIP];
     const pd_recurrence *job = part->job;
@@ -143,9 +136,8 @@ static void advance(const head_part *part, size_t tokens, const float *from, flo
     /* What decays for long would be subnormal, on which some CPUs are a hundred times slower. */
     const pd_float_mode mode = pd_flush_subnormals();
     for (size_t column = 0; column < part->columns; column += PD_STRIP) {
-        pd_strip strip = {.from = from ? from + column : zeros,
-                          .from_stride = from ? job->value_size : 0,
-                          .to = to + column,
+        pd_strip strip = {.from = zeros,
+                          .to = columns_of(part, target) + column,
                           .to_stride = job->value_size,
                           .room = part->room,
                           .depth = job->key_size,
@@ -159,12 +151,17 @@ static void advance(const head_part *part, size_t tokens, const float *from, flo
                           .decays = part->decays,
                           .gains = part->gains,
                           .corrects = !job->scan};
+        if (source != PD_NO_STATE) {
+            strip.from = columns_of(part, source) + column;
+            strip.from_stride = job->value_size;
+        }
         if (column + PD_STRIP > part->columns) {
             recur_on_copy(part, &strip, part->columns - column);
             break;
         }
-        if (ahead) {
-            strip.ahead = ahead + (has_whole_rows ? column * job->key_size : column);
+        if (next != PD_NO_STATE) {
+            strip.ahead =
+                columns_of(part, next) + (has_whole_rows ? column * job->key_size : column);
             strip.ahead_stride = has_whole_rows ? PD_STRIP : job->value_size;
         }
         part->kernels->recur(&strip);
@@ -175,20 +172,20 @@ static void advance(const head_part *part, size_t tokens, const float *from, flo
 static void take_segment(head_part *part, size_t segment)
 {
     const pd_segments segments = part->job->segments;
-    const float *from = source_of(part, segment);
-    float *to = columns_of(part, segments.targets[segment]);
-    const float *next = segment + 1 < segments.count ? source_of(part, segment + 1) : NULL;
+    int32_t source = segments.sources[segment];
+    const int32_t target = segments.targets[segment];
+    const int32_t next = segment + 1 < segments.count ? segments.sources[segment + 1] : PD_NO_STATE;
     const size_t end = (size_t)segments.ends[segment];
     for (size_t first = pd_segment_start(segments, segment); first < end; first += CHUNK) {
         const size_t tokens = pd_min_size(CHUNK, end - first);
         for (size_t row = 0; row < tokens; row++) {
             load_token(part, first + row, row);
         }
-        advance(part, tokens, from, to, first + tokens == end ? next : NULL);
+        advance(part, tokens, source, target, first + tokens == end ? next : PD_NO_STATE);
         for (size_t row = 0; row < tokens; row++) {
             store_output(part, first + row, row);
         }
-        from = to;
+        source = target;
     }
 }
 

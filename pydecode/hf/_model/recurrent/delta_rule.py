@@ -102,5 +102,5 @@ def _step(states: Tensor, batch: DeltaInputs, normalizes: bool) -> Tensor:
     matrices.mul_(batch.log_decays.float().exp().reshape(-1, 1, 1))
     errors = batch.values.reshape(-1, 1, value_dim) - torch.bmm(keys, matrices)
     matrices.addcmul_(keys.transpose(1, 2), errors * batch.betas.reshape(-1, 1, 1))
-    out = torch.bmm(queries, matrices) * key_dim**-0.5
+    out: Tensor = torch.bmm(queries, matrices) * key_dim**-0.5
     return out.view(batch.values.shape).to(batch.queries.dtype)

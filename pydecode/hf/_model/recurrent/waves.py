@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pydecode._engine.runners.packing import NO_STATE, Segments
 from pydecode._inputs.arrays import Array
+from pydecode.hf._model.to_device import to_device
 
 
 class Group(NamedTuple):
@@ -58,14 +59,13 @@ class Waves:
             is_real = tokens < ends[members, None]
             output_places[tokens[is_real]] = output_count + np.flatnonzero(is_real)
             output_count += tokens.size
-            tables.append(np.minimum(tokens, ends[members, None] - 1).ravel())
+            tables.append(np.minimum(tokens, ends[members, None] - 1))
             tables += [lengths[members], segments.sources[members], segments.targets[members]]
         tables.append(output_places)
-        joined = torch.from_numpy(np.concatenate(tables, dtype=np.int64)).to(device)
-        on_device = iter(joined.split_with_sizes([len(table) for table in tables]))
+        on_device = iter(to_device(tables, device))
 
         def next_group(members: list[int]) -> Group:
-            tokens = next(on_device).view(len(members), -1)
+            tokens = next(on_device)
             group_lengths, sources, targets = next(on_device), next(on_device), next(on_device)
             is_padding = is_fresh = None
             if lengths[members].min() < tokens.shape[1]:

@@ -350,15 +350,15 @@ def test_a_model_with_only_attention_has_nothing_to_install():
 
 
 @pytest.mark.parametrize(
-    ("name", "state_bytes"),
+    ("name", "other_axes"),
     [
-        ("causal_conv1d_forward", 4 * 128 * 128 * 4),
-        ("causal_conv1d_fn", 4 * 128 * 128 * 4),
-        ("torch_chunk_gated_delta_rule", 3 * 1024 * 4),
-        ("l2norm", 3 * 1024 * 4),
+        ("causal_conv1d_forward", 4),
+        ("causal_conv1d_fn", 4),
+        ("torch_chunk_gated_delta_rule", 3),
+        ("l2norm", 3),
     ],
 )
-def test_a_patched_function_still_acts(monkeypatch, name, state_bytes):
+def test_a_patched_function_still_acts(monkeypatch, name, other_axes):
     stock, calls = getattr(qwen, name), []
 
     @functools.wraps(stock)
@@ -371,7 +371,8 @@ def test_a_patched_function_still_acts(monkeypatch, name, state_bytes):
     install_recurrences(twin, pool)
     read(pool, twin, [(3, NO_STATE, 0)], normal(1, 3, 32))
     assert calls
-    assert pool.state_bytes == state_bytes  # of the other operator alone
+    # Only the other operator has states. The delta rule's have 4 axes, and a convolution's 3.
+    assert [states.ndim for states in pool.sites.values()] == [other_axes]
 
 
 def test_a_patched_forward_and_a_hub_kernel_are_left_alone(monkeypatch):

@@ -26,6 +26,9 @@ _TAKES_NEXT_LENGTH = (
     "next_sequence_length"
     in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 )
+# What Gemma 4 calls before the first layer that shares an earlier one's keys. It takes the layers'
+# inputs and `logits_to_keep`, and returns those inputs.
+NARROWING_METHOD = "_maybe_slice_kv_shared_inputs"
 
 
 def hub_commit(model: PreTrainedModel) -> str | None:

@@ -10,11 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from pydecode.hf._internals import NARROWING_METHOD
 from pydecode.hf._model.twin_obstacles import is_stock_code
-
-# What the model calls before the first such layer. It takes the layers' inputs and
-# `logits_to_keep`, and returns those inputs.
-_METHOD = "_maybe_slice_kv_shared_inputs"
 
 
 def install_narrowing(twin: Module, narrow: Callable[[], Tensor | None]) -> None:
@@ -25,8 +22,10 @@ def install_narrowing(twin: Module, narrow: Callable[[], Tensor | None]) -> None
         return inputs[:-1] if places is None else _at_places(inputs[:-1], places)
 
     for module in twin.modules():
-        if _METHOD not in vars(module) and is_stock_code(getattr(type(module), _METHOD, None)):
-            vars(module)[_METHOD] = narrowed_inputs
+        if NARROWING_METHOD not in vars(module) and is_stock_code(
+            getattr(type(module), NARROWING_METHOD, None)
+        ):
+            vars(module)[NARROWING_METHOD] = narrowed_inputs
 
 
 def _at_places(value: Any, places: Tensor) -> Any:

@@ -16,7 +16,7 @@ from pydecode.hf._model.torch_attention.varlen import VarlenPlan
 class _Heads(NamedTuple):
     """All that decides whether flash attention takes a layer's vectors."""
 
-    count: int
+    query_count: int
     kv_count: int
     key_size: int
     value_size: int
@@ -76,7 +76,7 @@ def _has_varlen_attention(heads: _Heads) -> bool:
     for starts, positions in (([0, 9], [8, 6]), ([0, 0, 0, 9], [6, 7, 8, 6])):
         places = np.arange(len(starts))
         packed = PackedInput(places, np.array(positions), np.array(starts), slots, wanted=places)
-        queries = noise(heads.count, len(starts), heads.key_size)
+        queries = noise(heads.query_count, len(starts), heads.key_size)
         for window in (NO_WINDOW, 3):
             settings = AttentionSettings(0.7 * heads.key_size**-0.5, window)
             try:

@@ -25,6 +25,7 @@ from pydecode.hf._model.attention import NO_WINDOW, MaskRule
 from pydecode.hf._model.cache_pool import CachePool
 from pydecode.hf._model.coarse_head import install_coarse_head
 from pydecode.hf._model.deferred import install_deferred_head, join_logits
+from pydecode.hf._model.forward_wrappers import WrapperAutocast
 from pydecode.hf._model.fused import fused_decoder
 from pydecode.hf._model.mid_call import changed_in_mid_call
 from pydecode.hf._model.recurrent.layers import install_recurrences
@@ -123,6 +124,8 @@ class PackedTwin:
         self.device = model.device
         self._pool = pool
         self._parameters = architecture.parameters
+        self._autocast = WrapperAutocast(architecture)
+        self._in_core = arithmetic.in_core
 
         self.head = output_layer(self.module)
         self.fused = fused_decoder(self.module) if arithmetic.fuses else None
@@ -163,7 +166,8 @@ class PackedTwin:
             inputs["position_ids"] = positions
         if "cache_position" in self._parameters:
             inputs["cache_position"] = positions[0]
-        output = self.module(input_ids=ids, **inputs, use_cache=False, return_dict=True)
+        with self._autocast.for_twin(with_kernels=self._in_core):
+            output = self.module(input_ids=ids, **inputs, use_cache=False, return_dict=True)
         logits: Tensor = output.logits
         return logits
 

@@ -16,6 +16,7 @@ from pydecode._models import CacheNeed, shared_budget
 from pydecode.hf._model import kernels, obstacles, support
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.cache_pool import CachePool
+from pydecode.hf._model.forward_wrappers import WrapperAutocast, without_wrappers
 from pydecode.hf._model.mid_call import changed_in_mid_call
 from pydecode.hf._model.packed import Arithmetic, PackedModel
 from pydecode.hf._model.probe import ProbeResult, can_fuse_seq2seq, probe
@@ -81,7 +82,7 @@ class Route:
 
         kernel_obstacle = self._kernel_obstacle()
         in_core = kernel_obstacle is None
-        verdict = obstacles.packing_obstacle(architecture) or probe(architecture, in_core=in_core)
+        verdict = obstacles.packing_obstacle(architecture) or self._probe(in_core)
         if isinstance(verdict, ProbeResult):
             name, reason = "packed", "packed tokens give its own logits"
             self._layout = verdict.layout
@@ -101,16 +102,22 @@ class Route:
             return "runner='plain' was asked for"
         return twin_obstacle(self.original.model, self.original.inner)
 
+    def _probe(self, in_core: bool) -> str | ProbeResult:
+        with WrapperAutocast(self.original).for_twin(with_kernels=in_core):
+            return probe(without_wrappers(self.original), in_core=in_core)
+
     def _kernel_obstacle(self) -> str | None:
         if self._requested_runner == "torch":
             return "runner='torch' was asked for"
         model = self.original.inner
-        obstacle = kernels.obstacle(model)
+        autocast = WrapperAutocast(self.original)
+        obstacle = kernels.obstacle(model) or autocast.kernel_obstacle()
         if obstacle is not None or self._requested_runner == "kernels":
             return obstacle
-        if kernels.has_matrix_units(model.dtype):
+        dtype = autocast.dtype or model.dtype
+        if kernels.has_matrix_units(dtype):
             return (
-                f"this CPU has matrix units for {model.dtype} (for the same bits in any batch, "
+                f"this CPU has matrix units for {dtype} (for the same bits in any batch, "
                 "pass runner='kernels')"
             )
         return None
@@ -204,7 +211,8 @@ class Route:
         if not (self.arithmetic.in_core and self._keeps_no_state()):
             return self.original
         architecture = copy.copy(self.original)
-        is_fused = self.original.is_encoder_decoder and can_fuse_seq2seq(self.original)
+        unwrapped = without_wrappers(self.original)
+        is_fused = self.original.is_encoder_decoder and can_fuse_seq2seq(unwrapped)
         twin_class = FusedTwin if is_fused else KernelTwin
         architecture.model = twin_class(self.original.inner, self.original.model)
         return architecture

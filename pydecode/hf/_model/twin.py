@@ -65,6 +65,7 @@ class _TwinBuilder:
 
         attributes = vars(twin)
         attributes.update(vars(module))
+        attributes.pop("forward", None)  # a trainer's wrapper, which would call the model itself
         for name in _UNSHARED_DICTS:
             attributes[name] = attributes[name].copy()
         children = {

@@ -18,6 +18,7 @@ from pydecode.dialects._dialect import is_greedy
 from pydecode.hf._dropin.extras import Extras
 from pydecode.hf._model import support
 from pydecode.hf._model.architecture import Architecture
+from pydecode.hf._model.forward_wrappers import WrapperAutocast
 from pydecode.hf._model.route import Route
 from pydecode.hf._model.twin import KernelTwin
 
@@ -61,8 +62,17 @@ class StandInCall:
         if self.returns_activations or support.is_watched(self.model):
             self.route.refuse_if_kernels_are_needed("the model's activations are read")
             return self.model
+        if self._has_activations_as_inputs() and WrapperAutocast(self.route.original).dtype:
+            self.route.refuse_if_kernels_are_needed("the call's inputs may need its autocast")
+            return self.model
         twin = self.route.accelerated.model
         return twin if isinstance(twin, KernelTwin) else self.model
+
+    def _has_activations_as_inputs(self) -> bool:
+        """Say whether the call brings a cache or embeddings, which have a dtype of their own."""
+        inputs = self.unrepeated_inputs
+        tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
+        return support.has_cache(inputs) or any(map(Tensor.is_floating_point, tensors))
 
     def without_extras(self, generation_config: GenerationConfig) -> GenerationConfig:
         """Return the config that transformers is to build processors from, and set `do_sample`.

@@ -7,6 +7,7 @@ import re
 import torch
 from torch.nn import Module
 
+from pydecode.hf._model.forward_wrappers import has_unknown_forward
 from pydecode.hf._model.support import has_hooks
 
 _NOISE_ATTRIBUTES = re.compile(r"drop|jitter|noise")
@@ -44,7 +45,11 @@ def twin_obstacle(wrapper: Module, model: Module) -> str | None:
 
     modules = list(wrapper.named_modules())
     for name, module in modules:
-        if has_hooks(module) or "forward" in vars(module) or module._compiled_call_impl:
+        if module is wrapper or module is model:
+            is_replaced = has_unknown_forward(module)
+        else:
+            is_replaced = "forward" in vars(module)
+        if has_hooks(module) or is_replaced or module._compiled_call_impl:
             return f"{name or 'it'} has a hook, or a replaced forward"
 
     if model is not wrapper:  # a twin leaves out the wrapper's own modules

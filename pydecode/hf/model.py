@@ -12,8 +12,9 @@ from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.runner_options import read_cache_mib, read_runner
 from pydecode._models import BuiltInModel, CacheNeed, steps_of
 from pydecode.hf._model.architecture import Architecture
+from pydecode.hf._model.padded_rows import TokenRows
 from pydecode.hf._model.route import Route, RunnerChoice
-from pydecode.hf._model.row_batches import FusedRows, PackedRows, RowBatch, TokenRows, start_rows
+from pydecode.hf._model.row_batches import FusedRows, PackedRows, RowBatch, start_rows
 
 
 class Model(BuiltInModel):

@@ -1,7 +1,8 @@
 """What a transformers model says about itself: its limits, and how to call it."""
 
+import contextlib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from pydecode._inputs.per_row import check_counts, unsigned
 LOGITS_AT_ONCE = 2**25
 # The argument and output field of the cache, whose name depends on the transformers release.
 _CACHE_NAMES = ("cache", "past_key_values")
+_MAMBA_CACHE_NAME = "cache_params"  # in transformers 4
 _PADDING = -1  # marks padding in a batch until the attention mask is made
 
 
@@ -73,6 +75,27 @@ class Architecture:
         adapter = getattr(self.model, "active_peft_config", None)
         return list(getattr(adapter, "alora_invocation_tokens", None) or ())
 
+    @property
+    def cache_argument(self) -> str | None:
+        """The argument that takes its KV cache or its recurrent state, if it has either."""
+        if self.cache_name is None and _MAMBA_CACHE_NAME in self.parameters:
+            return _MAMBA_CACHE_NAME
+        return self.cache_name
+
+    def prepared_cache(self, ids: Tensor) -> Any:
+        """Return the empty cache that the model would make for these rows in ``generate()``."""
+        positions = self.cache_positions(0, ids.shape[1])
+        prepare: Any = self.inner.prepare_inputs_for_generation
+        return prepare(ids, cache_position=positions, use_cache=True).get(self.cache_argument)
+
+    def cache_positions(self, start: int, end: int) -> Tensor:
+        """Return the `cache_position` of some columns, which transformers 4 takes."""
+        positions = torch.arange(start, end, device=self.device)
+        if start and self.cache_argument == _MAMBA_CACHE_NAME:
+            # Mamba's cache puts an earlier position in the wrong place of its convolution's state.
+            return positions.clamp(min=getattr(self.inner.config, "conv_kernel", 0))
+        return positions
+
     def tensor(self, ids: ArrayLike) -> Tensor:
         """Copy ids to the device of the model's inputs."""
         return torch.tensor(ids, dtype=torch.long, device=self.device)
@@ -89,6 +112,17 @@ class Architecture:
         pad_id = None if left else getattr(self.inner.config, "pad_token_id", None)
         return ids.masked_fill(ids < 0, pad_id or 0), (ids >= 0).long()
 
+    def whole_rows(
+        self, rows: Sequence[Sequence[int]], encoder_rows: Sequence[Sequence[int]]
+    ) -> dict[str, Tensor]:
+        """Return the inputs that hold these rows, padded on the right, with any encoder's."""
+        ids, mask = self.pad(rows, left=False)
+        if not self.is_encoder_decoder:
+            # A causal model's pad id can lie outside its vocabulary, and any id will do.
+            return {"input_ids": ids.masked_fill(mask == 0, 0), "attention_mask": mask}
+        encoder_ids, encoder_mask = self.pad(encoder_rows, left=False)
+        return {"input_ids": encoder_ids, "attention_mask": encoder_mask, "decoder_input_ids": ids}
+
     def run(self, keep: int, **inputs: Any) -> Any:
         """Call the model, and return its output.
 
@@ -98,18 +132,39 @@ class Architecture:
             inputs["logits_to_keep"] = keep
         if inputs.get("use_cache") is False and _is_wrong_without_cache(self.inner):
             inputs["use_cache"] = True  # it makes a new one for this call
-        return self.model(**inputs, return_dict=True)
+        with self.from_no_state():
+            return self.model(**inputs, return_dict=True)
+
+    @contextlib.contextmanager
+    def from_no_state(self) -> Iterator[None]:
+        """Let a call neither find nor leave the state that RecurrentGemma keeps in its modules.
+
+        In transformers 4.57, that state makes a later call with another number of rows fail.
+        """
+        holders = []
+        if self.inner.config.model_type == "recurrent_gemma":
+            modules = map(vars, self.inner.modules())
+            holders = [attributes for attributes in modules if "recurrent_states" in attributes]
+        found = [attributes["recurrent_states"] for attributes in holders]
+        for attributes in holders:
+            attributes["recurrent_states"] = None
+        try:
+            yield
+        finally:
+            for attributes, states in zip(holders, found, strict=True):
+                attributes["recurrent_states"] = states
 
     def forward(
         self, cache: object, *, use_cache: bool = True, **inputs: Any
     ) -> tuple[Tensor, Any]:
         """Return the logits of the last position, and the new KV cache if the model gave one."""
-        if "use_cache" in self.parameters or self.cache_name is not None:
+        name = self.cache_argument
+        if "use_cache" in self.parameters or name is not None:
             inputs["use_cache"] = use_cache
-        if cache is not None and self.cache_name is not None:
-            inputs[self.cache_name] = cache
+        if cache is not None and name is not None:
+            inputs[name] = cache
         output = self.run(keep=1, **inputs)
-        new_cache = output.get(self.cache_name) if use_cache else None
+        new_cache = output.get(name) if use_cache else None
         return last_logits(output), new_cache
 
     def decoder_start(self) -> int:

@@ -1,11 +1,13 @@
-"""transformers' own KV cache, in a padded batch: moving its rows, and growing it without a copy."""
+"""transformers' own cache, in a batch: moving its rows, and growing it without a copy."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PretrainedConfig
 from transformers.cache_utils import Cache, DynamicLayer
 
 from pydecode._inputs.arrays import Array
@@ -133,3 +135,50 @@ def gather_rows(model_input: Any, parents: Sequence[int], row_count: int) -> Any
     if isinstance(model_input, Tensor) and len(model_input) == row_count:
         return model_input[parents]
     return model_input
+
+
+def move_rows(cache: Any, parents: Sequence[int], row_count: int) -> Any:
+    """Return a cache of any kind, in which row r is what row ``parents[r]`` was.
+
+    Its own `reorder_cache` goes first. Some lack one, and some inherit one that knows only a part
+    of their state, so the tensors that are left are gathered here. Only a probe shows that this is
+    right for a model.
+    """
+    # Weak, so that each old tensor is freed when it is replaced.
+    unmoved = weakref.WeakValueDictionary[int, Tensor]()
+
+    def note(states: Tensor) -> Tensor:
+        unmoved[id(states)] = states
+        return states
+
+    def gather(states: Tensor) -> Tensor:
+        if id(states) not in unmoved or states.ndim < 2 or not states.numel():
+            return states
+        if len(states) != row_count:
+            raise ValueError(f"a cache of {row_count} rows holds a tensor of {len(states)}.")
+        return states.index_select(0, index.to(states.device))
+
+    index = torch.tensor(parents)
+    _replace_tensors(cache, note, visited=set())
+    if hasattr(cache, "reorder_cache"):
+        cache.reorder_cache(index)
+    return _replace_tensors(cache, gather, visited=set())
+
+
+def _replace_tensors(holder: Any, replace: Callable[[Tensor], Tensor], visited: set[int]) -> Any:
+    """Replace each tensor within nested lists, tuples, dicts and objects, in place if possible."""
+    if isinstance(holder, Tensor):
+        return replace(holder)
+    if type(holder) is tuple:
+        return tuple(_replace_tensors(item, replace, visited) for item in holder)
+    is_shared = callable(holder) or isinstance(holder, PretrainedConfig)  # a module is callable
+    if is_shared or id(holder) in visited:
+        return holder
+    visited.add(id(holder))
+    if isinstance(holder, list):
+        holder[:] = [_replace_tensors(item, replace, visited) for item in holder]
+        return holder
+    items = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+    for name, item in items.items():
+        items[name] = _replace_tensors(item, replace, visited)
+    return holder

@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from pydecode._engine.runners.static import PaddedSize
 from pydecode._engine.scoring import ScoredText
 from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture
+from pydecode.hf._model.batch_probe import scoring_batching
 from pydecode.hf._model.split_model import SplitModel
-from pydecode.hf._model.support import can_pad
 from pydecode.hf._model.text_scores import TextScore, from_logits_in_parts
 
 
@@ -37,6 +36,7 @@ class RowScorer:
         self._architecture = architecture
         self._temperature = temperature
         self._split_model = SplitModel.probe(architecture, temperature)
+        self._batching = scoring_batching(architecture)
 
     def scores(
         self, texts: Sequence[ScoredText], batch_size: int
@@ -58,23 +58,30 @@ class RowScorer:
 
     def _rows_of_each_call(self, rows: list[_ModelInput]) -> Iterator[list[_ModelInput]]:
         """Split a batch where the model cannot be padded, or its logits would be too many."""
-        may_pad = can_pad(self._architecture.inner)
         # A model that is split makes its logits later, a few rows at a time.
         logits_per_token = 0 if self._split_model else self._architecture.vocab_size or 0
         part = rows[:1]
         for row in rows[1:]:
             longest = part[0]
             logit_count = (len(part) + 1) * len(longest.decoder_ids) * logits_per_token
-            can_join = may_pad or row.lengths == longest.lengths
-            if not can_join or logit_count > 4 * LOGITS_AT_ONCE:
+            if not self._can_join(row, part) or logit_count > 4 * LOGITS_AT_ONCE:
                 yield part
                 part = []
             part.append(row)
         yield part
 
+    def _can_join(self, row: _ModelInput, others: list[_ModelInput]) -> bool:
+        """Say whether the model allows one more row in a call."""
+        lengths = {other.lengths for other in (row, *others)}
+        if len(lengths) == 1:
+            return self._batching.shares_calls
+        return self._batching.may_pad_to(max(map(max, lengths)))
+
     def _score_rows(self, texts_of_row: dict[_ModelInput, list[ScoredText]]) -> list[TextScore]:
         """Call the model once, and score the texts of each row."""
-        inputs = self._padded_inputs(list(texts_of_row))
+        inputs = self._architecture.whole_rows(
+            [row.decoder_ids for row in texts_of_row], [row.encoder_ids for row in texts_of_row]
+        )
         width = max(len(row.decoder_ids) for row in texts_of_row)
         # For each text, its row and the columns that predict its tokens. Those count from the
         # right, because prompt tuning puts positions of its own in front.
@@ -89,7 +96,8 @@ class RowScorer:
         lengths = [len(columns) for _, columns in spans]
 
         if self._split_model is not None:
-            hidden = self._split_model.hidden_states(inputs)
+            with self._architecture.from_no_state():
+                hidden = self._split_model.hidden_states(inputs)
             wanted_hidden = torch.cat([hidden[place, columns] for place, columns in spans])
             return self._split_model.score(wanted_hidden, targets, lengths)
         first_column = min(columns[0] for _, columns in spans)
@@ -98,16 +106,6 @@ class RowScorer:
         targets_of_each = torch.split(targets, lengths)
         scores = from_logits_in_parts(logits_of_each, targets_of_each, self._temperature)
         return scores.by_text(lengths)
-
-    def _padded_inputs(self, rows: list[_ModelInput]) -> dict[str, Tensor]:
-        """Return the model's inputs, padded on the right, where padding changes no logit."""
-        architecture = self._architecture
-        ids, mask = architecture.pad([row.decoder_ids for row in rows], left=False)
-        if not architecture.is_encoder_decoder:
-            # A causal model's pad id can lie outside its vocabulary, and any id will do.
-            return {"input_ids": ids.masked_fill(mask == 0, 0), "attention_mask": mask}
-        encoder_ids, encoder_mask = architecture.pad([row.encoder_ids for row in rows], left=False)
-        return {"input_ids": encoder_ids, "attention_mask": encoder_mask, "decoder_input_ids": ids}
 
 
 def _batches_by_length(texts: Sequence[ScoredText], batch_size: int) -> Iterator[list[ScoredText]]:

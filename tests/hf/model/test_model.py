@@ -32,17 +32,6 @@ def test_other_types_give_each_row_its_own_logits(model_type):
     assert_rows_are_as_if_alone(tiny_model(model_type))
 
 
-def test_a_subclass_is_not_batched_but_keeps_a_cache_and_reads_its_prompt_once():
-    class Custom(transformers.LlamaForCausalLM):
-        pass
-
-    model = Custom(tiny_model("llama").config).eval()
-    calls = record_calls(model)
-    assert_rows_are_as_if_alone(model)
-    expected = [(1, 7), (1, 1), (1, 3)] + [(1, 1)] * sum(map(len, PARENTS))
-    assert calls[-len(expected) :] == expected
-
-
 def test_a_model_with_state_outside_its_cache_is_run_without_the_cache():
     class Forgetful(transformers.LlamaForCausalLM):
         pass
@@ -57,7 +46,7 @@ def test_a_model_with_state_outside_its_cache_is_run_without_the_cache():
     assert_rows_are_as_if_alone(model)
 
 
-def test_a_covered_model_with_an_unknown_cache_never_has_it_gathered():
+def test_a_covered_model_whose_cache_cannot_be_gathered_is_right():
     class Unknown(transformers.DynamicCache):
         def reorder_cache(self, beam_idx):
             raise AssertionError("gathered")

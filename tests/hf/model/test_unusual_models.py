@@ -32,7 +32,7 @@ def assert_own_logprobs(model, tokenizer):
         assert found.logprobs == pytest.approx(own[:, 0].tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "olmoe"], ids=["padded", "row-by-row"])
+@pytest.mark.parametrize("model_type", ["llama", "olmoe"], ids=["tested", "probed"])
 def test_an_activated_lora_acts_from_its_invocation_on(model_type):
     peft = pytest.importorskip("peft")
     base, tokenizer = runs.tiny_parts(model_type)

@@ -1,0 +1,307 @@
+"""Models that are neither packed nor of a tested type share calls as far as that is right."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import pydecode
+from pydecode import evaluate, hf
+from tests.hf.dropin.compare import tiny_tokenizer
+from tests.hf.every_type import TYPES, tiny_model_of_type
+from tests.hf.model.stepping import PARENTS, PROMPTS, assert_rows_are_as_if_alone
+from tests.hf.tiny import VOCAB, record_calls, tiny_model, uncached_logits
+
+# PROMPTS have 7, 1 and 3 tokens.
+ONE_CACHED_BATCH = [(3, 7)] + [(len(parents), 1) for parents in PARENTS]
+TWO_LENGTHS = [[5, 6, 7], [8], [9, 10, 11], [12]]
+
+
+class Remote(transformers.LlamaForCausalLM):
+    """A Llama of no tested type."""
+
+
+def remote(**settings):
+    return Remote(tiny_model("llama", **settings).config).eval()
+
+
+def calls_after_the_probe(model, prompts=PROMPTS, steps=PARENTS):
+    """Check the logits at each step, and return the shape of each call."""
+    calls = record_calls(model)
+    hf.Model(model).start([[5]])
+    calls.clear()
+    assert_rows_are_as_if_alone(model, prompts, steps)
+    return calls
+
+
+def first_calls(model, prompts=TWO_LENGTHS):
+    """Return the shapes in which a model reads prompts, in whatever precision it has."""
+    calls = record_calls(model)
+    hf.Model(model).start([[5]])
+    calls.clear()
+    hf.Model(model).start(prompts)
+    return calls
+
+
+def on_each_call(model, change):
+    """Let `change` edit the logits, given the call's arguments."""
+
+    def hook(module, args, kwargs, output):
+        change(output.logits, {"input_ids": args[0], **kwargs} if args else kwargs)
+
+    model.register_forward_hook(hook, with_kwargs=True)
+    return model
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "falcon_mamba", "jamba", "minimax", "mpt"])
+def test_rows_of_any_lengths_share_one_cached_batch_if_padding_is_safe(model_type):
+    assert calls_after_the_probe(tiny_model(model_type)) == ONE_CACHED_BATCH
+
+
+def test_remote_code_and_an_unlisted_encoder_decoder_model_are_padded():
+    assert calls_after_the_probe(remote()) == ONE_CACHED_BATCH
+    assert calls_after_the_probe(tiny_model("blenderbot")) == [(3, 1), *ONE_CACHED_BATCH[1:]]
+
+
+@pytest.mark.parametrize("model_type", ["roberta", "bart"])
+def test_rows_of_equal_length_share_a_call_if_padding_would_shift_their_positions(model_type):
+    model = tiny_model_of_type(model_type)
+    calls = calls_after_the_probe(model, TWO_LENGTHS, [[3, 2, 1, 0, 0], [0, 2], [1]])
+    assert calls == [(2, 3), (2, 1), (3, 1), (2, 1), (2, 1), (1, 1)]
+
+
+def test_a_model_with_no_cache_reads_whole_rows_as_a_batch():
+    calls = calls_after_the_probe(tiny_model("openai-gpt"), steps=PARENTS[:2])
+    assert calls == [(3, 7), (3, 8), (5, 9)]
+
+
+def test_a_model_with_state_in_its_modules_reads_whole_rows_as_a_batch():
+    model = tiny_model("recurrent_gemma")
+    assert calls_after_the_probe(model, [[5, 6], [7, 8]], [[0, 1, 1], [2]]) == [
+        (2, 2),
+        (3, 3),
+        (1, 4),
+    ]
+    pairs = [[5, 6], [7, 8], [9] * 40], [[10], [11], [12]]
+    scores = evaluate.score(model, tiny_tokenizer(), *pairs, batch_size=2)
+    for prompt, [token], score in zip(*pairs, scores, strict=True):
+        expected = uncached_logits(model, prompt, []).log_softmax(-1)[token]
+        assert score.logprobs == pytest.approx([expected.item()], abs=1e-4)
+
+
+def test_rows_that_cannot_move_in_the_cache_ride_along_and_forks_are_read_again():
+    def add_first_token(logits, inputs):
+        cache = inputs.get("cache", inputs.get("past_key_values"))
+        first_tokens = inputs["input_ids"][:, 0].tolist() if cache is None else cache.first_tokens
+        logits[range(len(logits)), :, first_tokens] += 1
+
+    def keep_first_tokens(module, args, kwargs, output):
+        for cache in output.values():
+            if isinstance(cache, transformers.Cache) and not hasattr(cache, "first_tokens"):
+                cache.first_tokens = kwargs["input_ids"][:, 0].tolist()  # which nothing reorders
+
+    model = on_each_call(remote(), add_first_token)
+    model.register_forward_hook(keep_first_tokens, with_kwargs=True)
+    prompts = [[5, 6], [7, 8], [9, 10]]
+    steps = [[2, 0], [1], [0, 0], [1, 0]]
+    assert calls_after_the_probe(model, prompts, steps) == [(3, 2), (3, 1), (3, 1), (2, 5), (2, 1)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_that_affect_each_other_run_alone_and_keep_their_caches(dtype):
+    def mix(logits, inputs):
+        logits += (logits.mean(dim=0) - logits) / 40  # less than bfloat16 may round by
+
+    model = on_each_call(remote().to(dtype), mix)
+    assert first_calls(model) == [(1, 3), (1, 1), (1, 3), (1, 1)]
+    if dtype is torch.float32:
+        assert calls_after_the_probe(model)[3:] == [(1, 1)] * sum(map(len, PARENTS))
+
+
+def test_in_half_precision_a_leak_from_the_padding_that_rounding_would_hide_is_found():
+    def leak(logits, inputs):
+        logits += inputs["input_ids"].sum(dim=1)[:, None, None] / 20_000
+
+    assert first_calls(remote().bfloat16()) == [(4, 3)]
+    assert first_calls(on_each_call(remote().bfloat16(), leak)) == [(2, 3), (2, 1)]
+
+
+def test_a_model_that_rounds_badly_in_half_precision_keeps_its_batch_and_its_cache():
+    def round_badly(logits, inputs):
+        if len(logits) > 1:  # by an eighth of their spread
+            logits += (logits - logits.mean(dim=-1, keepdim=True)) / 8
+
+    model = on_each_call(remote(initializer_range=0.02).bfloat16(), round_badly)
+    assert first_calls(model) == [(4, 3)]
+
+
+def test_an_autocast_within_forward_is_not_taken_for_a_fault():
+    class Mixed(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask=None, position_ids=None, **options):
+            with torch.autocast("cpu", torch.bfloat16):
+                output = super().forward(input_ids, attention_mask, position_ids, **options)
+            output.logits = output.logits.float()
+            return output
+
+    model = tiny_model("llama", attn_implementation="eager")
+    model.__class__ = Mixed
+    assert first_calls(model) == [(4, 3)]
+
+
+def test_experts_with_a_capacity_get_one_row_at_a_time():
+    assert first_calls(remote(expert_capacity_factor=1.25)) == [(1, 3), (1, 1), (1, 3), (1, 1)]
+
+
+def test_training_a_bias_that_was_zero_ends_the_padding_that_it_spoils():
+    model = tiny_model("mamba", use_bias=True)
+    biases = [layer.mixer.in_proj.bias for layer in model.backbone.layers]
+    for bias in biases:
+        bias.data.zero_()
+    assert calls_after_the_probe(model, TWO_LENGTHS, []) == [(4, 3)]
+    for bias in biases:
+        bias.data.fill_(0.5)
+    assert_rows_are_as_if_alone(model, TWO_LENGTHS, [])
+
+
+def test_a_hook_that_comes_after_the_probe_is_probed_too():
+    model = remote()
+    assert_rows_are_as_if_alone(model, steps=[])
+    on_each_call(model, lambda logits, inputs: logits.add_(logits.mean(dim=0)))
+    assert_rows_are_as_if_alone(model, steps=[])
+
+
+def test_longrope_is_padded_until_a_row_passes_its_switch():
+    rope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    model = tiny_model("phi3", rope_scaling=rope, original_max_position_embeddings=12)
+    prompts = [[5] * 11, [6, 7], list(range(8, 22)), [9, 8]]
+    calls = calls_after_the_probe(model, prompts, [[0, 1, 2, 3]] * 12)
+    assert calls[:7] == [(3, 11), (1, 14), (3, 1), (1, 1), (1, 13), (2, 4), (1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "setting"),
+    [("llama4_text", "attention_chunk_size"), ("doge", "keep_window_size")],
+)
+def test_rows_are_padded_only_up_to_the_length_at_which_columns_begin_to_count(model_type, setting):
+    model = tiny_model(model_type, **{setting: 12}, intermediate_size_mlp=48)
+    calls = calls_after_the_probe(model, [list(range(5, 16)), [20, 21, 22]], [[0, 1]] * 12)
+    assert calls[:4] == [(2, 11), (2, 1), (1, 13), (1, 5)]
+
+
+@pytest.mark.skipif("deepseek_v4" not in TYPES, reason="it needs a newer transformers")
+def test_a_compressed_cache_is_never_padded():
+    model = tiny_model_of_type("deepseek_v4")
+    model.config.index_topk = 512
+    assert first_calls(model) == [(2, 3), (2, 1)]
+
+
+def test_the_probe_leaves_bigbirds_encoder_sparse():
+    model = tiny_model("bigbird_pegasus", max_position_embeddings=64, block_size=2)
+    prompts = [list(range(5, 45)), list(range(6, 46)), list(range(5, 35))]
+    assert_rows_are_as_if_alone(model, prompts, PARENTS[:3])
+    evaluate.score(model, tiny_tokenizer(), prompts, [[5]] * 3)
+    assert model.get_encoder().attention_type == "block_sparse"
+
+
+def test_the_probe_runs_once_and_draws_none_of_the_users_random_numbers():
+    model = remote()
+    on_each_call(model, lambda logits, inputs: torch.rand(1))
+    calls = record_calls(model)
+    draws = []
+    for _ in range(2):
+        calls.clear()
+        torch.manual_seed(0)
+        hf.Model(model).start(PROMPTS)
+        draws.append(torch.rand(1))
+    assert calls == [(3, 7)]
+    assert draws[0] == draws[1]
+
+
+def test_a_model_with_dropout_is_batched_and_stays_in_training_mode():
+    model = remote(attention_dropout=0.5).train()
+    assert first_calls(model) == [(4, 3)]
+    assert all(module.training for module in model.modules())
+
+
+def test_a_compiled_model_is_not_compiled_for_the_probes_shapes():
+    class Compiled(torch.nn.Module):
+        """What torch.compile returns, as far as pydecode looks."""
+
+        def __init__(self, model):
+            super().__init__()
+            self._orig_mod = model
+
+        def forward(self, **inputs):
+            return self._orig_mod(**inputs)
+
+    compiled = Compiled(tiny_model("mamba"))
+    calls = record_calls(compiled)
+    hf.Model(compiled).start(PROMPTS)
+    assert calls == [(3, 7)]
+
+
+def test_a_lack_of_memory_in_the_probe_is_not_remembered():
+    errors = [torch.OutOfMemoryError()]
+
+    def fail_once(logits, inputs):
+        if len(logits) > 1 and errors:
+            raise errors.pop()
+
+    model = on_each_call(remote(), fail_once)
+    assert_rows_are_as_if_alone(model, steps=[])
+    assert not errors
+    assert first_calls(model) == [(4, 3)]
+
+
+@pytest.mark.parametrize("search", [{"num_beams": 3}, {"num_return_sequences": 3, "seed": 0}])
+@pytest.mark.parametrize("model_type", ["jamba", "roberta"])
+def test_beams_and_samples_in_a_batch_are_those_of_each_prompt_alone(model_type, search):
+    model = hf.Model(tiny_model_of_type(model_type), runner="plain")
+
+    def tokens(**options):
+        limits = [5, 2, 3, 4]
+        results = pydecode.generate(model, TWO_LENGTHS, max_new_tokens=limits, **search, **options)
+        return [[result.tokens for result in of_prompt] for of_prompt in results]
+
+    assert tokens() == tokens(batch_size=3)
+
+
+@pytest.mark.parametrize(("model_type", "call_count"), [("mamba", 1), ("prophetnet", 2)])
+def test_scoring_pads_if_that_changes_no_logit(model_type, call_count):
+    model = tiny_model_of_type(model_type)
+    calls = record_calls(model)
+    evaluate.score(model, tiny_tokenizer(), [[5]], [[6]])
+    calls.clear()
+    scores = evaluate.score(model, tiny_tokenizer(), TWO_LENGTHS, [[20]] * 4)
+    assert len(calls) == call_count
+    for prompt, score in zip(TWO_LENGTHS, scores, strict=True):
+        expected = uncached_logits(model, prompt, []).log_softmax(-1)[20]
+        assert score.logprobs == pytest.approx([expected.item()], abs=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "roberta"])
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_goes_on_by_itself(model_type, clone):
+    stepped = hf.Model(tiny_model_of_type(model_type))
+    stepped.start(TWO_LENGTHS)
+    copied = clone(stepped)
+    logits = stepped.advance([4, 5, 6], [3, 0, 0])
+    assert logits.shape == (3, VOCAB)
+    torch.testing.assert_close(copied.advance([4, 5, 6], [3, 0, 0]), logits)
+
+
+def test_an_old_pickle_with_a_batch_for_each_row_goes_on():
+    """It was made after start([[5, 6, 7], [8]]) and advance([9, 10, 11], [1, 0, 0])."""
+    model = tiny_model("openai-gpt")
+
+    class WithModel(pickle.Unpickler):
+        def persistent_load(self, name):
+            return model
+
+    with (Path(__file__).parents[2] / "data/stored/model_row_by_row.pickle").open("rb") as file:
+        logits = WithModel(file).load().advance([12, 13, 14], [2, 0, 0])
+    rows = ([5, 6, 7], [11, 12]), ([8], [9, 13]), ([8], [9, 14])
+    torch.testing.assert_close(logits, torch.stack([uncached_logits(model, *row) for row in rows]))

@@ -85,6 +85,9 @@ class Checker:
             self.states[target], first = state, end
         assert first == len(prefixes)
 
+    def copy_state(self, source, target):
+        self.states[target] = self.states[source]
+
     def join(self, logits):
         return np.concatenate(logits)
 

@@ -90,6 +90,9 @@ class PooledModel(Protocol):
     def read(self, packed: PackedInput, /) -> ModelOutput:
         """Write the tokens' slots, and return the wanted logits."""
 
+    def copy_state(self, source: int, target: int, /) -> None:
+        """Overwrite a recurrent state with another."""
+
     def clear(self) -> None:
         """Forget all slots."""
 

@@ -103,7 +103,8 @@ class TreeReader:
         kept = [*(wanted.slots for wanted in sequences), *kept]
         whole = _end_to_end(self.tree, suffixes, distinct_places)
         if self.states is not None:
-            whole = whole._replace(segments=self.states.plan(suffixes, kept))
+            segments = self.states.plan(suffixes, kept, self.model.copy_state)
+            whole = whole._replace(segments=segments)
         return PackedLogits(self._read_in_chunks(whole, kept), rows)
 
     def _take_unwritten(self, slots: Slots) -> int:

@@ -2,13 +2,17 @@
 
 import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from pydecode._engine.runners.packing import NO_STATE, Segments
 from pydecode._engine.runners.tree import Slots, Suffix, last_slot
 from pydecode._inputs.arrays import Array
+
+
+# Copies a state of the pool: from, to.
+Move = Callable[[int, int], None]
 
 
 class RecurrentStates:
@@ -41,17 +45,18 @@ class RecurrentStates:
         in_use = set(self._state_after.values())
         return itertools.filterfalse(in_use.__contains__, itertools.count())
 
-    def plan(self, suffixes: Sequence[Suffix], kept: Sequence[Slots]) -> Segments:
+    def plan(self, suffixes: Sequence[Suffix], kept: Sequence[Slots], move: Move) -> Segments:
         """Say how states pass through these suffixes, if they are read end to end.
 
         Afterwards only the `kept` sequences have one. The last segment to start from any other
         state works in it, so a row's step moves nothing, and a fork makes one copy less than it has
-        branches. Only a state that lies past a gap moves, so that the pool can shrink.
+        branches. First, states `move` into the gaps that others have left, so the pool can shrink.
         """
         kept_slots = set(map(last_slot, kept))
         readers = collections.Counter(last_slot(suffix.before) for suffix in suffixes)
         stops = kept_slots | readers.keys()
         self._state_after = {slot: at for slot, at in self._state_after.items() if slot in stops}
+        self._close_gaps(len(kept_slots), move)
         free_states = self.free_states()
         self.extent = max(self._state_after.values(), default=-1) + 1
 
@@ -63,9 +68,8 @@ class RecurrentStates:
                 source = self._state_after.get(start, NO_STATE)
                 readers[start] -= 1
                 if stop not in self._state_after:
-                    is_spent = not readers[start] and start not in kept_slots
-                    stays = is_spent and 0 <= source < len(kept_slots)
-                    target = self._state_after.pop(start) if stays else next(free_states)
+                    is_spent = source != NO_STATE and not readers[start] and start not in kept_slots
+                    target = self._state_after.pop(start) if is_spent else next(free_states)
                     self._state_after[stop] = target
                     self.extent = max(self.extent, target + 1)
                 end += length
@@ -74,6 +78,13 @@ class RecurrentStates:
                 readers[start] += 1  # the suffix's next run, if it has one
             readers[start] -= 1
         return Segments(*np.array(rows, np.int32).T.copy())
+
+    def _close_gaps(self, needed_count: int, move: Move) -> None:
+        count = max(needed_count, len(self._state_after))
+        outside = [slot for slot, state in self._state_after.items() if state >= count]
+        for slot, free_state in zip(outside, self.free_states(), strict=False):
+            move(self._state_after[slot], free_state)
+            self._state_after[slot] = free_state
 
 
 def _runs(slots: Slots, stops: set[int]) -> Iterator[tuple[int, int]]:

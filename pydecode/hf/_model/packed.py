@@ -296,6 +296,11 @@ class PackedModel:
             raise changed_in_mid_call("it changes its logits, and its state cannot go back a step")
         return self.read(packed)
 
+    @torch.inference_mode()
+    def copy_state(self, source: int, target: int, /) -> None:
+        """Overwrite a recurrent state with another."""
+        self.pool.states.copy(source, target)
+
     def clear(self) -> None:
         """Forget all slots."""
         self.pool.clear()

@@ -67,6 +67,12 @@ class StatePool:
             moved[first:end] = states[first:end]
         return moved
 
+    def copy(self, source: int, target: int) -> None:
+        """Overwrite a state with another."""
+        self._is_written[target] = True
+        for states in self.sites.values():
+            states[target] = states[source]
+
     def begin(self, segments: Segments) -> None:
         """Get ready for a call of the model on these segments."""
         self.segments = segments

@@ -82,6 +82,11 @@ class Architecture:
             return _MAMBA_CACHE_NAME
         return self.cache_name
 
+    @property
+    def has_state_in_modules(self) -> bool:
+        """Whether it is RecurrentGemma, whose modules keep a state even in a call with no cache."""
+        return self.inner.config.model_type == "recurrent_gemma"
+
     def prepared_cache(self, ids: Tensor) -> Any:
         """Return the empty cache that the model would make for these rows in ``generate()``."""
         positions = self.cache_positions(0, ids.shape[1])
@@ -137,12 +142,12 @@ class Architecture:
 
     @contextlib.contextmanager
     def from_no_state(self) -> Iterator[None]:
-        """Let a call neither find nor leave the state that RecurrentGemma keeps in its modules.
+        """Let a call neither find nor leave the state that `has_state_in_modules` tells of.
 
         In transformers 4.57, that state makes a later call with another number of rows fail.
         """
         holders = []
-        if self.inner.config.model_type == "recurrent_gemma":
+        if self.has_state_in_modules:
             modules = map(vars, self.inner.modules())
             holders = [attributes for attributes in modules if "recurrent_states" in attributes]
         found = [attributes["recurrent_states"] for attributes in holders]

@@ -70,8 +70,8 @@ def widest_padded(architecture: Architecture) -> tuple[int, str] | None:
 
 
 def may_keep_state(architecture: Architecture) -> bool:
-    """Say whether long rows or images may leave state in the modules, where short text won't."""
+    """Say whether a call may leave state in the modules, though the probe's calls leave none."""
     config = architecture.inner.config
-    if not architecture.is_encoder_decoder and config.get_text_config(decoder=True) is not config:
-        return True
-    return any(rope.kind in ("dynamic", "longrope") for rope in rope_scalings(config))
+    is_multimodal = not architecture.is_encoder_decoder and config.get_text_config() is not config
+    follows_length = any(rope.kind in ("dynamic", "longrope") for rope in rope_scalings(config))
+    return is_multimodal or follows_length or architecture.has_state_in_modules

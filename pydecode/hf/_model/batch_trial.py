@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pydecode.errors import is_out_of_memory
 from pydecode.hf._model.agreement import agree_up_to_rounding, most_tokens_agree, widened
 from pydecode.hf._model.architecture import Architecture
 from pydecode.hf._model.batching import Batching
@@ -210,10 +211,8 @@ def _failure_is_an_answer() -> Iterator[None]:
     """Swallow the error of a model that is called in a way that it does not know."""
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError):  # which may pass, and must not be remembered
-        raise
     except Exception as error:
-        if "can't allocate memory" in str(error):  # torch's words on a CPU
+        if is_out_of_memory(error):  # which may pass, and must not be remembered
             raise
 
 

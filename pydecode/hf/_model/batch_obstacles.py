@@ -5,7 +5,7 @@ from typing import Any
 
 from pydecode.hf._model.architecture import Architecture, rope_scalings
 
-# Past the length that one of these gives, a model picks or scales keys by their column in the
+# From the length that one of these gives, a model picks or scales keys by their column in the
 # batch, which padding shifts.
 _LENGTH_SETTINGS = re.compile(
     r"index(er)?_(topk|budget)|attention_chunk_size|attn_chunk_length|keep_window_size"
@@ -58,7 +58,7 @@ def has_block_sparse_encoder(architecture: Architecture) -> bool:
 def widest_padded(architecture: Architecture) -> tuple[int, str] | None:
     """Return the width past which padding may change a row's logits, and what sets it."""
     limits = [
-        (value, f"its {name}")
+        (value - 1, f"its {name}")
         for name, value in _settings(architecture).items()
         if _LENGTH_SETTINGS.search(name) and isinstance(value, int) and value > 0
     ]

@@ -168,7 +168,7 @@ def _padding_obstacle(trial: Trial) -> str | None:
     """Say why rows may not be padded, or only to fewer columns than the trial needs."""
     width, cause = batch_obstacles.widest_padded(trial.architecture) or (TRIAL_WIDTH, "")
     if width < TRIAL_WIDTH:
-        return f"{cause} acts from {width} tokens on"
+        return f"{cause} acts past {width} tokens"
     return batch_obstacles.padding_obstacle(trial.architecture)
 
 

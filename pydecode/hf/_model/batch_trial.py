@@ -25,10 +25,11 @@ from pydecode.hf._model.twin import twin_of
 from pydecode.hf._model.twin_obstacles import is_noisy, twin_obstacle
 
 # Most of a short row is padding, of a length that is no multiple of a block's.
-_SHORT, _LONG = 1, 8
-# The prompts are short, long, short, long. Their rows fork and swap, and then swap and leave. Two
-# short and two long ones are left, so that a fault with either kind shows in half of them.
-_PARENTS = ([2, 0, 3, 2, 0, 1], [5, 3, 1, 2])
+_LONG = 8
+_PROMPT_LENGTHS = (1, _LONG, 3, _LONG)
+# The rows fork, and then leave, so that the long ones change places even in a batch of their own.
+# Two short and two long ones are left, so that a fault with either kind shows in half of them.
+_PARENTS = ([2, 0, 3, 1, 0, 1, 2], [5, 6, 4, 2])
 TRIAL_WIDTH = _LONG + len(_PARENTS)
 
 
@@ -51,7 +52,7 @@ class Trial:
         self._ids_made = 0
         room = (architecture.context_length or TRIAL_WIDTH) - len(_PARENTS)
         self._long = max(min(_LONG, room), 1)
-        self._prompts = [self._new_ids(length) for length in (_SHORT, self._long) * 2]
+        self._prompts = [self._new_ids(min(length, self._long)) for length in _PROMPT_LENGTHS]
         self._tokens = [self._new_ids(len(parents)) for parents in _PARENTS]
         self._decoder_start = self._new_ids(1)
 

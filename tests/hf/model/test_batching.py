@@ -183,10 +183,15 @@ def test_longrope_is_padded_until_a_row_passes_its_switch():
 
 @pytest.mark.parametrize(
     ("model_type", "setting"),
-    [("llama4_text", "attention_chunk_size"), ("doge", "keep_window_size")],
+    [
+        ("llama4_text", "attention_chunk_size"),
+        ("llama4_text", "floor_scale"),
+        ("doge", "keep_window_size"),
+    ],
 )
 def test_rows_are_padded_only_up_to_the_length_at_which_columns_begin_to_count(model_type, setting):
-    model = tiny_model(model_type, **{setting: 12}, intermediate_size_mlp=48)
+    sizes = {setting: 13, "intermediate_size_mlp": 48, "no_rope_layer_interval": 2}
+    model = tiny_model(model_type, **sizes, attn_implementation="eager")
     calls = calls_after_the_probe(model, [list(range(5, 16)), [20, 21, 22]], [[0, 1]] * 12)
     assert calls[:4] == [(2, 11), (2, 1), (1, 13), (1, 5)]
 

@@ -12,6 +12,14 @@ STREAM_VERSION: int
 SIGMOID_GATE: int
 EXACT_GELU: int
 RELU: int
+SIGMOID: int
+SOFTPLUS: int
+TANH: int
+NORM_ROUNDED: int
+NORM_PLAIN: int
+NORM_ZERO_CENTRED: int
+NORM_THEN_GATE: int
+GATE_THEN_NORM: int
 MAX_THREADS: int
 MAX_SKETCH_WIDTH: int
 MAX_BEAMS: int
@@ -129,7 +137,23 @@ def product(x: _Array, linear: Linear, out: _Array, threads: int, /) -> None: ..
 def activate(
     x: _Array, function: tuple[int, float, float], out: _Array, threads: int, /
 ) -> None: ...
-def normalize(x: _Array, weight: _Array, epsilon: float, out: _Array, threads: int, /) -> None: ...
+def normalize(
+    x: _Array,
+    gate: _Array | None,
+    norm: tuple[int, _Array | None, float, int, tuple[int, float, float]],
+    out: _Array,
+    threads: int,
+    /,
+) -> None: ...
+def mix_experts(
+    x: _Array,
+    choices: _Array,
+    shares: _Array,
+    experts: tuple[_Array, _Array, tuple[int, float, float]],
+    out: _Array,
+    threads: int,
+    /,
+) -> None: ...
 def attend(
     queries: _Array,
     keys: _Array,

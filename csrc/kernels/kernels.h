@@ -310,6 +310,12 @@ typedef struct {
     void (*gate)(float *values, size_t count, float linear, float cubic);
     /* The exact GELU, x P(N(0, 1) < x), in place and up to the end of a line, within 4e-7 |x|. */
     void (*gelu)(float *values, size_t count);
+    /* 1 / (1 + e^-x) and ln(1 + e^x), in place and up to the end of a line. Their relative error is
+     * under 8e-7 + 2e-7 * |x|, and they are 0 where x < -69. */
+    void (*sigmoid)(float *values, size_t count);
+    void (*softplus)(float *values, size_t count);
+    /* In place and up to the end of a line, with a relative error under 2e-6. */
+    void (*tanh)(float *values, size_t count);
     /* Takes scores, laid out as `scores` writes them, into a running softmax, and leaves
      * e^(score - top) in their place. A score of -inf changes no bit of the state. With a `cap`
      * above 0, a score is first cap * tanh(score / cap), with a relative error under 2e-6. */

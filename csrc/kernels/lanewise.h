@@ -120,6 +120,32 @@ KERNEL void gelu(float *values, size_t count)
     }
 }
 
+KERNEL void sigmoid(float *values, size_t count)
+{
+    for (size_t i = 0; i < count; i += LANES) {
+        const vf x = v_load(values + i);
+        const vf e = decay(minus_size(x));
+        v_store(values + i, v_choose(x < 0.0F, e, v_all(1)) / (e + 1.0F));
+    }
+}
+
+/* max(x, 0) + ln(1 + e), with e = e^-|x|. That logarithm is 2 atanh(z) for a z of 1/3 at most. */
+KERNEL void softplus(float *values, size_t count)
+{
+    for (size_t i = 0; i < count; i += LANES) {
+        const vf x = v_load(values + i);
+        const vf e = decay(minus_size(x));
+        const vf z = e / (e + 2.0F);
+        const vf square = v_keep(z > 1e-6F, z) * z; /* or else it could be subnormal, and slow */
+        vf series = v_all(2.0F / 13);
+        UNROLL
+        for (int power = 11; power > 0; power -= 2) {
+            series = v_fma(series, square, v_all(2.0F / (float)power));
+        }
+        v_store(values + i, v_fma(series, z, v_keep(x > 0.0F, x)));
+    }
+}
+
 /* cap * tanh(x / cap). Near 0, where 1 - e would cancel, the series takes over. */
 INLINE vf capped(vf x, float cap)
 {
@@ -130,6 +156,13 @@ INLINE vf capped(vf x, float cap)
     vf series = v_fma(square, v_all(62.0F / 2835), v_all(-17.0F / 315));
     series = v_fma(v_fma(series, square, v_all(2.0F / 15)), square, v_all(-1.0F / 3));
     return v_choose(square < 0.0625F, v_fma(series * square, x, x), far * cap);
+}
+
+KERNEL void tanh_floats(float *values, size_t count)
+{
+    for (size_t i = 0; i < count; i += LANES) {
+        v_store(values + i, capped(v_load(values + i), 1));
+    }
 }
 
 /* Scores `keys` keys against `vectors` vectors of queries, from `lane` on. */

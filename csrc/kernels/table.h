@@ -51,6 +51,9 @@
         .to_groups = to_groups,                                                                    \
         .nibble_dots = nibble_dots,                                                                \
         .gelu = gelu,                                                                              \
+        .sigmoid = sigmoid,                                                                        \
+        .softplus = softplus,                                                                      \
+        .tanh = tanh_floats,                                                                       \
         .gate = gate,                                                                              \
         .scores = scores,                                                                          \
         .soften = soften,                                                                          \

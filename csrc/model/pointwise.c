@@ -3,13 +3,19 @@
 #include <math.h>
 #include <string.h>
 
-static void apply_function(pd_activation_function function, const pd_kernels *kernels,
-                           float *values, size_t count)
+void pd_apply_function(pd_activation_function function, const pd_kernels *kernels, float *values,
+                       size_t count)
 {
     if (function.kind == PD_SIGMOID_GATE) {
         kernels->gate(values, count, function.linear, function.cubic);
     } else if (function.kind == PD_EXACT_GELU) {
         kernels->gelu(values, count);
+    } else if (function.kind == PD_SIGMOID) {
+        kernels->sigmoid(values, count);
+    } else if (function.kind == PD_SOFTPLUS) {
+        kernels->softplus(values, count);
+    } else if (function.kind == PD_TANH) {
+        kernels->tanh(values, count);
     } else {
         for (size_t i = 0; i < count; i++) {
             values[i] = values[i] < 0 ? 0 : values[i]; /* which keeps a NaN */
@@ -40,7 +46,7 @@ static void activate(pd_work *work, const pd_kernels *kernels, float *scratch)
         const size_t offset = task * PD_TILE * pd_dtype_size(job->dtype);
         const size_t count = pd_min_size(PD_TILE, job->count - task * PD_TILE);
         kernels->widen(job->x + offset, job->dtype, count, values);
-        apply_function(job->function, kernels, values, count);
+        pd_apply_function(job->function, kernels, values, count);
         if (job->factors) {
             kernels->widen(job->factors + offset, job->dtype, count, factors);
             multiply_each(values, factors, count);
@@ -100,25 +106,69 @@ static size_t rows_in_a_task(size_t width)
     return pd_parts(2 * PD_TILE, width);
 }
 
+/* Writes the factors of each group, in whole lines. */
+static void widen_weight(const pd_norm *job, const pd_kernels *kernels, float *factors)
+{
+    const size_t stride = job->width * pd_dtype_size(job->weight_dtype);
+    for (size_t group = 0; group < job->groups; group++, factors += pd_whole_lines(job->width)) {
+        kernels->widen(job->weight + group * stride, job->weight_dtype, job->width, factors);
+        for (size_t i = 0; job->kind == PD_NORM_ZERO_CENTRED && i < job->width; i++) {
+            factors[i] += 1;
+        }
+    }
+}
+
+/* `room` holds a row in whole lines. */
+static void apply_gate(const pd_norm *job, const pd_kernels *kernels, size_t row, float *values,
+                       float *room)
+{
+    const size_t stride = job->width * pd_dtype_size(job->gate_dtype);
+    kernels->widen(job->gate + row * stride, job->gate_dtype, job->width, room);
+    pd_apply_function(job->function, kernels, room, job->width);
+    multiply_each(values, room, job->width);
+}
+
+/* `values` has room for two rows in whole lines. */
+static void normalize_row(const pd_norm *job, const pd_kernels *kernels, size_t row,
+                          const float *factors, float *values)
+{
+    const size_t width = job->width;
+    const size_t offset = row * width * pd_dtype_size(job->dtype);
+    const bool rounds_early =
+        job->dtype != PD_FLOAT32 && job->kind != PD_NORM_PLAIN && job->kind != PD_NORM_ZERO_CENTRED;
+    float *room = values + pd_whole_lines(width);
+    kernels->widen(job->x + offset, job->dtype, width, values);
+    if (job->gate && job->kind == PD_GATE_THEN_NORM) {
+        apply_gate(job, kernels, row, values, room);
+    }
+    divide_by_rms(values, width, job->epsilon);
+    if (rounds_early) {
+        pd_round_through(room, job->dtype, kernels, values, width);
+    }
+    if (job->weight) {
+        multiply_each(values, factors + row % job->groups * pd_whole_lines(width), width);
+    }
+    if (job->gate && job->kind == PD_NORM_THEN_GATE) {
+        if (rounds_early) {
+            pd_round_through(room, job->dtype, kernels, values, width);
+        }
+        apply_gate(job, kernels, row, values, room);
+    }
+    kernels->narrow(values, width, job->dtype, job->out + offset);
+}
+
 static void normalize(pd_work *work, const pd_kernels *kernels, float *scratch)
 {
     const pd_norm *job = (const pd_norm *)work;
-    const size_t width = job->width;
-    const size_t stride = width * pd_dtype_size(job->dtype);
-    float *weight = scratch;
-    float *values = scratch + pd_whole_lines(width);
-    kernels->widen(job->weight, job->dtype, width, weight);
+    const size_t task_rows = rows_in_a_task(job->width);
+    float *factors = scratch + 2 * pd_whole_lines(job->width);
+    if (job->weight) {
+        widen_weight(job, kernels, factors);
+    }
     for (size_t task; pd_next_task(work, &task);) {
-        const size_t end = pd_min_size((task + 1) * rows_in_a_task(width), job->rows);
-        for (size_t row = task * rows_in_a_task(width); row < end; row++) {
-            char *out = job->out + row * stride;
-            kernels->widen(job->x + row * stride, job->dtype, width, values);
-            divide_by_rms(values, width, job->epsilon);
-            if (job->dtype != PD_FLOAT32) {
-                pd_round_through(out, job->dtype, kernels, values, width);
-            }
-            multiply_each(values, weight, width);
-            kernels->narrow(values, width, job->dtype, out);
+        const size_t end = pd_min_size((task + 1) * task_rows, job->rows);
+        for (size_t row = task * task_rows; row < end; row++) {
+            normalize_row(job, kernels, row, factors, scratch);
         }
     }
 }
@@ -126,8 +176,8 @@ static void normalize(pd_work *work, const pd_kernels *kernels, float *scratch)
 void pd_plan_norm(pd_norm *norm)
 {
     norm->work = (pd_work){.run = normalize,
-                           .scratch_floats = 2 * pd_whole_lines(norm->width),
-                           .cost = 16 * norm->rows * norm->width,
+                           .scratch_floats = (2 + norm->groups) * pd_whole_lines(norm->width),
+                           .cost = (norm->gate ? 40 : 16) * norm->rows * norm->width,
                            .tasks = pd_parts(norm->rows, rows_in_a_task(norm->width))};
 }
 

@@ -9,6 +9,9 @@ typedef enum {
     PD_SIGMOID_GATE, /* the kernel `gate`: SiLU, or a form of GELU that is written with tanh */
     PD_EXACT_GELU,
     PD_RELU,
+    PD_SIGMOID,
+    PD_SOFTPLUS,
+    PD_TANH,
     PD_ACTIVATION_KINDS
 } pd_activation_kind;
 
@@ -16,6 +19,10 @@ typedef struct {
     pd_activation_kind kind;
     float linear, cubic; /* of a sigmoid gate */
 } pd_activation_function;
+
+/* In place. It may also change the values up to the end of the last line. */
+void pd_apply_function(pd_activation_function function, const pd_kernels *kernels, float *values,
+                       size_t count);
 
 /* out = function(x), times `factors` unless that is NULL, and rounded once. `out` may be `x`. */
 typedef struct {
@@ -29,15 +36,29 @@ typedef struct {
 
 void pd_plan_activation(pd_activation *activation);
 
-/* out = weight * x / sqrt(mean(x^2) + epsilon) for each row. The quotient is within
- * (width / 32 + 12) * 2^-24 of itself, and is rounded to the dtype before it meets the weight. */
+/* The RMS norms of model families. q(x) is x / sqrt(mean(x^2) + epsilon), and [y] is y rounded to
+ * the dtype of x. All else is in float32. */
+typedef enum {
+    PD_NORM_ROUNDED,      /* [weight * [q(x)]] */
+    PD_NORM_PLAIN,        /* [weight * q(x)] */
+    PD_NORM_ZERO_CENTRED, /* [(1 + weight) * q(x)] */
+    PD_NORM_THEN_GATE,    /* [[weight * [q(x)]] * function(gate)] */
+    PD_GATE_THEN_NORM,    /* [weight * [q(x * function(gate))]] */
+    PD_NORM_KINDS
+} pd_norm_kind;
+
+/* Applies a norm to each row. q is within (width / 32 + 12) * 2^-24 of itself. */
 typedef struct {
     pd_work work;
-    const char *x, *weight;
+    pd_norm_kind kind;
+    const char *x;
+    const char *weight; /* a row for each group, or NULL for a factor of 1 */
+    const char *gate;   /* as many values as x, or NULL for a factor of 1 */
     char *out;
-    pd_dtype dtype;
-    size_t rows, width; /* neither is 0 */
+    pd_dtype dtype, weight_dtype, gate_dtype; /* the first is that of x and out */
+    size_t rows, width, groups;               /* none is 0, and row r is of group r % groups */
     float epsilon;
+    pd_activation_function function;
 } pd_norm;
 
 void pd_plan_norm(pd_norm *norm);

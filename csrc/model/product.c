@@ -10,9 +10,6 @@
 #define BLOCK_FLOATS ((size_t)1 << 16)
 #define FEWEST_ROWS ((size_t)48)
 #define MOST_ROWS ((size_t)192)
-/* The outputs whose sums are held at once. */
-#define SLAB ((size_t)128)
-#define SUMS_STRIDE (SLAB + PD_LINE)
 #define PAGE ((size_t)4096)
 
 static size_t padded_depth(size_t depth)
@@ -28,12 +25,11 @@ static size_t row_bytes(const pd_linear *linear)
 /* Scratch holds the packed rows of x, their sums, and a copy of one panel of weights. */
 static size_t scratch_floats(size_t depth, size_t rows)
 {
-    return (rows + PD_PANEL) * padded_depth(depth) + rows * SUMS_STRIDE;
+    return (rows + PD_PANEL) * padded_depth(depth) + rows * PD_SUMS_STRIDE;
 }
 
-/* Packs rows of x into the scratch, and returns the kernel's job without its weights. */
-static pd_dots with_rows(const pd_product *product, const pd_kernels *kernels, size_t first_row,
-                         size_t rows, float *scratch)
+pd_dots pd_pack_rows(const pd_product *product, const pd_kernels *kernels, size_t first_row,
+                     size_t rows, float *scratch)
 {
     const size_t depth = product->linear.depth;
     const pd_dots job = {.packed = scratch,
@@ -42,7 +38,7 @@ static pd_dots with_rows(const pd_product *product, const pd_kernels *kernels, s
                          .depth = padded_depth(depth),
                          .dtype = product->linear.dtype,
                          .out = scratch + rows * padded_depth(depth),
-                         .out_stride = SUMS_STRIDE};
+                         .out_stride = PD_SUMS_STRIDE};
     kernels->pack(&job, pd_row_of_x(product, first_row), depth);
     return job;
 }
@@ -52,7 +48,7 @@ static pd_dots with_rows(const pd_product *product, const pd_kernels *kernels, s
 static void add_copies(const pd_linear *linear, const pd_kernels *kernels, pd_dots job,
                        const size_t outputs[PD_PANEL], size_t place)
 {
-    char *copies = (char *)(job.out + job.rows * SUMS_STRIDE);
+    char *copies = (char *)(job.out + job.rows * PD_SUMS_STRIDE);
     const size_t bytes = row_bytes(linear);
     job.stride = job.depth * pd_dtype_size(linear->dtype);
     for (size_t i = 0; i < PD_PANEL; i++) {
@@ -74,9 +70,8 @@ static void touch_pages(const pd_dots *job)
     }
 }
 
-/* Adds to the sums of `count` outputs from `first` on. Those from `next` on will follow. */
-static void add_slab(const pd_linear *linear, const pd_kernels *kernels, pd_dots job, size_t first,
-                     size_t count, size_t next)
+void pd_add_slab(const pd_linear *linear, const pd_kernels *kernels, pd_dots job, size_t first,
+                 size_t count, size_t next)
 {
     const size_t in_place = linear->depth == job.depth ? count / PD_PANEL * PD_PANEL : 0;
     if (in_place) {
@@ -107,38 +102,38 @@ static void multiply(pd_work *work, const pd_kernels *kernels, float *scratch)
     while (has_task) {
         const pd_patch whole = pd_patch_of(product, task);
         if (!job.packed || whole.first_row != packed_row) {
-            job = with_rows(product, kernels, whole.first_row, whole.rows, scratch);
+            job = pd_pack_rows(product, kernels, whole.first_row, whole.rows, scratch);
             packed_row = whole.first_row;
         }
         const size_t end = whole.first + whole.count;
-        for (pd_patch slab = whole; slab.first < end; slab.first += SLAB) {
-            slab.count = pd_min_size(SLAB, end - slab.first);
+        for (pd_patch slab = whole; slab.first < end; slab.first += PD_SLAB) {
+            slab.count = pd_min_size(PD_SLAB, end - slab.first);
             size_t next = slab.first + slab.count;
             if (next == end) { /* take the next task now, so that its weights are fetched in time */
                 has_task = pd_next_task(work, &task);
                 next = has_task ? pd_patch_of(product, task).first : slab.first;
             }
-            pd_start_sums(product, kernels, slab, job.out, SUMS_STRIDE);
-            add_slab(linear, kernels, job, slab.first, slab.count, next);
-            pd_store_sums(product, kernels, slab, job.out, SUMS_STRIDE);
+            pd_start_sums(product, kernels, slab, job.out, PD_SUMS_STRIDE);
+            pd_add_slab(linear, kernels, job, slab.first, slab.count, next);
+            pd_store_sums(product, kernels, slab, job.out, PD_SUMS_STRIDE);
         }
     }
 }
 
-static size_t rows_that_fit(size_t depth)
+size_t pd_rows_that_fit(size_t depth)
 {
     return pd_min_size(pd_max_size(BLOCK_FLOATS / depth, FEWEST_ROWS), MOST_ROWS);
 }
 
 size_t pd_most_product_scratch(size_t depth)
 {
-    return scratch_floats(depth, rows_that_fit(depth) + PD_ROW_MULTIPLE);
+    return scratch_floats(depth, pd_rows_that_fit(depth) + PD_ROW_MULTIPLE);
 }
 
 static void plan_by_output(pd_product *product, size_t threads)
 {
     const pd_linear *linear = &product->linear;
-    product->block_rows = pd_even_block(product->rows, rows_that_fit(linear->depth));
+    product->block_rows = pd_even_block(product->rows, pd_rows_that_fit(linear->depth));
     const size_t span = pd_parts(linear->outputs, threads * PD_TASKS_PER_THREAD);
     product->span = pd_parts(span, PD_PANEL) * PD_PANEL;
     product->work = (pd_work){.run = multiply,
@@ -178,13 +173,13 @@ void pd_product_at(const pd_product *product, const pd_kernels *kernels, size_t 
                    const int32_t *outputs, size_t count, float *scratch, float *out)
 {
     const pd_linear *linear = &product->linear;
-    const pd_dots job = with_rows(product, kernels, row, 1, scratch);
+    const pd_dots job = pd_pack_rows(product, kernels, row, 1, scratch);
     for (size_t first = 0; first < count; first += PD_PANEL) {
         size_t panel[PD_PANEL];
         for (size_t i = 0; i < PD_PANEL; i++) {
             panel[i] = (size_t)outputs[pd_min_size(first + i, count - 1)];
             const pd_patch one = {.rows = 1, .first = panel[i], .count = 1};
-            pd_start_sums(product, kernels, one, job.out + i, SUMS_STRIDE);
+            pd_start_sums(product, kernels, one, job.out + i, PD_SUMS_STRIDE);
             if (first + PD_PANEL + i < count) {
                 fetch_row(linear, (size_t)outputs[first + PD_PANEL + i]);
             }

@@ -17,4 +17,22 @@ size_t pd_product_at_scratch(size_t depth);
 void pd_product_at(const pd_product *product, const pd_kernels *kernels, size_t row,
                    const int32_t *outputs, size_t count, float *scratch, float *out);
 
+/* The rest is the steps of a product of the layout PD_BY_OUTPUT, for jobs that make many. */
+
+/* The outputs whose sums are held at once, and the floats from one row's sums to the next. */
+#define PD_SLAB ((size_t)128)
+#define PD_SUMS_STRIDE (PD_SLAB + PD_LINE)
+
+/* How many rows to pack at once. pd_most_product_scratch is enough for them. */
+size_t pd_rows_that_fit(size_t depth);
+
+/* Packs rows of x into the scratch, and returns the kernel's job without its weights. Its `out` is
+ * room for a slab's sums. The product needs no plan and no `out`. */
+pd_dots pd_pack_rows(const pd_product *product, const pd_kernels *kernels, size_t first_row,
+                     size_t rows, float *scratch);
+
+/* Adds to the sums of `count` outputs from `first` on. Those from `next` on will follow. */
+void pd_add_slab(const pd_linear *linear, const pd_kernels *kernels, pd_dots job, size_t first,
+                 size_t count, size_t next);
+
 #endif

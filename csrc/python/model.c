@@ -3,6 +3,7 @@
 
 #include "batch/threads.h"
 #include "model/attention.h"
+#include "model/experts.h"
 #include "model/pointwise.h"
 
 typedef enum {
@@ -13,6 +14,11 @@ typedef enum {
 static size_t length_of(PyArrayObject *array, int axis)
 {
     return (size_t)PyArray_DIM(array, axis < 0 ? PyArray_NDIM(array) + axis : axis);
+}
+
+static size_t size_of(PyArrayObject *array)
+{
+    return (size_t)PyArray_SIZE(array);
 }
 
 /* Whether an array has the type of `model`, holds something, and has adjacent last items. */
@@ -70,34 +76,142 @@ static PyObject *activate(PyObject *Py_UNUSED(module), PyObject *args)
     }
     job.x = PyArray_BYTES(x);
     job.out = PyArray_BYTES(out);
-    job.count = (size_t)PyArray_SIZE(x);
+    job.count = size_of(x);
     pd_plan_activation(&job);
     return run(&job.work, threads);
 }
 
+/* Reads a contiguous array of `count` values in any dtype of the kernels, or None as NULL. */
+static bool read_factors(PyObject *object, size_t count, const char **values, pd_dtype *dtype)
+{
+    PyArrayObject *array = (PyArrayObject *)object;
+    if (object == Py_None) {
+        return true;
+    }
+    if (!PyArray_Check(object)) {
+        return py_fail(PyExc_TypeError, "expected an array or None");
+    }
+    *values = PyArray_BYTES(array);
+    return check(is_like(array, array, CONTIGUOUS) && size_of(array) == count, array, 1, dtype);
+}
+
+/* normalize(x, gate, (kind, weight, epsilon, groups, function), out, threads). The last axis of x
+ * holds the groups, one after the other. */
 static PyObject *normalize(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyArrayObject *x;
-    PyArrayObject *weight;
     PyArrayObject *out;
+    PyObject *gate;
+    PyObject *norm;
+    PyObject *weight;
+    PyObject *function;
+    int kind;
+    int groups;
     int threads;
-    pd_norm job;
-    if (!PyArg_ParseTuple(args, "O!O!fO!i", &PyArray_Type, &x, &PyArray_Type, &weight, &job.epsilon,
+    pd_norm job = {.weight = NULL, .gate = NULL};
+    if (!PyArg_ParseTuple(args, "O!OO!O!i", &PyArray_Type, &x, &gate, &PyTuple_Type, &norm,
                           &PyArray_Type, &out, &threads) ||
-        !check(is_like(x, x, CONTIGUOUS) && is_like(weight, x, CONTIGUOUS) &&
-                   is_like(out, x, CONTIGUOUS | WRITEABLE) &&
-                   PyArray_SIZE(x) == PyArray_SIZE(out) &&
-                   (size_t)PyArray_SIZE(weight) == length_of(x, -1),
-               x, threads, &job.dtype)) {
+        !PyArg_ParseTuple(norm, "iOfiO", &kind, &weight, &job.epsilon, &groups, &function) ||
+        !py_read_activation(function, &job.function) ||
+        !check(is_like(x, x, CONTIGUOUS) && is_like(out, x, CONTIGUOUS | WRITEABLE) &&
+                   size_of(x) == size_of(out) && kind >= 0 && kind < PD_NORM_KINDS && groups > 0 &&
+                   length_of(x, -1) % (size_t)groups == 0,
+               x, threads, &job.dtype) ||
+        !read_factors(weight, length_of(x, -1), &job.weight, &job.weight_dtype) ||
+        !read_factors(gate, size_of(x), &job.gate, &job.gate_dtype)) {
         return NULL;
     }
+    job.kind = (pd_norm_kind)kind;
     job.x = PyArray_BYTES(x);
-    job.weight = PyArray_BYTES(weight);
     job.out = PyArray_BYTES(out);
-    job.width = length_of(x, -1);
-    job.rows = (size_t)PyArray_SIZE(x) / job.width;
+    job.groups = (size_t)groups;
+    job.width = length_of(x, -1) / job.groups;
+    job.rows = size_of(x) / job.width;
     pd_plan_norm(&job);
     return run(&job.work, threads);
+}
+
+typedef struct {
+    PyArrayObject *x, *choices, *shares, *gate_up, *down, *out;
+} expert_arrays;
+
+static bool has_axes(PyArrayObject *array, int axes, PyArrayObject *model)
+{
+    return PyArray_NDIM(array) == axes && is_like(array, model, CONTIGUOUS);
+}
+
+/* Reads the sizes and the places, if the arrays fit each other. */
+static bool read_experts(expert_arrays arrays, pd_experts *job)
+{
+    if (!has_axes(arrays.x, 2, arrays.x) || !has_axes(arrays.gate_up, 3, arrays.x) ||
+        !has_axes(arrays.down, 3, arrays.x) ||
+        !is_like(arrays.out, arrays.x, CONTIGUOUS | WRITEABLE) ||
+        !has_axes(arrays.choices, 2, arrays.choices) ||
+        !has_axes(arrays.shares, 2, arrays.shares)) {
+        return false;
+    }
+    job->tokens = length_of(arrays.x, 0);
+    job->width = length_of(arrays.x, 1);
+    job->top_k = length_of(arrays.choices, 1);
+    job->count = length_of(arrays.down, 0);
+    job->inner_width = length_of(arrays.down, 2);
+    job->x = PyArray_BYTES(arrays.x);
+    job->gate_up = PyArray_BYTES(arrays.gate_up);
+    job->down = PyArray_BYTES(arrays.down);
+    job->choices = PyArray_DATA(arrays.choices);
+    job->shares = PyArray_BYTES(arrays.shares);
+    job->out = PyArray_BYTES(arrays.out);
+    return PyArray_EquivTypenums(PyArray_TYPE(arrays.choices), NPY_INT64) &&
+           PyArray_ISALIGNED(arrays.choices) && length_of(arrays.choices, 0) == job->tokens &&
+           PyArray_SAMESHAPE(arrays.shares, arrays.choices) &&
+           PyArray_SAMESHAPE(arrays.out, arrays.x) && length_of(arrays.down, 1) == job->width &&
+           length_of(arrays.gate_up, 0) == job->count &&
+           length_of(arrays.gate_up, 1) == 2 * job->inner_width &&
+           length_of(arrays.gate_up, 2) == job->width;
+}
+
+static PyObject *run_experts(pd_experts *job, int threads)
+{
+    if (!pd_experts_fit(job)) {
+        return PyErr_Format(PyExc_ValueError, "a token has chosen an expert that is not there");
+    }
+    void *room = malloc(pd_experts_room(job));
+    if (!room) {
+        return PyErr_NoMemory();
+    }
+    pd_group_by_expert(job, room, pd_get_kernels());
+    pd_plan_expert_inputs(job, (size_t)pd_working_threads(threads));
+    bool done = py_run_work(&job->work, threads);
+    if (done) {
+        pd_plan_expert_outputs(job, (size_t)pd_working_threads(threads));
+        done = py_run_work(&job->work, threads);
+    }
+    free(room);
+    return done ? Py_NewRef(Py_None) : NULL;
+}
+
+/* mix_experts(x, choices, shares, (gate_up, down, function), out, threads) */
+static PyObject *mix_experts(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    expert_arrays arrays;
+    PyObject *experts;
+    PyObject *function;
+    int threads;
+    pd_experts job = {.x = NULL};
+    if (!PyArg_ParseTuple(args, "O!O!O!O!O!i", &PyArray_Type, &arrays.x, &PyArray_Type,
+                          &arrays.choices, &PyArray_Type, &arrays.shares, &PyTuple_Type, &experts,
+                          &PyArray_Type, &arrays.out, &threads) ||
+        !PyArg_ParseTuple(experts, "O!O!O", &PyArray_Type, &arrays.gate_up, &PyArray_Type,
+                          &arrays.down, &function) ||
+        !py_read_activation(function, &job.function)) {
+        return NULL;
+    }
+    const bool fits = read_experts(arrays, &job);
+    if (!check(fits, arrays.x, threads, &job.dtype) ||
+        !check(fits, arrays.shares, threads, &job.share_dtype)) {
+        return NULL;
+    }
+    return run_experts(&job, threads);
 }
 
 enum {
@@ -226,6 +340,7 @@ static PyObject *share_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
 PyMethodDef py_model_functions[] = {
     {"activate", activate, METH_VARARGS, NULL},
     {"normalize", normalize, METH_VARARGS, NULL},
+    {"mix_experts", mix_experts, METH_VARARGS, NULL},
     {"attend", attend, METH_VARARGS, NULL},
     {"holds", holds, METH_VARARGS, NULL},
     {"share_threads", share_threads, METH_NOARGS, NULL},

@@ -131,6 +131,14 @@ static bool fill_module(PyObject *module)
            PyModule_AddIntConstant(module, "SIGMOID_GATE", PD_SIGMOID_GATE) == 0 &&
            PyModule_AddIntConstant(module, "EXACT_GELU", PD_EXACT_GELU) == 0 &&
            PyModule_AddIntConstant(module, "RELU", PD_RELU) == 0 &&
+           PyModule_AddIntConstant(module, "SIGMOID", PD_SIGMOID) == 0 &&
+           PyModule_AddIntConstant(module, "SOFTPLUS", PD_SOFTPLUS) == 0 &&
+           PyModule_AddIntConstant(module, "TANH", PD_TANH) == 0 &&
+           PyModule_AddIntConstant(module, "NORM_ROUNDED", PD_NORM_ROUNDED) == 0 &&
+           PyModule_AddIntConstant(module, "NORM_PLAIN", PD_NORM_PLAIN) == 0 &&
+           PyModule_AddIntConstant(module, "NORM_ZERO_CENTRED", PD_NORM_ZERO_CENTRED) == 0 &&
+           PyModule_AddIntConstant(module, "NORM_THEN_GATE", PD_NORM_THEN_GATE) == 0 &&
+           PyModule_AddIntConstant(module, "GATE_THEN_NORM", PD_GATE_THEN_NORM) == 0 &&
            PyModule_AddFunctions(module, py_model_functions) == 0 &&
            PyModule_AddFunctions(module, py_recurrent_functions) == 0 &&
            PyModule_AddFunctions(module, py_softmax_functions) == 0 &&

@@ -57,6 +57,20 @@ def set_attention_name(config: PretrainedConfig, name: str) -> None:
     config._attn_implementation = name
 
 
+def experts_implementation(experts: Any) -> str | None:
+    """Return the name of the function that a module of experts uses, such as ``"grouped_mm"``."""
+    name: str | None = experts.config._experts_implementation
+    return name
+
+
+def has_default_gate(experts: Any) -> bool:
+    """Say whether that function computes ``act_fn(gate) * up`` for this module."""
+    method = getattr(experts._apply_gate, "__func__", None)
+    if getattr(method, "__globals__", {}).get("__name__") != "transformers.integrations.moe":
+        return False
+    return getattr(method, "__name__", None) == "_default_apply_gate"
+
+
 def special_ids(config: Any) -> tuple[Tensor | None, Tensor | None]:
     """Return the pad id and the EOS ids of a generation config that transformers has prepared."""
     return config._pad_token_tensor, config._eos_token_tensor

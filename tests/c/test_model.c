@@ -307,6 +307,33 @@ static bool gates_are_within_their_bound(const pd_kernels *kernels)
     return true;
 }
 
+static bool curves_are_within_their_bounds(const pd_kernels *kernels)
+{
+    uint64_t state = 7;
+    for (size_t round = 0; round < 30; round++) {
+        float from[PD_TILE];
+        float out[3][PD_TILE];
+        for (size_t i = 0; i < PD_TILE; i++) {
+            out[0][i] = out[1][i] = out[2][i] = from[i] =
+                random_argument(&state, round % 2 ? 3 : 68);
+        }
+        kernels->sigmoid(out[0], PD_TILE);
+        kernels->softplus(out[1], PD_TILE);
+        kernels->tanh(out[2], PD_TILE);
+        for (size_t i = 0; i < PD_TILE; i++) {
+            const double x = from[i];
+            const double exact[] = {1 / (1 + exp(-x)), log1p(exp(x)), tanh(x)};
+            for (size_t curve = 0; curve < LENGTH(exact); curve++) {
+                const double of_decay = x < -69 ? 1 : 8e-7 + 2e-7 * fmin(fabs(x), 69);
+                const double relative = curve == 2 ? 2e-6 : of_decay;
+                CHECK(fabs(out[curve][i] - exact[curve]) <= relative * fabs(exact[curve]),
+                      "curve %zu: %.9g gave %.9g for %.9g", curve, x, out[curve][i], exact[curve]);
+            }
+        }
+    }
+    return true;
+}
+
 static bool gelu_is_within_its_bound(const pd_kernels *kernels)
 {
     uint64_t state = 6;
@@ -445,6 +472,7 @@ static bool products_and_norms_are_near_float64_and_apart_from_the_batch(const p
                                      .biased = round % 4 < 2};
         CHECK(product_passes(kernels, trial) && norm_passes(kernels, trial), "round %zu", round);
         CHECK(coarse_passes(kernels, trial), "round %zu", round);
+        CHECK(experts_pass(kernels, trial), "round %zu", round);
     }
     return true;
 }
@@ -525,6 +553,7 @@ const test model_tests[] = {
     TEST(mixes_are_within_their_bound),
     TEST(scores_are_within_their_bound),
     TEST(gates_are_within_their_bound),
+    TEST(curves_are_within_their_bounds),
     TEST(gelu_is_within_its_bound),
     TEST(caps_are_within_their_bound),
     TEST(soften_keeps_a_running_softmax),

@@ -103,8 +103,10 @@ static bool check_norm(const pd_kernels *kernels, product_trial trial, arena *me
                    .weight = weight.data,
                    .out = whole,
                    .dtype = dtype,
+                   .weight_dtype = dtype,
                    .rows = trial.rows,
                    .width = width,
+                   .groups = 1,
                    .epsilon = 0x1p-10F};
     pd_plan_norm(&job);
     run(memory, &job.work, kernels);

@@ -41,6 +41,9 @@ bool norm_passes(const pd_kernels *kernels, product_trial trial);
 bool sketch_passes(const pd_kernels *kernels, product_trial trial);
 /* A 4-bit copy, which is read back by scalar code, and its product. */
 bool coarse_passes(const pd_kernels *kernels, product_trial trial);
+/* A few experts, whose width is `depth` and whose inner width is `outputs`. If it is `biased`, the
+ * shares are in float32. */
+bool experts_pass(const pd_kernels *kernels, product_trial trial);
 bool attention_passes(const pd_kernels *kernels, attention_trial trial);
 /* It has a channel for each value of each head, and does not take `key_size`. */
 bool convolution_passes(const pd_kernels *kernels, recurrent_trial trial);

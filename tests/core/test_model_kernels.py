@@ -160,7 +160,32 @@ def test_the_exact_gelu_and_relu_are_within_their_bounds(isa, dtype, rng):
     for kind in (_core.EXACT_GELU, _core.RELU):
         assert np.isnan(activate(np.full(3, np.nan, dtype), kind=kind)).all()
     with pytest.raises(ValueError, match="no such activation"):
-        activate(x, kind=3)
+        activate(x, kind=_core.TANH + 1)
+
+
+CURVES = {
+    "sigmoid": (_core.SIGMOID, expit),
+    "softplus": (_core.SOFTPLUS, functools.partial(np.logaddexp, 0)),
+    "tanh": (_core.TANH, np.tanh),
+}
+
+
+@pytest.mark.parametrize("curve", CURVES)
+def test_a_curve_is_the_exact_one_within_its_bound_wherever_a_value_stands(isa, dtype, curve, rng):
+    kind, function = CURVES[curve]
+    sizes = np.append(10 ** rng.uniform(-6, 4.5, 10_000), rng.uniform(0, 12, 10_000))
+    x = np.concatenate([sizes, -sizes, [0]]).astype(dtype)
+    wide = x.astype(float)
+    relative = np.where(wide < -68.999, 1, 8e-7 + 2e-7 * np.minimum(abs(wide), 69))
+    whole = activate(x, kind=kind, threads=1)
+    exact = function(wide)
+    assert_within(whole, exact, (2e-6 if curve == "tanh" else relative) * abs(exact))
+    for count in (1, 15, 17, len(x)):
+        places = rng.permutation(len(x))[:count]
+        assert_same_bits(activate(x[places], kind=kind, threads=5), whole[places])
+    limits = np.array([np.inf, -np.inf])
+    got = activate(np.append(limits, np.nan).astype(dtype), kind=kind)
+    assert_array_equal(got.astype(float), [*function(limits), np.nan])
 
 
 def test_a_values_activation_does_not_depend_on_its_place_or_threads(isa, dtype, rng):
@@ -183,9 +208,12 @@ def test_a_bad_value_in_an_activation_stays_in_its_place(isa, dtype, gate, poiso
     assert_same_bits(got[~bad], clean[~bad])
 
 
-def normalize(x, weight, threads=2):
+SILU = (_core.SIGMOID_GATE, 1, 0)
+
+
+def normalize(x, weight, threads=2, kind=_core.NORM_ROUNDED, gate=None, groups=1):
     out = np.full_like(x, np.nan)
-    _core.normalize(raw(x), raw(weight), 2**-10, raw(out), threads)
+    _core.normalize(raw(x), raw(gate), (kind, raw(weight), 2**-10, groups, SILU), raw(out), threads)
     return out
 
 
@@ -202,6 +230,134 @@ def test_a_norm_is_the_exact_one_whatever_the_other_rows(isa, dtype, rows, width
         assert_same_bits(normalize(x, weight, threads)[::2], whole[::2])
     with pytest.raises(ValueError, match="do not fit"):
         normalize(x, np.append(weight, weight))
+
+
+@pytest.mark.parametrize(("rows", "width", "groups"), [(1, 1, 1), (3, 51, 3), (900, 70, 2)])
+def test_each_kind_of_norm_rounds_where_it_says(isa, dtype, rows, width, groups, rng):
+    x, gate = normal(rng, (2, rows, width), dtype)
+    weight = normal(rng, width, dtype)
+
+    def wide(values):
+        return values.astype(np.float32)
+
+    def rounded(values):
+        return wide(values.astype(dtype))
+
+    def quotient(values):  # the test above holds this to float64
+        parts = values.reshape(rows * groups, -1)
+        return normalize(parts, np.ones_like(parts[0])).reshape(rows, width)
+
+    plain, opened = quotient(wide(x)), activate(wide(gate), GATES["silu"])
+    expected = {
+        _core.NORM_PLAIN: wide(weight) * plain,
+        _core.NORM_ZERO_CENTRED: (1 + wide(weight)) * plain,
+        _core.NORM_THEN_GATE: rounded(wide(weight) * rounded(plain)) * opened,
+        _core.GATE_THEN_NORM: wide(weight) * rounded(quotient(wide(x) * opened)),
+    }
+    for kind, values in expected.items():
+        for threads in THREADS:
+            assert_same_bits(
+                normalize(x, weight, threads, kind, gate, groups), values.astype(dtype)
+            )
+    assert_same_bits(normalize(x, None, 2, _core.NORM_PLAIN, groups=groups), plain.astype(dtype))
+    # As in Mamba 2, whose scan gives float32.
+    got = normalize(wide(x), weight, 2, _core.GATE_THEN_NORM, gate, groups)
+    assert_same_bits(got, wide(weight) * quotient(wide(x) * opened))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"kind": kind} for kind in (-1, _core.GATE_THEN_NORM + 1)),
+        *({"groups": groups} for groups in (0, -2, 4)),
+        {"gate": np.ones((2, 5), np.float32)},
+        {"gate": np.ones((2, 6))},
+        {"gate": np.ones((2, 12), np.float32)[:, ::2]},
+    ],
+)
+def test_a_norm_refuses_settings_that_do_not_fit(change):
+    with pytest.raises(ValueError, match="do not fit"):
+        normalize(np.ones((2, 6), np.float32), np.ones(6, np.float32), **change)
+
+
+@dataclasses.dataclass
+class Mixture:
+    x: np.ndarray
+    choices: np.ndarray
+    shares: np.ndarray
+    gate_up: np.ndarray
+    down: np.ndarray
+
+    @classmethod
+    def random(cls, rng, dtype, tokens, top_k, count, width, inner):
+        return cls(
+            x=normal(rng, (tokens, width), dtype),
+            choices=np.argsort(rng.random((tokens, count)))[:, :top_k].copy(),
+            shares=normal(rng, (tokens, top_k), dtype),
+            gate_up=(normal(rng, (count, 2 * inner, width), np.float32) / width**0.5).astype(dtype),
+            down=normal(rng, (count, width, inner), dtype),
+        )
+
+    def of(self, rows):
+        picked = {name: getattr(self, name)[rows] for name in ("x", "choices", "shares")}
+        return dataclasses.replace(self, **picked)
+
+    def mixed(self, threads=2, out=None):
+        out = np.full_like(self.x, np.nan) if out is None else out
+        experts = raw(self.gate_up), raw(self.down), SILU
+        _core.mix_experts(raw(self.x), self.choices, raw(self.shares), experts, raw(out), threads)
+        return out
+
+
+# Tokens, the experts that each visits, all experts, and their outer and inner widths.
+MIXTURES = [(1, 1, 1, 1, 1), (1, 4, 9, 64, 96), (23, 2, 30, 45, 131), (420, 2, 3, 290, 19)]
+
+
+@pytest.mark.parametrize("sizes", MIXTURES)
+def test_experts_have_the_bits_of_their_steps_whatever_the_other_tokens(isa, dtype, sizes, rng):
+    """The tests above hold the product and the activation to float64."""
+    mixture = Mixture.random(rng, dtype, *sizes)
+    total = np.zeros(mixture.x.shape, np.float32)
+    for expert, (gate_up, down) in enumerate(zip(mixture.gate_up, mixture.down, strict=True)):
+        tokens, places = np.nonzero(mixture.choices == expert)
+        gate, up = np.split(product(mixture.x, gate_up, None, False), 2, axis=1)
+        outputs = product(activate(gate.copy(), GATES["silu"]) * up, down, None, False)
+        total[tokens] += mixture.shares[tokens, places, None] * outputs[tokens]
+    whole = mixture.mixed(threads=1)
+    assert_same_bits(whole, total.astype(dtype))
+
+    mixture.x[1::7] = whole[1::7] = np.nan
+    for count in (1, 5, len(whole)):
+        rows = rng.permutation(len(whole))[:count]
+        for threads in THREADS:
+            assert_array_equal(
+                mixture.of(rows).mixed(threads).astype(float), whole[rows].astype(float)
+            )
+
+
+def test_experts_take_float32_shares_and_the_same_expert_twice(dtype, rng):
+    once = Mixture.random(rng, dtype, 9, 1, 4, 33, 20)
+    halves = np.repeat(once.shares.astype(np.float32) / 2, 2, axis=1)
+    twice = dataclasses.replace(once, choices=np.repeat(once.choices, 2, axis=1), shares=halves)
+    assert_same_bits(twice.mixed(), once.mixed())
+
+
+def test_experts_refuse_arrays_that_do_not_fit(rng):
+    mixture = Mixture.random(rng, np.float32, 3, 2, 4, 8, 6)
+    out = mixture.mixed()
+    for name, array in vars(mixture).items():
+        shorter = [np.delete(array, 0, axis) for axis in range(array.ndim)]
+        strided = np.repeat(array, 2, axis=-1)[..., ::2]
+        for wrong in (*shorter, strided, array[None], array.astype(np.float64)):
+            with pytest.raises(ValueError, match="do not fit"):
+                dataclasses.replace(mixture, **{name: wrong}).mixed(out=out)
+    for wrong in (out[1:], np.broadcast_to(out, out.shape)):
+        with pytest.raises(ValueError, match="do not fit"):
+            mixture.mixed(out=wrong)
+    for missing in (-1, 4):
+        mixture.choices[2, 1] = missing
+        with pytest.raises(ValueError, match="an expert that is not there"):
+            mixture.mixed()
 
 
 @dataclasses.dataclass

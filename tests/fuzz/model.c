@@ -28,6 +28,7 @@ static void fuzz_product(fuzz_input *input, const pd_kernels *kernels, pd_dtype 
     REQUIRE(norm_passes(kernels, trial));
     REQUIRE(sketch_passes(kernels, trial));
     REQUIRE(coarse_passes(kernels, trial));
+    REQUIRE(experts_pass(kernels, trial));
 }
 
 static void fuzz_attention(fuzz_input *input, const pd_kernels *kernels, pd_dtype dtype)

@@ -22,7 +22,7 @@ def self_draft_notice(route: Route, most_steps: float) -> str | None:
     if not (route.is_packed and route.arithmetic.fuses and _has_same_bits(model)):
         return None
     sizes = WeightSizes.of(model)
-    forecast = sizes.coarse_forecast()
+    forecast = sizes.coarse_forecast(fuses=True)
     # Even a draft that is always right saves no more than this.
     most_saved_steps = most_steps * (1 - forecast.step)
     if (

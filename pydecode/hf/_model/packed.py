@@ -27,6 +27,7 @@ from pydecode.hf._model.coarse_head import install_coarse_head
 from pydecode.hf._model.deferred import install_deferred_head, join_logits
 from pydecode.hf._model.forward_wrappers import WrapperAutocast
 from pydecode.hf._model.fused import fused_decoder
+from pydecode.hf._model.kernels import install_inline_kernels, without_inline_kernels
 from pydecode.hf._model.mid_call import changed_in_mid_call
 from pydecode.hf._model.recurrent.layers import install_recurrences
 from pydecode.hf._model.shared_layers import install_narrowing
@@ -41,6 +42,7 @@ _MOST_TOKENS = {"cpu": 512}
 _MOST_TOKENS_ELSEWHERE = 2048
 
 
+@without_inline_kernels
 def _attention_function(module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
     """Hand a call of attention to the twin's pool, which each of its modules has as `_pydecode`."""
     pool: CachePool = module._pydecode
@@ -132,6 +134,8 @@ class PackedTwin:
         self.is_recurrent = self.fused is None and install_recurrences(self.module, pool.states)
         if self.fused is None:
             self._prepare_modules()
+            if arithmetic.in_core:
+                install_inline_kernels(self.module)
 
     def _prepare_modules(self) -> None:
         """Get the twin ready to run its own code."""
@@ -203,7 +207,8 @@ class CoarseCopy:
     @functools.cached_property
     def forecast(self) -> CoarseForecast:
         """What to expect of it, by the sizes of the weights."""
-        return WeightSizes.of(self._architecture.inner).coarse_forecast()
+        sizes = WeightSizes.of(self._architecture.inner)
+        return sizes.coarse_forecast(fuses=self._arithmetic.fuses)
 
     def make(self) -> None:
         """Quantise the weights."""

@@ -3,11 +3,15 @@
 NumPy has no bfloat16, so such values travel as uint16.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from pydecode._inputs.arrays import Array
+from pydecode.errors import kernel_error
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -23,6 +27,24 @@ def as_tensor(array: Array) -> Tensor:
     """Return a tensor on an array's memory. Allocating an array is quicker than a tensor."""
     tensor = torch.from_numpy(array)
     return tensor.view(torch.bfloat16) if array.dtype.kind == "u" else tensor
+
+
+def can_read(x: Tensor) -> bool:
+    """Say whether the kernels can take a layer's input, once that is contiguous."""
+    return x.dtype in KERNEL_DTYPES and x.is_cpu and x.ndim > 0 and x.numel() > 0
+
+
+def call_on_tensor(kernel: Callable[[Array, int], Array], x: Tensor) -> Tensor:
+    """Run a function of a contiguous array and a number of threads, on as many as torch has."""
+    try:
+        return as_tensor(kernel(as_array(x.contiguous()), torch.get_num_threads()))
+    except ValueError as error:
+        raise kernel_error(error) from error
+
+
+def own_parameter(module: Module, name: str) -> Tensor | None:
+    """Return a module's weight, unless it is parametrized, and so computed anew at each access."""
+    return None if hasattr(type(module), name) else getattr(module, name, None)
 
 
 def borrowed(weight: Tensor) -> Array:

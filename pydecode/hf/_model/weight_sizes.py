@@ -16,6 +16,7 @@ _COARSE_BYTES_PER_WEIGHT = 4.5 / 8
 # too, as the bytes that could be read meanwhile: the rest of a step, and quantising one weight.
 _STEP_OVERHEAD_BYTES = 100e6
 _QUANTISING_BYTES_PER_WEIGHT = 24
+_OVERHEAD_PER_UNFUSED_LAYER = 0.25  # what its Python adds, as a share of the rest of a step
 # A larger model loses less in 4 bits. One with so many weights counts as large.
 _LARGE_MODEL = 300e6
 _ACCEPTANCE_IF_SMALL, _ACCEPTANCE_IF_LARGE = 0.85, 0.9
@@ -29,6 +30,7 @@ class WeightSizes(NamedTuple):
     total_bytes: int
     # The rest are of its text side. A coarse copy quantises the linear layers that have a kernel.
     linear_count: int
+    layer_count: int
     # What a step of one row reads: of the embeddings nothing, and of the experts those it visits.
     linear_read_count: float
     linear_read_bytes: float
@@ -53,6 +55,7 @@ class WeightSizes(NamedTuple):
         return cls(
             total_bytes=sum(weight.nbytes for weight in model.parameters()),
             linear_count=sum(weight.numel() for weight in linear),
+            layer_count=getattr(config, "num_hidden_layers", 0),
             linear_read_count=sum(weight.numel() * shares.get(weight, 1) for weight in linear),
             linear_read_bytes=sum(weight.nbytes * shares.get(weight, 1) for weight in linear),
             other_read_bytes=sum(weight.nbytes * shares.get(weight, 1) for weight in others),
@@ -64,9 +67,11 @@ class WeightSizes(NamedTuple):
         """The memory of a coarse copy."""
         return self.linear_count * _COARSE_BYTES_PER_WEIGHT
 
-    def coarse_forecast(self) -> CoarseForecast:
+    def coarse_forecast(self, *, fuses: bool) -> CoarseForecast:
         """Estimate what a coarse copy costs, and how well it guesses."""
         rest = self.other_read_bytes + _STEP_OVERHEAD_BYTES
+        if not fuses:
+            rest += self.layer_count * _OVERHEAD_PER_UNFUSED_LAYER * _STEP_OVERHEAD_BYTES
         step = self.linear_read_bytes + rest
         making = self.linear_count * _QUANTISING_BYTES_PER_WEIGHT
         is_large = self.linear_count >= _LARGE_MODEL

@@ -11,8 +11,13 @@ from tests.hf.tiny import tiny_model
 
 def test_a_capped_output_layer_has_no_sketch_to_forgo():
     capped, plain = (tiny_model("gemma2", final_logit_softcapping=cap) for cap in (30.0, None))
-    assert WeightSizes.of(capped).coarse_forecast().forgone_sketch == 0
-    assert WeightSizes.of(plain).coarse_forecast().forgone_sketch > 0
+    assert WeightSizes.of(capped).coarse_forecast(fuses=False).forgone_sketch == 0
+    assert WeightSizes.of(plain).coarse_forecast(fuses=False).forgone_sketch > 0
+
+
+def test_a_copy_saves_less_of_a_step_whose_layers_are_not_fused():
+    sizes = WeightSizes.of(tiny_model("llama"))
+    assert sizes.coarse_forecast(fuses=True).step < sizes.coarse_forecast(fuses=False).step < 1
 
 
 def test_the_forecast_of_a_self_draft_counts_only_the_experts_that_a_token_visits():

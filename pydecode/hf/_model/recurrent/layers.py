@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Conv1d, Module, functional
 
-from pydecode.hf._model.kernels import is_torch_function
+from pydecode.hf._model.kernels import is_torch_function, without_inline_kernels
 from pydecode.hf._model.recurrent.convolution import convolve
 from pydecode.hf._model.recurrent.delta_rule import DeltaInputs, delta_rule
 from pydecode.hf._model.recurrent.pool import StatePool
@@ -165,7 +165,9 @@ def _forward_with_stand_ins(
     # Its decorators serve offloaded weights, hub kernels and old keywords, and a twin has none.
     stock = inspect.unwrap(type(module).forward)
     stand_ins = _StandIns(pool, getattr(module, "layer_idx", None), stock.__globals__)
-    new_globals = stock.__globals__ | {name: getattr(stand_ins, name) for name in names}
+    new_globals = stock.__globals__ | {
+        name: without_inline_kernels(getattr(stand_ins, name)) for name in names
+    }
     # The interpreter caches look-ups of globals in the code, so that is a copy too.
     function = types.FunctionType(
         stock.__code__.replace(), new_globals, None, stock.__defaults__, stock.__closure__

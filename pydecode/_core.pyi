@@ -156,8 +156,7 @@ def mix_experts(
 ) -> None: ...
 def attend(
     queries: _Array,
-    keys: _Array,
-    values: _Array,
+    new_keys_and_values: tuple[_Array, ...] | None,
     key_pool: _Array,
     value_pool: _Array,
     slots: _Array,

@@ -216,20 +216,21 @@ static PyObject *mix_experts(PyObject *Py_UNUSED(module), PyObject *args)
 
 enum {
     QUERIES,
-    KEYS,
-    VALUES,
     KEY_POOL,
     VALUE_POOL,
     OUT,
+    KEYS,
+    VALUES,
     ARRAYS
 };
 
-/* Each array is [heads, tokens or slots, size]. */
+/* Each array is [heads, tokens or slots, size]. The new keys and values may be NULL. */
 static bool read_heads(PyArrayObject *const *arrays, pd_attention *job)
 {
-    for (int i = 0; i < ARRAYS; i++) {
+    const int count = arrays[KEYS] ? ARRAYS : KEYS;
+    for (int i = 0; i < count; i++) {
         if (PyArray_NDIM(arrays[i]) != 3 ||
-            !is_like(arrays[i], arrays[0], i >= KEY_POOL ? WRITEABLE : 0)) {
+            !is_like(arrays[i], arrays[0], i > QUERIES && i < KEYS ? WRITEABLE : 0)) {
             return false;
         }
     }
@@ -239,10 +240,10 @@ static bool read_heads(PyArrayObject *const *arrays, pd_attention *job)
     job->pool_heads = length_of(arrays[VALUE_POOL], 0);
     job->capacity = length_of(arrays[VALUE_POOL], 1);
     job->value_size = length_of(arrays[VALUE_POOL], 2);
-    pd_heads *const heads[] = {&job->queries,  &job->keys,       &job->values,
-                               &job->key_pool, &job->value_pool, &job->out};
+    pd_heads *const heads[] = {&job->queries, &job->key_pool, &job->value_pool,
+                               &job->out,     &job->keys,     &job->values};
     bool fits = true;
-    for (int i = 0; i < ARRAYS; i++) {
+    for (int i = 0; i < count; i++) {
         PyArrayObject *array = arrays[i];
         const bool of_keys = i == QUERIES || i == KEYS || i == KEY_POOL;
         const bool is_pool = i == KEY_POOL || i == VALUE_POOL;
@@ -253,6 +254,17 @@ static bool read_heads(PyArrayObject *const *arrays, pd_attention *job)
             (pd_heads){PyArray_BYTES(array), PyArray_STRIDE(array, 0), PyArray_STRIDE(array, 1)};
     }
     return fits;
+}
+
+/* Reads a tuple of new keys and values, or None if the pools have them. */
+static bool read_new_pair(PyObject *pair, PyArrayObject **arrays)
+{
+    if (pair == Py_None) {
+        return true;
+    }
+    return PyTuple_Check(pair) ? PyArg_ParseTuple(pair, "O!O!", &PyArray_Type, &arrays[KEYS],
+                                                  &PyArray_Type, &arrays[VALUES])
+                               : py_fail(PyExc_TypeError, "expected a tuple or None");
 }
 
 static PyObject *run_attention(pd_attention *job, int threads)
@@ -272,16 +284,17 @@ static PyObject *run_attention(pd_attention *job, int threads)
 
 static PyObject *attend(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyArrayObject *arrays[ARRAYS];
+    PyArrayObject *arrays[ARRAYS] = {NULL};
+    PyObject *new_pair;
     PyObject *given[4];
     Py_ssize_t window;
     int threads;
     pd_attention job = {.sinks = NULL};
-    if (!PyArg_ParseTuple(args, "O!O!O!O!O!OOOnffOO!i", &PyArray_Type, &arrays[QUERIES],
-                          &PyArray_Type, &arrays[KEYS], &PyArray_Type, &arrays[VALUES],
+    if (!PyArg_ParseTuple(args, "O!OO!O!OOOnffOO!i", &PyArray_Type, &arrays[QUERIES], &new_pair,
                           &PyArray_Type, &arrays[KEY_POOL], &PyArray_Type, &arrays[VALUE_POOL],
                           &given[0], &given[1], &given[2], &window, &job.scale, &job.cap, &given[3],
                           &PyArray_Type, &arrays[OUT], &threads) ||
+        !read_new_pair(new_pair, arrays) ||
         !check(read_heads(arrays, &job) && window > 0, arrays[0], threads, &job.dtype)) {
         return NULL;
     }

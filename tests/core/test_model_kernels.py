@@ -485,9 +485,13 @@ def call(function, arguments):
     function(*(raw(one) if isinstance(one, np.ndarray) else one for one in arguments.values()))
 
 
+def write_attention(queries, keys, values, *rest):
+    _core.attend(queries, None if keys is None else (keys, values), *rest)
+
+
 def attend(arguments):
     """Return [tokens, heads, size]."""
-    call(_core.attend, arguments)
+    call(write_attention, arguments)
     return arguments["out"].swapaxes(0, 1)
 
 
@@ -587,7 +591,7 @@ SPOILERS = {
 }
 ANY_ARRAY = ("shorter", "empty", "no axes", "float16", "swapped", "strided", "list")
 ANY_HEADS = (*ANY_ARRAY, "fewer", "fewer tokens", "another axis")
-FUNCTIONS = {"product": write_product, "activate": _core.activate, "attend": _core.attend}
+FUNCTIONS = {"product": write_product, "activate": _core.activate, "attend": write_attention}
 MISFITS = {
     "product": {
         "x": (*ANY_ARRAY, "fewer"),

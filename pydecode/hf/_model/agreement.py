@@ -31,12 +31,12 @@ def agree_up_to_rounding(logits: Tensor, expected: Tensor, dtype: torch.dtype) -
     return bool((logits - expected).norm() <= rounding)  # which NaN fails too
 
 
-def most_tokens_agree(fused_logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Say whether a fused model's logits agree with those of its own layers, for most tokens.
+def most_tokens_agree(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Say whether logits agree up to rounding for most tokens, and none is NaN.
 
     A first token often has massive activations that cancel in the last layers. In half precision
     its own logits are then mostly rounding error, which a fused model's float32 sums do not share.
     """
-    pairs = zip(fused_logits, expected, strict=True)
-    agreeing = sum(agree_up_to_rounding(fused, own, dtype) for fused, own in pairs)
-    return 2 * agreeing > len(expected) and not fused_logits.isnan().any()
+    pairs = zip(logits, expected, strict=True)
+    agreeing = sum(agree_up_to_rounding(found, own, dtype) for found, own in pairs)
+    return 2 * agreeing > len(expected) and not logits.isnan().any()

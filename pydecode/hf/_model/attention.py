@@ -74,10 +74,6 @@ class CoreAttention:
     ) -> Tensor:
         """Write any `new` keys and values to their slots, and let each token attend to its past."""
         query_array = _readable(queries)
-        if new is None:
-            own_slots = self._packed.slots[self._packed.starts + self._packed.positions]
-            new = pools.keys[:, own_slots], pools.values[:, own_slots]
-        keys, values = map(_readable, new)
         head_count, token_count, _ = queries.shape
         out = np.empty((token_count, head_count, pools.values.shape[2]), query_array.dtype)
         sinks = None
@@ -86,8 +82,7 @@ class CoreAttention:
             sinks = settings.sinks.detach().to(torch.float32, copy=True).numpy()
         _core.attend(
             query_array,
-            keys,
-            values,
+            None if new is None else tuple(map(_readable, new)),
             as_array(pools.keys),
             as_array(pools.values),
             self._packed.slots,

@@ -531,6 +531,14 @@ def test_attention_stores_the_new_keys_and_values_and_no_others(dtype, rng):
     assert_same_bits(given["value_pool"], values)
 
 
+def test_attention_without_new_keys_reads_those_of_the_pools(dtype, rng):
+    forest = Forest(FORMS["odd sizes"], dtype, rng)
+    given = forest.arguments(forest.tokens)
+    expected = attend(given).copy()
+    given["out"][:] = 0
+    assert_same_bits(attend(given | {"keys": None, "values": None}), expected)
+
+
 def test_attention_follows_the_strides_of_heads_and_tokens(isa, dtype):
     forest, *_ = solved("grouped", dtype)
     given = forest.arguments(forest.tokens)

@@ -85,7 +85,8 @@ def test_the_same_bits_after_going_back_to_the_queue(model_type, search, monkeyp
     put_back, real = [], RunningBatch.preempt_youngest
     monkeypatch.setattr(RunningBatch, "preempt_youngest", lambda *a: put_back.append(1) or real(*a))
     monkeypatch.setattr("pydecode._engine.runners.packed._HEADROOM", 0)
-    assert generate(model, mib_for(model, rows=7, length=12), **search) == expected
+    for rows in (7, 9):
+        assert generate(model, mib_for(model, rows, length=12), **search) == expected
     assert put_back
 
 

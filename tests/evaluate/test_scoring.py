@@ -88,8 +88,8 @@ def test_scores_equal_those_from_the_models_own_forward(kind, continuations, til
         tiled.clear()
         scores = score(model, TOKENIZER, PROMPTS, continuations, runner=runner)
         assert_own_scores(model, PROMPTS, continuations, scores)
-    # mamba and LongRoPE are never padded, which leaves their batches small.
-    assert bool(tiled) == (continuations is LONG and kind in ("gpt2", "llama", "phi", "opt"))
+    # Past its switch LongRoPE is not padded, which leaves its batches small.
+    assert bool(tiled) == (continuations is LONG and kind in PLAIN.keys() - {"phi3"})
 
 
 def test_a_soft_cap_that_barely_moves_the_logits_still_fails_the_probe(tiled):
@@ -168,7 +168,9 @@ def test_token_ids_are_scored_as_they_are(kind):
     found += [*scored([prompt], text), *scored([prompt], [[ids, [7]]])[0][:1]]
     assert_own_scores(model, ["Hello"] * 5, [text] * 5, found)
     assert scored([prompt], [[]])[0].logprobs == []
-    assert scored([prompt, []], ids)[1] == scored("", ids)[0]
+    assert scored([prompt, []], ids)[1] == scored(["Hello", ""], ids)[1]
+    if kind == "llama":  # which is packed, and so has the same bits in any batch
+        assert scored([prompt, []], ids)[1] == scored("", ids)[0]
 
 
 def test_a_decoders_ids_follow_its_start_token_alone():

@@ -65,7 +65,7 @@ class StandInCall:
         if self._has_activations_as_inputs() and WrapperAutocast(self.route.original).dtype:
             self.route.refuse_if_kernels_are_needed("the call's inputs may need its autocast")
             return self.model
-        twin = self.route.accelerated.model
+        twin = self.route.accelerated_for_stand_in.model
         return twin if isinstance(twin, KernelTwin) else self.model
 
     def _has_activations_as_inputs(self) -> bool:

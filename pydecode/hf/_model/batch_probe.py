@@ -37,7 +37,11 @@ _PROBED = weakref.WeakKeyDictionary[Module, dict[object, tuple[_State, Batching]
 
 def batching_of(architecture: Architecture) -> Batching:
     """Return the fastest way in which a model's rows are known to get their own logits."""
-    return TESTED_TYPE if support.can_pad(architecture.inner) else probed_batching(architecture)
+    independence = support.row_independence(architecture.inner)
+    if independence < support.RowIndependence.WITHIN_CONTEXT:
+        return probed_batching(architecture)
+    keeps_no_state = independence is support.RowIndependence.FULL
+    return dataclasses.replace(TESTED_TYPE, keeps_no_state=keeps_no_state)
 
 
 def probed_batching(architecture: Architecture) -> Batching:

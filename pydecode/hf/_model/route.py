@@ -15,6 +15,8 @@ from pydecode._inputs.runner_options import MIB, read_cache_mib, read_runner
 from pydecode._models import CacheNeed, shared_budget
 from pydecode.hf._model import kernels, obstacles, support
 from pydecode.hf._model.architecture import Architecture
+from pydecode.hf._model.batch_probe import batching_of
+from pydecode.hf._model.batching import Batching
 from pydecode.hf._model.cache_pool import CachePool
 from pydecode.hf._model.forward_wrappers import WrapperAutocast, without_wrappers
 from pydecode.hf._model.mid_call import changed_in_mid_call
@@ -35,7 +37,7 @@ class RunnerChoice:
 
     Attributes
     ----------
-    name : {"packed", "padded", "row-by-row"}
+    name : {"packed", "padded", "unpadded", "row-by-row"}
     kernels : str
         The instruction set with which pydecode does the model's products, or ``"torch"``.
     reason : str
@@ -58,10 +60,10 @@ class Route:
     ----------
     original
         The user's model, as it is.
-    choice
-        The runner and the kernels that it gets, as users are told.
+    is_packed
+        Whether it gets the packed runner.
     arithmetic
-        How much of its work the core does.
+        How much of its work the core does. If it is not packed, that is the most that it may.
     """
 
     def __init__(
@@ -71,31 +73,49 @@ class Route:
         self._cache_mib = read_cache_mib(cache_mib)
         self._requested_runner = read_runner(runner)
         self._layout = CacheLayout(PoolSizes())  # of its cache, if it gets the packed runner
+        self.is_packed = False
+        self._why_torch: str | None = None
 
         # Both the kernels and packing need a twin.
         no_twin = self._twin_obstacle()
         if no_twin is not None:
             self.refuse_if_kernels_are_needed(no_twin)
+            self.refuse_if_packed_is_needed(no_twin)
             self.arithmetic = Arithmetic(in_core=False)
-            self.choice = RunnerChoice(self._unpacked_runner(no_twin), "torch", no_twin)
+            self._why_this_runner = no_twin
             return
 
-        kernel_obstacle = self._kernel_obstacle()
-        in_core = kernel_obstacle is None
+        self._why_torch = self._kernel_obstacle()
+        in_core = self._why_torch is None
         verdict = obstacles.packing_obstacle(architecture) or self._probe(in_core)
         if isinstance(verdict, ProbeResult):
-            name, reason = "packed", "packed tokens give its own logits"
+            self.is_packed = True
+            self._why_this_runner = "packed tokens give its own logits"
             self._layout = verdict.layout
             self.arithmetic = Arithmetic(in_core, fuses=verdict.can_fuse)
         else:
-            name, reason = self._unpacked_runner(verdict), verdict
-            self.arithmetic = Arithmetic(in_core and self._keeps_no_state())
-        if not self.arithmetic.in_core:
-            self.refuse_if_kernels_are_needed(kernel_obstacle or reason)
-        if kernel_obstacle is not None and name != "row-by-row":  # which never has the kernels
-            reason += f"; torch does the arithmetic, as {kernel_obstacle}"
-        instruction_set = _core.current_isa() if self.arithmetic.in_core else "torch"
-        self.choice = RunnerChoice(name, instruction_set, reason)
+            self.refuse_if_packed_is_needed(verdict)
+            self._why_this_runner = verdict
+            self.arithmetic = Arithmetic(in_core)
+        if self._requested_runner == "kernels" and not self._has_kernels():
+            self.refuse_if_kernels_are_needed(self._why_torch or self._why_this_runner)
+
+    @functools.cached_property
+    def batching(self) -> Batching:
+        """How the rows of a model that is not packed share its calls. This may run a probe."""
+        return batching_of(self.original)
+
+    @functools.cached_property
+    def choice(self) -> RunnerChoice:
+        """The runner and the kernels that the model gets, as users are told."""
+        name, reason = "packed", self._why_this_runner
+        if not self.is_packed:
+            name = self.batching.runner_name
+            if self.batching.shortfall:
+                reason += f"; {self.batching.shortfall}"
+        if self._why_torch is not None:
+            reason += f"; torch does the arithmetic, as {self._why_torch}"
+        return RunnerChoice(name, _core.current_isa() if self._has_kernels() else "torch", reason)
 
     def _twin_obstacle(self) -> str | None:
         if self._requested_runner == "plain":
@@ -122,14 +142,9 @@ class Route:
             )
         return None
 
-    def _unpacked_runner(self, why_not_packed: str) -> str:
-        """Name the runner of a model that is not packed, unless the call needs packing."""
-        self.refuse_if_packed_is_needed(why_not_packed)
-        return "padded" if support.can_pad(self.original.inner) else "row-by-row"
-
-    def _keeps_no_state(self) -> bool:
-        """Say whether a step is known to leave nothing in the modules, which a twin would lose."""
-        return support.row_independence(self.original.inner) == support.RowIndependence.FULL
+    def _has_kernels(self) -> bool:
+        """Say whether the core does its products. A twin would lose what stays in the modules."""
+        return self.arithmetic.in_core and (self.is_packed or self.batching.keeps_no_state)
 
     def refuse_if_packed_is_needed(self, why_not_packed: str) -> None:
         """Raise if the call has an option that only the packed runner can follow."""
@@ -152,11 +167,6 @@ class Route:
         if read_runner(None) == self._requested_runner:  # it is the default, too
             fix += ", and unset PYDECODE_RUNNER"
         return fix
-
-    @property
-    def is_packed(self) -> bool:
-        """Whether the model gets the packed runner."""
-        return self.choice.name == "packed"
 
     def cache_need(self) -> CacheNeed:
         """Return what the KV cache of a packed model may take."""
@@ -208,7 +218,7 @@ class Route:
     @functools.cached_property
     def accelerated(self) -> Architecture:
         """What to call for a batch that is not packed: a `KernelTwin`, or else the `original`."""
-        if not (self.arithmetic.in_core and self._keeps_no_state()):
+        if not self._has_kernels():
             return self.original
         architecture = copy.copy(self.original)
         unwrapped = without_wrappers(self.original)
@@ -216,6 +226,13 @@ class Route:
         twin_class = FusedTwin if is_fused else KernelTwin
         architecture.model = twin_class(self.original.inner, self.original.model)
         return architecture
+
+    @property
+    def accelerated_for_stand_in(self) -> Architecture:
+        """`accelerated`, unless that takes a probe, of which transformers' batch has no need."""
+        if support.can_pad(self.original.inner) or self._requested_runner == "kernels":
+            return self.accelerated
+        return self.original
 
 
 def _choose_again(architecture: Architecture, requested_runner: str) -> Arithmetic:

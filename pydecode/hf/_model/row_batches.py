@@ -38,7 +38,8 @@ def start_rows(
         packed = PackedRows(route.packed_batch, prompts)
         return packed, packed.prefill()
     architecture = route.accelerated
-    if support.can_pad(architecture.inner):
+    batching = route.batching
+    if batching.has_plain_cache:
         encoder_inputs = run_encoder(architecture, prompts)
         fused = fused_rows(architecture, encoder_inputs)
         if fused is not None:
@@ -47,7 +48,8 @@ def start_rows(
         logits = padded.next_logits()
         if support.cache_is_covered(padded.cache):  # which shows only once the model has run
             return padded, logits
-    grouped = GroupedRows(architecture, prompts, decoder_prompts, probed_batching(route.original))
+        batching = probed_batching(route.original)
+    grouped = GroupedRows(architecture, prompts, decoder_prompts, batching)
     return grouped, grouped.next_logits()
 
 

@@ -1,6 +1,7 @@
 """Models that are neither packed nor of a tested type share calls as far as that is right."""
 
 import copy
+import json
 import pickle
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import transformers
 
 import pydecode
 from pydecode import evaluate, hf
-from tests.hf.dropin.compare import tiny_tokenizer
+from tests.evaluate import runs
+from tests.hf.dropin.compare import assert_as_stock, ours, stock, tiny_tokenizer
 from tests.hf.every_type import TYPES, tiny_model_of_type
 from tests.hf.model.stepping import PARENTS, PROMPTS, assert_rows_are_as_if_alone
 from tests.hf.tiny import VOCAB, record_calls, tiny_model, uncached_logits
@@ -310,3 +312,60 @@ def test_an_old_pickle_with_a_batch_for_each_row_goes_on():
         logits = WithModel(file).load().advance([12, 13, 14], [2, 0, 0])
     rows = ([5, 6, 7], [11, 12]), ([8], [9, 13]), ([8], [9, 14])
     torch.testing.assert_close(logits, torch.stack([uncached_logits(model, *row) for row in rows]))
+
+
+def test_a_run_that_began_row_by_row_resumes(tmp_path):
+    model, tokenizer = runs.tiny_parts("mamba")
+    prompts, options = ["a", "bcd", "ef"], {"tokenizer": tokenizer, "max_new_tokens": 4, "seed": 0}
+    output = tmp_path / "out.jsonl"
+    evaluate.run(prompts, model, output, **options)
+    expected = runs.tokens(output)
+    runs.write_jsonl(output, runs.read(output)[:1])
+    record = runs.read_run(output)
+    record["environments"][0] |= {"runner": "row-by-row", "kernels": "torch"}
+    runs.run_path(output).write_text(json.dumps(record))
+    with pytest.warns(UserWarning, match="may round differently now: .*runner"):
+        evaluate.run(prompts, model, output, **options)
+    assert runs.tokens(output) == expected
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "reason"),
+    [
+        (remote, "padded", "past 2048 tokens only rows of equal length share a call"),
+        (lambda: tiny_model("openai-gpt"), "padded", "reads the whole rows, as it gives no cache"),
+        (lambda: tiny_model_of_type("bart"), "unpadded", "as padding changes its logits"),
+        (lambda: remote(capacity=4), "row-by-row", "its capacity may let rows compete"),
+    ],
+)
+def test_the_choice_says_why_a_model_is_batched_no_better(make, name, reason):
+    choice = hf.which_runner(make(), "plain")
+    assert choice.name == name
+    assert reason in choice.reason
+
+
+def test_a_model_gets_the_kernels_unless_it_leaves_state_in_its_modules():
+    mamba = tiny_model("mamba")
+    assert hf.which_runner(mamba).kernels == hf.which_runner(tiny_model("llama")).kernels
+    with torch.profiler.profile() as profile:
+        hf.Model(mamba).start(PROMPTS)
+    products = [event for event in profile.events() if event.name == "aten::linear"]
+    assert bool(products) == (hf.which_runner(mamba).kernels == "torch")
+    assert hf.which_runner(tiny_model("recurrent_gemma")).kernels == "torch"
+
+
+def test_the_stand_in_needs_no_probe():
+    model = tiny_model("mamba")
+    calls = record_calls(model)
+    assert_as_stock(model, max_new_tokens=3, min_new_tokens=3)
+    assert len(calls) == 2 * 3
+
+
+def test_the_stand_in_takes_the_kernels_if_it_is_asked_to():
+    model = tiny_model("mamba")
+    if hf.which_runner(model).kernels == "torch":
+        pytest.skip("the kernels do not run here")
+    expected = stock(model)
+    with torch.profiler.profile() as profile:
+        assert torch.equal(ours(model, runner="kernels"), expected)
+    assert "aten::linear" not in {event.name for event in profile.events()}

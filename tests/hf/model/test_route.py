@@ -57,7 +57,7 @@ def dynamic_rope():
         (dynamic_rope, "padded", "dynamic RoPE"),
         (lambda: tiny_model("t5"), "padded", "encoder-decoder"),
         (lambda: tiny_model("bloom"), "padded", "position_ids"),
-        (lambda: tiny_model("jamba"), "row-by-row", ""),
+        (lambda: tiny_model("jamba"), "padded", ""),
     ],
 )
 def test_a_model_is_told_its_runner_and_why(make, name, reason):
@@ -431,7 +431,7 @@ def test_matrix_units_go_to_torch_unless_the_kernels_are_asked_for(monkeypatch):
     [
         (hooked, "hook"),
         (lambda: tiny_model("llama").double(), "float64"),
-        (lambda: tiny_model("mamba"), ""),
+        (lambda: tiny_model("recurrent_gemma"), ""),
     ],
 )
 def test_asking_for_the_kernels_is_an_error_where_they_cannot_run(make, cause):

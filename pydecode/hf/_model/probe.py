@@ -15,7 +15,7 @@ from pydecode._engine.runners.layout import CacheLayout, PoolSizes
 from pydecode._engine.runners.packing import NO_STATE, PackedInput
 from pydecode._engine.runners.states import one_token_each
 from pydecode._inputs.arrays import Array
-from pydecode.errors import KernelError
+from pydecode.errors import KernelError, is_out_of_memory
 from pydecode.hf import _internals
 from pydecode.hf._model import obstacles
 from pydecode.hf._model.agreement import agree_up_to_rounding, most_tokens_agree, widened
@@ -70,8 +70,10 @@ def probe(architecture: Architecture, *, in_core: bool) -> str | ProbeResult:
             verdict = _run_probe(architecture, in_core)
     except _CannotPackError as error:
         verdict = str(error)
-    except Exception as error:  # not remembered, as it may be a passing lack of memory
-        return f"packed tokens raise {type(error).__name__}"
+    except Exception as error:
+        verdict = f"packed tokens raise {type(error).__name__}"
+        if is_out_of_memory(error):  # which may pass, and so is not remembered
+            return verdict
     _PROBED[model] = state, verdict
     return verdict
 

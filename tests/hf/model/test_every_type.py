@@ -1,19 +1,23 @@
-"""Whichever runner a type gets, its rows have the logits that the model gives them uncached."""
+"""Whichever runner a type gets, its rows share calls, and have their uncached logits."""
 
 import collections
 
 import pytest
 import transformers
 
+import pydecode
 from pydecode import hf
 from tests.fresh_process import mostly_torch
 from tests.hf.dropin.compare import VERSION, assert_same, ours, stock
 from tests.hf.every_type import TYPES, tiny_model_of_type
 from tests.hf.model.stepping import assert_runners_give_uncached_logits
-from tests.hf.tiny import tiny_model
+from tests.hf.tiny import tiny_model, uncached_logits
+from tests.hf.work import reads
 
 # The first is several windows long, and shares its beginning with the last.
 PROMPTS = [list(range(5, 26)), [12], [5, 6, 7, 8, 9, 10, 15]]
+EQUAL_PROMPTS = [[5 + row, 30 + row] for row in range(16)]
+NEW_TOKENS = 3
 
 # The types that transformers itself cannot build or run as a tiny model, and why. Any other such
 # type fails its test. The list is for this release and later ones, since CI runs these tests on the
@@ -54,6 +58,19 @@ def check_packed(model_type, model, runner):
         assert_same(ours(model, runner="packed", **search), expected)
 
 
+def check_calls(model):
+    """Count the calls for rows of equal length. ``generate()`` needs one for each new token."""
+    limits = [1, *[NEW_TOKENS] * (len(EQUAL_PROMPTS) - 1)]  # so the others move up
+    options = {"temperature": 0, "max_new_tokens": limits, "eos_token_id": [], "logprobs": "raw"}
+    with reads(model) as lookups:
+        [last] = pydecode.generate(hf.Model(model), EQUAL_PROMPTS, **options)[-1]
+    with reads(model) as lookups_of_one_call:
+        logits = uncached_logits(model, EQUAL_PROMPTS[-1], last.tokens[:-1])
+    assert 0 < len(lookups) <= 1.5 * NEW_TOKENS * len(lookups_of_one_call)
+    assert len(last.tokens) == NEW_TOKENS
+    assert last.logprobs[-1] == pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-3)
+
+
 @pytest.fixture(scope="module")
 def runner_of_type():
     """Give a dict in which the tests note each type's runner, so that none is built twice."""
@@ -64,12 +81,13 @@ def runner_of_type():
 @mostly_torch
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model_type", TYPES)
-def test_every_type_gives_its_own_logits(model_type, runner_of_type):
+def test_every_type_gives_its_own_logits_in_few_calls(model_type, runner_of_type):
     try:
         model = tiny_model_of_type(model_type)
     except Exception as error:
         skip_or_fail(model_type, error)
-    runner_of_type[model_type] = hf.which_runner(model).name
+    runner_of_type[model_type] = hf.which_runner(model).name  # which runs the probes
+    check_calls(model)
     if runner_of_type[model_type] == "packed":
         check_packed(model_type, model, runner=None)
     else:

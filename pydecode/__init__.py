@@ -10,7 +10,7 @@ from pydecode._version import __version__
 from pydecode.beam import BeamSearch
 from pydecode.config import SamplingConfig
 from pydecode.contrastive import Contrastive
-from pydecode.errors import LogitsError
+from pydecode.errors import LogitsError, SlowRunnerWarning
 from pydecode.head import Head, head_logprobs
 from pydecode.logprobs import (
     entropy,
@@ -38,6 +38,7 @@ __all__ = [
     "Row",
     "Sampler",
     "SamplingConfig",
+    "SlowRunnerWarning",
     "Step",
     "Token",
     "__version__",

@@ -1,4 +1,4 @@
-"""The exceptions, and the words for what the core reports."""
+"""The exceptions and warnings, and the words for what the core reports."""
 
 import bisect
 import itertools
@@ -34,6 +34,22 @@ class LogitsError(ValueError):
     def __init__(self, message: str, rows: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.rows = list(rows)
+
+
+class SlowRunnerWarning(UserWarning):
+    """A call runs a model in a slower way than it could. The message has the cause and the fix.
+
+    It is given once for each model and cause.
+
+    Examples
+    --------
+    >>> import warnings
+    >>> import pydecode
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("ignore", pydecode.SlowRunnerWarning)
+    """
+
+    __module__ = "pydecode"
 
 
 class UnknownSettingError(TypeError, ValueError):

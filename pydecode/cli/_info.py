@@ -25,6 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
         assert model is not None
         choice = model._route().choice
         facts |= {"runner": choice.name, "kernels": choice.kernels, "reason": choice.reason}
+        if choice.fix:
+            facts["fix"] = choice.fix
     elif idle_flags := _flags.model_options_given(arguments):
         raise UsageError(f"{idle_flags[0]} has no effect without --model.")
     if arguments.json:

@@ -36,7 +36,7 @@ class Model(BuiltInModel):
         "torch" leaves all arithmetic to torch, and "plain" calls the model as it is. By default
         ``PYDECODE_RUNNER``, or else "auto".
     cache_mib : float, optional
-        The memory for the packed runner's keys and values. Rows wait while it is full. By default
+        The memory for the packed runner's cache. Rows wait while it is full. By default
         a quarter of the machine's, or 70% of what is free on a GPU.
 
     Attributes
@@ -101,6 +101,7 @@ class Model(BuiltInModel):
         if steps_of(self) != _OWN_STEPS:
             return None
         route = self._route()
+        route.warn_if_slower()  # now, since an error in a step would count against its prompts
         if not route.is_packed:
             return None
         return route.packed_runner(route.budget if budget is None else budget)

@@ -10,7 +10,6 @@ from pydecode._engine.runners.packing import NO_STATE, Segments
 from pydecode._engine.runners.tree import Slots, Suffix, last_slot
 from pydecode._inputs.arrays import Array
 
-
 # Copies a state of the pool: from, to.
 Move = Callable[[int, int], None]
 

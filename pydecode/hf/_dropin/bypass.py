@@ -76,7 +76,7 @@ def as_requests(
         start = _decoder_start(config)
         if start is None or not obstacles.is_padded_on_the_left(attention_mask.flip(1)):
             return None
-        padded = PaddedPrompts(torch.full((len(input_ids), 1), start), None)
+        padded = PaddedPrompts(torch.full((len(input_ids), 1), start, device="cpu"), None)
         prompts = [
             dataclasses.replace(prompt, is_start_given=True)
             for prompt in padded.unpadded(input_ids, attention_mask)
@@ -124,7 +124,7 @@ def _runs_as_in_stand_in(route: Route) -> bool:
         return False
     if not _internals.has_stock_input_preparation(model):
         return False
-    # Other models would run row by row.
+    # Other models may not be padded.
     return route.is_packed or support.row_independence(model) is support.RowIndependence.FULL
 
 

@@ -19,6 +19,7 @@ from pydecode.hf._model import obstacles
 from pydecode.hf._model.route import Route
 from pydecode.hf._model.row_batches import FusedRows, fused_rows
 from pydecode.hf._model.seq2seq import FusedTwin
+from pydecode.hf._model.slowdowns import Obstacle
 
 # Arguments of transformers' loops that are no inputs of the model, and have been seen to already.
 _UNUSED_ARGUMENTS = ("synced_gpus", "tokenizer", "assistant_tokenizer", "assistant_model")
@@ -103,7 +104,10 @@ class PreparedCall:
                 for request in self.requests:
                     rows += [request.prompt.ids] * self.prompts.copies
                 return PackedBatch(route.packed_batch, rows)
-            route.refuse_if_packed_is_needed(obstacle)
+            route.refuse_if_packed_is_needed(obstacle.cause)
+            route.warn_if_slower(obstacle)
+        elif route is not None:
+            route.warn_if_slower()
         if route is not None and (fused := self._fused_rows(route)) is not None:
             return FusedBatch(fused, self.prompts.copies)
         self.stepper.use_twin(self.call.twin_or_model)
@@ -124,14 +128,15 @@ class PreparedCall:
         mask = inputs.get("attention_mask")
         return fused_rows(route.accelerated, {"encoder_outputs": outputs, "attention_mask": mask})
 
-    def _packing_obstacle(self) -> str | None:
+    def _packing_obstacle(self) -> Obstacle | None:
         """Say why this call cannot be packed, although its model can."""
         inputs = self.call.unrepeated_inputs
         obstacle = obstacles.call_obstacle(self.stepper, inputs, self.input_ids)
         if obstacle is not None:
             return obstacle
         if any(map(_is_user_code, self.call.user_processors)):
-            return "the call has a logits processor, which may hook the model"
+            fix = "If a setting does its work, pass that in its place."
+            return Obstacle("the call has a logits processor, which may hook the model", fix)
         return None
 
     @property

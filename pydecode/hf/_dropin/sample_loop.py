@@ -63,7 +63,7 @@ class SampleLoop(DecodingLoop):
         tokens = self._draw(live_logits)
         self._sequences = self._extended(tokens, slice(None))
         if self._prepared.streamer is not None:
-            self._prepared.streamer.put(torch.tensor(tokens))
+            self._prepared.streamer.put(torch.tensor(tokens, device="cpu"))
         if self._prepared.other_criteria:
             self._apply_other_criteria()
         return Continuations(tokens, parents=self._all_rows)

@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from pydecode.hf._model import batch_obstacles, support
 from pydecode.hf._model.architecture import Architecture
-from pydecode.hf._model.batch_trial import TRIAL_WIDTH, Outcome, Trial
+from pydecode.hf._model.batch_trial import TRIAL_WIDTH, Closeness, Trial
 from pydecode.hf._model.batching import TESTED_TYPE, Batching
 from pydecode.hf._model.probed_state import ProbedState, state_of
 from pydecode.hf._model.tensors import is_dense
@@ -156,14 +156,14 @@ def _padded_forms(architecture: Architecture, way: Batching) -> list[Batching]:
     return [padded, dataclasses.replace(padded, masks_steps=False)]
 
 
-def _first_right(ways: list[Batching], run: Callable[[Batching], Outcome]) -> Batching | None:
+def _first_right(ways: list[Batching], run: Callable[[Batching], Closeness]) -> Batching | None:
     """Return the first way that is right. Nearly right will do if the plainest is no better."""
     nearly_right = None
     for way in ways:
-        outcome = run(way)
-        if outcome is Outcome.RIGHT:
+        closeness = run(way)
+        if closeness is Closeness.RIGHT:
             return way
-        if outcome is Outcome.NEARLY_RIGHT and nearly_right is None:
+        if closeness is Closeness.NEARLY_RIGHT and nearly_right is None:
             nearly_right = way
     return nearly_right
 

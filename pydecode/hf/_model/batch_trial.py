@@ -33,7 +33,7 @@ _PARENTS = ([2, 0, 3, 1, 0, 1, 2], [5, 6, 4, 2])
 TRIAL_WIDTH = _LONG + len(_PARENTS)
 
 
-class Outcome(enum.Enum):
+class Closeness(enum.Enum):
     """How close some logits are to the model's own."""
 
     RIGHT = enum.auto()
@@ -114,7 +114,7 @@ class Trial:
                 return Batching(uses_cache=True, prepares_cache=True)
         return None
 
-    def run(self, batching: Batching) -> Outcome:
+    def run(self, batching: Batching) -> Closeness:
         """Say whether a way gives each row its own logits, while rows fork, swap and leave."""
         prompts, parents = self._prompts, _PARENTS[0]
         if batching.shares_calls and not batching.moves_rows:  # a fork would renew the cache
@@ -126,9 +126,9 @@ class Trial:
             # Another call overwrites any state that is kept outside the cache.
             self._start([self._prompts[1][::-1]], batching).next_logits()
             return self._compare(rows.advance(self._tokens[1], _PARENTS[1]), self._expected)
-        return Outcome.WRONG
+        return Closeness.WRONG
 
-    def score(self, *, padded: bool) -> Outcome:
+    def score(self, *, padded: bool) -> Closeness:
         """Say whether a row has all its logits beside another, which is longer if `padded`."""
         architecture = self.architecture
         neighbour = self._prompts[1]
@@ -149,7 +149,7 @@ class Trial:
             )
             if not sees_padding:
                 return self._compare(logits_of_row([neighbour, row]), logits_of_row([row]))
-        return Outcome.WRONG
+        return Closeness.WRONG
 
     def sharing_fault(self) -> str | None:
         """Say so if a row's logits change with its neighbour's tokens."""
@@ -178,20 +178,20 @@ class Trial:
             return "it does not count positions from 0"
         return None
 
-    def _compare(self, logits: Tensor, expected: Tensor) -> Outcome:
+    def _compare(self, logits: Tensor, expected: Tensor) -> Closeness:
         if logits.shape != expected.shape:
-            return Outcome.WRONG
+            return Closeness.WRONG
         logits, expected = _allowed_tokens(widened(logits), widened(expected))
         if torch.finfo(self._dtype).bits >= 32:
             pairs = zip(logits, expected, strict=True)
             all_agree = all(agree_up_to_rounding(row, alone, self._dtype) for row, alone in pairs)
-            return Outcome.RIGHT if all_agree else Outcome.WRONG
+            return Closeness.RIGHT if all_agree else Closeness.WRONG
         # Not all need agree, since rounding may send a token to other experts.
         if most_tokens_agree(logits, expected, self._dtype):
-            return Outcome.RIGHT
+            return Closeness.RIGHT
         if most_tokens_agree((logits + expected) / 2, expected, self._dtype):
-            return Outcome.NEARLY_RIGHT
-        return Outcome.WRONG
+            return Closeness.NEARLY_RIGHT
+        return Closeness.WRONG
 
     def _differ(self, call: Callable[[], Tensor], other_call: Callable[[], Tensor]) -> bool:
         """Say whether two calls of equal shapes show a fault that rounding could hide."""

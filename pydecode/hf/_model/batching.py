@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from pydecode.hf._model.slowdowns import Obstacle
+
 
 @dataclasses.dataclass(frozen=True)
 class Batching:
@@ -47,6 +49,15 @@ class Batching:
         if not self.shares_calls:
             return "row-by-row"
         return "padded" if self.pads else "unpadded"
+
+    @property
+    def obstacle(self) -> Obstacle:
+        """The `shortfall`, with what can be done about it."""
+        fix = (
+            "pydecode.hf.generate runs transformers' own batch and cache instead, in which a row's "
+            "logits may differ from those that it has alone."
+        )
+        return Obstacle(self.shortfall, fix if self.shortfall else "")
 
     def may_pad_to(self, width: int) -> bool:
         """Say whether rows may be padded to so many columns."""

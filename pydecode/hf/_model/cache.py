@@ -89,7 +89,7 @@ class CacheRows:
         self._prompt_of = prompt_of
         writers = self._writers[parents]
         if prompts_changed:
-            cache.reorder_cache(torch.tensor(parents))
+            cache.reorder_cache(torch.tensor(parents, device="cpu"))
         else:
             # Beams swapped places. What they have in common need not move, and nor need the
             # cross-attention, which depends on nothing but the prompt.
@@ -158,7 +158,7 @@ def move_rows(cache: Any, parents: Sequence[int], row_count: int) -> Any:
             raise ValueError(f"a cache of {row_count} rows holds a tensor of {len(states)}.")
         return states.index_select(0, index.to(states.device))
 
-    index = torch.tensor(parents)
+    index = torch.tensor(parents, device="cpu")
     _replace_tensors(cache, note, visited=set())
     if hasattr(cache, "reorder_cache"):
         cache.reorder_cache(index)

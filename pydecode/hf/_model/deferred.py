@@ -59,9 +59,9 @@ class DeferredHead:
         shape = (*input.shape[:-1], self._vocab_size)
         with torch.inference_mode(False):  # so that torch counts the writes to the output
             if self._gives_placeholders:
-                output = torch.empty(1, dtype=input.dtype).expand(shape)
+                output = input.new_empty(1).expand(shape)
             else:
-                output = torch.empty(shape, dtype=input.dtype)
+                output = input.new_empty(shape)
         if not self._gives_placeholders:
             output.copy_(self._kernel(input))
         self._calls.append(_HeadCall(input, output, _internals.write_count(output)))

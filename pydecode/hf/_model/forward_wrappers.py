@@ -19,6 +19,7 @@ import torch
 from torch.nn import Module
 
 from pydecode.hf._model.architecture import Architecture, autocast_dtype
+from pydecode.hf._model.slowdowns import Obstacle
 
 # Each wrapper's module and name. `functools.wraps` hides these, but not in the globals and code.
 _AUTOCAST = ("torch.amp.autocast_mode", "decorate_autocast")
@@ -121,7 +122,7 @@ class WrapperAutocast:
         with self.for_twin(with_kernels=False):
             return autocast_dtype(self._model)
 
-    def kernel_obstacle(self) -> str | None:
+    def kernel_obstacle(self) -> Obstacle | None:
         """Say why the model cannot do without it, as it would with the kernels."""
         dtype = self.dtype
         if dtype is None:
@@ -134,7 +135,8 @@ class WrapperAutocast:
         if weight_dtypes in ({torch.float32}, {dtype}):
             return None
         names = " and ".join(sorted(map(str, weight_dtypes)))
-        return f"its weights in {names} need the autocast around its forward"
+        cause = f"its weights in {names} need the autocast around its forward"
+        return Obstacle(cause, f"Load all of them in float32, or all in {dtype}.")
 
 
 def without_wrappers(architecture: Architecture) -> Architecture:

@@ -1,7 +1,4 @@
-"""What keeps a model or a call from the packed runner, that no probe would show.
-
-Each ``*_obstacle`` returns the reason as users read it, or None if there is no obstacle.
-"""
+"""What keeps a model or a call from the packed runner, that no probe would show."""
 
 import re
 import sys
@@ -24,6 +21,7 @@ from pydecode.hf._internals import ALL_CACHE_NAMES, StockStepper
 from pydecode.hf._model.architecture import Architecture, rope_scalings
 from pydecode.hf._model.attention import NO_WINDOW
 from pydecode.hf._model.kernels import is_torch_function
+from pydecode.hf._model.slowdowns import Obstacle
 from pydecode.hf._model.support import KV_LAYER_CLASSES, has_cache, is_watched
 from pydecode.hf._model.twin_obstacles import is_stock_code
 
@@ -43,21 +41,22 @@ _HYBRID_LAYERS = (
 )
 
 
-def packing_obstacle(architecture: Architecture) -> str | None:
+def packing_obstacle(architecture: Architecture) -> Obstacle | None:
     """Say why a model cannot be packed, if its config or its code shows that."""
     config = architecture.inner.config.get_text_config(decoder=True)
     if architecture.is_encoder_decoder:
-        return "it is an encoder-decoder model"
+        return Obstacle("it is an encoder-decoder model")
     if "position_ids" not in architecture.parameters and not _is_purely_recurrent(config):
-        return "it takes no position_ids"
+        return Obstacle("it takes no position_ids")
     for rope in rope_scalings(config):
         if rope.kind in _BATCH_DEPENDENT_ROPES:
-            return f"its {rope.kind} RoPE follows the longest row"
+            return Obstacle(f"its {rope.kind} RoPE follows the longest row")
     for name, value in vars(config).items():
         if _LONG_ROW_SETTINGS.search(name) and value:
-            return f"its {name} acts only in long rows"
+            return Obstacle(f"its {name} acts only in long rows")
     if not has_stock_attention(architecture.inner):
-        return "its attention function is not transformers' own"
+        fix = "Load it with attn_implementation='sdpa', and take any patch of attention off."
+        return Obstacle("its attention function is not transformers' own", fix)
     return None
 
 
@@ -96,7 +95,9 @@ def _is_stock_attention(name: str | None) -> bool:
     return all(is_stock_code(registry[name]) for registry in registries if name in registry)
 
 
-def call_obstacle(stepper: StockStepper, user_inputs: Mapping[str, Any], ids: Tensor) -> str | None:
+def call_obstacle(
+    stepper: StockStepper, user_inputs: Mapping[str, Any], ids: Tensor
+) -> Obstacle | None:
     """Say why a call of ``generate()`` needs transformers' own padded batch.
 
     `user_inputs` are the model's inputs before transformers added a cache to them.
@@ -108,7 +109,7 @@ def call_obstacle(stepper: StockStepper, user_inputs: Mapping[str, Any], ids: Te
 
 def seq2seq_call_obstacle(
     stepper: StockStepper, user_inputs: Mapping[str, Any], ids: Tensor
-) -> str | None:
+) -> Obstacle | None:
     """Do `call_obstacle` for a fused encoder-decoder model."""
     known_inputs = _FUSED_SEQ2SEQ_INPUTS
     decoder_mask = stepper.inputs.get("decoder_attention_mask")
@@ -119,39 +120,46 @@ def seq2seq_call_obstacle(
 
 def _options_obstacle(
     stepper: StockStepper, user_inputs: Mapping[str, Any], known_inputs: set[str]
-) -> str | None:
+) -> Obstacle | None:
     model, config = stepper.model, stepper.config
     if config.return_dict_in_generate or has_cache(user_inputs):
-        return "the call takes or returns a cache"
+        fix = "If you can, leave out return_dict_in_generate, and pass no cache."
+        return Obstacle("the call takes or returns a cache", fix)
     if not config.use_cache or config.cache_implementation not in (None, "dynamic"):
-        return "the call says which cache to use"
+        fix = "Pass use_cache=True, and unset cache_implementation, also in its generation config."
+        return Obstacle("the call says which cache to use", fix)
     if config.prefill_chunk_size or config.output_attentions or config.output_hidden_states:
-        return "the call says how to run the model"
+        fix = "Leave out prefill_chunk_size, output_attentions and output_hidden_states."
+        return Obstacle("the call says how to run the model", fix)
     if is_watched(model) or not _internals.has_stock_input_preparation(model):
-        return "other code prepares the model's inputs"
+        fix = "Take its patch of prepare_inputs_for_generation off, if it has one."
+        return Obstacle("other code prepares the model's inputs", fix)
     for name, value in stepper.inputs.items():
         is_empty = value is None or (type(value) is dict and not value)
         marks_all_as_text = name == "mm_token_type_ids" and not is_empty and not value.any()
         if name not in known_inputs and not is_empty and not marks_all_as_text:
-            return f"the call has {name}"
+            return Obstacle(f"the call has {name}")
     return None
 
 
-def _padding_obstacle(ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> str | None:
+def _padding_obstacle(
+    ids: Tensor, mask: Tensor | None, positions: Tensor | None
+) -> Obstacle | None:
     """Say why a batch is more than prompts that are padded on the left and count from 0."""
     if mask is None:
         mask = torch.ones_like(ids)
     if mask.shape != ids.shape or not ids.numel():
-        return "the mask does not fit the ids"
+        return Obstacle("the mask does not fit the ids")
     if not (is_padded_on_the_left(mask) and (ids >= 0).all()):
-        return "the prompts are not padded on the left alone"
+        fix = "Load the tokenizer with padding_side='left'."
+        return Obstacle("the prompts are not padded on the left alone", fix)
     if positions is None:
         return None
     is_token = mask != 0
     usual_positions = is_token.cumsum(dim=1) - 1
     # A model for images may have a position for each axis, and those of text are all the same.
     if positions.shape[-2:] != ids.shape or ((positions != usual_positions) & is_token).any():
-        return "the call has position_ids of its own"
+        return Obstacle("the call has position_ids of its own", "Leave them out, if you can.")
     return None
 
 

@@ -224,6 +224,11 @@ class GroupedRows:
             state = {"_batching": batching, "_groups": groups}
         vars(self).update(state)
 
+    @property
+    def is_one_cached_batch(self) -> bool:
+        """Whether the rows run as they would under transformers."""
+        return len(self._groups) == 1 and self._batching.uses_cache
+
     def _kind(self, row: int, length: int) -> Hashable:
         """Return what the prompts of one batch have in common."""
         if not self._batching.shares_calls:

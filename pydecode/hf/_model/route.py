@@ -23,6 +23,7 @@ from pydecode.hf._model.mid_call import changed_in_mid_call
 from pydecode.hf._model.packed import Arithmetic, PackedModel
 from pydecode.hf._model.probe import ProbeResult, can_fuse_seq2seq, probe
 from pydecode.hf._model.seq2seq import FusedTwin
+from pydecode.hf._model.slowdowns import Obstacle, warn_once
 from pydecode.hf._model.twin import KernelTwin
 from pydecode.hf._model.twin_obstacles import twin_obstacle
 
@@ -42,6 +43,8 @@ class RunnerChoice:
         The instruction set with which pydecode does the model's products, or ``"torch"``.
     reason : str
         Why it gets these.
+    fix : str
+        What would give it a faster way. Empty if nothing is known to.
     """
 
     __module__ = "pydecode.hf"
@@ -49,6 +52,7 @@ class RunnerChoice:
     name: str
     kernels: str
     reason: str
+    fix: str = dataclasses.field(default="", repr=False)
 
 
 class Route:
@@ -74,31 +78,48 @@ class Route:
         self._requested_runner = read_runner(runner)
         self._layout = CacheLayout(PoolSizes())  # of its cache, if it gets the packed runner
         self.is_packed = False
-        self._why_torch: str | None = None
+        self._why_torch: Obstacle | None = None
+        self._slowdown: Obstacle | None = None
 
         # Both the kernels and packing need a twin.
         no_twin = self._twin_obstacle()
         if no_twin is not None:
-            self.refuse_if_kernels_are_needed(no_twin)
-            self.refuse_if_packed_is_needed(no_twin)
+            self.refuse_if_kernels_are_needed(no_twin.cause)
+            self.refuse_if_packed_is_needed(no_twin.cause)
             self.arithmetic = Arithmetic(in_core=False)
-            self._why_this_runner = no_twin
+            self._why_this_runner = no_twin.cause
+            if self._would_gain_from_a_twin():
+                self._slowdown = no_twin
             return
 
         self._why_torch = self._kernel_obstacle()
         in_core = self._why_torch is None
         verdict = obstacles.packing_obstacle(architecture) or self._probe(in_core)
+        self._slowdown = self._why_torch
         if isinstance(verdict, ProbeResult):
             self.is_packed = True
             self._why_this_runner = "packed tokens give its own logits"
             self._layout = verdict.layout
             self.arithmetic = Arithmetic(in_core, fuses=verdict.can_fuse)
         else:
-            self.refuse_if_packed_is_needed(verdict)
-            self._why_this_runner = verdict
+            self.refuse_if_packed_is_needed(verdict.cause)
+            self._why_this_runner = verdict.cause
+            if verdict.fix:
+                self._slowdown = verdict
             self.arithmetic = Arithmetic(in_core)
         if self._requested_runner == "kernels" and not self._has_kernels():
-            self.refuse_if_kernels_are_needed(self._why_torch or self._why_this_runner)
+            why_not = self._why_torch.cause if self._why_torch else self._why_this_runner
+            self.refuse_if_kernels_are_needed(why_not)
+
+    def _would_gain_from_a_twin(self) -> bool:
+        has_kernels = kernels.obstacle(self.original.inner) is None
+        return has_kernels or obstacles.packing_obstacle(self.original) is None
+
+    def warn_if_slower(self, of_call: Obstacle | None = None) -> None:
+        """Say once what slows the model down, or else this call, if the user can change that."""
+        if self._requested_runner != "plain":
+            has_own_fix = self._slowdown is not None and self._slowdown.fix
+            warn_once(self.original.inner, self._slowdown if has_own_fix else of_call)
 
     @functools.cached_property
     def batching(self) -> Batching:
@@ -114,21 +135,26 @@ class Route:
             if self.batching.shortfall:
                 reason += f"; {self.batching.shortfall}"
         if self._why_torch is not None:
-            reason += f"; torch does the arithmetic, as {self._why_torch}"
-        return RunnerChoice(name, _core.current_isa() if self._has_kernels() else "torch", reason)
+            reason += f"; torch does the arithmetic, as {self._why_torch.cause}"
+        fix = "" if self._slowdown is None else self._slowdown.fix
+        if not fix and not self.is_packed:
+            fix = self.batching.obstacle.fix
+        instruction_set = _core.current_isa() if self._has_kernels() else "torch"
+        return RunnerChoice(name, instruction_set, reason, fix)
 
-    def _twin_obstacle(self) -> str | None:
+    def _twin_obstacle(self) -> Obstacle | None:
         if self._requested_runner == "plain":
-            return "runner='plain' was asked for"
+            return Obstacle("runner='plain' was asked for")
         return twin_obstacle(self.original.model, self.original.inner)
 
-    def _probe(self, in_core: bool) -> str | ProbeResult:
+    def _probe(self, in_core: bool) -> Obstacle | ProbeResult:
         with WrapperAutocast(self.original).for_twin(with_kernels=in_core):
-            return probe(without_wrappers(self.original), in_core=in_core)
+            verdict = probe(without_wrappers(self.original), in_core=in_core)
+        return Obstacle(verdict) if isinstance(verdict, str) else verdict
 
-    def _kernel_obstacle(self) -> str | None:
+    def _kernel_obstacle(self) -> Obstacle | None:
         if self._requested_runner == "torch":
-            return "runner='torch' was asked for"
+            return Obstacle("runner='torch' was asked for")
         model = self.original.inner
         autocast = WrapperAutocast(self.original)
         obstacle = kernels.obstacle(model) or autocast.kernel_obstacle()
@@ -136,7 +162,7 @@ class Route:
             return obstacle
         dtype = autocast.dtype or model.dtype
         if kernels.has_matrix_units(dtype):
-            return (
+            return Obstacle(
                 f"this CPU has matrix units for {dtype} (for the same bits in any batch, "
                 "pass runner='kernels')"
             )
@@ -190,6 +216,7 @@ class Route:
 
     def packed_model(self, budget: int) -> PackedModel:
         """Return a new twin of a packed model, with an empty KV cache for so many tokens."""
+        self.warn_if_slower()
         # No method of the route, since that reference cycle would keep the KV cache alive.
         choose_again = functools.partial(_choose_again, self.original, self._requested_runner)
         pool = CachePool(budget, self._layout)

@@ -37,6 +37,7 @@ def start_rows(
     if route.is_packed:
         packed = PackedRows(route.packed_batch, prompts)
         return packed, packed.prefill()
+    route.warn_if_slower()
     architecture = route.accelerated
     batching = route.batching
     if batching.has_plain_cache:
@@ -50,6 +51,8 @@ def start_rows(
             return padded, logits
         batching = probed_batching(route.original)
     grouped = GroupedRows(architecture, prompts, decoder_prompts, batching)
+    if not grouped.is_one_cached_batch:
+        route.warn_if_slower(batching.obstacle)
     return grouped, grouped.next_logits()
 
 

@@ -92,7 +92,7 @@ class RowScorer:
             for text in texts:
                 spans.append((place, list(range(end - len(text.continuation), end))))
                 tokens += text.continuation
-        targets = torch.tensor(tokens)
+        targets = torch.tensor(tokens, device="cpu")
         lengths = [len(columns) for _, columns in spans]
 
         if self._split_model is not None:

@@ -21,6 +21,7 @@ class Scorer(Protocol):
 
 def scorer_for(route: Route, temperature: float = 1.0) -> Scorer:
     """Return the scorer of one call."""
+    route.warn_if_slower()
     if route.is_packed:
         return TreeScorer(route, temperature)
     route.refuse_if_kernels_are_needed("a model that is not packed scores text in torch")

@@ -98,7 +98,7 @@ class SplitModel(NamedTuple):
 
         # The best token is at least as likely as the mean, so one below that rules a text out.
         may_be_best = logprobs > math.log(0.99 / self.head.out_features)
-        rows_of_texts = torch.split(torch.arange(len(tokens)), lengths)
+        rows_of_texts = torch.split(torch.arange(len(tokens), device=tokens.device), lengths)
         candidates = [rows for rows in rows_of_texts if may_be_best[rows].all()]
         # Nearly every other text fails at its least likely token. The rest get a full check.
         least_likely = [rows[logprobs[rows].argmin()][None] for rows in candidates]

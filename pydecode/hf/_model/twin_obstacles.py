@@ -8,6 +8,7 @@ import torch
 from torch.nn import Module
 
 from pydecode.hf._model.forward_wrappers import has_unknown_forward
+from pydecode.hf._model.slowdowns import Obstacle
 from pydecode.hf._model.support import has_hooks
 
 _NOISE_ATTRIBUTES = re.compile(r"drop|jitter|noise")
@@ -29,19 +30,21 @@ def is_stock_code(function: object) -> bool:
     return wrapped is None or is_stock_code(wrapped)
 
 
-def twin_obstacle(wrapper: Module, model: Module) -> str | None:
+def twin_obstacle(wrapper: Module, model: Module) -> Obstacle | None:
     """Say why calls must go through the model's own modules, and not through a twin's.
 
     `wrapper` is what the user passed: the model itself, or torch.compile or PEFT around it.
     """
     if hasattr(wrapper, "_orig_mod"):
-        return "it is compiled"
+        return Obstacle("it is compiled", "Pass the model that you gave to torch.compile.")
     for adapter in getattr(wrapper, "peft_config", {}).values():
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
-            return "its adapter looks at the whole input"
+            return Obstacle(
+                "its adapter looks at the whole input", "A plain LoRA has no such cost."
+            )
     torch_globals = torch.nn.modules.module
     if torch_globals._global_forward_hooks or torch_globals._global_forward_pre_hooks:
-        return "all modules have a hook"
+        return Obstacle("all modules have a hook", "Remove that global hook while you generate.")
 
     modules = list(wrapper.named_modules())
     for name, module in modules:
@@ -50,7 +53,8 @@ def twin_obstacle(wrapper: Module, model: Module) -> str | None:
         else:
             is_replaced = "forward" in vars(module)
         if has_hooks(module) or is_replaced or module._compiled_call_impl:
-            return f"{name or 'it'} has a hook, or a replaced forward"
+            cause = f"{name or 'it'} has a hook, or a replaced forward"
+            return Obstacle(cause, _how_to_restore(module))
 
     if model is not wrapper:  # a twin leaves out the wrapper's own modules
         modules = list(model.named_modules())
@@ -58,20 +62,34 @@ def twin_obstacle(wrapper: Module, model: Module) -> str | None:
     for name, module in modules:
         if type(module) not in checked_classes:
             checked_classes.add(type(module))
-            if reason := _class_obstacle(name, type(module)):
-                return reason
+            if obstacle := _class_obstacle(name, type(module)):
+                return obstacle
         if is_noisy(module):
-            return "it is in training mode, with dropout"
+            fix = "Call model.eval(), or turn dropout off: in TRL, with disable_dropout=True."
+            return Obstacle("it is in training mode, with dropout", fix)
     return None
 
 
-def _class_obstacle(module_name: str, module_class: type[Module]) -> str | None:
+def _how_to_restore(module: Module) -> str:
+    if "_hf_hook" in vars(module):
+        return "If the model fits on one device, load it there, without a device_map."
+    if module._compiled_call_impl:
+        return "Leave out its compile()."
+    return "Take that off while you generate."
+
+
+def _class_obstacle(module_name: str, module_class: type[Module]) -> Obstacle | None:
     class_name = module_class.__name__
     for method in ("forward", "__call__"):
         if not is_stock_code(inspect.getattr_static(module_class, method)):
-            return f"{module_name or 'it'} is a {class_name}, whose forward is not transformers'"
+            return Obstacle(
+                f"{module_name or 'it'} is a {class_name}, whose forward is not transformers'",
+                "If you can, load the model without remote code, quantisation or patches, and "
+                "merge its adapter.",
+            )
     if class_name == _TARGET_PARAMETERS_LAYER:
-        return "its adapter has target_parameters, which it replaces in each step"
+        cause = "its adapter has target_parameters, which it replaces in each step"
+        return Obstacle(cause, "Merge it, with merge_and_unload().")
     return None
 
 

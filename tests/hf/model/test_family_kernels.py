@@ -74,8 +74,8 @@ def family_model(model_type, dtype="float32", **changes):
     model = tiny_model(model_type, **ODD | FAMILIES[model_type] | changes)
     if any(name.endswith(".experts") for name, _ in model.named_modules()):
         model.set_experts_implementation("batched_mm")  # the default needs rows of whole vectors
-    if reason := kernels.obstacle(model):
-        pytest.skip(reason)
+    if obstacle := kernels.obstacle(model):
+        pytest.skip(obstacle.cause)
     return with_noisy_weights(model).to(getattr(torch, dtype))
 
 

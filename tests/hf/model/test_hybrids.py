@@ -79,14 +79,16 @@ def test_the_same_bits_in_any_batch(model_type, dtype, tmp_path):
 @pytest.mark.parametrize("search", [{"num_return_sequences": 2}, {"num_beams": 2}])
 @pytest.mark.parametrize("model_type", HYBRIDS[:3])
 def test_the_same_bits_after_going_back_to_the_queue(model_type, search, monkeypatch):
-    model = packed_model(model_type)
+    # With so small a state, the rows' keys soon outgrow the room that a further row would take.
+    small_state = {"linear_key_head_dim": 2, "linear_value_head_dim": 2}
+    model = packed_model(model_type, **(small_state if model_type == "qwen3_5_text" else {}))
     needs_kernels(model)
     expected = generate(model, **search)
     put_back, real = [], RunningBatch.preempt_youngest
     monkeypatch.setattr(RunningBatch, "preempt_youngest", lambda *a: put_back.append(1) or real(*a))
     monkeypatch.setattr("pydecode._engine.runners.packed._HEADROOM", 0)
-    for rows in (7, 9):
-        assert generate(model, mib_for(model, rows, length=12), **search) == expected
+    for rows, length in ((7, 12), (10, 8)):
+        assert generate(model, mib_for(model, rows, length), **search) == expected
     assert put_back
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from pydecode import _core
+from pydecode.hf._model.slowdowns import Obstacle
 from pydecode.hf._model.tensors import KERNEL_DTYPES
 
 # The CPU features with which torch multiplies a dtype in matrix units.
@@ -21,15 +22,17 @@ _BYPASSED_FUNCTIONS: tuple[tuple[types.ModuleType | type, str], ...] = (
 _SHARES_TORCH_THREADS = _core.share_threads()
 
 
-def obstacle(model: PreTrainedModel) -> str | None:
+def obstacle(model: PreTrainedModel) -> Obstacle | None:
     """Say why the kernels cannot do a model's arithmetic, if they cannot."""
     if model.device.type != "cpu" or model.dtype not in KERNEL_DTYPES:
-        return f"it is in {model.dtype} on {model.device}"
-    if reason := interception():
-        return reason
+        fix = "Load it in float32 or bfloat16." if model.device.type == "cpu" else ""
+        return Obstacle(f"it is in {model.dtype} on {model.device}", fix)
+    if intercepted := interception():
+        return intercepted
     has_threads = _SHARES_TORCH_THREADS or torch.get_num_threads() == 1
     if _core.current_isa() == "portable" or not has_threads:
-        return "pydecode has no vector kernels or no threads here"
+        fix = "" if has_threads else "Install pydecode with a compiler that has torch's OpenMP."
+        return Obstacle("pydecode has no vector kernels or no threads here", fix)
     return None
 
 
@@ -41,13 +44,15 @@ def has_matrix_units(dtype: torch.dtype) -> bool:
     return any(features.get(name) for name in _MATRIX_UNITS.get(dtype, ()))
 
 
-def interception() -> str | None:
+def interception() -> Obstacle | None:
     """Say what would act on torch's operations just now, and be bypassed by the kernels."""
     if torch.is_autocast_enabled("cpu"):
-        return "autocast is on"
+        has_units = has_matrix_units(torch.get_autocast_dtype("cpu"))
+        return Obstacle("autocast is on", "" if has_units else "Generate outside torch.autocast.")
     # For a plain tensor, `has_torch_function` is true only under a `TorchFunctionMode`.
     if replaced_functions() or torch.overrides.has_torch_function((torch.empty(0),)):
-        return "other code intercepts torch's functions"
+        fix = "Generate outside that patch or mode, of which torch.set_default_device is one."
+        return Obstacle("other code intercepts torch's functions", fix)
     return None
 
 

@@ -4,6 +4,7 @@ Each way is tried on a few short rows, by the code that would later run it. What
 rows or large batches is read from the config.
 """
 
+import copy
 import dataclasses
 import weakref
 from collections.abc import Callable
@@ -14,10 +15,11 @@ from torch.nn import Module
 
 from pydecode.hf._model import batch_obstacles, support
 from pydecode.hf._model.architecture import Architecture
-from pydecode.hf._model.batch_trial import TRIAL_WIDTH, Closeness, Trial
+from pydecode.hf._model.batch_trial import TRIAL_WIDTH, Closeness, Trial, uncompiled_and_quiet
 from pydecode.hf._model.batching import TESTED_TYPE, Batching
 from pydecode.hf._model.probed_state import ProbedState, state_of
 from pydecode.hf._model.tensors import is_dense
+from pydecode.hf._model.twin import twin_of
 
 _ROW_BY_ROW = Batching(shares_calls=False)
 
@@ -50,7 +52,7 @@ def probed_batching(architecture: Architecture) -> Batching:
         shortfall = "its encoder's blocks follow the padded length"
         return Batching(uses_cache=True, moves_rows=True, shortfall=shortfall)
     try:
-        return _remembered(_find_batching, architecture)
+        return _remembered(_find_batching_under_hooks, architecture)
     except Exception as error:  # a fault of the model's own recurs when it runs
         return dataclasses.replace(_ROW_BY_ROW, shortfall=f"a probe raises {type(error).__name__}")
 
@@ -72,8 +74,12 @@ def _remembered(find: Callable[[Trial], Batching], architecture: Architecture) -
     verdicts = _PROBED.setdefault(model, {})
     if find not in verdicts or verdicts[find][0] != _state(architecture):
         gpus = sorted({weight.device.index for weight in model.parameters() if weight.is_cuda})
-        with torch.no_grad(), torch.random.fork_rng(gpus):
-            verdict = find(Trial(architecture))
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng(gpus),
+            uncompiled_and_quiet(architecture) as quiet,
+        ):
+            verdict = find(Trial(quiet))
         # After the trial, since a first call may set things up in the modules.
         verdicts[find] = _state(architecture), verdict
     return verdicts[find][1]
@@ -94,7 +100,34 @@ def _state(architecture: Architecture) -> _State:
         if weight.numel()
     ]
     model_state = state_of(architecture.inner, in_core=False)
+    if any(map(support.has_hooks, architecture.model.modules())):  # which may count their calls
+        scalars = [pair for pair in model_state.scalar_attributes if type(pair[1]) is not int]
+        model_state = model_state._replace(scalar_attributes=scalars)
     return _State(model_state, type(architecture.model), added_code, weights)
+
+
+def _find_batching_under_hooks(trial: Trial) -> Batching:
+    """Do `_find_batching`, but do not blame the cache for what the user's hooks do.
+
+    One that steers the newest token, or only the prompt, rightly gives other logits with a cache.
+    """
+    found = _find_batching(trial)
+    modules = list(trial.architecture.model.modules())
+    has_own_forward = any("forward" in vars(module) for module in modules)  # which a twin lacks
+    if found.uses_cache or has_own_forward or not any(map(support.has_hooks, modules)):
+        return found
+    unhooked = copy.copy(trial.architecture)
+    unhooked.model = twin_of(unhooked.model, with_kernels=False)
+    for module in filter(support.has_hooks, unhooked.model.modules()):
+        module._forward_hooks.clear()
+        module._forward_pre_hooks.clear()
+    without_hooks = _find_batching(Trial(unhooked))
+    if not without_hooks.uses_cache:
+        return found
+    if not found.shares_calls:
+        shortfall = "each row runs alone, as a batch changes its logits"
+        return Batching(shares_calls=False, uses_cache=True, shortfall=shortfall)
+    return dataclasses.replace(without_hooks, keeps_no_state=False)
 
 
 def _find_batching(trial: Trial) -> Batching:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from pydecode.errors import is_out_of_memory
 from pydecode.hf._model.agreement import agree_up_to_rounding, most_tokens_agree, widened
@@ -21,7 +22,6 @@ from pydecode.hf._model.batching import Batching
 from pydecode.hf._model.padded_rows import GroupedRows, TokenRows, positions_of
 from pydecode.hf._model.probed_state import compute_dtype
 from pydecode.hf._model.snapshot import Snapshot
-from pydecode.hf._model.twin import twin_of
 from pydecode.hf._model.twin_obstacles import is_noisy, twin_obstacle
 
 # Most of a short row is padding, of a length that is no multiple of a block's.
@@ -31,6 +31,8 @@ _PROMPT_LENGTHS = (1, _LONG, 3, _LONG)
 # Two short and two long ones are left, so that a fault with either kind shows in half of them.
 _PARENTS = ([2, 0, 3, 1, 0, 1, 2], [5, 6, 4, 2])
 TRIAL_WIDTH = _LONG + len(_PARENTS)
+# Which argument is the input, in the functions behind a linear layer.
+_INPUT_OF_PRODUCT = {"linear": 0, "addmm": 1}
 
 
 class Closeness(enum.Enum):
@@ -46,7 +48,7 @@ class Trial:
     """The rows of a probe. Making it calls the model, and raises what that raises."""
 
     def __init__(self, architecture: Architecture) -> None:
-        self.architecture = architecture = _uncompiled_and_quiet(architecture)
+        self.architecture = architecture
         sizes = (architecture.vocab_size, architecture.target_vocab_size)
         self._vocab_size = min(size or TRIAL_WIDTH for size in sizes)
         self._ids_made = 0
@@ -56,6 +58,7 @@ class Trial:
         self._tokens = [self._new_ids(len(parents)) for parents in _PARENTS]
         self._decoder_start = self._new_ids(1)
 
+        self._first_inputs: list[_FirstLinearInput] = []  # of each row alone
         self._expected = self._logits_alone()
         self._dtype = _rounded_to(self._expected) or compute_dtype(architecture.inner)
         # Only now, since a first call may set things up in the modules.
@@ -87,7 +90,12 @@ class Trial:
         for tokens, parents in zip(self._tokens, _PARENTS, strict=True):
             pairs = zip(tokens, parents, strict=True)
             rows = [(rows[parent][0], [*rows[parent][1], token]) for token, parent in pairs]
-        return torch.cat([self._next_logits(**self._whole_row(*row)) for row in rows])
+        logits = []
+        for row in rows:
+            with _FirstLinearInput() as first_input:
+                logits.append(self._next_logits(**self._whole_row(*row)))
+            self._first_inputs.append(first_input)
+        return torch.cat(logits)
 
     def _next_logits(self, **inputs: Any) -> Tensor:
         return self.architecture.forward(None, use_cache=False, **inputs)[0]
@@ -125,7 +133,12 @@ class Trial:
             rows.advance(self._tokens[0], parents)
             # Another call overwrites any state that is kept outside the cache.
             self._start([self._prompts[1][::-1]], batching).next_logits()
-            return self._compare(rows.advance(self._tokens[1], _PARENTS[1]), self._expected)
+            with _FirstLinearInput() as first_input:
+                logits = rows.advance(self._tokens[1], _PARENTS[1])
+            # In half precision, the logits' rounding can hide positions that padding has shifted.
+            may_shift = batching.pads and not self.architecture.is_encoder_decoder
+            if not may_shift or all(map(first_input.includes_last_of, self._first_inputs)):
+                return self._compare(logits, self._expected)
         return Closeness.WRONG
 
     def score(self, *, padded: bool) -> Closeness:
@@ -239,12 +252,43 @@ def _are_the_same(logits: Tensor, expected: Tensor) -> bool:
     return bool((logits - expected).norm() <= 1e-4 * expected.norm())
 
 
-def _uncompiled_and_quiet(architecture: Architecture) -> Architecture:
-    """Return what to call in a trial: nothing that each new shape compiles, and no dropout."""
+class _FirstLinearInput(TorchFunctionMode):
+    """Notes what the first linear layer of a call gets: the embeddings, with any positions added.
+
+    No sum over tokens or batch has rounded those yet.
+    """
+
+    vectors: Tensor | None = None
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if self.vectors is None and func.__name__ in _INPUT_OF_PRODUCT and args:
+            self.vectors = widened(args[_INPUT_OF_PRODUCT[func.__name__]].flatten(0, -2)).clone()
+        return func(*args, **(kwargs or {}))
+
+    def includes_last_of(self, other: "_FirstLinearInput") -> bool:
+        """Say whether the last token of another call went in as one of this call's did."""
+        if self.vectors is None or other.vectors is None:
+            return True
+        last = other.vectors[-1]
+        return bool((self.vectors - last).norm(dim=-1).min() <= 1e-3 * last.norm())
+
+
+@contextlib.contextmanager
+def uncompiled_and_quiet(architecture: Architecture) -> Iterator[Architecture]:
+    """Give what to call in a trial: nothing that each new shape compiles, and no dropout."""
     architecture = copy.copy(architecture)
     architecture.model = getattr(architecture.model, "_orig_mod", architecture.model)
-    if any(map(is_noisy, architecture.model.modules())):
-        architecture.model = twin_of(architecture.model, with_kernels=False)
-        for module in filter(is_noisy, architecture.model.modules()):
+    noisy = list(filter(is_noisy, architecture.model.modules()))
+    try:
+        for module in noisy:
             module.training = False
-    return architecture
+        yield architecture
+    finally:
+        for module in noisy:
+            module.training = True

@@ -40,6 +40,7 @@ def _autocasts_around(module: Module) -> list[torch.autocast] | None:
     own_forwards = type(module).forward, inspect.unwrap(type(module).forward)
     autocasts: list[torch.autocast] = []
     forward = vars(module)["forward"]
+    origin = None
     while True:
         # In a deep copy of a wrapped model, a method may still be bound to the original.
         if isinstance(forward, types.MethodType) and forward.__self__ is module:
@@ -49,11 +50,13 @@ def _autocasts_around(module: Module) -> list[torch.autocast] | None:
         if forward in own_forwards:
             return autocasts
 
+        is_inside_accelerates = origin == _OUTPUTS_TO_FLOAT32  # any other autocast is the user's
         origin = forward.__globals__.get("__name__"), forward.__code__.co_name
         if origin not in (_AUTOCAST, _OUTPUTS_TO_FLOAT32, _FUSED_LOSS):
             return None
         closure = {name: cell.cell_contents for name, cell in _cells_of(forward).items()}
-        if origin == _AUTOCAST and type(closure.get("autocast_instance")) is torch.autocast:
+        is_autocast = type(closure.get("autocast_instance")) is torch.autocast
+        if origin == _AUTOCAST and is_autocast and is_inside_accelerates:
             autocasts.append(closure["autocast_instance"])
             forward = closure.get("func")
         elif origin == _OUTPUTS_TO_FLOAT32:

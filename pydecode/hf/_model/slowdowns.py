@@ -1,5 +1,7 @@
 """What keeps a model from a faster way, and telling the user so."""
 
+import sys
+import traceback
 import warnings
 import weakref
 from typing import NamedTuple
@@ -26,6 +28,15 @@ def warn_once(model: Module, obstacle: Obstacle | None) -> None:
     warnings.warn(
         f"this {type(model).__name__} runs slower than it could: {obstacle.cause}. {obstacle.fix}",
         SlowRunnerWarning,
-        stacklevel=1,
+        stacklevel=_depth_of_users_code(),
     )
     _TOLD.setdefault(model, set()).add(obstacle)
+
+
+def _depth_of_users_code() -> int:
+    """Return the `stacklevel` for this function's caller that points outside the libraries."""
+    for depth, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("pydecode", "transformers", "torch", "contextlib"):
+            return depth
+    return 1

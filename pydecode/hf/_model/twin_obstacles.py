@@ -65,9 +65,14 @@ def twin_obstacle(wrapper: Module, model: Module) -> Obstacle | None:
             if obstacle := _class_obstacle(name, type(module)):
                 return obstacle
         if is_noisy(module):
-            fix = "Call model.eval(), or turn dropout off: in TRL, with disable_dropout=True."
-            return Obstacle("it is in training mode, with dropout", fix)
+            return Obstacle("it is in training mode, with dropout", _how_to_quieten(module))
     return None
+
+
+def _how_to_quieten(module: Module) -> str:
+    if isinstance(module, torch.nn.Dropout):
+        return "Call model.eval(), or turn dropout off: in TRL, with disable_dropout=True."
+    return f"Call model.eval(), or load it with its {_noise_rates(module)[0]} set to 0."
 
 
 def _how_to_restore(module: Module) -> str:
@@ -99,5 +104,13 @@ def is_noisy(module: Module) -> bool:
         return False
     if isinstance(module, torch.nn.Dropout):
         return module.p > 0
-    rates = (rate for name, rate in vars(module).items() if _NOISE_ATTRIBUTES.search(name))
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+    return bool(_noise_rates(module))
+
+
+def _noise_rates(module: Module) -> list[str]:
+    """Return the names of a module's rates of dropout or noise that are above 0."""
+    return [
+        name
+        for name, rate in vars(module).items()
+        if isinstance(rate, float) and rate > 0 and _NOISE_ATTRIBUTES.search(name)
+    ]

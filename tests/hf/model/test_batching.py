@@ -1,6 +1,7 @@
 """Models that are neither packed nor of a tested type share calls as far as that is right."""
 
 import copy
+import functools
 import json
 import pickle
 from pathlib import Path
@@ -129,6 +130,51 @@ def test_in_half_precision_a_leak_from_the_padding_that_rounding_would_hide_is_f
 
     assert first_calls(remote().bfloat16()) == [(4, 3)]
     assert first_calls(on_each_call(remote().bfloat16(), leak)) == [(2, 3), (2, 1)]
+
+
+@pytest.mark.parametrize("model_type", ["blenderbot-small", "git", "pegasus"])
+def test_in_half_precision_positions_that_padding_shifts_are_found(model_type):
+    model = tiny_model_of_type(model_type)
+    for name, weight in model.named_parameters():
+        if "position" in name:
+            weight.data /= 30  # so that they move the logits less than rounding does
+    assert hf.which_runner(model.bfloat16()).name == "unpadded"
+
+
+@pytest.mark.parametrize("steers", ["the newest token", "the prompt"])
+def test_a_hook_that_steers_acts_as_under_generate(steers):
+    def steer(module, args, output):
+        if steers == "the newest token":
+            output[:, -1] += direction
+        elif output.shape[1] > 1:
+            output += direction
+
+    model = tiny_model("mamba", initializer_range=0.3)
+    direction = torch.randn(32) * 3
+    model.backbone.layers[0].mixer.register_forward_hook(steer)
+    prompts = [list(range(5, 25)), list(range(30, 10, -1))]
+    found = pydecode.generate(hf.Model(model), prompts, max_new_tokens=8, do_sample=False)
+    expected = model.generate(torch.tensor(prompts), max_new_tokens=8, eos_token_id=None)
+    assert [one.tokens for [one] in found] == expected[:, 20:].tolist()
+
+
+def test_a_hook_that_counts_on_its_module_does_not_repeat_the_probe():
+    model = tiny_model("mamba")
+    model.calls = 0
+    model.register_forward_hook(lambda module, *_: setattr(module, "calls", module.calls + 1))
+    hf.which_runner(model)
+    model.calls = 0
+    pydecode.generate(hf.Model(model), [[5, 6]] * 8, max_new_tokens=2, batch_size=2, seed=0)
+    assert model.calls <= 8
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_a_forward_of_the_users_is_probed_with_or_without_dropout(is_training):
+    model = tiny_model("mpt")
+    model.transformer.drop = torch.nn.Dropout(0.1)
+    forward = model.forward
+    model.forward = functools.wraps(forward)(lambda attention_mask=None, **rest: forward(**rest))
+    assert hf.which_runner(model.train(is_training)).name == "unpadded"
 
 
 def test_a_model_that_rounds_badly_in_half_precision_keeps_its_batch_and_its_cache():

@@ -140,6 +140,12 @@ def test_autocast_around_a_part_of_the_model_is_not_left_out():
     assert hf.which_runner(model).name == "padded"
 
 
+def test_an_autocast_of_the_users_own_is_not_left_out():
+    model = tiny_model("llama")
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    assert hf.Model(model).start(PROMPTS).dtype is torch.bfloat16
+
+
 def test_the_forward_of_another_model_is_not_left_out():
     model, other = tiny_model("llama"), tiny_model("llama")
     other.lm_head.weight.data.neg_()

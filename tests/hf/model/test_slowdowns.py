@@ -74,6 +74,12 @@ def test_a_runner_that_was_asked_for_gets_none(make, runner):
     assert not said(ours, make(), runner=runner)
 
 
+def test_it_points_at_the_call_and_names_the_rate_to_turn_off():
+    with pytest.warns(SlowRunnerWarning, match="its attention_dropout set to 0") as caught:
+        CALLS["generate"](tiny_model("llama", attention_dropout=0.1).train())
+    assert caught[0].filename == __file__
+
+
 def test_the_stand_in_names_what_in_a_call_costs_the_packed_runner():
     model = tiny_model("llama")
     on_the_right = {name: rows.flip(1) for name, rows in padded_batch().items()}

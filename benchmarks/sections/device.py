@@ -67,10 +67,19 @@ def rows(options: Options) -> Iterator[Row]:
             if lack := shapes.lacking(shape):
                 yield row | {"pydecode": lack}
                 continue
-            row |= _compare(shape, case, options)
+            try:
+                row |= _compare(shape, case, options)
+            except Exception as error:  # The other rows still say something.
+                row["pydecode"] = _reported(error)
             torch.compiler.reset()  # After a few shapes of input, torch would compile no more.
             gc.collect()
             yield row
+
+
+def _reported(error: Exception) -> str:
+    """Print an error's traceback, and return its start for a cell."""
+    traceback.print_exception(error)
+    return f"{type(error).__name__}: {error}".splitlines()[0].replace("|", " ")[:LONGEST_REASON]
 
 
 def _compare(shape: str, case: Case, options: Options) -> Row:
@@ -89,9 +98,7 @@ def _compare(shape: str, case: Case, options: Options) -> Row:
         try:
             peer_seconds[peer], answers = _measure(peer, model, case, turns, shape)
         except Exception as error:  # A peer may refuse a kind of layer, or fail to compile it.
-            traceback.print_exc()
-            reason = f"{type(error).__name__}: {error}".splitlines()[0].replace("|", " ")
-            row[peer] = reason[:LONGEST_REASON]
+            row[peer] = _reported(error)
             continue
         same = agreement(case.work, our_answers, answers)
         row[peer] = f"{duration(peer_seconds[peer])} ({same:.0%})"

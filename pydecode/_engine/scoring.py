@@ -87,7 +87,9 @@ def read_in_tree(
                     break
                 last_prompt.replace(ids, branches.get(text, ()))
                 held.append(Wanted(tree.hold(last_prompt.slots), len(text.continuation)))
-            room = budget.spare_checkpoints(MOST_CHECKPOINTS, len(tree), len(held))
+            room = budget.spare_checkpoints(
+                MOST_CHECKPOINTS, len(tree), len(held), 0, reader.extents
+            )
             yield batch[first : first + len(held)], reader.read(held, last_prompt.checkpoints(room))
             for wanted in held:
                 tree.release(wanted.slots)

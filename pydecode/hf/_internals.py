@@ -36,6 +36,12 @@ def hub_commit(model: PreTrainedModel) -> str | None:
     return getattr(model.config, "_commit_hash", None)
 
 
+def top_function_mode() -> Any:
+    """Return the `TorchFunctionMode` that the calling thread has entered last, or None."""
+    overrides: Any = torch.overrides
+    return overrides._get_current_function_mode()
+
+
 def write_count(tensor: Tensor) -> int:
     """Return torch's version counter of a tensor, which each write in place raises."""
     return int(tensor._version)

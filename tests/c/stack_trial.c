@@ -191,6 +191,15 @@ static double exact_activation(pd_activation_function function, double x)
     if (function.kind == PD_SIGMOID_GATE) {
         return x / (1 + exp(-(function.linear * x + function.cubic * x * x * x)));
     }
+    if (function.kind == PD_SIGMOID) {
+        return 1 / (1 + exp(-x));
+    }
+    if (function.kind == PD_SOFTPLUS) {
+        return fmax(x, 0) + log1p(exp(-fabs(x)));
+    }
+    if (function.kind == PD_TANH) {
+        return tanh(x);
+    }
     return function.kind == PD_EXACT_GELU ? x * erfc(-x / sqrt(2)) / 2 : fmax(x, 0);
 }
 

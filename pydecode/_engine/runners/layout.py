@@ -64,8 +64,10 @@ class CacheBudget(NamedTuple):
         taken = self.layout.bytes_of(PoolSizes(*map(max, entries, extents)))
         return taken <= self.tokens * self.layout.token_bytes
 
-    def spare_checkpoints(self, most: int, slots: int, checkpoints: int, drafted: int = 0) -> int:
-        """Return how many more checkpoints would fit, up to `most`."""
-        while most and not self.holds(slots, checkpoints + most, drafted):
+    def spare_checkpoints(
+        self, most: int, slots: int, checkpoints: int, drafted: int, extents: PoolSizes
+    ) -> int:
+        """Return how many more checkpoints it `holds`, up to `most`."""
+        while most and not self.holds(slots, checkpoints + most, drafted, extents):
             most -= 1
         return most

@@ -142,7 +142,8 @@ class PackedRunner:
         return self._has_room(spare_tokens)
 
     def _has_room(self, drafted: int) -> bool:
-        return self._budget.holds(self._slots_needed() + drafted, self._sequence_count, drafted)
+        slots = self._slots_needed() + drafted
+        return self._budget.holds(slots, self._sequence_count, drafted, self.reader.extents)
 
     def most_tokens_with_drafts(self, batch_size: int | None) -> int:
         """Return a fixed number. A drafted token is no row, so the batch size does not count."""
@@ -247,7 +248,8 @@ class PackedRunner:
             self._last_prompt.logits = None  # this step's reader needs real ones
         cached = []
         if self.reader.needs_checkpoints:
-            room = self._budget.spare_checkpoints(len(self._guessed) + MOST_CHECKPOINTS, *held)
+            most = len(self._guessed) + MOST_CHECKPOINTS
+            room = self._budget.spare_checkpoints(most, *held, self.reader.extents)
             cached = [*self._guessed, *self._last_prompt.checkpoints(MOST_CHECKPOINTS)][:room]
             if step.purpose is Purpose.GUESS:
                 self._guessed += prefixes

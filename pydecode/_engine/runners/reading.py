@@ -57,13 +57,13 @@ class TreeReader:
 
     @property
     def extents(self) -> PoolSizes:
-        """How far each pool is in use. The gaps in one are of no use to another."""
+        """How far the pools of slots are in use, whose gaps are of no use to another pool.
+
+        States leave no gaps.
+        """
         if not self.needs_checkpoints:  # there is no other
             return PoolSizes()
-        window_slots, states = (
-            0 if one is None else one.extent for one in (self.windows, self.states)
-        )
-        return PoolSizes(self.tree.extent, window_slots, states)
+        return PoolSizes(self.tree.extent, 0 if self.windows is None else self.windows.extent)
 
     def clear(self) -> None:
         """Free everything."""
@@ -105,7 +105,9 @@ class TreeReader:
         if self.states is not None:
             segments = self.states.plan(suffixes, kept, self.model.copy_state)
             whole = whole._replace(segments=segments)
-        return PackedLogits(self._read_in_chunks(whole, kept), rows)
+        if self.windows is not None:
+            self.windows.plan(suffixes, kept)
+        return PackedLogits(self._read_in_chunks(whole), rows)
 
     def _take_unwritten(self, slots: Slots) -> int:
         """Count a sequence's unwritten slots, which may have had checkpoints of other tokens."""
@@ -132,7 +134,7 @@ class TreeReader:
             self.windows.promise(slots[start:])
         return Suffix(slots, len(slots) - start)
 
-    def _read_in_chunks(self, whole: PackedInput, kept: list[Slots]) -> Iterator[ModelOutput]:
+    def _read_in_chunks(self, whole: PackedInput) -> Iterator[ModelOutput]:
         """Do a chunked prefill, in chunks of about one size. Yield the logits that they give."""
         model = self.model
         total = len(whole.tokens)
@@ -146,7 +148,7 @@ class TreeReader:
             wanted_count = np.searchsorted(wanted, end)
             chunk = _tokens_between(whole, first, end, wanted[:wanted_count])
             if self.needs_checkpoints:
-                chunk = self._with_checkpoints(chunk, kept + _still_to_go_on(whole, first))
+                chunk = self._with_checkpoints(chunk, first)
             if wanted_count:
                 yield model.read(chunk)  # in no variable, which would keep them in the next call
             else:
@@ -154,12 +156,14 @@ class TreeReader:
             first = end
             wanted = wanted[wanted_count:]
 
-    def _with_checkpoints(self, chunk: PackedInput, kept: list[Slots]) -> PackedInput:
+    def _with_checkpoints(self, chunk: PackedInput, first: int) -> PackedInput:
         """Give a chunk's tokens their window slots, and tell the model what its pools must hold."""
         if self.windows is not None:
-            self.windows.assign(chunk.slots[chunk.starts + chunk.positions], kept)
+            new_slots = chunk.slots[chunk.starts + chunk.positions]
+            self.windows.assign(new_slots, first, going_on_from=chunk.slots[: chunk.positions[0]])
             chunk = chunk._replace(window_slots=self.windows.table(chunk.slots))
-        return chunk._replace(in_use=self.extents)
+        states = 0 if self.states is None else self.states.extent
+        return chunk._replace(in_use=self.extents._replace(states=states))
 
 
 def _end_to_end(tree: PrefixTree, suffixes: list[Suffix], wanted: Array) -> PackedInput:
@@ -188,11 +192,3 @@ def _tokens_between(whole: PackedInput, first: int, end: int, wanted: Array) -> 
         wanted=wanted - first,
         segments=None if whole.segments is None else segments_between(whole.segments, first, end),
     )
-
-
-def _still_to_go_on(whole: PackedInput, first: int) -> list[Slots]:
-    """Return the prefixes from which the tokens from `first` on continue."""
-    starts, positions = whole.starts[first:], whole.positions[first:]
-    firsts = np.flatnonzero(np.diff(starts, prepend=-1))
-    pairs = zip(starts[firsts].tolist(), positions[firsts].tolist(), strict=True)
-    return [whole.slots[start : start + length] for start, length in pairs]

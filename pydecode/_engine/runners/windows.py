@@ -1,10 +1,10 @@
 """Which window slot holds which token's keys and values, in the layers with a sliding window."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 
-from pydecode._engine.runners.tree import Slots
+from pydecode._engine.runners.tree import Slots, Suffix
 
 # In place of a window slot.
 _MISSING = -1
@@ -23,6 +23,8 @@ class WindowSlots:
     def __init__(self, window: int) -> None:
         self._window = window
         self._of_slot = np.empty(0, np.int32)
+        # For each slot: the last place in the read that goes on from a window in which it lies.
+        self._needed_until = np.empty(0, np.int64)
         self.extent = 0
 
     def forget(self, slots: Slots) -> None:
@@ -46,13 +48,21 @@ class WindowSlots:
         is_intact = np.diff(lengths, prepend=-self._window) >= self._window
         return int(lengths[is_intact][-1])
 
-    def assign(self, new_slots: Slots, kept: Iterable[Slots]) -> None:
-        """Free all but the last windows of the `kept` sequences, and make room for `new_slots`."""
-        is_needed = np.zeros(len(self._of_slot), bool)
+    def plan(self, suffixes: Sequence[Suffix], kept: Sequence[Slots]) -> None:
+        """Get ready to read suffixes end to end, after which the `kept` sequences go on."""
+        self._needed_until = np.full(len(self._of_slot), -1)
+        first = 0
+        for suffix in suffixes:
+            self._needed_until[suffix.before[-self._window :]] = first
+            first += suffix.length
+        visible = np.concatenate([slots[-self._window :] for slots in kept])
+        self._needed_until[visible[visible < len(self._of_slot)]] = first  # some may be unread
+
+    def assign(self, new_slots: Slots, first: int, going_on_from: Slots) -> None:
+        """Make room for the plan's tokens from place `first` on, and free what none will see."""
+        is_needed = self._needed_until >= first
         is_needed[new_slots] = True
-        for slots in kept:
-            visible = slots[-self._window :]
-            is_needed[visible[visible < len(is_needed)]] = True  # one that is kept may be unread
+        is_needed[going_on_from[-self._window :]] = True
         self._of_slot[~is_needed] = _MISSING
         lacking = np.unique(new_slots[self._of_slot[new_slots] < 0])
         self._of_slot[lacking] = self.free_slots(len(lacking))

@@ -30,16 +30,21 @@ def load_pretrained(
     hub_options.setdefault("trust_remote_code", False)  # or transformers would ask
     try:
         config, tokenizer = _load_config_and_tokenizer(name, hub_options)
-        if config.is_encoder_decoder:
-            auto_class = _transformers.AutoModelForSeq2SeqLM
-        else:
-            auto_class = _transformers.AutoModelForCausalLM
-        model = auto_class.from_pretrained(name, dtype=dtype, **placement, **hub_options)
+        model = _auto_class(config).from_pretrained(name, dtype=dtype, **placement, **hub_options)
     except Exception as error:  # the Hub client and each file format have errors of their own
         raise _loading_error(name, error) from error
     if device != "auto":
         model = model.to(device)
     return model, tokenizer
+
+
+def _auto_class(config: transformers.PretrainedConfig) -> Any:
+    if config.is_encoder_decoder:
+        return _transformers.AutoModelForSeq2SeqLM
+    is_causal = type(config) in _transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal and type(config) in _transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return _transformers.AutoModelForImageTextToText
+    return _transformers.AutoModelForCausalLM
 
 
 def load_draft(draft: object, tokenizer: object, options: Mapping[str, Any]) -> Any:

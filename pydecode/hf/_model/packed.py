@@ -27,7 +27,7 @@ from pydecode.hf._model.coarse_head import install_coarse_head
 from pydecode.hf._model.deferred import install_deferred_head, join_logits
 from pydecode.hf._model.forward_wrappers import WrapperAutocast
 from pydecode.hf._model.fused import fused_decoder
-from pydecode.hf._model.kernels import install_inline_kernels, without_inline_kernels
+from pydecode.hf._model.kernels import install_inline_kernels, own_mode, without_inline_kernels
 from pydecode.hf._model.mid_call import changed_in_mid_call
 from pydecode.hf._model.recurrent.layers import install_recurrences
 from pydecode.hf._model.shared_layers import install_narrowing
@@ -159,6 +159,9 @@ class PackedTwin:
             logits: Tensor = self.head(self.fused.read(packed, self._pool))
         except ValueError as error:  # the ids and lengths were checked before they came here
             raise kernel_error(error) from error
+        except KeyboardInterrupt:
+            own_mode.turn_off()
+            raise
         return logits
 
     def _call_module(self, packed: PackedInput) -> Tensor:

@@ -10,7 +10,8 @@ from pydecode import evaluate, hf
 from pydecode._engine.batch import RunningBatch
 from pydecode.hf._model import packed, weight_sizes
 from pydecode.hf._model.cache_pool import CachePool
-from pydecode.hf._model.kernels import LinearKernel
+from pydecode.hf._model.kernels import LinearKernel, inline, own_mode
+from pydecode.hf._model.loading import load_pretrained
 from tests.evaluate import runs
 from tests.hf.dropin.compare import VERSION, assert_same, ours, padded_batch, stock
 from tests.hf.every_type import tiny_config
@@ -166,6 +167,17 @@ def test_all_pools_together_keep_within_cache_mib(model, runner, held_bytes):
     assert 0.5 < max(held_bytes) / (cache_mib * 2**20) <= 1
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("draft", [None, "lookup"])
+def test_gaps_that_a_long_row_leaves_count_too(model, draft, held_bytes, free_drafts):
+    """The short rows' slots lie past the long one's, so that pool cannot shrink when it ends."""
+    cache_mib = mib_for(model, rows=5, length=90)
+    prompts = [[4] * 380, *([token] * 6 for token in range(5, 17))]
+    call = {"max_new_tokens": [3] + [20] * 12, "seed": 0, "logit_bias": {5: 9.0}}
+    pydecode.generate(hf.Model(model, cache_mib=cache_mib), prompts, draft=draft, **call)
+    assert max(held_bytes) <= cache_mib * 2**20
+
+
 @pytest.mark.parametrize("model_type", RECURRENT)
 def test_a_budget_below_one_state_warns_of_the_state(model_type):
     with pytest.warns(UserWarning, match=r"must hold a state of .* MiB for each row"):
@@ -216,7 +228,7 @@ def test_layers_that_share_keys_hold_none_and_read_only_the_wanted_tokens():
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_5", "gemma4", "gemma4_unified", "lfm2_vl"])
-def test_the_text_side_of_a_multimodal_checkpoint_is_packed(model_type):
+def test_the_text_side_of_a_multimodal_checkpoint_is_packed(model_type, tmp_path):
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(tiny_config(model_type)).eval()
     assert_runners_give_uncached_logits(model, ["packed"])
@@ -224,6 +236,33 @@ def test_the_text_side_of_a_multimodal_checkpoint_is_packed(model_type):
     if model_type != "lfm2_vl":  # as their processors give it
         inputs["mm_token_type_ids"] = torch.zeros_like(inputs["input_ids"])
     assert_same(ours(model, runner="packed", **inputs), stock(model, **inputs))
+
+    for part in (model, runs.tiny_parts()[1]):
+        part.save_pretrained(tmp_path)
+    assert hf.which_runner(load_pretrained(str(tmp_path))[0]).name == "packed"
+
+
+@pytest.mark.parametrize("mishap", ["loses the mode", "brings it back late"])
+def test_an_interrupt_among_torchs_function_modes_harms_no_later_call(mishap, monkeypatch):
+    model = packed_model("lfm2")
+    needs_kernels(model)
+    expected = hf.Model(model).start([[5, 6, 7]])
+
+    def interrupted(mode, turn_on=own_mode.turn_on):
+        turn_on(mode)
+        if mishap == "loses the mode":
+            mode.__exit__(None, None, None)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(own_mode, "turn_on", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            hf.Model(model).start([[5, 6, 7]])
+    assert not torch.overrides.has_torch_function((expected,))
+    if mishap == "brings it back late":
+        inline._MODE.__enter__()
+    assert hf.which_runner(model).kernels != "torch"
+    assert hf.Model(model).start([[5, 6, 7]]).equal(expected)
 
 
 @pytest.mark.parametrize("runner", [None, "torch"])

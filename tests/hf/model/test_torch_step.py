@@ -135,6 +135,19 @@ def test_short_rows_are_not_padded_to_a_far_longer_one(monkeypatch):
     assert_runners_give_uncached_logits(model, ["torch"], [[5] * 900, [6], [7] * 40], [[0, 1, 2]])
 
 
+def test_a_prefix_is_gathered_for_a_few_of_its_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr(padded, "MOST_GATHERED", 1000)
+    model = deeper("llama", 1)
+    stepped = hf.Model(model, runner="torch")
+    stepped.start([[5] * 300])
+    with Operations() as operations:
+        stepped.advance(range(4, 44), [0] * 40)
+    assert (
+        900 < max(one.shape[1] for one in operations.tensors() if one.shape[::2] == (2, 8)) < 1000
+    )
+    assert_runners_give_uncached_logits(model, ["torch"], [[5] * 300], [[0] * 7])
+
+
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss", "llama"])
 def test_caps_and_sinks_score_a_prompt_a_few_queries_at_a_time(model_type, monkeypatch):
     model = tiny_model(model_type, max_position_embeddings=512, attn_implementation="eager")

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from pydecode import _core
+from pydecode.hf._model.kernels import own_mode
 from pydecode.hf._model.slowdowns import Obstacle
 from pydecode.hf._model.tensors import KERNEL_DTYPES
 
@@ -49,6 +50,7 @@ def interception() -> Obstacle | None:
     if torch.is_autocast_enabled("cpu"):
         has_units = has_matrix_units(torch.get_autocast_dtype("cpu"))
         return Obstacle("autocast is on", "" if has_units else "Generate outside torch.autocast.")
+    own_mode.turn_off()  # which an interrupt may have left on
     # For a plain tensor, `has_torch_function` is true only under a `TorchFunctionMode`.
     if replaced_functions() or torch.overrides.has_torch_function((torch.empty(0),)):
         fix = "Generate outside that patch or mode, of which torch.set_default_device is one."

@@ -11,7 +11,6 @@ so it is on only in the own code of the modules that name one, and only in the c
 
 import functools
 import inspect
-import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -20,10 +19,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from torch.nn import Module
-from torch.overrides import TorchFunctionMode
 
 from pydecode import _core
 from pydecode._inputs.arrays import Array
+from pydecode.hf._model.kernels import own_mode
 from pydecode.hf._model.kernels.activations import SILU, Activation
 from pydecode.hf._model.tensors import borrowed, call_on_tensor, can_borrow, can_read
 
@@ -72,7 +71,7 @@ _STAND_INS: dict[str, Callable[..., Tensor | None]] = {
 }
 
 
-class _InlineKernels(TorchFunctionMode):
+class _InlineKernels(own_mode.OwnMode):
     """While this is on, torch hands it each call, and turns it off for as long as that takes."""
 
     def __torch_function__(
@@ -83,37 +82,28 @@ class _InlineKernels(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         stand_in = _STAND_INS.get(func.__name__)
-        if stand_in is not None and (result := stand_in(*args, **(kwargs or {}))) is not None:
-            return result
+        if stand_in is not None and own_mode.is_on():
+            result = stand_in(*args, **(kwargs or {}))
+            if result is not None:
+                return result
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
-class _ModeSwitch(threading.local):
-    """Turns the mode on and off in the calling thread."""
-
-    is_on = False
-    _mode: Any = _InlineKernels()
-
-    def turn(self, *, on: bool) -> None:
-        if on and not self.is_on:
-            self._mode.__enter__()
-        elif self.is_on and not on:
-            self._mode.__exit__(None, None, None)
-        self.is_on = on
-
-
-_SWITCH = _ModeSwitch()
+_MODE = _InlineKernels()
 
 
 def _with_mode_turned(function: _Forward, *, on: bool) -> _Forward:
+    turn_on = functools.partial(own_mode.turn_on, _MODE)
+    enter, leave = (turn_on, own_mode.turn_off) if on else (own_mode.turn_off, turn_on)
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        if _SWITCH.is_on is on:
+        if own_mode.is_on() is on:
             return function(*args, **kwargs)
         try:
-            _SWITCH.turn(on=on)
+            enter()
             return function(*args, **kwargs)
         finally:
-            _SWITCH.turn(on=not on)
+            leave()
 
     return call
 

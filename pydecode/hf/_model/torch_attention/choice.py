@@ -10,6 +10,7 @@ from torch import Tensor
 from pydecode._engine.runners.packing import PackedInput
 from pydecode.hf._model.attention import NO_WINDOW, AttentionSettings, LayerPools
 from pydecode.hf._model.torch_attention.padded import PaddedPlan
+from pydecode.hf._model.torch_attention.spans import MOST_GATHERED, spans_of
 from pydecode.hf._model.torch_attention.varlen import VarlenPlan
 
 
@@ -43,9 +44,11 @@ class TorchAttention:
         count, _, key_size = queries.shape
         heads = _Heads(count, kv_count, key_size, value_size, queries.dtype, queries.device)
         is_plain = not settings.softcap and settings.sinks is None
-        plan_class = VarlenPlan if is_plain and _has_varlen_attention(heads) else PaddedPlan
-        key = plan_class, settings.window, heads.dtype, heads.device
+        has_varlen = is_plain and _has_varlen_attention(heads)
+        key = has_varlen, settings.window, heads.dtype, heads.device
         if key not in self._plans:
+            key_count = spans_of(self._packed, settings.window).key_counts.sum()
+            plan_class = VarlenPlan if has_varlen and key_count <= MOST_GATHERED else PaddedPlan
             self._plans[key] = plan_class(self._packed, settings.window, queries)
         plan = self._plans[key]
         if new is not None:

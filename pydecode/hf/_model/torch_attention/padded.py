@@ -12,10 +12,10 @@ from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.hf._model.attention import AttentionSettings, LayerPools
 from pydecode.hf._model.to_device import to_device
-from pydecode.hf._model.torch_attention.spans import Spans, own_slots, spans_of
+from pydecode.hf._model.torch_attention.spans import MOST_GATHERED, Spans, own_slots, spans_of
 
 # Spans share a bucket while at most half of its pairs of a query and a key are padding, or so many.
-_FREE_PADDING = 2**15
+_FREE_PADDING = 2**16
 # CUDA's attention copies a mask whose rows are no multiple of this.
 _MASK_ALIGNMENT = 16
 # The most scores, or entries of a mask that is repeated for a group's heads, that exist at a time.
@@ -69,7 +69,9 @@ def _spans_of_like_size(spans: Spans) -> Iterator[Spans]:
         query_class, most_keys = sizes[places[0] if places else place]
         pairs += query_counts[place] * key_counts[place]
         padded_pairs += query_counts[place] * most_keys
-        if query_class != sizes[place][0] or padded_pairs - pairs > max(pairs, _FREE_PADDING):
+        is_wasteful = padded_pairs - pairs > max(pairs, _FREE_PADDING)
+        is_full = bool(places) and (len(places) + 1) * most_keys > MOST_GATHERED
+        if query_class != sizes[place][0] or is_wasteful or is_full:
             yield spans.take(sorted(places))
             places = []
             pairs = padded_pairs = query_counts[place] * key_counts[place]

@@ -7,6 +7,10 @@ import numpy as np
 from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 
+# The most keys that a call of attention gathers, unless one span has more. A prefix that the pool
+# holds once is gathered for each row, so the budget does not bound that.
+MOST_GATHERED = 2**18
+
 
 class Spans(NamedTuple):
     """A number for each span. A span's last query sees its last key."""

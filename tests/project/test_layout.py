@@ -84,3 +84,21 @@ def test_the_ray_extra_admits_only_the_series_that_is_tested():
     assert f"ray>={major}.{minor},<{major}.{minor + 1}" in project["optional-dependencies"]["ray"]
     users = {path for path in TREES if "ray._" in (ROOT / path).read_text(encoding="utf-8")}
     assert users == {"evaluate/_running/ray_workers.py"}
+
+
+def test_a_group_that_is_repeated_possessively_is_atomic():
+    """Before Python 3.11.5, any other keeps the place at which its last try has failed."""
+    repeated = []
+    for name, tree in TREES.items():
+        texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+        for text in texts:
+            if isinstance(text, str) and re.search(r"\)[*+?]\+", text):
+                openings = []
+                for piece in re.finditer(r"\\.|\(\?>|\(|\)([*+?]\+)?", text):
+                    if piece[0].startswith("("):
+                        openings.append(piece[0])
+                    elif piece[0].startswith(")") and openings:
+                        opening = openings.pop()
+                        repeated += [(name, opening)] if piece[1] else []
+    assert repeated
+    assert [name for name, opening in repeated if opening != "(?>"] == []

@@ -14,7 +14,7 @@ _LEXEME = re.compile(
     | (?P<quantifier> [?*+] | \{ \s* (?P<min_count> [0-9]* ) [0-9,\s]* \} )
     | \\ [pPxuU] \{ [^{}]* \}                           # an escape with braces
     | \\ .                                              # any other escape
-    | \[ \^? \]? (?: \\. | [^\\\[\]] )*+ \]             # a character class
+    | \[ \^? \]? (?> \\. | [^\\\[\]] )*+ \]             # a character class
     | .
     """,
     re.VERBOSE | re.DOTALL,

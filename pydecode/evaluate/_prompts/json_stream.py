@@ -21,7 +21,7 @@ from pydecode._inputs.limits import MAX_CHARACTERS
 _BLOCK_CHARACTERS = 2**16
 _LITERAL = re.compile(
     r"""(
-        "(?:[^"\\]++|\\.?)*+"?                    # a string, which a block's end may have cut
+        "(?>[^"\\]++|\\.?)*+"?                    # a string, which a block's end may have cut
         | NaN | -?Infinity
         | (?<![\w.+-]) -?[1-9]\d{99,}+ (?![.eE])  # a very long integer
     )""",

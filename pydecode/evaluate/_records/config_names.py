@@ -20,7 +20,7 @@ from pydecode.evaluate._records.schema import StoredConfig
 from pydecode.evaluate._records.sweeps import DEFAULT_CONFIG
 
 _LABEL = re.compile(r"(?:^|,)(\w+)=")
-_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
+_JSON_STRING = re.compile(r'"(?>[^"\\]|\\.)*+"')
 _CHOOSE_THE_SEARCH = ("do_sample", "num_beams", "replacement", "seed")
 _THINKING_OPTIONS = ("thinking_budget", "thinking_start", "thinking_end", "thinking_close")
 _THINKING_IDS = ("thinking_start_ids", "thinking_end_ids", "thinking_close_ids")

@@ -15,7 +15,7 @@ from pydecode.evaluate._records.schema import FORMAT_VERSION, Record, RunRecord
 # The keys by which a line is known to be a record, and a file to be a run's record.
 _RECORD_KEYS = {"id": str | int, "config": str, "sample": int, "digest": str, "error": str | None}
 _RUN_KEYS = {"seed": int, "model": dict, "configs": dict, "environments": list}
-_RANGES = re.compile(r"(\d{1,12}(-\d{1,12})?(,|$))*+")
+_RANGES = re.compile(r"(?>\d{1,12}(-\d{1,12})?(,|$))*+")
 _RECORD_START = b'{"id": '
 _PLAUSIBLE_LINE_BYTES = 2**26  # a longer line is read on only if it begins as a record does
 _MAX_RUN_BYTES = 2**27  # the run's record holds every config

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from pydecode.evaluate._reports.prose import HIDDEN_MATH, with_math_hidden
 
-_TAGGED = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL | re.IGNORECASE)
+# The inner group is atomic, as before Python 3.11.5 a possessive repeat loses its place otherwise.
+_TAGGED = re.compile(r"<answer>((?>(?!</?answer>).)*+)</answer>", re.DOTALL | re.IGNORECASE)
 # "2. Add them" or "**2** Add them".
 _NUMBERED_HEADING = r"[\ *_]* \d[\d.]* (?: [.):] [*_]* \ +\S | [.):\ *_]* (?-i:[A-Z][a-z]) )"
 _MARKER = re.compile(

@@ -188,7 +188,7 @@ WRONG_PARTS = [
     with_field("up", 1, linear(WIDTH, 6)),
     ("up", (linear(WIDTH, 7),) * 3),
     ("down", linear(7, WIDTH - 1)),
-    ("activation", (3, 0, 0)),
+    ("activation", (_core.TANH + 1, 0, 0)),
     ("activation", None),
 ]
 

@@ -83,9 +83,10 @@ class CachePool:
         self._capacities = PoolSizes()
         self._is_from_earlier_twin = False
 
-    def attach(self, *, in_core: bool, applies_softcap: bool) -> None:
+    def attach(self, *, in_core: bool, applies_softcap: bool, saves_launches: bool = False) -> None:
         """Get ready for a new twin, which goes on from what any earlier one has left."""
         self._in_core = in_core
+        self._saves_launches = saves_launches
         self._applies_softcap = applies_softcap
         self._is_from_earlier_twin = bool(self.layers)
         self._arrays = ()
@@ -118,11 +119,14 @@ class CachePool:
 
     def _attend_with(self, packed: PackedInput) -> None:
         self._packed = packed
-        form = CoreAttention if self._in_core else TorchAttention
-        self._attention: PackedAttention = form(packed)
-        self._window_attention = self._attention
+        self._attention = self._window_attention = self._attention_for(packed)
         if packed.window_slots is not None:
-            self._window_attention = form(packed._replace(slots=packed.window_slots))
+            self._window_attention = self._attention_for(packed._replace(slots=packed.window_slots))
+
+    def _attention_for(self, packed: PackedInput) -> PackedAttention:
+        if self._in_core:
+            return CoreAttention(packed)
+        return TorchAttention(packed, saves_launches=self._saves_launches)
 
     def _grow(self, needed: PoolSizes) -> None:
         """Resize the pools, one tensor at a time. To let one grow, others may have to shrink."""

@@ -64,6 +64,7 @@ class Arithmetic(NamedTuple):
 
     in_core: bool  # attention, linear layers, activations and norms
     fuses: bool = False  # all layers in one call
+    saves_launches: bool = False  # torch's attention would rather pad than make a further call
 
 
 def single_sequence(tokens: Array, wanted_count: int) -> PackedInput:
@@ -255,7 +256,11 @@ class PackedModel:
         self._snapshot = Snapshot(self._architecture.model)
         # transformers' sdpa ignores a soft cap, and the twin must give the model's own logits.
         applies_softcap = _internals.attention_name(model) != "sdpa"
-        self.pool.attach(in_core=arithmetic.in_core, applies_softcap=applies_softcap)
+        self.pool.attach(
+            in_core=arithmetic.in_core,
+            applies_softcap=applies_softcap,
+            saves_launches=arithmetic.saves_launches,
+        )
         self._twin = PackedTwin(self._architecture, self.pool, arithmetic)
         self.twin = self._twin.module
         self.fused = self._twin.fused

@@ -122,7 +122,8 @@ def _run_probe(architecture: Architecture, in_core: bool) -> ProbeResult:
         raise _CannotPackError("its cache and its masks have different windows")
     if len(logits) != 3 * len(ids):  # the output layer's hook has not picked the wanted tokens
         raise _CannotPackError("its logits do not come from its output layer")
-    _check_logits(logits, _stock_logits(architecture, ids), compute_dtype(model))
+    nudged_logits = functools.partial(_nudged_logits, architecture, ids, in_core)
+    _check_logits(logits, _stock_logits(architecture, ids), nudged_logits, compute_dtype(model))
     can_fuse = in_core and _can_fuse(architecture, ids, pool.windows, logits[-len(ids) :])
     return ProbeResult(pool.layout_within(architecture.context_length), can_fuse)
 
@@ -192,7 +193,28 @@ def _stock_logits(architecture: Architecture, ids: Array) -> Tensor:
     return logits
 
 
-def _check_logits(packed_logits: Tensor, stock_logits: Tensor, dtype: torch.dtype) -> None:
+def _nudged_logits(architecture: Architecture, ids: Array, in_core: bool) -> Tensor:
+    """Return the packed logits of every position, with each embedding value off by one rounding."""
+    epsilon = torch.finfo(compute_dtype(architecture.inner)).eps
+
+    def nudge(module: Module, inputs: object, embeddings: Tensor) -> Tensor:
+        signs = np.random.default_rng(0).choice(np.float32([-1, 1]), embeddings.shape)
+        factors = torch.from_numpy(1 + epsilon * signs).to(embeddings)
+        return embeddings * factors
+
+    model = PackedModel(architecture, CachePool(0), Arithmetic(in_core))
+    model.twin.get_input_embeddings().register_forward_hook(nudge)
+    logits = model.read(single_sequence(ids, wanted_count=len(ids)))
+    assert isinstance(logits, Tensor)
+    return logits
+
+
+def _check_logits(
+    packed_logits: Tensor,
+    stock_logits: Tensor,
+    nudged_logits: Callable[[], Tensor],
+    dtype: torch.dtype,
+) -> None:
     """Compare the logits of `_read_four_copies` with each other, and with the model's own."""
     # A model may rule tokens out with the least value that there is.
     is_allowed = (stock_logits.abs() < 1e4).all(dim=0)
@@ -210,10 +232,18 @@ def _check_logits(packed_logits: Tensor, stock_logits: Tensor, dtype: torch.dtyp
     if effect_of_places > effect_of_positions / 8 + 1e-5 * plain.norm():
         raise _CannotPackError("a token's logits depend on its place in the row")
 
-    # In half precision, rounding now and then sends one token to another expert.
-    most_agree = dtype.itemsize == 2 and most_tokens_agree(plain, stock, dtype)
-    if not (most_agree or agree_up_to_rounding(plain, stock, dtype)):
-        raise _CannotPackError("packed tokens give other logits than its own")
+    if agree_up_to_rounding(plain, stock, dtype):
+        return
+    if dtype.itemsize == 2:
+        # Rounding now and then sends one token to another expert.
+        if most_tokens_agree(plain, stock, dtype):
+            return
+        # Deep layers with sharp attention magnify it, so see how much they make of one rounding.
+        effect_of_rounding = (widened(nudged_logits()[:, is_allowed]) - plain).norm()
+        spread = (stock - stock.mean(dim=-1, keepdim=True)).norm()
+        if (plain - stock).norm() <= min(2 * effect_of_rounding, spread / 2):
+            return
+    raise _CannotPackError("packed tokens give other logits than its own")
 
 
 def _can_fuse(architecture: Architecture, ids: Array, windows: list[int], expected: Tensor) -> bool:

@@ -100,7 +100,8 @@ class Route:
             self.is_packed = True
             self._why_this_runner = "packed tokens give its own logits"
             self._layout = verdict.layout
-            self.arithmetic = Arithmetic(in_core, fuses=verdict.can_fuse)
+            as_on_a_gpu = architecture.device.type != "cpu" or self._requested_runner == "torch"
+            self.arithmetic = Arithmetic(in_core, verdict.can_fuse, saves_launches=as_on_a_gpu)
         else:
             self.refuse_if_packed_is_needed(verdict.cause)
             self._why_this_runner = verdict.cause

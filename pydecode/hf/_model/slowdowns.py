@@ -1,6 +1,6 @@
 """What keeps a model from a faster way, and telling the user so."""
 
-import sys
+import inspect
 import traceback
 import warnings
 import weakref
@@ -35,7 +35,7 @@ def warn_once(model: Module, obstacle: Obstacle | None) -> None:
 
 def _depth_of_users_code() -> int:
     """Return the `stacklevel` for this function's caller that points outside the libraries."""
-    for depth, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
+    for depth, (frame, _) in enumerate(traceback.walk_stack(inspect.currentframe())):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package not in ("pydecode", "transformers", "torch", "contextlib"):
             return depth

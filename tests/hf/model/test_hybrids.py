@@ -8,7 +8,7 @@ import transformers
 import pydecode
 from pydecode import evaluate, hf
 from pydecode._engine.batch import RunningBatch
-from pydecode.hf._model import packed, weight_sizes
+from pydecode.hf._model import packed, probe, weight_sizes
 from pydecode.hf._model.cache_pool import CachePool
 from pydecode.hf._model.kernels import LinearKernel, inline, own_mode
 from pydecode.hf._model.loading import load_pretrained
@@ -271,3 +271,21 @@ def test_rounding_in_half_precision_does_not_fail_the_probe(model_type, runner):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(tiny_config(model_type), dtype="bfloat16")
     assert hf.which_runner(model.eval(), runner).name == "packed"
+
+
+@pytest.mark.parametrize(
+    ("offset", "error", "is_packed"), [(0, 0.2, False), (10, 0.2, True), (40, 0.7, False)]
+)
+def test_the_probe_allows_for_a_model_that_magnifies_rounding(
+    offset, error, is_packed, monkeypatch
+):
+    """A layer norm takes the embeddings' offset away, and leaves the rounding that it caused."""
+
+    def rounded_otherwise(*arguments, stock_logits=probe._stock_logits):
+        logits = stock_logits(*arguments)
+        return logits + error * logits.std() * torch.randn_like(logits)
+
+    model = tiny_model("gpt_neox")
+    model.get_input_embeddings().weight.data += offset
+    monkeypatch.setattr(probe, "_stock_logits", rounded_otherwise)
+    assert (hf.which_runner(model.bfloat16()).name == "packed") == is_packed

@@ -18,8 +18,9 @@ from tests.hf.model.stepping import assert_runners_give_uncached_logits
 from tests.hf.tiny import PECULIAR, VOCAB, tiny_model
 
 LENGTHS = [1, 3, 7, 15, 30, 60, 120, 250, 400, 600, 900, 1500]
-NEW = ["qwen3_5_text", "gemma4_text", "lfm2"] if VERSION >= (5, 27) else []
-STEPPED = ["llama", "qwen3", "gpt2", "mistral", "gemma3_text", "gpt_oss", *NEW]
+# In older releases, the operations of gpt-oss follow the number of experts that its tokens choose.
+NEW = ["qwen3_5_text", "gemma4_text", "lfm2", "gpt_oss"] if VERSION >= (5, 27) else []
+STEPPED = ["llama", "qwen3", "gpt2", "mistral", "gemma3_text", *NEW]
 
 
 class Operations(TorchDispatchMode):
@@ -102,6 +103,7 @@ def test_a_layer_makes_about_stocks_operations_and_one_call_of_attention(model_t
         assert sum(n for op, n in ours.items() if "scaled_dot_product" in str(op)) == attending
 
 
+@pytest.mark.skipif(VERSION < (5, 27), reason="older releases' RoPE does not run on meta")
 @pytest.mark.parametrize("model_type", [name for name in STEPPED if name != "gpt_oss"])
 def test_a_step_makes_at_most_three_copies_to_the_device(model_type):
     """The meta device stands in for a GPU."""
@@ -133,6 +135,20 @@ def test_short_rows_are_not_padded_to_a_far_longer_one(monkeypatch):
     gathered = [one.shape[1] for one in our_step(model).tensors() if one.shape[::2] == (2, 8)]
     assert 1500 < max(gathered) < 2 * sum(LENGTHS) + 500
     assert_runners_give_uncached_logits(model, ["torch"], [[5] * 900, [6], [7] * 40], [[0, 1, 2]])
+
+
+def test_a_cpu_that_gets_torch_unasked_pads_little():
+    stepped = hf.Model(deeper("llama", 1).double())
+    with pytest.warns(UserWarning, match="float64"):
+        stepped.start(prompts())
+    with Operations() as operations:
+        stepped.advance([6] * 12)
+    gathered = [
+        call[1][2] for call in operations.calls if call[0] is torch.ops.aten.index_select.out
+    ]
+    assert (
+        sum(LENGTHS) < sum(map(len, gathered)) / 4 < 2.5 * sum(LENGTHS)
+    )  # in 2 layers, twice each
 
 
 def test_a_prefix_is_gathered_for_a_few_of_its_rows_at_a_time(monkeypatch):
@@ -198,8 +214,8 @@ def test_variable_length_attention_is_used_where_it_proves_right(aligns_the_ends
 
 
 def noting(plans, start=choice.TorchAttention.__init__):
-    def noted(attention, packed):
-        start(attention, packed)
+    def noted(attention, packed, **options):
+        start(attention, packed, **options)
         plans.append(attention._plans)
 
     return noted

@@ -28,8 +28,9 @@ class _Heads(NamedTuple):
 class TorchAttention:
     """The `PackedAttention` of torch."""
 
-    def __init__(self, packed: PackedInput) -> None:
+    def __init__(self, packed: PackedInput, *, saves_launches: bool = True) -> None:
         self._packed = packed
+        self._saves_launches = saves_launches
         self._plans: dict[tuple[object, ...], PaddedPlan | VarlenPlan] = {}
 
     def attend(
@@ -48,8 +49,12 @@ class TorchAttention:
         key = has_varlen, settings.window, heads.dtype, heads.device
         if key not in self._plans:
             key_count = spans_of(self._packed, settings.window).key_counts.sum()
-            plan_class = VarlenPlan if has_varlen and key_count <= MOST_GATHERED else PaddedPlan
-            self._plans[key] = plan_class(self._packed, settings.window, queries)
+            if has_varlen and key_count <= MOST_GATHERED:
+                self._plans[key] = VarlenPlan(self._packed, settings.window, queries)
+            else:
+                self._plans[key] = PaddedPlan(
+                    self._packed, settings.window, queries, saves_launches=self._saves_launches
+                )
         plan = self._plans[key]
         if new is not None:
             pools.keys.index_copy_(1, plan.own_slots, new[0])

@@ -198,7 +198,7 @@ def _nudged_logits(architecture: Architecture, ids: Array, in_core: bool) -> Ten
     epsilon = torch.finfo(compute_dtype(architecture.inner)).eps
 
     def nudge(module: Module, inputs: object, embeddings: Tensor) -> Tensor:
-        signs = np.random.default_rng(0).choice(np.float32([-1, 1]), embeddings.shape)
+        signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), embeddings.shape)
         factors = torch.from_numpy(1 + epsilon * signs).to(embeddings)
         return embeddings * factors
 

@@ -39,5 +39,5 @@ def turn_on(mode: Any) -> None:
 def turn_off() -> None:
     """Take any `OwnMode` off the top of the calling thread's stack."""
     _WISH.is_on = False
-    while isinstance(mode := _internals.top_function_mode(), OwnMode):
-        mode.__exit__(None, None, None)
+    while isinstance(_internals.top_function_mode(), OwnMode):
+        _internals.top_function_mode().__exit__(None, None, None)

@@ -124,10 +124,10 @@ def _find_batching_under_hooks(trial: Trial) -> Batching:
     without_hooks = _find_batching(Trial(unhooked))
     if not without_hooks.uses_cache:
         return found
-    if not found.shares_calls:
-        shortfall = "each row runs alone, as a batch changes its logits"
-        return Batching(shares_calls=False, uses_cache=True, shortfall=shortfall)
-    return dataclasses.replace(without_hooks, keeps_no_state=False)
+    # The hooks must still act on a row as they do when it is generated alone.
+    trial.expect_rows_stepped_alone(without_hooks)
+    with_cache = _find_batching(trial)
+    return with_cache if with_cache.uses_cache else found
 
 
 def _find_batching(trial: Trial) -> Batching:

@@ -84,18 +84,33 @@ class Trial:
         decoder_ids = tensor([self._decoder_start + generated])
         return {"input_ids": tensor([prompt]), "decoder_input_ids": decoder_ids}
 
-    def _logits_alone(self) -> Tensor:
-        """Return the logits of the rows that are left after all steps, each read by itself."""
+    def _final_rows(self) -> list[tuple[list[int], list[int]]]:
+        """Return the prompt and the further tokens of each row that is left after all steps."""
         rows: list[tuple[list[int], list[int]]] = [(prompt, []) for prompt in self._prompts]
         for tokens, parents in zip(self._tokens, _PARENTS, strict=True):
             pairs = zip(tokens, parents, strict=True)
             rows = [(rows[parent][0], [*rows[parent][1], token]) for token, parent in pairs]
+        return rows
+
+    def _logits_alone(self) -> Tensor:
+        """Return the logits of the final rows, each read whole and by itself."""
         logits = []
-        for row in rows:
+        for row in self._final_rows():
             with _FirstLinearInput() as first_input:
                 logits.append(self._next_logits(**self._whole_row(*row)))
             self._first_inputs.append(first_input)
         return torch.cat(logits)
+
+    def expect_rows_stepped_alone(self, batching: Batching) -> None:
+        """From now on, compare with what each final row gets alone, a token at a time."""
+        logits = []
+        for prompt, generated in self._final_rows():
+            alone = self._start([prompt], batching)
+            last = alone.next_logits()
+            for token in generated:
+                last = alone.advance([token], parents=[0])
+            logits.append(last)
+        self._expected = torch.cat(logits)
 
     def _next_logits(self, **inputs: Any) -> Tensor:
         return self.architecture.forward(None, use_cache=False, **inputs)[0]

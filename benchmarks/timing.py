@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -78,3 +79,18 @@ def _time_pass(contender: Contender, clock: Clock) -> float:
     start = clock()
     contender.run()
     return clock() - start
+
+
+def medians_of_turns(
+    calls: dict[str, Callable], rounds: int, budget: float, *, cpu_time: bool
+) -> dict[str, float]:
+    """Time long calls in rotation. One that has had `budget` seconds takes no further turn."""
+    clock = time.thread_time if cpu_time else time.perf_counter
+    turns = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            if sum(turns[name]) < budget:
+                start = clock()
+                call()
+                turns[name].append(clock() - start)
+    return {name: statistics.median(seconds) for name, seconds in turns.items()}

@@ -9,14 +9,12 @@ median of the turns that fit in a few seconds, so a long case has only one.
 
 import functools
 import os
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from benchmarks.options import Options
 from benchmarks.report import AtLeast, Row, Target, duration, multiple
-from benchmarks.timing import on_threads
+from benchmarks.timing import medians_of_turns, on_threads
 
 TURN_BUDGET = 12  # A contender that has had this many seconds on a case takes no further turn.
 GREEDY_LIMIT = 1.03
@@ -134,15 +132,7 @@ def contenders(model, work: Work) -> dict[str, Callable]:
 
 def _measure(calls: dict[str, Callable], options: Options) -> dict[str, float]:
     """Do the job of ``timing.measure`` for calls that take too long for its rounds."""
-    clock = time.thread_time if options.cpu_time else time.perf_counter
     for call in calls.values():
         short = {name: call.keywords[name][:, :1] for name in ("input_ids", "attention_mask")}
         call(**short, max_new_tokens=2)
-    turns = {name: [] for name in calls}
-    for _ in range(options.rounds):
-        for name, call in calls.items():
-            if sum(turns[name]) < TURN_BUDGET:
-                start = clock()
-                call()
-                turns[name].append(clock() - start)
-    return {name: statistics.median(seconds) for name, seconds in turns.items()}
+    return medians_of_turns(calls, options.rounds, TURN_BUDGET, cpu_time=options.cpu_time)

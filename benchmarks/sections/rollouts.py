@@ -10,16 +10,14 @@ includes all that the trainer and pydecode set up in each round.
 import contextlib
 import importlib.util
 import os
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from benchmarks.options import Options
 from benchmarks.report import AtLeast, Row, duration, multiple
-from benchmarks.timing import on_threads
+from benchmarks.timing import medians_of_turns, on_threads
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 32
@@ -124,13 +122,7 @@ def _take_turns(roll_out: Callable[[], object], model, options: Options) -> dict
         with hf.patch(model):
             roll_out()
 
-    clock = time.thread_time if options.cpu_time else time.perf_counter
     calls = {"stock": roll_out, "ours": roll_out_patched}
-    turns = {name: [] for name in calls}
-    for _ in range(min(TURNS, options.rounds)):
-        for name, call in calls.items():
-            if sum(turns[name]) < TURN_BUDGET:
-                start = clock()
-                call()
-                turns[name].append(clock() - start)
-    return {name: statistics.median(seconds) for name, seconds in turns.items()}
+    return medians_of_turns(
+        calls, min(TURNS, options.rounds), TURN_BUDGET, cpu_time=options.cpu_time
+    )

@@ -42,6 +42,12 @@ class PackedInput(NamedTuple):
     # How many entries at the start of each pool are in use, if known. The rest may be given back.
     in_use: PoolSizes | None = None
 
+    @property
+    def own_slots(self) -> Slots:
+        """The slot of each token."""
+        slots: Slots = self.slots[self.starts + self.positions]
+        return slots
+
 
 class CoarseForecast(NamedTuple):
     """What to expect of a model's coarse copy. Costs are in steps of the model itself."""

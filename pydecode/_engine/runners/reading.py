@@ -126,10 +126,11 @@ class TreeReader:
         while start and (slot := int(slots[start - 1])) not in being_read:
             if self.states is not None and slot not in self.states:
                 start -= 1
-            elif self.windows is None or self.windows.intact_length(slots[:start]) == start:
+                continue
+            intact = start if self.windows is None else self.windows.intact_length(slots[:start])
+            if intact == start:
                 break
-            else:
-                start = self.windows.intact_length(slots[:start])
+            start = intact
         if self.windows is not None:
             self.windows.promise(slots[start:])
         return Suffix(slots, len(slots) - start)
@@ -159,8 +160,8 @@ class TreeReader:
     def _with_checkpoints(self, chunk: PackedInput, first: int) -> PackedInput:
         """Give a chunk's tokens their window slots, and tell the model what its pools must hold."""
         if self.windows is not None:
-            new_slots = chunk.slots[chunk.starts + chunk.positions]
-            self.windows.assign(new_slots, first, going_on_from=chunk.slots[: chunk.positions[0]])
+            before = chunk.slots[: chunk.positions[0]]
+            self.windows.assign(chunk.own_slots, first, going_on_from=before)
             chunk = chunk._replace(window_slots=self.windows.table(chunk.slots))
         states = 0 if self.states is None else self.states.extent
         return chunk._replace(in_use=self.extents._replace(states=states))

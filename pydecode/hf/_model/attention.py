@@ -28,6 +28,11 @@ class AttentionSettings(NamedTuple):
     softcap: float = 0.0  # a score becomes softcap * tanh(score / softcap), unless this is 0
     sinks: Tensor | None = None  # for each head, one more score that has no value
 
+    @property
+    def needs_scores(self) -> bool:
+        """Whether it acts on the scores in a way that torch's own attention cannot."""
+        return bool(self.softcap) or self.sinks is not None
+
 
 class MaskRule(NamedTuple):
     """What a twin's layers get in place of an attention mask."""

@@ -185,7 +185,7 @@ def layer_windows(model: PreTrainedModel) -> list[int]:
 
 
 def cache_windows(model: PreTrainedModel, is_recurrent: bool) -> set[int]:
-    """Return the distinct `layer_windows` of the layers that keep keys and values.
+    """Return the distinct windows in a model's own cache, with 0 for a layer of unknown state.
 
     If the twin `is_recurrent`, it keeps the state of convolutions and recurrences beside those.
     """

@@ -44,12 +44,10 @@ class TorchAttention:
         kv_count, _, value_size = pools.values.shape
         count, _, key_size = queries.shape
         heads = _Heads(count, kv_count, key_size, value_size, queries.dtype, queries.device)
-        is_plain = not settings.softcap and settings.sinks is None
-        has_varlen = is_plain and _has_varlen_attention(heads)
+        has_varlen = not settings.needs_scores and _has_varlen_attention(heads)
         key = has_varlen, settings.window, heads.dtype, heads.device
         if key not in self._plans:
-            key_count = spans_of(self._packed, settings.window).key_counts.sum()
-            if has_varlen and key_count <= MOST_GATHERED:
+            if has_varlen and self._key_count(settings.window) <= MOST_GATHERED:
                 self._plans[key] = VarlenPlan(self._packed, settings.window, queries)
             else:
                 self._plans[key] = PaddedPlan(
@@ -60,6 +58,9 @@ class TorchAttention:
             pools.keys.index_copy_(1, plan.own_slots, new[0])
             pools.values.index_copy_(1, plan.own_slots, new[1])
         return plan.attend(queries, pools, settings)
+
+    def _key_count(self, window: int) -> int:
+        return int(spans_of(self._packed, window).key_counts.sum())
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from pydecode._engine.runners.packing import PackedInput
 from pydecode._inputs.arrays import Array
 from pydecode.hf._model.attention import AttentionSettings, LayerPools
 from pydecode.hf._model.to_device import to_device
-from pydecode.hf._model.torch_attention.spans import MOST_GATHERED, Spans, own_slots, spans_of
+from pydecode.hf._model.torch_attention.spans import MOST_GATHERED, Spans, spans_of
 
 # Spans share a bucket while at most a fifth of its pairs of query and key are padding, or so many.
 # A launch on a GPU costs as much as many keys, and a further call on a CPU as much as few.
@@ -58,7 +58,7 @@ class PaddedPlan:
     def __init__(
         self, packed: PackedInput, window: int, like: Tensor, *, saves_launches: bool = True
     ) -> None:
-        tables = [own_slots(packed)]
+        tables = [packed.own_slots]
         free_padding = _FREE_PADDING if saves_launches else _FREE_PADDING_ON_A_CPU
         for spans in _spans_of_like_size(spans_of(packed, window), free_padding):
             tables += _padded_tables(spans, packed.slots)
@@ -141,7 +141,7 @@ def _attend_in_parts(
     _, span_count, query_count, key_count = bias.shape
     grouped = queries.view(kv_heads, heads // kv_heads, span_count, query_count, -1).transpose(1, 2)
 
-    entries_of_a_pair = heads if _needs_scores(settings) else heads // kv_heads
+    entries_of_a_pair = heads if settings.needs_scores else heads // kv_heads
     at_once = max(_MOST_SCORES // (entries_of_a_pair * span_count * key_count), 1)
     if query_count <= at_once:
         out = _grouped_query_attention(grouped, keys, values, bias, settings)
@@ -157,11 +157,6 @@ def _attend_in_parts(
     return out.permute(1, 3, 0, 2, 4).reshape(span_count * query_count, heads, -1)
 
 
-def _needs_scores(settings: AttentionSettings) -> bool:
-    """Say whether torch's own attention cannot do this."""
-    return bool(settings.softcap) or settings.sinks is not None
-
-
 def _grouped_query_attention(
     queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, settings: AttentionSettings
 ) -> Tensor:
@@ -175,7 +170,7 @@ def _grouped_query_attention(
     queries = queries.flatten(2, 3)
     if group_size > 1 and query_count > 1:
         bias = bias.repeat(1, 1, group_size, 1)
-    if not _needs_scores(settings):
+    if not settings.needs_scores:
         out = functional.scaled_dot_product_attention(
             queries, keys, values, bias, scale=settings.scale
         )

@@ -37,9 +37,3 @@ def spans_of(packed: PackedInput, window: int) -> Spans:
     return Spans(
         first_queries, query_counts, packed.starts[first_queries] + oldest_seen, key_counts
     )
-
-
-def own_slots(packed: PackedInput) -> Array:
-    """Return the slot of each token."""
-    slots: Array = packed.slots[packed.starts + packed.positions]
-    return slots

@@ -8,7 +8,7 @@ from torch import Tensor
 from pydecode._engine.runners.packing import PackedInput
 from pydecode.hf._model.attention import NO_WINDOW, AttentionSettings, LayerPools
 from pydecode.hf._model.to_device import to_device
-from pydecode.hf._model.torch_attention.spans import own_slots, spans_of
+from pydecode.hf._model.torch_attention.spans import spans_of
 
 _UNLIMITED = -1  # a side of torch's window
 
@@ -23,7 +23,7 @@ class VarlenPlan:
         key_bounds = np.append(0, spans.key_counts.cumsum())
         offsets = np.repeat(spans.first_keys - key_bounds[:-1], spans.key_counts)
         slots = packed.slots[np.arange(key_bounds[-1]) + offsets]
-        tables = [own_slots(packed), slots, query_bounds, key_bounds]
+        tables = [packed.own_slots, slots, query_bounds, key_bounds]
         self.own_slots, self._slots, *bounds = to_device(tables, like.device)
         self._bounds = [one.int() for one in bounds]
         self._longest = int(spans.query_counts.max()), int(spans.key_counts.max())

@@ -16,12 +16,14 @@ TREES = {
     path.relative_to(ROOT).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
     for path in sorted([*ROOT.rglob("*.py"), *ROOT.rglob("*.pyi")])
 }
-# Private names of torch, PEFT, argparse, NamedTuple and the harness; and a key in models' files.
+# Private names of torch, PEFT, argparse, NamedTuple, the harness and sacreBLEU; and a key in
+# models' files.
 OTHER_LIBRARIES = {
     *("_modules", "_parameters", "_orig_mod", "_forward_hooks", "_forward_pre_hooks"),
     *("_global_forward_hooks", "_global_forward_pre_hooks", "_compiled_call_impl"),
     *("_torchdynamo_orig_callable", "_adapters_disabled"),
     *("_ArgumentGroup", "_option_string_actions", "_replace", "_detect_batch_size"),
+    *("_extract_corpus_statistics", "_compute_score_from_stats"),
 }
 
 

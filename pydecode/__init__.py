@@ -21,7 +21,7 @@ from pydecode.logprobs import (
     top_logprobs,
 )
 from pydecode.loop import generate, stream
-from pydecode.results import Generation, Step, Token
+from pydecode.results import Generation, Step, StopRow, Token
 from pydecode.runtime import get_num_threads, info, set_num_threads
 from pydecode.sampler import Sampler
 from pydecode.sampling import probs, process, sample
@@ -40,6 +40,7 @@ __all__ = [
     "SamplingConfig",
     "SlowRunnerWarning",
     "Step",
+    "StopRow",
     "Token",
     "__version__",
     "dialects",

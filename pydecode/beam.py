@@ -20,6 +20,7 @@ from pydecode._rows.beam_options import BeamOptions
 from pydecode._rows.locks import lock_for
 from pydecode._rows.reporting import Reporting, Reports
 from pydecode._rows.settings import Configs, compiled, refuse_stage_keywords
+from pydecode._rows.stop_functions import check_for_beams
 from pydecode._rows.streams import Seed
 from pydecode.logprobs import top_logprobs as best_logprobs
 from pydecode.results import FinishReason, Generation, StopFn
@@ -68,7 +69,8 @@ class BeamSearch:
     num_return_sequences : int
     stop : list of token sequences, optional
     stop_fn : function, optional
-        ``stop_fn(prompt_index, generated_tokens)`` says whether a candidate ends there.
+        ``stop_fn(prompt_index, generated_tokens)`` says whether a candidate ends there. It gets
+        no ``row``, since a candidate belongs to no sample.
     renormalize_logits : bool
         Normalise each row again after the edits and stages.
     do_sample : bool
@@ -163,6 +165,7 @@ class BeamSearch:
     ) -> None:
         """Start a search from each of these rows, which hold a prompt and its settings."""
         check_callable("stop_fn", stop_fn)
+        check_for_beams(stop_fn, options)
         config_for_beams = functools.cache(options.applied)  # most prompts share their config
         configs = [config_for_beams(config) for config in origins.each_config()]
         origins.configure([compiled(config) for config in configs])

@@ -62,7 +62,8 @@ def generate(
     stop : list of token sequences, optional
         A row ends once its generated tokens end with one of them.
     stop_fn : function, optional
-        ``stop_fn(prompt_index, generated_tokens)`` says whether a row ends there.
+        ``stop_fn(prompt_index, generated_tokens)`` says whether a row ends there. With a third
+        parameter named ``row`` it also gets a `StopRow`, and may return its own finish reason.
     mask_fn : function, optional
         ``mask_fn(prompt_indices, sequences)`` returns the mask of the live rows, or None.
     repetition_detection : dict, optional

@@ -8,9 +8,11 @@ from pydecode._display import colours
 from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.arrays import Array
 
+# The reasons that pydecode gives. A `stop_fn` may name others.
 FinishReason = Literal["eos", "stop", "length", "context", "repetition"]
-# Given a prompt's index and the generated tokens, says whether the sequence ends there.
-StopFn = Callable[[int, list[int]], bool]
+# Given a prompt's index, the generated tokens and, if it asks, a `StopRow`, says whether the
+# sequence ends there.
+StopFn = Callable[..., object]
 
 # Where a Generation keeps the function that gives a token's text. That holds a tokenizer and is no
 # part of the value, so it is in a slot, which `vars`, copies and pickles leave out.
@@ -33,7 +35,37 @@ class Token(NamedTuple):
     sample: int
     token: int
     logprob: float | None
-    finish_reason: FinishReason | None
+    finish_reason: str | None
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class StopRow:
+    """What a `stop_fn` with a parameter named ``row`` knows of the sample that it is asked about.
+
+    Such a function may return a str, which ends the sample and becomes its finish reason.
+
+    Attributes
+    ----------
+    sample : int
+        The sample's index among those of its prompt.
+    logprobs : read-only float64 array
+        One for each generated token, the newest included. They are the model's own, unless the call
+        has ``logprobs="processed"``. Later steps leave the array as it is.
+
+    Examples
+    --------
+    >>> import numpy as np, pydecode
+    >>> def coin(rows):
+    ...     return np.zeros((len(rows), 2))
+    >>> def unlikely(prompt, tokens, row):
+    ...     return "unlikely" if row.logprobs.sum() < np.log(0.1) else None
+    >>> [[result]] = pydecode.generate(coin, [[0]], max_new_tokens=9, stop_fn=unlikely)
+    >>> len(result.tokens), result.finish_reason
+    (4, 'unlikely')
+    """
+
+    sample: int
+    logprobs: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +76,8 @@ class Generation:
     ----------
     tokens : list of int
         The generated tokens, with the EOS token or stop sequence that ended them.
-    finish_reason : {"eos", "stop", "length", "context", "repetition"}
+    finish_reason : str
+        "eos", "stop", "length", "context", "repetition", or the one that a `stop_fn` has named.
     score : float or None
         Beam search's score; without replacement, the sequence's processed logprob.
     logprobs : list of float or None
@@ -67,7 +100,7 @@ class Generation:
     __slots__ = ("__dict__", "__weakref__", _TOKEN_TEXT_SLOT)
 
     tokens: list[int]
-    finish_reason: FinishReason
+    finish_reason: str
     score: float | None = None
     logprobs: list[float] | None = None
     logprob: float | None = None

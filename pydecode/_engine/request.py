@@ -14,9 +14,10 @@ from pydecode._inputs.arrays import Array
 from pydecode._inputs.fields import as_ids
 from pydecode._rows.beam_options import BeamOptions
 from pydecode._rows.reporting import Reporting
+from pydecode._rows.stop_functions import StopFnOfRow, named_reason, taking_row
 from pydecode.config import SamplingConfig
 from pydecode.dialects._dialect import is_greedy
-from pydecode.results import FinishReason, Generation, StopFn, Token
+from pydecode.results import FinishReason, Generation, StopFn, StopRow, Token
 
 # From the index of each live row's prompt, and the rows' tokens, to their mask or None.
 MaskFn = Callable[[Array, list[Array]], object]
@@ -171,10 +172,22 @@ class Request:
         """The tokens that end a sequence."""
         return frozenset(as_ids(self.config.eos_token_id))
 
+    @functools.cached_property
+    def stop_fn_of_row(self) -> StopFnOfRow | None:
+        """Its `stop_fn`, if that is to be given a row."""
+        return taking_row(self.stop_fn) if self.beams is None else None
+
+    @functools.cached_property
+    def collected(self) -> Reporting:
+        """What its steps collect: all that is reported, and the logprobs that a `stop_fn` reads."""
+        if self.reporting.kind is None and self.stop_fn_of_row is not None:
+            return self.reporting._replace(kind="raw")
+        return self.reporting
+
     @property
     def kind(self) -> Hashable:
         """What is equal for requests that are searched and reported on in the same way."""
-        return self.beams, self.reporting, self.guidance is not None
+        return self.beams, self.collected, self.guidance is not None
 
     @property
     def draws(self) -> bool:
@@ -208,8 +221,13 @@ class Request:
         """Return what looks for loops in a new row, if they end it."""
         return None if self.loops is None else self.loops.watch(self.config.min_new_tokens or 0)
 
-    def reason_to_end(self, tokens: Sequence[int], watch: LoopWatch | None) -> FinishReason | None:
-        """Say why these generated tokens end, if not by their length. `watch` has read them."""
+    def reason_to_end(
+        self, tokens: Sequence[int], watch: LoopWatch | None, row: StopRow | None = None
+    ) -> str | None:
+        """Say why these generated tokens end, if not by their length.
+
+        `watch` has read them, and `row` is for `stop_fn_of_row`.
+        """
         if tokens[-1] in self.eos:
             return "eos"
         longest_stop = self.stop.max_length_ending_in(tokens[-1])
@@ -217,7 +235,12 @@ class Request:
             tail = tuple(tokens[-longest_stop:])
             if self.stop.longest_match(tail, len(tail)):
                 return "stop"
-        if self.stop_fn is not None and self.stop_fn(self.index, list(tokens)):
+        if self.stop_fn_of_row is not None:
+            assert row is not None
+            reason = named_reason(self.stop_fn_of_row(self.index, list(tokens), row))
+            if reason is not None:
+                return reason
+        elif self.stop_fn is not None and self.stop_fn(self.index, list(tokens)):
             return "stop"
         reader = self.prompt.reader
         if reader is not None and reader.stops and reader.ends_at_stop(tokens):
@@ -244,7 +267,7 @@ class Request:
         )
         return with_text._spelt_by(reader.piece)
 
-    def _exact_reason(self, generation: Generation) -> FinishReason:
+    def _exact_reason(self, generation: Generation) -> str:
         """Tell apart the reasons that are one to the core's beam search."""
         reason = generation.finish_reason
         if reason == "length":
@@ -260,7 +283,7 @@ class Request:
 def needs_only_tokens(requests: Sequence[Request]) -> bool:
     """Say whether only draws read these requests' logits, at once, and enough to repay a sketch."""
     for request in requests:
-        is_reported = request.reporting.kind is not None or request.reporting.kept
-        if is_reported or request.beams or request.guidance or request.mask_fn:
+        collects = request.collected.kind is not None or request.collected.kept
+        if collects or request.beams or request.guidance or request.mask_fn:
             return False
     return max(request.limit for request in requests) >= _STEPS_FOR_A_SKETCH

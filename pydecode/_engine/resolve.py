@@ -26,6 +26,7 @@ from pydecode._rows.settings import (
     refuse_stage_keywords,
     without_stages,
 )
+from pydecode._rows.stop_functions import check_for_beams
 from pydecode.config import SamplingConfig
 from pydecode.dialects._call import PLACEHOLDER_MAX_LENGTH
 from pydecode.dialects._dialect import is_greedy
@@ -220,8 +221,10 @@ def resolve(
         beams=search.has_beams,
     )
     beams = search.beam_options(stop)
-    if beams is not None and on_token is not None:
-        raise cannot_stream("on_token", "Leave out on_token", beams)
+    if beams is not None:
+        check_for_beams(stop_fn, beams)
+        if on_token is not None:
+            raise cannot_stream("on_token", "Leave out on_token", beams)
 
     if not search.do_sample:
         refuse_stage_keywords(settings, "in beam search" if beams else "in greedy search", beams)

@@ -14,8 +14,9 @@ from pydecode._inputs.arrays import Array
 from pydecode._inputs.logits import Logits
 from pydecode._rows import core, streams, user_stages
 from pydecode._rows.reporting import Reporting, Reports
+from pydecode._rows.stop_functions import StopRows
 from pydecode.errors import as_if_alone
-from pydecode.results import FinishReason, Generation, Token
+from pydecode.results import Generation, Token
 from pydecode.runtime import open_blas
 
 # In place of a token, for a row that took no part in a step.
@@ -45,7 +46,7 @@ class Sample:
     number: int
     tokens: list[int] = dataclasses.field(default_factory=list)
     reports: Reports = dataclasses.field(default_factory=Reports)
-    finish_reason: FinishReason | None = None
+    finish_reason: str | None = None
     # The state of its stages, built in and the user's, while the core has no row for it.
     trail: bytes = b""
     memory: user_stages.Memory | None = None
@@ -54,6 +55,7 @@ class Sample:
         self.request = self.group.request
         self.cursor = self.request.cursor()
         self._loop_watch = self.request.loop_watch()
+        self._stop_rows = None if self.request.stop_fn_of_row is None else StopRows(self.number)
 
     def sequence(self) -> Array:
         """Return its tokens, prompt included."""
@@ -65,7 +67,10 @@ class Sample:
         self.tokens.append(token)
         if self._loop_watch is not None:
             self._loop_watch = self._loop_watch.after(self.tokens)
-        reason = request.reason_to_end(self.tokens, self._loop_watch)
+        row = None
+        if self._stop_rows is not None:
+            row = self._stop_rows.after(request.collected.logprobs(self.reports)[-1])
+        reason = request.reason_to_end(self.tokens, self._loop_watch, row)
         if reason is None and len(self.tokens) >= request.limit:
             reason = request.reason_at_limit
         if self.cursor is not None:
@@ -269,7 +274,7 @@ class Samples:
         self, logits: Logits, mask: Array | None, names: Sequence[int], places: Sequence[int]
     ) -> Array:
         """Return a token for each live row, and add to the reports of those at these places."""
-        reporting = self.live[0].request.reporting
+        reporting = self.live[0].request.collected
         if reporting.kind is None and not reporting.kept:
             return core.draw(self.rows, logits, mask, advance=True, names=names)
 

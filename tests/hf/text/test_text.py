@@ -70,6 +70,17 @@ def test_every_kind_of_stop_ends_a_row(tokenizer):
     assert text(stop_fn=lambda prompt, tokens: len(tokens) == 1) == " world"
 
 
+def test_a_stop_fn_names_its_reason_and_the_text_keeps_its_last_token(tokenizer):
+    def stop_fn(prompt, tokens, row):
+        return len(row.logprobs) == 2 and "<b>enough</b>"
+
+    model = scripted_model(tokenizer, " world", " the", " cat", "</s>")
+    result, _ = run_both(model, tokenizer, stop_fn=stop_fn)
+    assert (result.text, result.finish_reason) == (" world the", "<b>enough</b>")
+    assert result.logprobs is None
+    assert "&lt;b&gt;enough" in result.to_html()
+
+
 def test_a_split_emoji_comes_whole_and_a_real_replacement_character_at_once(tokenizer):
     model = scripted_model(tokenizer, "😀", "😀", "\ufffd", " cat", "</s>")
     assert run_both(model, tokenizer)[1] == ["😀", "😀", "\ufffd", " cat"]

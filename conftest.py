@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
-_WITH_MODELS = ("_named_models.py", "_pairs.py", "_records/provenance.py", "_running/worker")
+_WITH_MODELS = ("_named_models.py", "_records/provenance.py", "_running/worker")
 _NEEDS = {
     "pydecode/hf": ("torch", "transformers"),
     **{f"pydecode/evaluate/{name}": ("torch", "transformers") for name in _WITH_MODELS},

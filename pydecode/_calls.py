@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from pydecode._engine.outcomes import Progress
+from pydecode._engine.outcomes import Progress, in_order
 from pydecode._engine.request import Request
 from pydecode._engine.scheduler import Scheduler
 from pydecode._inputs.runner_options import read_batch_size
@@ -17,14 +17,7 @@ def results(
     steps = _steps(
         model, requests, read_batch_size(batch_size), check_draft(draft), read_by_user=False
     )
-    by_sample: dict[Request, dict[int, Generation]] = {request: {} for request in requests}
-    for progress in steps:
-        for outcome in progress.ended:
-            by_sample[outcome.request].update(zip(outcome.samples, outcome.results(), strict=False))
-    return [
-        [generations[sample] for sample in sorted(generations)]
-        for generations in by_sample.values()
-    ]
+    return in_order(len(requests), (outcome for progress in steps for outcome in progress.ended))
 
 
 def events(

@@ -3,6 +3,7 @@
 
 #include "batch/threads.h"
 #include "model/attention.h"
+#include "model/checksum.h"
 #include "model/experts.h"
 #include "model/pointwise.h"
 
@@ -345,6 +346,40 @@ static PyObject *holds(PyObject *Py_UNUSED(module), PyObject *args)
     return PyBool_FromLong(seen == count);
 }
 
+/* checksum(arrays, threads), of a tuple of contiguous arrays that is not empty. */
+static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *arrays;
+    int threads;
+    if (!PyArg_ParseTuple(args, "O!i", &PyTuple_Type, &arrays, &threads)) {
+        return NULL;
+    }
+    pd_checksum job = {.count = (size_t)PyTuple_Size(arrays)};
+    if (!job.count || threads < 1 || threads > PD_MAX_THREADS) {
+        return PyErr_Format(PyExc_ValueError, "expected arrays, and a number of threads");
+    }
+    job.ranges = PyMem_Calloc(job.count, sizeof *job.ranges);
+    if (!job.ranges) {
+        return PyErr_NoMemory();
+    }
+    bool ok = true;
+    for (size_t i = 0; ok && i < job.count; i++) {
+        PyArrayObject *array = (PyArrayObject *)PyTuple_GetItem(arrays, (Py_ssize_t)i);
+        ok = (PyArray_Check(array) && PyArray_IS_C_CONTIGUOUS(array)) ||
+             py_fail(PyExc_TypeError, "expected contiguous arrays");
+        if (ok) {
+            job.ranges[i].bytes = PyArray_BYTES(array);
+            job.ranges[i].size = size_of(array) * (size_t)PyArray_ITEMSIZE(array);
+        }
+    }
+    if (ok) {
+        pd_plan_checksum(&job);
+        ok = py_run_work(&job.work, threads);
+    }
+    PyMem_Free(job.ranges);
+    return ok ? PyLong_FromUnsignedLongLong(job.sum) : NULL;
+}
+
 static PyObject *share_threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing))
 {
     return PyBool_FromLong(pd_share_threads());
@@ -356,6 +391,7 @@ PyMethodDef py_model_functions[] = {
     {"mix_experts", mix_experts, METH_VARARGS, NULL},
     {"attend", attend, METH_VARARGS, NULL},
     {"holds", holds, METH_VARARGS, NULL},
+    {"checksum", checksum, METH_VARARGS, NULL},
     {"share_threads", share_threads, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

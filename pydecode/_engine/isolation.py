@@ -30,7 +30,7 @@ def decode_isolated(
     """
     scheduler = Scheduler(runner, batch_size, drafting, user_code_between_steps=False)
     for progress in scheduler.run(requests):
-        yield [_as_recorded(outcome) for outcome in progress.ended]
+        yield [as_recorded(outcome) for outcome in progress.ended]
         if progress.failed_step is not None:
             # The scheduler has no running rows now, so others may use its runner.
             yield from _find_cause(progress.failed_step, runner, batch_size, drafting)
@@ -57,7 +57,7 @@ def _find_cause(
         yield from decode_isolated(runner, suspects, batch_size, drafting=None)
     else:
         [request] = suspects
-        yield [_as_recorded(Outcome(request, request.samples, failure=Failure.of(failed.error)))]
+        yield [as_recorded(Outcome(request, request.samples, failure=Failure.of(failed.error)))]
 
 
 def _halves(requests: list[Request]) -> list[list[Request]]:
@@ -75,7 +75,7 @@ def _halves(requests: list[Request]) -> list[list[Request]]:
     ]
 
 
-def _as_recorded(outcome: Outcome) -> Outcome:
+def as_recorded(outcome: Outcome) -> Outcome:
     """Return an outcome for a record, unless its error must stop the whole run."""
     if outcome.failure is None:
         return outcome

@@ -1,7 +1,7 @@
 """What the scheduler hands back: tokens as they are drawn, and requests as they end."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from pydecode._engine.request import Request
@@ -69,6 +69,15 @@ class Progress:
         self.failed_step = None
         del errors[1:]
         raise errors.pop()
+
+
+def in_order(prompt_count: int, outcomes: Iterable[Outcome]) -> list[list[Generation]]:
+    """Return the results of a whole call, for each prompt and each of its samples."""
+    by_sample: list[dict[int, Generation]] = [{} for _ in range(prompt_count)]
+    for outcome in outcomes:
+        results = zip(outcome.samples, outcome.results(), strict=False)
+        by_sample[outcome.request.index].update(results)
+    return [[generations[sample] for sample in sorted(generations)] for generations in by_sample]
 
 
 def without_tokens(request: Request) -> Outcome:

@@ -11,7 +11,7 @@ and may use it as a key. A sequence lives like this:
 
 import dataclasses
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -38,6 +38,8 @@ class NewSequences(NamedTuple):
     extra_tokens: int = 0
     # Equal for the sequences of requests that are searched and reported on in the same way.
     kind: Hashable = None
+    # How many of the prompt's last tokens are being scored. Later prompts go on from before them.
+    scored_tokens: int = 0
     # What an error calls the prompt.
     name: str = "the prompt"
 
@@ -81,8 +83,24 @@ class ModelStep(Generic[Handle]):
     after_user_code: bool = True
 
 
+@dataclasses.dataclass(slots=True)
+class Tally:
+    """Where a runner counts its work."""
+
+    tokens_read: int = 0  # by the model
+    tokens_reused: int = 0  # of prompts, which it did not have to read
+    # Called between the chunks of a long prefill. It may raise, to give up the step.
+    between_chunks: Callable[[], None] = lambda: None
+
+
 class Runner(Protocol[Handle]):
     """A model, as the scheduler sees it."""
+
+    def stay_open(self, tally: Tally) -> None:
+        """From now on, keep what sequences leave behind for later prompts, if it has a cache.
+
+        The caller must give up the runner when the weights change, in whatever way.
+        """
 
     def queue(self, requests: Sequence[Request], batch_size: int | None) -> list[SequenceGroup]:
         """Return the requests in groups, in the order in which this runner does them best."""

@@ -37,7 +37,7 @@ class Scheduler:
 
     At most `batch_size` rows run at once. A beam search that is wider than that runs alone.
     ``user_code_between_steps=False`` promises that the caller runs none of the user's code between
-    two steps, unless it then submits something.
+    two steps, unless it then submits something `after_user_code`.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class Scheduler:
         """Whether every request has been handed back, or cancelled."""
         return not (self._waiting or self._running.groups or self._ended_at_once)
 
-    def submit(self, requests: Sequence[Request]) -> None:
+    def submit(self, requests: Sequence[Request], *, after_user_code: bool = True) -> None:
         """Queue requests behind those that wait. The runner chooses the order among them."""
         to_run = [request for request in requests if request.limit > 0]
         if to_run and self._drafting is not None:
@@ -76,7 +76,7 @@ class Scheduler:
             self._drafting.warn_if_useless(to_run, most_tokens)
         self._waiting.extend(self._runner.queue(to_run, self._batch_size))
         self._ended_at_once += [without_tokens(r) for r in requests if r.limit <= 0]
-        self._user_code_ran = True
+        self._user_code_ran |= after_user_code
 
     def cancel(self, requests: Iterable[Request]) -> None:
         """Forget requests, whether they wait or run. No later step reports on them."""

@@ -3,19 +3,46 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from pydecode._engine.request import Prompt
-from pydecode._engine.runners.last_prompt import MOST_CHECKPOINTS, LastPrompt, branches_ahead
-from pydecode._engine.runners.reading import PackedLogits, TreeReader, Wanted
-from pydecode._inputs.arrays import Array
+from pydecode._engine.runner import NewSequences
+from pydecode._engine.runners.packed import PackedRunner, PackedSequence
+from pydecode._engine.runners.reading import PackedLogits
 
 # Texts are held until their unread tokens fill about so many calls of the model.
 _CALLS_HELD = 4
 # So many continuations of one prompt count as one text of a batch, since the prompt is read once.
 _CHOICES_AS_ONE = 16
+
+_ResultT = TypeVar("_ResultT")
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """How likely one continuation is.
+
+    Attributes
+    ----------
+    tokens : list of int
+        The tokens that hold any of the continuation.
+    logprobs : list of float
+        One for each token.
+    logprob : float
+        Their sum.
+    is_greedy : bool
+        Whether each token is the model's first choice.
+    """
+
+    __module__ = "pydecode.evaluate.scoring"  # as pickles name it
+
+    tokens: list[int]
+    logprobs: list[float]
+    logprob: float
+    is_greedy: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,48 +76,37 @@ def batches_by_prefix(texts: Sequence[ScoredText], batch_size: int) -> Iterator[
 
 
 def read_in_tree(
-    reader: TreeReader, batches: Sequence[Sequence[ScoredText]]
-) -> Iterator[tuple[Sequence[ScoredText], PackedLogits]]:
-    """Yield a few texts at a time, with the logits before each token of their continuations.
+    runner: PackedRunner,
+    batches: Sequence[Sequence[ScoredText]],
+    use_logits: Callable[[Sequence[ScoredText], PackedLogits], list[_ResultT]],
+) -> Iterator[list[_ResultT]]:
+    """Read a few texts at a time, and yield what `use_logits` makes of them.
 
-    Texts that come in sorted order have each distinct prefix read once, also across batches. Each
-    must fit in the budget. The caller must read all logits before it takes the next texts.
+    It gets the logits before each token of their continuations, and must read all. Texts that come
+    in sorted order have each distinct prefix read once, also across batches. Each must fit in the
+    budget. The runner may step other sequences in between. While those leave no room, this yields
+    empty lists.
     """
-    model, tree, budget = reader.model, reader.tree, reader.budget
-    last_prompt = LastPrompt(tree)
-    most_unwritten = _CALLS_HELD * model.most_tokens
-
-    def is_full(text_count: int, next_ids: Array) -> bool:
-        if tree.unwritten_count >= most_unwritten:
-            return True
-        last_prompt.cut_to_common_start(next_ids)
-        slots = len(tree) + last_prompt.new_slots_for(next_ids)
-        # The next text takes a checkpoint, and so does a prefix that later ones share.
-        return not budget.holds(slots, text_count + 2, extents=reader.extents)
-
-    branches: dict[ScoredText, list[int]] = {}
-    if reader.needs_checkpoints:
-        texts = list(itertools.chain.from_iterable(batches))
-        ahead = branches_ahead([np.array(text.decoder_ids) for text in texts])
-        branches = dict(zip(texts, ahead, strict=True))
-
+    prompts = {text: Prompt(np.array(text.decoder_ids)) for batch in batches for text in batch}
+    runner.expect(list(prompts.values()))
+    most_unwritten = _CALLS_HELD * runner.model.most_tokens
     for batch in batches:
-        if model.refresh():
-            last_prompt.forget()
-            tree.stop_sharing()
         first = 0
         while first < len(batch):
-            held: list[Wanted] = []
+            held: list[PackedSequence] = []
             for text in batch[first:]:
-                ids = np.array(text.decoder_ids)
-                if held and is_full(len(held), ids):
+                new = NewSequences(prompts[text], scored_tokens=len(text.continuation) - 1)
+                rows = len(runner.sequences)
+                if held and runner.tree.unwritten_count >= most_unwritten:
                     break
-                last_prompt.replace(ids, branches.get(text, ()))
-                held.append(Wanted(tree.hold(last_prompt.slots), len(text.continuation)))
-            room = budget.spare_checkpoints(
-                MOST_CHECKPOINTS, len(tree), len(held), 0, reader.extents
-            )
-            yield batch[first : first + len(held)], reader.read(held, last_prompt.checkpoints(room))
-            for wanted in held:
-                tree.release(wanted.slots)
+                if rows and not runner.make_room_for(new, rows + 1):
+                    break
+                held += runner.add(new)
+            texts = batch[first : first + len(held)]
+            results = []
+            if texts:
+                counts = [len(text.continuation) for text in texts]
+                results = use_logits(texts, runner.read(held, counts))
+                runner.drop(held)
             first += len(held)
+            yield results

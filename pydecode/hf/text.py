@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydecode import _calls
-from pydecode._engine.resolve import cannot_stream
 from pydecode.config import SamplingConfig
 from pydecode.hf._text.calls import TextModel
-from pydecode.hf._text.prompts import Content, as_batch
+from pydecode.hf._text.prompts import Content
 from pydecode.results import Generation
 
 
@@ -87,13 +86,12 @@ def complete(
     >>> result.text, result.finish_reason
     (' 5, 6,', 'stop')
     """
-    batch = as_batch(prompts)
     text_model = TextModel(model, tokenizer, runner, cache_mib, draft)
-    encoder = text_model.encoder(chat, chat_template_kwargs)
-    encoded = [encoder.encode(prompt, f"prompt {index}") for index, prompt in enumerate(batch)]
-    requests = text_model.requests(
-        encoded,
+    requests = text_model.requests_to_complete(
+        prompts,
         config,
+        chat=chat,
+        chat_template_kwargs=chat_template_kwargs,
         max_new_tokens=max_new_tokens,
         stop=stop,
         skip_special_tokens=skip_special_tokens,
@@ -134,24 +132,15 @@ def stream_text(
     >>> list(pydecode.hf.stream_text(model, tokenizer, "1, 2, 3, 4,", max_new_tokens=3))
     [' 5', ',', ' 6']
     """
-    prompts = as_batch(prompt)
-    if len(prompts) != 1:
-        raise ValueError(f"stream_text takes one prompt, got {len(prompts)}. Use complete.")
-    num_samples = options.get("num_return_sequences", 1)
-    if num_samples != 1:
-        raise ValueError(
-            f"num_return_sequences must be 1 in a stream, got {num_samples}. Use complete."
-        )
     text_model = TextModel(model, tokenizer, runner, cache_mib, draft)
-    encoded = text_model.encoder(chat, chat_template_kwargs).encode(prompts[0])
-    [request] = text_model.requests(
-        [encoded],
+    request = text_model.request_to_stream(
+        prompt,
         config,
+        chat=chat,
+        chat_template_kwargs=chat_template_kwargs,
         max_new_tokens=max_new_tokens,
         stop=stop,
         skip_special_tokens=skip_special_tokens,
         **options,
     )
-    if request.beams:
-        raise cannot_stream("stream_text", "Use complete", request.beams)
     return text_model.pieces(request)

@@ -10,7 +10,6 @@ from pydecode._engine.request import Prompt
 from pydecode._engine.runners.layout import CacheLayout, PoolSizes
 from pydecode._engine.runners.packed import PackedRunner
 from pydecode._engine.runners.packing import NO_STATE
-from pydecode._engine.runners.reading import TreeReader
 from pydecode._engine.scoring import ScoredText, batches_by_prefix, read_in_tree
 from pydecode._models import BuiltInModel
 
@@ -117,6 +116,13 @@ def random_prompts(random, count):
     ]
 
 
+def check_logits(texts, packed):
+    found = np.concatenate(list(packed.chunks))[packed.rows]
+    ends = [(t, len(t.prompt.ids) + n) for t in texts for n in range(len(t.continuation))]
+    np.testing.assert_array_equal(found, [logits_after(t.decoder_ids[:end]) for t, end in ends])
+    return texts
+
+
 def tokens(results):
     return [[one.tokens for one in own] for own in results]
 
@@ -152,16 +158,9 @@ def test_scoring_finds_them_too(layout, budget):
         for prompt in random_prompts(random, 20)
         for length in (1, 3, 9)
     ]
-    scored = 0
-    reader = TreeReader(Checker(layout), budget)
-    for some, packed in read_in_tree(reader, list(batches_by_prefix(texts, batch_size=3))):
-        found = np.concatenate(list(packed.chunks))[packed.rows]
-        ends = [
-            (text, len(text.prompt.ids) + n) for text in some for n in range(len(text.continuation))
-        ]
-        np.testing.assert_array_equal(found, [logits_after(t.decoder_ids[:end]) for t, end in ends])
-        scored += len(some)
-    assert scored == len(texts)
+    runner = PackedRunner(Checker(layout), budget)
+    batches = list(batches_by_prefix(texts, batch_size=3))
+    assert sum(map(len, read_in_tree(runner, batches, check_logits))) == len(texts)
 
 
 @every_layout

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pydecode._engine.request import Request
-from pydecode._engine.runner import ModelStep, NewSequences, Runner, SequenceGroup
+from pydecode._engine.runner import ModelStep, NewSequences, Runner, SequenceGroup, Tally
 from pydecode._inputs.arrays import Array, HostBuffer
 from pydecode._inputs.logits import Logits
 from pydecode.logprobs import guide
@@ -141,6 +141,11 @@ class CombinedRunner:
         self._partners: dict[object, _Partner] = {}  # by the main sequence
         self._main_buffer = HostBuffer()
         self._other_buffer = HostBuffer()
+
+    def stay_open(self, tally: Tally) -> None:
+        """Have both runners do so, and count the work of both."""
+        self._main.stay_open(tally)
+        self._other.stay_open(tally)
 
     def queue(self, requests: Sequence[Request], batch_size: int | None) -> list[SequenceGroup]:
         """Return the requests in the order that suits both runners."""

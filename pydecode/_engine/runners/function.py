@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pydecode._engine.request import Request
-from pydecode._engine.runner import ModelStep, NewSequences, SequenceGroup
+from pydecode._engine.runner import ModelStep, NewSequences, SequenceGroup, Tally
 from pydecode._engine.runners import queue_order
 from pydecode._engine.runners.read_ahead import (
     MOST_TOKENS_WITH_DRAFTS,
@@ -38,6 +38,11 @@ class FunctionRunner:
 
     def __init__(self, function: ModelFunction) -> None:
         self._function = function
+        self._tally = Tally()
+
+    def stay_open(self, tally: Tally) -> None:
+        """Only count: there is no cache."""
+        self._tally = tally
 
     def queue(self, requests: Sequence[Request], batch_size: int | None) -> list[SequenceGroup]:
         """Let each sample start by itself, as soon as a row is free."""
@@ -80,6 +85,7 @@ class FunctionRunner:
     def _call(self, rows: list[Array]) -> Logits:
         distinct = {row.tobytes(): row for row in rows}
         place_of = {key: place for place, key in enumerate(distinct)}
+        self._tally.tokens_read += sum(map(len, distinct.values()))
         output = self._function([row.copy() for row in distinct.values()])
         # These logits are kept for later steps, and the function may write to its array again.
         copied = checked_output(output, len(distinct)).select(np.arange(len(distinct))).gathered()

@@ -1,7 +1,7 @@
 """The last prompt that entered a prefix tree, which is held so that the next can share its start.
 
-That is all the prefix cache there is beyond the live sequences. It is enough for prompts that come
-in sorted order: each shares most with the one before it.
+Within one call, that is all the prefix cache there is beyond the live sequences. It is enough for
+prompts that come in sorted order: each shares most with the one before it.
 """
 
 import itertools
@@ -43,19 +43,19 @@ class LastPrompt:
         best = np.argsort(-np.diff(lengths), kind="stable")[:count]
         return [self.slots[:length] for length in lengths[1:][best]]
 
-    def cut_to_common_start(self, prompt: Array) -> None:
-        """Free what this prompt, which comes next, does not share."""
+    def move_to_cached_start(self, prompt: Array) -> None:
+        """Hold instead as much of this prompt, which comes next, as has slots in the tree."""
         self._cut(_common_length(self._tokens, prompt))
-
-    def new_slots_for(self, prompt: Array) -> int:
-        """Count the slots that a prompt would add to the tree, after `cut_to_common_start`."""
         rest = prompt[len(self.slots) :].tolist()
-        return len(rest) - self._tree.cached_length(self.slots, rest)
+        self._lengthen(prompt[: len(self.slots) + self._tree.cached_length(self.slots, rest)])
 
     def replace(self, prompt: Array, branches: Sequence[int] = ()) -> None:
         """Hold this prompt instead, with its `branches_ahead` if those are known."""
-        self.cut_to_common_start(prompt)
+        self._cut(_common_length(self._tokens, prompt))
         self._branches.update(branches)
+        self._lengthen(prompt)
+
+    def _lengthen(self, prompt: Array) -> None:
         rest = prompt[len(self.slots) :].tolist()
         if rest:
             self._set(self._tree.hold(self.slots, rest), prompt.copy())

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pydecode._engine.runner import Tally
 from pydecode._engine.runners.layout import CacheBudget, PoolSizes
 from pydecode._engine.runners.packing import PackedInput, PooledModel
 from pydecode._engine.runners.states import RecurrentStates, segments_between
@@ -34,6 +35,7 @@ class PackedLogits(NamedTuple):
     chunks: Iterator[ModelOutput]
     # For each wanted token, its row among those of all chunks. Equal prefixes share a row.
     rows: Array
+    token_count: int = 0  # how many the model reads for them
 
 
 class TreeReader:
@@ -43,6 +45,7 @@ class TreeReader:
         self.model = model
         self.tree = PrefixTree()
         self.budget = CacheBudget(model.layout, budget, model.most_tokens)
+        self.tally = Tally()
         self._forget_checkpoints()
 
     def _forget_checkpoints(self) -> None:
@@ -107,7 +110,7 @@ class TreeReader:
             whole = whole._replace(segments=segments)
         if self.windows is not None:
             self.windows.plan(suffixes, kept)
-        return PackedLogits(self._read_in_chunks(whole), rows)
+        return PackedLogits(self._read_in_chunks(whole), rows, token_count)
 
     def _take_unwritten(self, slots: Slots) -> int:
         """Count a sequence's unwritten slots, which may have had checkpoints of other tokens."""
@@ -143,6 +146,8 @@ class TreeReader:
         wanted = whole.wanted  # those that are still to come
         first = 0
         while first < total:
+            if first:
+                self.tally.between_chunks()
             end = min(first + chunk_size, total)
             if len(wanted) > model.most_wanted:
                 end = min(end, int(wanted[model.most_wanted]))
@@ -150,6 +155,7 @@ class TreeReader:
             chunk = _tokens_between(whole, first, end, wanted[:wanted_count])
             if self.needs_checkpoints:
                 chunk = self._with_checkpoints(chunk, first)
+            self.tally.tokens_read += end - first
             if wanted_count:
                 yield model.read(chunk)  # in no variable, which would keep them in the next call
             else:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pydecode._engine.request import Prompt, Request
-from pydecode._engine.runner import ModelStep, NewSequences, SequenceGroup
+from pydecode._engine.runner import ModelStep, NewSequences, SequenceGroup, Tally
 from pydecode._engine.runners import queue_order
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.logits import Logits, checked_output
@@ -76,7 +76,12 @@ class StaticRunner:
     def __init__(self, model: SteppedModel, *, pads: bool) -> None:
         self._model = model
         self._pads = pads
+        self._tally = Tally()
         self.clear()
+
+    def stay_open(self, tally: Tally) -> None:
+        """Only count: the model's cache is its own, and lasts for one batch."""
+        self._tally = tally
 
     def clear(self) -> None:
         """Free all sequences."""
@@ -133,6 +138,10 @@ class StaticRunner:
         row_of: dict[_Prefill, int] = {}
         for sequence in sequences:
             assert sequence.prefill is not None
+            if sequence.prefill in row_of:
+                self._tally.tokens_reused += len(sequence.prefill.ids)
+            else:
+                self._tally.tokens_read += len(sequence.prefill.ids)
             sequence.row = row_of.setdefault(sequence.prefill, len(row_of))
             sequence.prefill = None
         options = {}
@@ -150,6 +159,7 @@ class StaticRunner:
         for row, sequence in enumerate(sequences):
             sequence.row = row
             sequence.token = None
+        self._tally.tokens_read += len(sequences)
         self._logits = None  # so that two steps' logits are never held at once
         self._logits = checked_output(self._model.advance(tokens, parents), len(sequences))
         return self._logits

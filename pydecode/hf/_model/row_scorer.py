@@ -10,7 +10,7 @@ from pydecode._engine.scoring import ScoredText
 from pydecode.hf._model.architecture import LOGITS_AT_ONCE, Architecture
 from pydecode.hf._model.batch_probe import scoring_batching
 from pydecode.hf._model.split_model import SplitModel
-from pydecode.hf._model.text_scores import TextScore, from_logits_in_parts
+from pydecode.hf._model.text_scores import ScoredBatch, TextScore, from_logits_in_parts
 
 
 class _ModelInput(NamedTuple):
@@ -38,12 +38,10 @@ class RowScorer:
         self._split_model = SplitModel.probe(architecture, temperature)
         self._batching = scoring_batching(architecture)
 
-    def scores(
-        self, texts: Sequence[ScoredText], batch_size: int
-    ) -> Iterator[tuple[ScoredText, TextScore]]:
-        """Yield each text with its score."""
+    def scores(self, texts: Sequence[ScoredText], batch_size: int) -> Iterator[ScoredBatch]:
+        """Yield the texts with their scores."""
         for batch in _batches_by_length(texts, batch_size):
-            yield from zip(batch, self.score_batch(batch), strict=True)
+            yield list(zip(batch, self.score_batch(batch), strict=True))
 
     @torch.no_grad()
     def score_batch(self, texts: Sequence[ScoredText]) -> list[TextScore]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pydecode._engine.scoring import ScoredText
 from pydecode.logprobs import token_logprobs
 
 
@@ -15,6 +16,9 @@ class TextScore(NamedTuple):
 
     logprobs: list[float]
     is_greedy: bool
+
+
+ScoredBatch = list[tuple[ScoredText, TextScore]]
 
 
 class TokenScores(NamedTuple):

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydecode._engine.runners.reading import PackedLogits, TreeReader
+from pydecode._engine.runners.packed import PackedRunner
+from pydecode._engine.runners.reading import PackedLogits
 from pydecode._engine.scoring import ScoredText, batches_by_prefix, read_in_tree
 from pydecode._inputs.arrays import Pending
 from pydecode.hf._model.cache_pool import OneLayerPool
@@ -15,6 +16,7 @@ from pydecode.hf._model.packed import PackedModel, single_sequence
 from pydecode.hf._model.route import Route
 from pydecode.hf._model.row_scorer import RowScorer
 from pydecode.hf._model.text_scores import (
+    ScoredBatch,
     TextScore,
     TokenScores,
     from_logits,
@@ -26,30 +28,29 @@ _ROWS_GATHERED = 32
 
 
 class TreeScorer:
-    """A `Scorer` that reads each distinct prefix once."""
+    """A `Scorer` that reads each distinct prefix once, in a runner of its own or a shared one."""
 
-    def __init__(self, route: Route, temperature: float) -> None:
+    def __init__(self, route: Route, temperature: float, runner: PackedRunner | None) -> None:
         self._route = route
         self._temperature = temperature
+        self._shared_runner = runner
 
-    def scores(
-        self, texts: Sequence[ScoredText], batch_size: int
-    ) -> Iterator[tuple[ScoredText, TextScore]]:
-        """Yield each text with its score. Those that do not fit in the KV cache come last."""
-        reader = TreeReader(self._route.packed_model(self._route.budget), self._route.budget)
+    def scores(self, texts: Sequence[ScoredText], batch_size: int) -> Iterator[ScoredBatch]:
+        """Yield the texts with their scores. Those that do not fit in the KV cache come last."""
+        runner = self._shared_runner or self._route.packed_runner(self._route.budget)
 
         def fits(text: ScoredText) -> bool:
-            return reader.budget.holds(len(text.decoder_ids), checkpoints=1)
+            return runner.reader.budget.holds(len(text.decoder_ids), checkpoints=1)
 
         batches = [list(filter(fits, batch)) for batch in batches_by_prefix(texts, batch_size)]
-        for some_texts, logits in read_in_tree(reader, batches):
-            yield from zip(some_texts, self._score_from(some_texts, logits), strict=True)
-        reader.clear()
+        yield from read_in_tree(runner, batches, self._score_from)
+        if runner is not self._shared_runner:
+            runner.clear()
         for text in texts:
             if not fits(text):
-                yield text, self._score_without_cache(text)
+                yield [(text, self._score_without_cache(text))]
 
-    def _score_from(self, texts: Sequence[ScoredText], packed: PackedLogits) -> list[TextScore]:
+    def _score_from(self, texts: Sequence[ScoredText], packed: PackedLogits) -> ScoredBatch:
         """Score texts from their logits, which the model makes a chunk at a time."""
         targets = torch.from_numpy(np.concatenate([text.continuation for text in texts]))
         logprobs = torch.empty(len(targets), dtype=torch.float32, device="cpu")
@@ -68,7 +69,7 @@ class TreeScorer:
                 is_best[places] = scores.is_best
             del chunk  # before the model makes the next
         lengths = [len(text.continuation) for text in texts]
-        return TokenScores(logprobs, is_best).by_text(lengths)
+        return list(zip(texts, TokenScores(logprobs, is_best).by_text(lengths), strict=True))
 
     def _score_without_cache(self, text: ScoredText) -> TextScore:
         """Score a text in one call of the model, so that no layer's keys and values are kept."""

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from pydecode import _calls, _core
 from pydecode._engine.endings import Endings
 from pydecode._engine.request import Prompt, Request
-from pydecode._engine.resolve import Defaults, resolve
+from pydecode._engine.resolve import Defaults, cannot_stream, resolve
 from pydecode._inputs.arrays import Array
 from pydecode._inputs.call_options import OPTIONS
 from pydecode._inputs.fields import as_ids
@@ -21,6 +21,7 @@ from pydecode._inputs.tokenizer import check_tokenizer
 from pydecode._models import (
     SELF,
     AnyModel,
+    Draft,
     ModelPair,
     check_draft,
     check_model,
@@ -34,9 +35,10 @@ from pydecode.hf._model.architecture import output_layer
 from pydecode.hf._model.auto_draft import self_draft_notice
 from pydecode.hf._text.detokenize import Detokenizer, TextStream, stop_strings
 from pydecode.hf._text.generation_config import named_settings
-from pydecode.hf._text.prompts import EncodedPrompt, PromptEncoder, as_batch
+from pydecode.hf._text.prompts import Content, EncodedPrompt, PromptEncoder, as_batch
 from pydecode.hf._text.settings import MARKERS, encode_words, resolve_breakers, with_markers
 from pydecode.hf.model import Model, _is_plain
+from pydecode.results import Token
 
 _ENCODER_NGRAM = "encoder_no_repeat_ngram_size"
 # Settings of transformers that no config can hold. `resolve` sees to the guidance.
@@ -66,6 +68,13 @@ def with_runner_options(model: Any, runner: str | None, cache_mib: float | None)
             "them to a pydecode.hf.Model inside it."
         )
     return check_model(model)
+
+
+def as_draft(draft: object) -> Draft:
+    """Return a call's `draft` in a form that the engine takes."""
+    if isinstance(draft, torch.nn.Module) and not is_stepped(draft):
+        draft = Model(draft)
+    return check_draft(draft)
 
 
 def _is_model_function(model: object) -> bool:
@@ -103,9 +112,7 @@ class TextModel:
         forgiving: bool = False,
     ) -> None:
         self.model = with_runner_options(model, runner, cache_mib)
-        if isinstance(draft, torch.nn.Module) and not is_stepped(draft):
-            draft = Model(draft)
-        self.draft = check_draft(draft)
+        self.draft = as_draft(draft)
         self.context: int | None = getattr(self.model, "context_length", None)
         self.tokenizer = check_tokenizer(tokenizer)
         self._token_bytes = TokenBytes(self.tokenizer)
@@ -175,6 +182,45 @@ class TextModel:
             config = config.replace(dry_sequence_breakers=keywords["dry_sequence_breakers"])
         config = resolve_breakers(config, self.tokenizer, vocab_size=self._num_logits)
         return with_markers(config, self.tokenizer, keywords)
+
+    def requests_to_complete(
+        self,
+        prompts: Content | Iterable[Content],
+        config: Configs = None,
+        *,
+        chat: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **keywords: Any,
+    ) -> list[Request]:
+        """Return the requests of a call of `complete`."""
+        encoder = self.encoder(chat, chat_template_kwargs)
+        batch = as_batch(prompts)
+        encoded = [encoder.encode(prompt, f"prompt {index}") for index, prompt in enumerate(batch)]
+        return self.requests(encoded, config, **keywords)
+
+    def request_to_stream(
+        self,
+        prompt: Content,
+        config: SamplingConfig | None = None,
+        *,
+        chat: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **keywords: Any,
+    ) -> Request:
+        """Return the request of a call of `stream_text`."""
+        prompts = as_batch(prompt)
+        if len(prompts) != 1:
+            raise ValueError(f"stream_text takes one prompt, got {len(prompts)}. Use complete.")
+        num_samples = keywords.get("num_return_sequences", 1)
+        if num_samples != 1:
+            raise ValueError(
+                f"num_return_sequences must be 1 in a stream, got {num_samples}. Use complete."
+            )
+        encoded = self.encoder(chat, chat_template_kwargs).encode(prompts[0])
+        [request] = self.requests([encoded], config, **keywords)
+        if request.beams:
+            raise cannot_stream("stream_text", "Use complete", request.beams)
+        return request
 
     def requests(
         self, encoded: Sequence[EncodedPrompt], config: Configs = None, **keywords: Any
@@ -290,16 +336,21 @@ class TextModel:
 
     def pieces(self, request: Request, *, read_by_user: bool = True) -> Iterator[str]:
         """Decode a request of one sample, and yield its text as it becomes certain."""
-        assert isinstance(request.prompt.reader, Detokenizer)
-        stream = TextStream(request.prompt.reader)
         events = _calls.events(self.model, [request], draft=self.draft, read_by_user=read_by_user)
-        for event in events:
-            piece = "" if event.finish_reason == "eos" else stream.push(event.token)
-            if piece:
-                yield piece
-        last_piece = stream.finish()
-        if last_piece:
-            yield last_piece
+        return text_pieces(request, events)
+
+
+def text_pieces(request: Request, events: Iterable[Token]) -> Iterator[str]:
+    """Yield the text of a request's one sample, as its tokens make it certain."""
+    assert isinstance(request.prompt.reader, Detokenizer)
+    stream = TextStream(request.prompt.reader)
+    for event in events:
+        piece = "" if event.finish_reason == "eos" else stream.push(event.token)
+        if piece:
+            yield piece
+    last_piece = stream.finish()
+    if last_piece:
+        yield last_piece
 
 
 def _num_logits(model: AnyModel) -> int | None:

@@ -1,0 +1,95 @@
+"""The prefix cache of a runner that stays open: what rows leave behind for later prompts."""
+
+import collections
+from collections.abc import Iterable
+
+from pydecode._engine.runners.tree import PrefixTree, Slots, last_slot
+
+# Each takes a table of slots, and a checkpoint also takes time in every step.
+_MOST_PREFIXES = 4096
+_MOST_CHECKPOINTS = 512
+# A model that needs checkpoints must guess where a later prompt will leave a row's tokens.
+# That may be so many tokens before its prompt's end: a prompt that comes again needs the logits of
+# its last token, and a chat template may leave the opening of the thinking out of earlier turns.
+_BEFORE_PROMPTS_END = (12, 4, 1)
+# Or it may be shortly before the row's end, where a stop string or white space is cut from the
+# text. So a row has a checkpoint at each of the last two multiples of this length.
+_STRIDE = 4
+
+
+class KeptPrefixes:
+    """Holds prefixes in a tree. The least recently used go first.
+
+    If the model `needs_checkpoints`, each prefix is one. Until `is_on`, it holds nothing.
+    """
+
+    def __init__(self, tree: PrefixTree, *, needs_checkpoints: bool) -> None:
+        self.is_on = False
+        self._tree = tree
+        self._needs_checkpoints = needs_checkpoints
+        self._most = _MOST_CHECKPOINTS if needs_checkpoints else _MOST_PREFIXES
+        self._held = collections.OrderedDict[int, Slots]()  # by their last slots, oldest first
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def newest_first(self) -> list[Slots]:
+        """Return all prefixes."""
+        return list(reversed(self._held.values()))
+
+    def keep(self, prefix: Slots) -> None:
+        """Hold a prefix that is in the tree, as the one that was used last."""
+        if not self.is_on or not len(prefix):
+            return
+        slot = last_slot(prefix)
+        if slot not in self._held:
+            self._held[slot] = self._tree.hold(prefix)
+        self._held.move_to_end(slot)
+        if len(self._held) > self._most:
+            self.free_oldest()
+
+    def note_use(self, cached: Slots) -> None:
+        """Take note that a prompt begins with these slots, and so may need the last checkpoint."""
+        if not self._needs_checkpoints:
+            return
+        for slot in reversed(cached.tolist()):
+            if slot in self._held:
+                self._held.move_to_end(slot)
+                return
+
+    def keep_branches(self, prompt: Slots, lengths: Iterable[int]) -> None:
+        """Hold the starts of a prompt from which others are known to go on."""
+        if self._needs_checkpoints:
+            for length in lengths:
+                self.keep(prompt[:length])
+
+    def keep_prompt(self, prompt: Slots) -> None:
+        """Hold the starts of a prompt from which its next turn is likely to go on."""
+        if not self._needs_checkpoints:
+            self.keep(prompt)
+            return
+        for distance in _BEFORE_PROMPTS_END:
+            self.keep(prompt[:-distance])
+
+    def follow(self, row: Slots, prompt_length: int) -> None:
+        """Move a row's checkpoints along, after it has grown by a token."""
+        if not self._needs_checkpoints or len(row) % _STRIDE:
+            return
+        self.keep(row)
+        passed = len(row) - 2 * _STRIDE
+        if passed > prompt_length and last_slot(row[:passed]) in self._held:
+            self._tree.release(self._held.pop(last_slot(row[:passed])))
+
+    def free_oldest(self) -> None:
+        """Let go of one prefix."""
+        _, prefix = self._held.popitem(last=False)
+        self._tree.release(prefix)
+
+    def free_all(self) -> None:
+        """Let go of all prefixes."""
+        while self._held:
+            self.free_oldest()
+
+    def forget(self) -> None:
+        """Take note that the tree has been cleared."""
+        self._held.clear()

@@ -1,0 +1,183 @@
+"""A call in flight: what it asks for, what it has got so far, and the future that it answers."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from typing import Any
+
+from pydecode._engine.outcomes import Failure, Outcome
+from pydecode._engine.request import Request
+from pydecode._engine.scoring import ScoredText
+from pydecode.hf._model.text_scores import TextScore
+from pydecode.hf._open.setup import Setup
+from pydecode.hf._text.scoring_calls import ScoringCall
+from pydecode.results import Token
+
+Listener = Callable[[Token], object]
+
+
+class OpenCall:
+    """A call of either kind. Its future stays pending, so that it can be cancelled at any time."""
+
+    # Whether the user's code sees its tokens before it has ended.
+    is_watched = False
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.future: Future[Any] = Future()
+        # While the cause of an error is sought, it runs only with the calls of the same trial.
+        self.trial: object = None
+
+    def can_run_with(self, other: "OpenCall") -> bool:
+        """Say whether the two may share a batch."""
+        return self.trial is other.trial and self.setup == other.setup
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether it has its result."""
+        raise NotImplementedError
+
+    def result(self) -> object:
+        """Return what its future gets."""
+        raise NotImplementedError
+
+    def start_again(self) -> None:
+        """Forget what it has got so far."""
+        raise NotImplementedError
+
+    def answer(self) -> None:
+        """Give the future its result, unless it has been cancelled."""
+        with contextlib.suppress(InvalidStateError):
+            self.future.set_result(self.result())
+
+    def fail(self, error: BaseException) -> None:
+        """Give the future an error, unless it has been cancelled."""
+        with contextlib.suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+    def blame(self, error: BaseException) -> None:
+        """End it with an error that it has caused while it ran alone."""
+        self.fail(error)
+
+
+class _OncePerToken:
+    """A listener that hears nothing twice when its call starts again, and so draws the same."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        # By prompt and sample: the tokens that it has heard, and how many came since the start.
+        self._heard: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
+        self.counts = collections.Counter[tuple[int, int]]()
+
+    def __call__(self, event: Token) -> None:
+        sample = event.prompt, event.sample
+        heard = self._heard[sample]
+        if self.counts[sample] == len(heard):
+            self._listener(event)
+            heard.append(event.token)
+        elif heard[self.counts[sample]] != event.token:
+            raise RuntimeError(
+                "this call had to start again after an error in its batch, and then drew other "
+                "tokens than it had streamed. Make it again."
+            )
+        self.counts[sample] += 1
+
+
+class DecodingCall(OpenCall):
+    """Requests, and a `listener` to their tokens that cannot change the model.
+
+    Its result is a list of outcomes. It ends at its first failure, which is then the last of them.
+    """
+
+    def __init__(
+        self, setup: Setup, requests: Sequence[Request], listener: Listener | None = None
+    ) -> None:
+        super().__init__(setup)
+        self.is_watched = listener is not None or any(r.calls_user_code for r in requests)
+        self._listener = None if listener is None else _OncePerToken(listener)
+        # The scheduler calls a function once for all rows that have it, and fails them together.
+        # So each call has callbacks of its own.
+        on_token = next((request.on_token for request in requests), None)
+        mask_fn = next((request.mask_fn for request in requests), None)
+        self._on_token = None if on_token is None else _OncePerToken(on_token)
+        self.requests = requests
+        if on_token is not None or mask_fn is not None:
+            own_mask_fn = None if mask_fn is None else functools.partial(mask_fn)
+            self.requests = [
+                dataclasses.replace(request, on_token=self._on_token, mask_fn=own_mask_fn)
+                for request in requests
+            ]
+        self.start_again()
+
+    def start_again(self) -> None:
+        """Forget its outcomes."""
+        self._outcomes: list[Outcome] = []
+        self._samples_left = sum(len(request.samples) for request in self.requests)
+        for listener in (self._listener, self._on_token):
+            if listener is not None:
+                listener.counts.clear()
+
+    def hear(self, request: Request, token: Token) -> None:
+        """Take a new token of one of its requests."""
+        if self._listener is None:
+            return
+        try:
+            self._listener(token)
+        except Exception as error:
+            self.add(Outcome(request, request.samples, failure=Failure.of(error)))
+
+    def add(self, outcome: Outcome) -> None:
+        """Take an outcome of one of its requests."""
+        if self.has_ended:
+            return
+        self._outcomes.append(outcome)
+        self._samples_left -= len(outcome.samples)
+        if outcome.failure is not None:
+            self._samples_left = 0
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether each sample has its outcome, or one has failed."""
+        return not self._samples_left
+
+    def result(self) -> list[Outcome]:
+        """Return its outcomes."""
+        return self._outcomes
+
+    def blame(self, error: BaseException) -> None:
+        """End it with a failure, as if the error had named its rows."""
+        if not isinstance(error, Exception):
+            self.fail(error)
+            return
+        request = self.requests[0]
+        self._outcomes = [Outcome(request, request.samples, failure=Failure.of(error))]
+        self.answer()
+
+
+class TextsCall(OpenCall):
+    """Texts to score. Its result is that of `pydecode.evaluate.score`."""
+
+    def __init__(self, setup: Setup, scoring: ScoringCall) -> None:
+        super().__init__(setup)
+        self.scoring = scoring
+        self.start_again()
+
+    def start_again(self) -> None:
+        """Forget its scores."""
+        self.scores: dict[ScoredText, TextScore] = {
+            text: TextScore([], is_greedy=True)
+            for text in self.scoring.texts
+            if not text.continuation
+        }
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether each text has its score."""
+        return len(self.scores) == len(self.scoring.texts)
+
+    def result(self) -> list[Any]:
+        """Return the scores, in the shape of its continuations."""
+        return self.scoring.results(self.scores)

@@ -9,9 +9,10 @@ and may use it as a key. A sequence lives like this:
 `step` gives its next-token logits, and `extend` puts its continuations in its place.
 """
 
+import contextlib
 import dataclasses
 import enum
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -38,8 +39,6 @@ class NewSequences(NamedTuple):
     extra_tokens: int = 0
     # Equal for the sequences of requests that are searched and reported on in the same way.
     kind: Hashable = None
-    # How many of the prompt's last tokens are being scored. Later prompts go on from before them.
-    scored_tokens: int = 0
     # What an error calls the prompt.
     name: str = "the prompt"
 
@@ -91,6 +90,13 @@ class Tally:
     tokens_reused: int = 0  # of prompts, which it did not have to read
     # Called between the chunks of a long prefill. It may raise, to give up the step.
     between_chunks: Callable[[], None] = lambda: None
+
+    @contextlib.contextmanager
+    def in_place_of(self, tokens: int) -> Iterator[None]:
+        """Count as reused what the model reads less than so many tokens, within this block."""
+        read_before = self.tokens_read
+        yield
+        self.tokens_reused += max(tokens - (self.tokens_read - read_before), 0)
 
 
 class Runner(Protocol[Handle]):

@@ -10,8 +10,8 @@ import numpy as np
 
 from pydecode._engine.request import Prompt
 from pydecode._engine.runner import NewSequences
-from pydecode._engine.runners.packed import PackedRunner, PackedSequence
-from pydecode._engine.runners.reading import PackedLogits
+from pydecode._engine.runners.held import HeldSequences, PackedSequence
+from pydecode._engine.runners.reading import PackedLogits, Wanted
 
 # Texts are held until their unread tokens fill about so many calls of the model.
 _CALLS_HELD = 4
@@ -76,7 +76,7 @@ def batches_by_prefix(texts: Sequence[ScoredText], batch_size: int) -> Iterator[
 
 
 def read_in_tree(
-    runner: PackedRunner,
+    held: HeldSequences,
     batches: Sequence[Sequence[ScoredText]],
     use_logits: Callable[[Sequence[ScoredText], PackedLogits], list[_ResultT]],
 ) -> Iterator[list[_ResultT]]:
@@ -84,29 +84,42 @@ def read_in_tree(
 
     It gets the logits before each token of their continuations, and must read all. Texts that come
     in sorted order have each distinct prefix read once, also across batches. Each must fit in the
-    budget. The runner may step other sequences in between. While those leave no room, this yields
+    budget. A runner may step other sequences in between. While those leave no room, this yields
     empty lists.
     """
     prompts = {text: Prompt(np.array(text.decoder_ids)) for batch in batches for text in batch}
-    runner.expect(list(prompts.values()))
-    most_unwritten = _CALLS_HELD * runner.model.most_tokens
+    held.expect(list(prompts.values()))
+    reader = held.reader
+    most_unwritten = _CALLS_HELD * reader.model.most_tokens
     for batch in batches:
         first = 0
         while first < len(batch):
-            held: list[PackedSequence] = []
+            held.catch_up()
+            sequences: list[PackedSequence] = []
             for text in batch[first:]:
-                new = NewSequences(prompts[text], scored_tokens=len(text.continuation) - 1)
-                rows = len(runner.sequences)
-                if held and runner.tree.unwritten_count >= most_unwritten:
+                new = NewSequences(prompts[text])
+                if sequences and reader.tree.unwritten_count >= most_unwritten:
                     break
-                if rows and not runner.make_room_for(new, rows + 1):
+                if held.sequences and not held.make_room_for(new, len(held.sequences) + 1):
                     break
-                held += runner.add(new)
-            texts = batch[first : first + len(held)]
-            results = []
-            if texts:
-                counts = [len(text.continuation) for text in texts]
-                results = use_logits(texts, runner.read(held, counts))
-                runner.drop(held)
-            first += len(held)
+                sequences += held.add(new, scored_tokens=len(text.continuation) - 1)
+            texts = batch[first : first + len(sequences)]
+            first += len(sequences)
+            with reader.tally.in_place_of(sum(len(text.decoder_ids) for text in texts)):
+                results = use_logits(texts, _read(held, sequences, texts)) if texts else []
+            held.drop(sequences)
             yield results
+
+
+def _read(
+    held: HeldSequences, sequences: Sequence[PackedSequence], texts: Sequence[ScoredText]
+) -> PackedLogits:
+    """Read the sequences of some texts, and leave all others their checkpoints."""
+    held.free_drafts()
+    held.reader.model.defer(on=False)
+    wanted = [
+        Wanted(sequence.slots, len(text.continuation))
+        for sequence, text in zip(sequences, texts, strict=True)
+    ]
+    kept = [sequence.slots for sequence in held.sequences]
+    return held.reader.read(wanted, kept + held.cached_checkpoints())

@@ -160,7 +160,7 @@ def test_scoring_finds_them_too(layout, budget):
     ]
     runner = PackedRunner(Checker(layout), budget)
     batches = list(batches_by_prefix(texts, batch_size=3))
-    assert sum(map(len, read_in_tree(runner, batches, check_logits))) == len(texts)
+    assert sum(map(len, read_in_tree(runner.held, batches, check_logits))) == len(texts)
 
 
 @every_layout

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pydecode._engine.runners.packed import PackedSequence
+from pydecode._engine.runners.held import PackedSequence
 from pydecode._engine.runners.packing import CoarseModel, PackedInput
 from pydecode._engine.runners.reading import TreeReader
 from pydecode._engine.runners.states import one_token_each

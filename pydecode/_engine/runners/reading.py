@@ -35,7 +35,6 @@ class PackedLogits(NamedTuple):
     chunks: Iterator[ModelOutput]
     # For each wanted token, its row among those of all chunks. Equal prefixes share a row.
     rows: Array
-    token_count: int = 0  # how many the model reads for them
 
 
 class TreeReader:
@@ -110,7 +109,7 @@ class TreeReader:
             whole = whole._replace(segments=segments)
         if self.windows is not None:
             self.windows.plan(suffixes, kept)
-        return PackedLogits(self._read_in_chunks(whole), rows, token_count)
+        return PackedLogits(self._read_in_chunks(whole), rows)
 
     def _take_unwritten(self, slots: Slots) -> int:
         """Count a sequence's unwritten slots, which may have had checkpoints of other tokens."""

@@ -43,7 +43,7 @@ class TreeScorer:
             return runner.reader.budget.holds(len(text.decoder_ids), checkpoints=1)
 
         batches = [list(filter(fits, batch)) for batch in batches_by_prefix(texts, batch_size)]
-        yield from read_in_tree(runner, batches, self._score_from)
+        yield from read_in_tree(runner.held, batches, self._score_from)
         if runner is not self._shared_runner:
             runner.clear()
         for text in texts:

@@ -87,7 +87,7 @@ def test_the_same_bits_after_going_back_to_the_queue(model_type, search, monkeyp
     expected = generate(model, **search)
     put_back, real = [], RunningBatch.preempt_youngest
     monkeypatch.setattr(RunningBatch, "preempt_youngest", lambda *a: put_back.append(1) or real(*a))
-    monkeypatch.setattr("pydecode._engine.runners.packed._HEADROOM", 0)
+    monkeypatch.setattr("pydecode._engine.runners.held._HEADROOM", 0)
     for rows, length in ((7, 12), (10, 8)):
         assert generate(model, mib_for(model, rows, length), **search) == expected
     assert put_back

@@ -79,7 +79,7 @@ def test_a_row_that_outlasts_all_others_adds_no_step_to_its_own(model):
 def test_a_budget_that_puts_rows_back_changes_nothing(model, search, monkeypatch):
     put_back, real = [], RunningBatch.preempt_youngest
     monkeypatch.setattr(RunningBatch, "preempt_youngest", lambda *a: put_back.append(1) or real(*a))
-    monkeypatch.setattr("pydecode._engine.runners.packed._HEADROOM", 1)
+    monkeypatch.setattr("pydecode._engine.runners.held._HEADROOM", 1)
     expected = generate(model, batch_size=12, **search)
     assert not put_back
     for slots in (1, 60):

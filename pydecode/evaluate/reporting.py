@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.limits import MAX_SAMPLES
 from pydecode._inputs.scalars import integer
-from pydecode.evaluate._reports.answers import NEEDS_ANSWERS, Judge, Marker
+from pydecode.evaluate._reports.answers import NEEDS_ANSWERS, Marker
+from pydecode.evaluate._reports.endings import checked_finished
 from pydecode.evaluate._reports.extraction import Extract
+from pydecode.evaluate._reports.grouping import Grouping
+from pydecode.evaluate._reports.judges import Judge
 from pydecode.evaluate._reports.marked_run import MarkedRun
 
 if TYPE_CHECKING:
@@ -26,6 +29,11 @@ def report(
     pass_at: int | Iterable[int] | None = None,
     choices: str | Sequence[str] | None = None,
     first_index: int | None = None,
+    metric: str | Sequence[str] | None = None,
+    tokenize: str | None = None,
+    by: str | Sequence[str] | None = None,
+    failed_score: float | None = None,
+    finished: str | Sequence[str] | None = None,
 ) -> "pd.DataFrame":
     """Return each config's figures, with their standard errors over prompts.
 
@@ -36,13 +44,14 @@ def report(
     output : path
         The records of `run`.
     answer : str, optional
-        The field of the prompts that holds the right answer. Without it or `judge`, there are only
-        the figures of the texts.
+        The field of the prompts that holds the right answer, or with `metric` the references.
+        Without it or `judge`, there are only the figures of the texts.
     extract : "exact", "number", "math", a regular expression or a function, optional
         What a reply's answer is: all of it (the default), its final number, its final formula, the
         last match, or what the function returns for it. The model's thinking is not read.
     judge : function, optional
-        Given a record, says whether it is right. It stands in place of `answer`.
+        Given a record, says whether it is right, or returns its score, a finite number. It stands
+        in place of `answer`.
     pass_at : int or list of int, optional
         Each k for which to estimate pass@k.
     choices : str or list of str, optional
@@ -51,15 +60,29 @@ def report(
     first_index : 0 or 1, optional
         The index of the first choice, by default 0. Without `choices`, it says that the right
         answer is the index of a letter.
+    metric : "chrf", "chrf++", "bleu" or a list of them, optional
+        sacreBLEU's score of the corpus of all replies, from 0 to 100. It stands in place of the
+        accuracy, unless there is a `judge` too.
+    tokenize : str, optional
+        BLEU's tokenizer, such as "zh" or "char". The default is "13a".
+    by : str or list of str, optional
+        A field of the prompts, of the records or of the settings. Each config gets a row for each
+        of its values, and the table a column of that name.
+    failed_score : float, optional
+        The score of a sample that has no reply to judge. The default is 0.
+    finished : str or list of str, optional
+        The finish reasons of a `stop_fn` with which a sample has given its answer. With any other
+        of its own it is `dropped`: it counts as wrong, and has no vote.
 
     Returns
     -------
     pandas.DataFrame
-        A row for each config: `config`, `prompts`, `samples`, `failed`; `accuracy`, ``pass@k``,
-        `majority`; `distinct_1`, `distinct_2`, `repetition`, `length`, `cut_off`. Each figure's
-        standard error has its name and ``_se``. A failed sample counts as wrong. With "math",
-        `timed_out` counts the answers that were too slow to compare. With `judge`, `majority` needs
-        `extract`.
+        A row for each config: `config`, `prompts`, `samples`, `failed`; `accuracy`, `score` or a
+        metric, and the `tokens` that a sample spent; ``pass@k``, `majority`, `majority_tokens`;
+        `distinct_1`, `distinct_2`, `repetition`, `length`, `cut_off`. Each figure's standard error
+        has its name and ``_se``, and a metric's signature its name and ``_signature``. A failed
+        sample counts as wrong. With "math", `timed_out` counts the answers that were too slow to
+        compare. With `judge`, `majority` needs `extract`.
 
     Examples
     --------
@@ -76,8 +99,8 @@ def report(
         config  accuracy  accuracy_se
     0  default       0.5          0.5
     """
-    marker = Marker(answer, extract, judge, choices, first_index)
-    return _estimates(output, marker, _checked_pass_at(pass_at, marker)).table()
+    marker = Marker(answer, extract, judge, choices, first_index, metric, tokenize, failed_score)
+    return _estimates(output, marker, _checked_pass_at(pass_at, marker), by, finished).table()
 
 
 def compare(
@@ -91,6 +114,11 @@ def compare(
     pass_at: int | Iterable[int] | None = None,
     choices: str | Sequence[str] | None = None,
     first_index: int | None = None,
+    metric: str | Sequence[str] | None = None,
+    tokenize: str | None = None,
+    by: str | Sequence[str] | None = None,
+    failed_score: float | None = None,
+    finished: str | Sequence[str] | None = None,
 ) -> "pd.DataFrame":
     """Return the paired difference of the configs named `a` and `b`, in each figure of `report`.
 
@@ -98,7 +126,8 @@ def compare(
     -------
     pandas.DataFrame
         A row for each `measure`: the means `a` and `b`, their `difference` a - b, its `se`, its 95%
-        interval from `low` to `high`, and the number of `prompts` that both have it for.
+        interval from `low` to `high`, and the number of `prompts` that both have it for. With
+        `by`, each value has these rows.
 
     Examples
     --------
@@ -114,8 +143,10 @@ def compare(
     >>> float(gaps.set_index("measure").difference["length"])
     2.0
     """
-    marker = Marker(answer, extract, judge, choices, first_index)
-    return _estimates(output, marker, _checked_pass_at(pass_at, marker)).difference(a, b)
+    marker = Marker(answer, extract, judge, choices, first_index, metric, tokenize, failed_score)
+    return _estimates(output, marker, _checked_pass_at(pass_at, marker), by, finished).difference(
+        a, b
+    )
 
 
 def texts(output: FilePath, config: str | None = None) -> list[str | None]:
@@ -137,7 +168,7 @@ def texts(output: FilePath, config: str | None = None) -> list[str | None]:
     ...     evaluate.texts(made.output)
     [' 6', ' 5']
     """
-    return MarkedRun(output, Marker()).texts(config)
+    return MarkedRun(output, Marker(), Grouping()).texts(config)
 
 
 def plot_report(table: "pd.DataFrame") -> "Figure":
@@ -166,13 +197,23 @@ def _checked_pass_at(pass_at: int | Iterable[int] | None, marker: Marker) -> lis
         return []
     values = pass_at if isinstance(pass_at, Iterable) else [pass_at]
     checked = sorted({integer("pass_at", k, 1, MAX_SAMPLES) for k in values})
+    if checked and marker.metrics and not marker.knows_what_is_right:
+        raise ValueError(
+            "pass_at needs right and wrong samples, so with a metric it needs a judge."
+        )
     if checked and not marker.knows_what_is_right:
         raise ValueError(f"pass_at {NEEDS_ANSWERS}")
     return checked
 
 
-def _estimates(output: FilePath, marker: Marker, pass_at: list[int]) -> "Estimates":
+def _estimates(
+    output: FilePath,
+    marker: Marker,
+    pass_at: list[int],
+    by: str | Sequence[str] | None = None,
+    finished: str | Sequence[str] | None = None,
+) -> "Estimates":
     """Read and mark a run. Only from here on are pandas and SciPy needed."""
     from pydecode.evaluate._reports.estimates import Estimates
 
-    return Estimates(MarkedRun(output, marker), pass_at)
+    return Estimates(MarkedRun(output, marker, Grouping(by), checked_finished(finished)), pass_at)

@@ -1,32 +1,32 @@
-"""Marking a run's samples as right or wrong."""
+"""Marking a run's samples: as right or wrong, with a score, or for a metric."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
-from pydecode._inputs.scalars import plain, show
+from pydecode._inputs.scalars import show
 from pydecode.evaluate._records.schema import Record
 from pydecode.evaluate._reports.answer_key import AnswerKey
 from pydecode.evaluate._reports.boxes import boxed
 from pydecode.evaluate._reports.choice_mismatch import ChoiceMismatch
 from pydecode.evaluate._reports.choices import OfferedChoice, is_text_of, position_by_name
+from pydecode.evaluate._reports.corpus_metrics import metrics_named
 from pydecode.evaluate._reports.extraction import (
     Extract,
     answer_of_reply,
     answer_of_right_text,
-    call_user_function,
     checked_extract,
+    hypothesis_of_reply,
     number_or_text,
 )
 from pydecode.evaluate._reports.final_formula import expected_formula
 from pydecode.evaluate._reports.formulas import FormulaChecker
-from pydecode.evaluate._reports.marks import Answer, Mark, as_answer
+from pydecode.evaluate._reports.judges import Judge, Verdicts
+from pydecode.evaluate._reports.marks import Answer, Mark, Segment, as_answer
 from pydecode.evaluate._reports.patterns import expected_reading
-from pydecode.evaluate._reports.prompt_fields import right_values
+from pydecode.evaluate._reports.prompt_fields import references, right_values
 from pydecode.evaluate._reports.quantities import Quantity
 from pydecode.evaluate._reports.votes import are_equal, with_one_spelling
 
-Judge = Callable[[dict[str, Any]], bool]
 NEEDS_ANSWERS = "has no effect without the right answers. Name their field (answer, or --answer)."
 
 
@@ -34,10 +34,6 @@ def _check_arguments(
     answer_field: object, extract: object, judge: object, choices: object, first_index: object
 ) -> None:
     """Refuse arguments of `report` that contradict each other, or that could have no effect."""
-    if not isinstance(answer_field, str | None):
-        raise TypeError(f"answer must be the name of a field, got {show(answer_field)}.")
-    if not (judge is None or callable(judge)):
-        raise TypeError(f"judge must be a function of a record, got {show(judge)}.")
     if answer_field is not None:
         if judge is not None:
             raise ValueError("answer and judge both say what is right. Keep one.")
@@ -50,8 +46,25 @@ def _check_arguments(
         raise ValueError(f"first_index {NEEDS_ANSWERS}")
 
 
+def _check_arguments_of_metrics(
+    answer_field: object, extract: object, choices: object, first_index: object
+) -> None:
+    """Refuse arguments of `report` that a metric cannot go with."""
+    if answer_field is None:
+        raise ValueError("a metric needs references. Name their field (answer, or --answer).")
+    if extract in ("number", "math"):
+        raise ValueError(
+            f"a metric compares texts, so extract cannot be {extract!r}. Give a regular expression "
+            "or a function, or leave it out."
+        )
+    if choices is not None or first_index is not None:
+        raise ValueError("a metric compares texts, so choices and first_index have no effect.")
+
+
 class Marker:
     """Marks one run's records against a field of their prompts, or by the user's `judge`.
+
+    With a `metric`, that field holds references, and only a judge says what is right.
 
     The arguments are those of `report`. Call `survey`, then `mark` for each record, then `finish`.
     """
@@ -63,19 +76,31 @@ class Marker:
         judge: Judge | None = None,
         choices: str | Sequence[str] | None = None,
         first_index: int | None = None,
+        metric: str | Sequence[str] | None = None,
+        tokenize: str | None = None,
+        failed_score: float | None = None,
     ) -> None:
-        _check_arguments(answer_field, extract, judge, choices, first_index)
-        self._field = answer_field
-        self._judge = judge
+        if not isinstance(answer_field, str | None):
+            raise TypeError(f"answer must be the name of a field, got {show(answer_field)}.")
+        if failed_score is not None and judge is None:
+            raise ValueError("failed_score has no effect without a judge.")
+        self.verdicts = None if judge is None else Verdicts(judge, failed_score)
+        self.metrics = metrics_named(metric, tokenize)
+        if self.metrics:
+            _check_arguments_of_metrics(answer_field, extract, choices, first_index)
+        else:
+            _check_arguments(answer_field, extract, judge, choices, first_index)
+        self._field = None if self.metrics else answer_field
+        self._reference_field = answer_field if self.metrics else None
         self._extract = checked_extract(extract)
         # `first_index` is the number that the right answers give the first choice: 0 or 1.
         is_multiple_choice = choices is not None or first_index is not None
         self._answer_key = AnswerKey(choices, first_index) if is_multiple_choice else None
         self._formulas = FormulaChecker() if self._extract == "math" else None
 
-        self.knows_what_is_right = answer_field is not None or judge is not None
+        self.reads_replies = answer_field is not None or judge is not None
         # A majority vote needs each sample's answer. A judge alone only says whether that is right.
-        self.can_vote = answer_field is not None or extract is not None
+        self.can_vote = self._field is not None or (judge is not None and extract is not None)
         self.has_time_limit = self._formulas is not None
 
         self._expected_by_text: dict[str, Answer | None] = {}
@@ -87,6 +112,13 @@ class Marker:
         self._boxes_without_number: list[str] = []
         self._unreadable_right_answers: set[Answer] = set()
 
+    @property
+    def knows_what_is_right(self) -> bool:
+        """Whether each sample is right or wrong. A judge's verdicts so far may rule that out."""
+        if self.verdicts is None:
+            return self._field is not None
+        return self.verdicts.grade_example is None
+
     def survey(self, read_records: Callable[[], Iterable[Record]]) -> None:
         """Settle what only the whole run can tell. The records are read only if there is such."""
         if self._field is None or self._answer_key is None:
@@ -95,9 +127,16 @@ class Marker:
             self._answer_key.survey(read_records(), self._field)
 
     def mark(self, record: Record, reply: str | None) -> Mark:
-        """Mark a record by its reply. One that failed, or that only thought, has none."""
-        if self._judge is not None:
-            return Mark() if reply is None else self._mark_by_judge(self._judge, record, reply)
+        """Mark a record by its reply. One that failed, was dropped or only thought has none."""
+        mark = self._mark_reply(record, reply)
+        if self._reference_field is None:
+            return mark
+        hypothesis = "" if reply is None else hypothesis_of_reply(self._extract, reply, record)
+        return mark._replace(segment=Segment(hypothesis, references(record, self._reference_field)))
+
+    def _mark_reply(self, record: Record, reply: str | None) -> Mark:
+        if self.verdicts is not None:
+            return self._mark_by_judge(self.verdicts, record, reply)
         if self._field is None:
             return Mark()
         values = right_values(record, self._field)
@@ -112,7 +151,7 @@ class Marker:
     def finish(self) -> list[str]:
         """Refuse marks that the whole run shows to be meaningless. Return what to warn of."""
         self._choice_mismatch.check()
-        notes = []
+        notes = [] if self.verdicts is None else self.verdicts.finish()
         if boxes := self._boxes_without_number:
             notes.append(
                 f"{len(boxes)} samples have a box that holds no plain number, like "
@@ -125,16 +164,12 @@ class Marker:
             )
         return notes
 
-    def _mark_by_judge(self, judge: Judge, record: Record, reply: str) -> Mark:
-        judged: dict[str, Any] = {**record, "reply": reply}
-        verdict = plain(call_user_function(judge, judged, record))
-        if verdict not in (True, False):
-            raise TypeError(
-                f"the judge must return True or False, and gave {show(verdict)} for "
-                f"{record['id']!r}."
-            )
-        answer = answer_of_reply(self._extract, reply, record) if self.can_vote else None
-        return Mark(answer, is_right=bool(verdict))
+    def _mark_by_judge(self, verdicts: Verdicts, record: Record, reply: str | None) -> Mark:
+        score = verdicts.score(record, reply)
+        answer = None
+        if self.can_vote and reply is not None:
+            answer = answer_of_reply(self._extract, reply, record)
+        return Mark(answer, is_right=score == 1, score=score)
 
     def _mark_choice(
         self, key: AnswerKey, record: Record, reply: str | None, values: list[object]

@@ -69,6 +69,21 @@ def answer_of_reply(
     return answer
 
 
+def hypothesis_of_reply(extract: Extract, reply: str, record: Record) -> str:
+    """Return what a metric reads of a reply: all of it, or what a pattern or a function finds."""
+    if isinstance(extract, str):  # "exact"
+        return reply
+    if isinstance(extract, re.Pattern):
+        return last_answer(extract, reply) or ""
+    hypothesis = call_user_function(extract, reply, record)
+    if not isinstance(hypothesis, str | None):
+        raise TypeError(
+            f"with a metric, extract must return a text or None, and gave {show(hypothesis)} for "
+            f"{record['id']!r}."
+        )
+    return hypothesis or ""
+
+
 def answer_of_right_text(extract: Extract, text: str) -> Answer | None:
     """Return what a reply must answer, given a right answer that is stored as text."""
     if extract == "exact":

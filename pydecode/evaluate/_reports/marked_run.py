@@ -1,10 +1,12 @@
 """A run's records, read once and marked, by config and prompt."""
 
+import collections
 import dataclasses
 import warnings
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.scalars import show
@@ -13,8 +15,11 @@ from pydecode.evaluate._records.config_names import config_named
 from pydecode.evaluate._records.files import read_ranges, read_run, run_path
 from pydecode.evaluate._records.replies import reply_of
 from pydecode.evaluate._records.saved import records_in
-from pydecode.evaluate._records.schema import CUT_OFF, Record, StoredConfig
+from pydecode.evaluate._records.schema import Record, StoredConfig
+from pydecode.evaluate._reports import endings
 from pydecode.evaluate._reports.answers import Marker
+from pydecode.evaluate._reports.grouping import Grouping, GroupValues
+from pydecode.evaluate._reports.marks import Mark
 from pydecode.evaluate._reports.measures import MarkedSample
 
 
@@ -28,20 +33,37 @@ class MarkedPrompt:
     samples_wanted: int
     samples: dict[int, MarkedSample] = dataclasses.field(default_factory=dict)
 
+    @property
+    def marks(self) -> list[Mark]:
+        """The marks of its samples."""
+        return [sample.mark for sample in self.samples.values()]
+
 
 PromptsById = dict[str, MarkedPrompt]
+
+
+class RowKey(NamedTuple):
+    """What a row of the report is of: a config, and the values of the fields that split it."""
+
+    config: str
+    group: GroupValues
 
 
 class MarkedRun:
     """All samples of a run, with their marks.
 
     `configs` holds the prompts of each config that has any records. `stored_configs` holds the
-    configs' settings, if the run's own record lies beside the output.
+    configs' settings, if the run's own record lies beside the output. `finished` names the finish
+    reasons of a `stop_fn` that do not drop a sample.
     """
 
-    def __init__(self, output: FilePath, marker: Marker) -> None:
+    def __init__(
+        self, output: FilePath, marker: Marker, grouping: Grouping, finished: Collection[str] = ()
+    ) -> None:
         self.path = Path(output)
         self.marker = marker
+        self.grouping = grouping
+        self._finished = finished
         if self.path.is_dir() or not self.path.exists():
             raise FileNotFoundError(f"there is no file {self.path}. Name the output of a run.")
         # The records are often passed on without the file beside them.
@@ -55,6 +77,7 @@ class MarkedRun:
             totals = self._run.get("totals", {})
 
         all_configs: dict[str, PromptsById] = {name: {} for name in self.stored_configs}
+        grouping.survey(records_in(self.path), self.stored_configs)
         marker.survey(lambda: records_in(self.path))
         for record in records_in(self.path):
             self._add(record, all_configs.setdefault(record["config"], {}))
@@ -64,8 +87,9 @@ class MarkedRun:
             raise ValueError(
                 f"{self.path} holds no records. Name the output of a run, as it wrote it."
             )
-        if marker.can_vote:
-            self._pool_votes()
+        are_of_programs = [sample.length is None for sample in self.samples()]
+        self.has_programs = any(are_of_programs)
+        self.has_only_programs = all(are_of_programs)
         self._warn_if_unfinished(all_configs, totals)
         for note in notes:
             warnings.warn(note, stacklevel=4)
@@ -89,22 +113,36 @@ class MarkedRun:
             )
         text = record["text"] if record["error"] is None else None
         reply = None if text is None else reply_of(record, self._run)
+        drop_reason = endings.drop_reason(record, self._finished)
         samples[number] = MarkedSample(
             text=text,
             reply=reply,
-            length=len(record["tokens"]),
-            is_cut_off=record.get("finish_reason") in CUT_OFF,
-            mark=self.marker.mark(record, reply),
+            length=None if endings.is_of_a_program(record) else len(record["tokens"]),
+            tokens_spent=endings.tokens_spent(record),
+            is_cut_off=endings.was_cut_off(record),
+            drop_reason=drop_reason,
+            group=self.grouping.values_of(record, self.stored_configs),
+            mark=self.marker.mark(record, reply if drop_reason is None else None),
         )
 
-    def _pool_votes(self) -> None:
-        """Give one spelling to those answers of each prompt that are equal."""
-        for prompts in self.configs.values():
+    def rows(self) -> dict[RowKey, list[MarkedPrompt]]:
+        """Return the prompts of each row, with only its samples, by config and then by group."""
+        rows: dict[RowKey, list[MarkedPrompt]] = {}
+        for config, prompts in self.configs.items():
+            groups: dict[GroupValues, list[MarkedPrompt]] = collections.defaultdict(list)
             for prompt in prompts.values():
-                samples = prompt.samples
-                marks = self.marker.pool_votes([sample.mark for sample in samples.values()])
-                for number, mark in zip(list(samples), marks, strict=True):
-                    samples[number] = samples[number]._replace(mark=mark)
+                for group, part in _split_by_group(prompt).items():
+                    if self.marker.can_vote:
+                        self._pool_votes(part)
+                    groups[group].append(part)
+            rows |= {RowKey(config, group): groups[group] for group in sorted(groups)}
+        return rows
+
+    def _pool_votes(self, prompt: MarkedPrompt) -> None:
+        """Give one spelling to those answers of a prompt that are equal."""
+        marks = self.marker.pool_votes(prompt.marks)
+        for number, mark in zip(list(prompt.samples), marks, strict=True):
+            prompt.samples[number] = prompt.samples[number]._replace(mark=mark)
 
     def _warn_if_unfinished(
         self, configs: Mapping[str, PromptsById], totals: Mapping[str, int]
@@ -141,13 +179,11 @@ class MarkedRun:
             f"{self.path} is not finished: {summary}. The run's command goes on.", stacklevel=4
         )
 
-    def samples(self, config: str | None = None) -> list[MarkedSample]:
-        """Return all samples of a config, or of every one."""
-        samples: list[MarkedSample] = []
-        for name in self.configs if config is None else [config]:
-            for prompt in self.configs[name].values():
-                samples += prompt.samples.values()
-        return samples
+    def samples(self) -> list[MarkedSample]:
+        """Return the samples of all configs."""
+        return [
+            sample for prompts in self.configs.values() for sample in samples_of(prompts.values())
+        ]
 
     def config_name(self, name: str | None) -> str:
         """Return the name that a config has here, given a user's spelling of it."""
@@ -176,3 +212,18 @@ class MarkedRun:
             positions += range(first, bisect_left(indices, stretch.stop))
         positions += range(len(by_index))
         return [by_index[position] for position in dict.fromkeys(positions)]  # each one once
+
+
+def samples_of(prompts: Iterable[MarkedPrompt]) -> list[MarkedSample]:
+    """Return all samples of some prompts."""
+    return [sample for prompt in prompts for sample in prompt.samples.values()]
+
+
+def _split_by_group(prompt: MarkedPrompt) -> dict[GroupValues, MarkedPrompt]:
+    """Return a copy of a prompt for each group that its samples are in, with those samples."""
+    parts: dict[GroupValues, MarkedPrompt] = {}
+    for number, sample in prompt.samples.items():
+        if sample.group not in parts:
+            parts[sample.group] = dataclasses.replace(prompt, samples={})
+        parts[sample.group].samples[number] = sample
+    return parts

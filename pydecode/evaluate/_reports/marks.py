@@ -12,6 +12,13 @@ from pydecode.evaluate._reports.quantities import Quantity
 Answer = Quantity | str  # a number, or a text, which under extract="math" is LaTeX
 
 
+class Segment(NamedTuple):
+    """What a metric compares: a reply, which is empty if a sample has none, and its references."""
+
+    hypothesis: str
+    references: tuple[str, ...]
+
+
 class Mark(NamedTuple):
     """Whether a sample is right, and the answer that it votes for, if it has one.
 
@@ -21,6 +28,8 @@ class Mark(NamedTuple):
     answer: Answer | None = None
     is_right: bool = False
     is_timed_out: bool = False  # it was too slow to compare
+    score: float | None = None  # a judge's verdict, if it was asked
+    segment: Segment | None = None  # only under a metric
 
 
 def as_answer(value: object) -> Answer | None:

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from pydecode.evaluate._reports.corpus_metrics import METRICS
+from pydecode.evaluate._reports.grouping import GroupValues
 from pydecode.evaluate._reports.marks import Mark
 
 OF_TEXTS = ("distinct_1", "distinct_2", "repetition", "length", "cut_off")
-IN_TOKENS = "length"  # every other figure is a share
+IN_TOKENS = ("tokens", "majority_tokens", "length")
+OF_SCORES = ("score", "majority_score")  # on the judge's own scale
 _REPETITION_NGRAM = 4
 
 
@@ -18,34 +21,52 @@ class MarkedSample(NamedTuple):
 
     text: str | None
     reply: str | None
-    length: int
+    length: int | None  # a program's text need not be made of the tokens that it generated
+    tokens_spent: int
     is_cut_off: bool
+    drop_reason: str | None
+    group: GroupValues
     mark: Mark
 
 
-def of_answers(marks: Sequence[Mark], pass_at: Sequence[int]) -> dict[str, float]:
-    """Return the accuracy, and pass@k for each k. That is NaN with fewer than k samples."""
-    total = len(marks)
-    right = sum(mark.is_right for mark in marks)
-    figures = {"accuracy": right / total}
-    for k in pass_at:
-        if k > total:
-            figures[f"pass@{k}"] = math.nan
-        else:
-            # The chance that k of them, drawn without replacement, are wrong (Chen et al. 2021).
-            all_wrong = math.comb(total - right, k) / math.comb(total, k)
-            figures[f"pass@{k}"] = 1 - all_wrong
-    return figures
+def is_share(measure: str) -> bool:
+    """Say whether a measure is from 0 to 1, and so is shown in percent."""
+    return measure not in (*IN_TOKENS, *OF_SCORES, *METRICS)
+
+
+def accuracy(marks: Sequence[Mark]) -> float:
+    """Return the share of right samples."""
+    return fmean(mark.is_right for mark in marks)
+
+
+def score(marks: Sequence[Mark], failed_score: float) -> float:
+    """Return the mean of the judge's scores. A sample that it was not asked about has the other."""
+    return fmean(failed_score if mark.score is None else mark.score for mark in marks)
+
+
+def pass_at(marks: Sequence[Mark], k: int) -> float:
+    """Return the chance that k samples, drawn without replacement, hold a right one."""
+    wrong = sum(not mark.is_right for mark in marks)
+    return 1 - math.comb(wrong, k) / math.comb(len(marks), k)  # Chen et al. 2021
 
 
 def majority(marks: Sequence[Mark]) -> float:
     """Return 1 if the commonest answer is right. A tie counts as the chance of a right pick."""
+    winners = _with_commonest_answer(marks)
+    return accuracy(winners) if winners else 0.0
+
+
+def majority_score(marks: Sequence[Mark], failed_score: float) -> float:
+    """Return the mean score of the samples that give the commonest answer, or one of those."""
+    winners = _with_commonest_answer(marks)
+    return score(winners, failed_score) if winners else failed_score
+
+
+def _with_commonest_answer(marks: Sequence[Mark]) -> list[Mark]:
     votes = collections.Counter(mark.answer for mark in marks if mark.answer is not None)
-    if not votes:
-        return 0.0
-    most_votes = max(votes.values())
+    most_votes = max(votes.values(), default=0)
     commonest = {answer for answer, count in votes.items() if count == most_votes}
-    return fmean(mark.is_right for mark in marks if mark.answer in commonest)
+    return [mark for mark in marks if mark.answer in commonest]
 
 
 def of_texts(samples: Sequence[MarkedSample]) -> dict[str, float]:
@@ -54,11 +75,12 @@ def of_texts(samples: Sequence[MarkedSample]) -> dict[str, float]:
     if not succeeded:
         return dict.fromkeys(OF_TEXTS, math.nan)
     texts = [sample.text.split() for sample in samples if sample.text is not None]
+    lengths = [sample.length for sample in succeeded if sample.length is not None]
     return {
         "distinct_1": _distinct_share(texts, 1),
         "distinct_2": _distinct_share(texts, 2),
         "repetition": fmean(map(_repetition, texts)),
-        "length": fmean(sample.length for sample in succeeded),
+        "length": fmean(lengths) if lengths else math.nan,
         "cut_off": fmean(sample.is_cut_off for sample in succeeded),
     }
 

@@ -7,38 +7,51 @@ from typing import TYPE_CHECKING
 
 from pydecode._display.figures import LITERAL, Axes, Figure, drawable, pyplot, ticker
 from pydecode._display.wording import shortened
-from pydecode.evaluate._reports.estimates import half_width, measures_in
-from pydecode.evaluate._reports.measures import IN_TOKENS
+from pydecode.evaluate._reports.corpus_metrics import METRICS
+from pydecode.evaluate._reports.estimates import fields_in, half_width, measures_in
+from pydecode.evaluate._reports.grouping import labels_of
+from pydecode.evaluate._reports.measures import IN_TOKENS, OF_SCORES, is_share
 
 if TYPE_CHECKING:
     import pandas as pd  # type: ignore[import-untyped, unused-ignore]
 
-_MAX_CONFIGS = 200
+_MAX_ROWS = 200
 _MAX_PANELS_IN_A_ROW = 5
 
 
 def draw(table: pd.DataFrame) -> Figure:
-    """Draw a panel for each measure, with a line for each config."""
+    """Draw a panel for each measure, with a line for each row."""
     columns = getattr(table, "columns", ())
     measures = measures_in(columns)
     if not measures or "config" not in columns or "prompts" not in columns:
         raise ValueError("a plot needs the columns config and prompts, and a figure with its _se.")
-    if not 0 < len(table) <= _MAX_CONFIGS:
+    if not 0 < len(table) <= _MAX_ROWS:
         raise ValueError(
-            f"a plot shows 1 to {_MAX_CONFIGS} configs, got {len(table)}. Give some of the rows "
+            f"a plot shows 1 to {_MAX_ROWS} rows, got {len(table)}. Give some of them "
             "to pydecode.evaluate.plot_report."
         )
-    labels = [shortened(drawable(str(name)), 60) for name in table["config"]]
+    labels = _labels(table)
     figure = _new_figure(len(measures), labels)
     for panel, measure in zip(figure.axes, measures, strict=True):
         _draw_panel(panel, table, measure)
     _list_configs(figure, labels)
     caption = "Means over prompts, with 95% intervals."
+    if metrics := [measure for measure in measures if measure in METRICS]:
+        caption += f" Of the whole corpus: {', '.join(metrics)}."
     failed = int(table["failed"].sum()) if "failed" in table else 0
     if failed:
         caption += f" {failed:,} samples failed."
     figure.supxlabel(caption, fontsize=8)
     return figure
+
+
+def _labels(table: pd.DataFrame) -> list[str]:
+    """Name each row by its config, and by its value of each field that the report is split by."""
+    labels = [shortened(drawable(str(name)), 60) for name in table["config"]]
+    for field in fields_in(list(table.columns)):
+        for row, value in enumerate(labels_of(table[field].tolist())):
+            labels[row] += f", {shortened(drawable(f'{field}={value}'), 40)}"
+    return labels
 
 
 def _new_figure(panel_count: int, labels: list[str]) -> Figure:
@@ -65,7 +78,7 @@ def _list_configs(figure: Figure, labels: list[str]) -> None:
 
 
 def _draw_panel(panel: Axes, table: pd.DataFrame, measure: str) -> None:
-    """Draw each config's mean of one measure, with its 95% interval."""
+    """Draw each row's estimate of one measure, with its 95% interval."""
     panel.errorbar(
         table[measure],
         range(len(table)),
@@ -76,17 +89,24 @@ def _draw_panel(panel: Axes, table: pd.DataFrame, measure: str) -> None:
         capsize=2,
     )
     # An interval may reach below 0 or past 100%, but the axis stops just beyond those.
-    is_share = measure != IN_TOKENS
-    highest_possible = 1 if is_share else math.inf
+    lowest, highest = _range_of(measure)
     left, right = panel.get_xlim()
     margin = 0.04 * (right - left)
-    panel.set_xlim(max(left, -margin), min(right, highest_possible + margin))
+    panel.set_xlim(max(left, lowest - margin), min(right, highest + margin))
     panel.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
-    if is_share:
+    if is_share(measure):
         panel.xaxis.set_major_formatter(ticker.FuncFormatter(lambda x, _: f"{100 * x:.4g}%"))
-    title = measure if is_share else f"{measure} (tokens)"
+    title = "length (tokens)" if measure == "length" else measure
     panel.set_title(title, loc="left", fontsize=10, fontweight="bold", **LITERAL)
     panel.grid(axis="y", color="#88888833")
     panel.tick_params(axis="y", length=0)
     panel.tick_params(axis="x", labelsize=8)
     panel.spines[["top", "right"]].set_visible(False)
+
+
+def _range_of(measure: str) -> tuple[float, float]:
+    if measure in OF_SCORES:
+        return -math.inf, math.inf
+    if measure in IN_TOKENS:
+        return 0, math.inf
+    return (0, 100) if measure in METRICS else (0, 1)

@@ -1,9 +1,14 @@
 """The fields of a record's prompt that hold its right answers and its choices."""
 
+import re
+
+from pydecode._inputs import json_files
 from pydecode._inputs.scalars import show, suggest
 from pydecode.evaluate._prompts.fields import field_of, listed
 from pydecode.evaluate._records.schema import Record
 from pydecode.evaluate._reports.marks import as_answer
+
+_LIST_OF_TEXTS = re.compile(r"""\s*\[[\s\[]*["'].*["'][\s\]]*\]\s*""", re.DOTALL)
 
 
 def prompt_field(record: Record, field: str) -> object:
@@ -23,7 +28,27 @@ def right_values(record: Record, field: str) -> list[object]:
 
     Any item of a list is right. In a conversation, the list has one item for each turn.
     """
+    return _items_of_turn(prompt_field(record, field), record, field)
+
+
+def references(record: Record, field: str) -> tuple[str, ...]:
+    """Return the texts that a metric compares a reply with. They are laid out as right values are.
+
+    A cell of a CSV file holds several as a JSON list.
+    """
     value = prompt_field(record, field)
+    if isinstance(value, str) and _LIST_OF_TEXTS.fullmatch(value):
+        try:
+            value = json_files.parse(value)
+        except ValueError:
+            raise ValueError(
+                f"the {field!r} of the prompt {record['id']!r} looks like a list, but is not JSON: "
+                f'{show(value)}. Write it as ["one reference", "another"].'
+            ) from None
+    return tuple(map(str, _items_of_turn(value, record, field)))
+
+
+def _items_of_turn(value: object, record: Record, field: str) -> list[object]:
     turn = record.get("turn")
     if isinstance(value, list) and turn:
         value = value[turn - 1] if turn <= len(value) else None

@@ -72,10 +72,12 @@ def by_hand(name, *values):
 def test_the_figures_are_those_worked_out_by_hand(out, printed):
     expected = {"config": "a", "prompts": 3, "samples": 12, "failed": 1}
     expected |= {"accuracy": 0.25, "accuracy_se": 0.25 / math.sqrt(3)}
+    expected |= by_hand("tokens", 7 / 4, 3 / 4, 8 / 4)
     expected |= by_hand("pass@1", 2 / 4, 1 / 4, 0)
     expected |= by_hand("pass@2", 5 / 6, 3 / 6, 0)  # of the six pairs, those with a right one
     expected |= by_hand("pass@4", 1, 1, 0)
     expected |= by_hand("majority", 1, 1 / 3, 0)  # 7, 8 and 9 tie
+    expected |= by_hand("majority_tokens", 7, 3, 8)
     expected |= by_hand("distinct_1", 6 / 7, 3 / 3, 2 / 8)
     expected |= by_hand("distinct_2", 3 / 3, 1 / 4)  # the second prompt has no two words
     expected |= by_hand("repetition", 0, 0, 0.5 / 4)
@@ -100,7 +102,8 @@ def test_a_difference_is_paired_by_prompt(out, printed):
     assert re.search(r"accuracy +66\.7 +25\.0 +\+41\.7 +\+5\.8 to \+77\.5 +3\n", shown)
     lines = printed("report", out, *FLAGS, "--compare", "b", "a", "--json").out.splitlines()
     assert json.loads(lines[0]) == gaps[0]
-    assert json.loads(lines[3])["difference"] is None  # b has no two words
+    differences = {row["measure"]: row["difference"] for row in map(json.loads, lines)}
+    assert differences["distinct_2"] is None  # b has no two words
 
 
 def test_the_95_percent_intervals_cover_the_truth_as_often_as_they_say(out):
@@ -117,12 +120,12 @@ def test_the_95_percent_intervals_cover_the_truth_as_often_as_they_say(out):
         right = {"a": rng.random((30, 3)) < chances, "b": rng.random((30, 3)) < chances**2}
         write(out, {k: v.astype(str).tolist() for k, v in right.items()}, ["True"] * 30)
         figures = reporting._estimates(out, _answers.Marker("answer"), [2])
-        row, gaps = figures.table().iloc[0], figures.difference("a", "b").to_dict("records")
+        row, gaps = figures.table().iloc[0], figures.difference("a", "b").set_index("measure")
         covered += [
             abs(row.accuracy - accuracy) <= _statistics.half_width(row.accuracy_se, row.prompts),
             abs(row["pass@2"] - pass_2) <= _statistics.half_width(row["pass@2_se"], row.prompts),
-            gaps[0]["low"] <= gap <= gaps[0]["high"],
-            gaps[1]["low"] <= gap_2 <= gaps[1]["high"],
+            gaps.low["accuracy"] <= gap <= gaps.high["accuracy"],
+            gaps.low["pass@2"] <= gap_2 <= gaps.high["pass@2"],
         ]
     print(covered / trials)
     assert all(0.93 <= share <= 0.97 for share in covered / trials)
@@ -241,7 +244,8 @@ def test_records_as_an_editor_saves_them_give_the_same_table(out, printed):
     expected = printed("report", write(out, TEXTS), *FLAGS).out
     out.write_bytes(out.read_text().strip().replace("\n", "\r\n\r\n").encode("utf-8-sig"))
     assert printed("report", out, *FLAGS).out == expected
-    assert re.search(r"\na +3 +12 +1 +25\.0 ± 14\.4 +44\.4 ± 29\.4\n", expected)
+    figures = r"25\.0 ± 14\.4 +1\.5 ± 0\.4 +44\.4 ± 29\.4 +6\.0 ± 1\.5"
+    assert re.search(rf"\na +3 +12 +1 +{figures}\n", expected)
 
 
 def test_records_that_another_tool_saved_again_give_the_same_table(out, tmp_path):
@@ -348,7 +352,7 @@ def test_a_configs_name_stays_text_in_a_terminal_in_markdown_and_in_a_plot(out, 
 def test_the_plot_has_each_figure_with_its_interval(out):
     pyplot = pytest.importorskip("matplotlib.pyplot")
     figure = evaluate.plot_report(evaluate.report(write(out, TEXTS), **MARKING))
-    assert len(figure.axes) == 7
+    assert len(figure.axes) == 9
     assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["a", "b"]
     points, _, [bars] = figure.axes[0].containers[0]
     assert list(points.get_xdata()) == pytest.approx([1 / 4, 2 / 3])

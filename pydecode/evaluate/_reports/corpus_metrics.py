@@ -4,6 +4,7 @@ Such a metric is no mean: it is a function of counts that are summed over the wh
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -47,6 +48,18 @@ def metrics_named(metric: object, tokenize: object) -> list["CorpusMetric"]:
                 f"{show(tokenize)}. For another, give sacreBLEU the replies (texts, or --texts)."
             )
     return [CorpusMetric(name, tokenize) for name in checked]
+
+
+def notes_on_references(segments: Iterable[Segment]) -> list[str]:
+    """Point out references whose accents are spelt in a way that replies seldom match."""
+    references = {reference for segment in segments for reference in segment.references}
+    decomposed = [text for text in references if not unicodedata.is_normalized("NFC", text)]
+    if not decomposed:
+        return []
+    return [
+        f"{len(decomposed)} references, like {show(min(decomposed))}, are not in Unicode's form "
+        "NFC. To sacreBLEU, a letter followed by an accent differs from the accented letter."
+    ]
 
 
 class CorpusMetric:

@@ -21,10 +21,10 @@ def checked_finished(finished: object) -> list[str]:
 def drop_reason(record: Record, finished: Collection[str]) -> str | None:
     """Return the finish reason with which a `stop_fn` dropped a sample, if it did.
 
-    What a program returns is its answer, however its calls ended.
+    A program's record has the reason of the call whose text it returned, if there is one.
     """
     reason = record.get("finish_reason")
-    if record["error"] is not None or is_of_a_program(record) or not isinstance(reason, str):
+    if record["error"] is not None or not isinstance(reason, str):
         return None
     return None if reason in _BUILT_IN_REASONS or reason in finished else reason
 

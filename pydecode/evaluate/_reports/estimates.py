@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pydecode._imports import needs_extra
 from pydecode._inputs.scalars import show
 from pydecode.evaluate._records.schema import StoredConfig
+from pydecode.evaluate._reports.corpus_metrics import notes_on_references
 from pydecode.evaluate._reports.estimators import CorpusEstimator, Estimator, standard_error
 from pydecode.evaluate._reports.formula_process import MAX_SECONDS
 from pydecode.evaluate._reports.grouping import GroupValues
@@ -50,6 +51,7 @@ class Estimates:
             notes += _check_pass_at(run, self._rows, max(pass_at))
         marks = [sample.mark for sample in samples]
         notes += _notes_on_marks(marks, are_right_or_wrong=run.marker.knows_what_is_right)
+        notes += notes_on_references(mark.segment for mark in marks if mark.segment is not None)
         for note in notes:
             warnings.warn(note, stacklevel=4)
         self._figures = {

@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -131,7 +132,7 @@ def _group_value(value: object) -> GroupValue:
         return GroupValue(3, 0, None)
     if isinstance(value, dict | list):
         value = json.dumps(value, ensure_ascii=False, sort_keys=True)
-    text = str(value)
+    text = unicodedata.normalize("NFC", str(value))  # the two spellings of an accent look alike
     return GroupValue(2, _number_in(text), text)
 
 

@@ -99,6 +99,7 @@ def test_values_of_any_type_keep_it_and_those_that_are_missing_come_last(out, pr
     assert [repr(json.loads(line)["kind"]) for line in lines] == list(map(repr, expected))
     shown = re.findall(r"\na +(.*?)  ", printed("report", out, "--by", "kind").out)
     assert (len(set(shown)), shown[4:7], shown[-1]) == (12, ["10", "'9'", "'10'"], "(none)")
+    assert len(evaluate.report(with_values(out, "\u00e9", "e\u0301"), by="kind")) == 1
     assert evaluate.report(with_values(out, 2, 1), by="kind").kind.dtype == np.int64
     assert list(evaluate.report(with_values(out, ["x", "y"]), by="kind.1").iloc[:, 1]) == ["y"]
 

@@ -131,6 +131,13 @@ def test_references_may_be_by_turn_or_a_list_in_a_cell(out):
         chrf(record("a", 0, 0, "dog", metadata={"is": "['hound', 'dog']"}))
 
 
+def test_references_with_decomposed_accents_are_pointed_out(out):
+    write(out, {"a": [["caf\u00e9"]]}, ["cafe\u0301"])
+    with pytest.warns(UserWarning, match="1 references, .* not in Unicode's form NFC"):
+        chrf = evaluate.report(out, answer="answer", metric="chrf").chrf[0]
+    assert chrf == sacrebleu.corpus_chrf(["caf\u00e9"], [["cafe\u0301"]]).score
+
+
 def test_extract_cuts_the_reply_and_a_judge_may_stand_beside_a_metric(out):
     write(out, {"a": [["In French: le chat", "I cannot."]]}, ["le chat"])
     expected = sacrebleu.corpus_chrf(["le chat", ""], [["le chat"] * 2]).score

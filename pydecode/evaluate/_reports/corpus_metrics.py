@@ -56,10 +56,11 @@ def notes_on_references(segments: Iterable[Segment]) -> list[str]:
     decomposed = [text for text in references if not unicodedata.is_normalized("NFC", text)]
     if not decomposed:
         return []
-    return [
+    note = (
         f"{len(decomposed)} references, like {show(min(decomposed))}, are not in Unicode's form "
         "NFC. To sacreBLEU, a letter followed by an accent differs from the accented letter."
-    ]
+    )
+    return [note]
 
 
 class CorpusMetric:

@@ -10,6 +10,8 @@ _NEEDS = {
     **{f"pydecode/evaluate/{name}": ("torch", "transformers") for name in _WITH_MODELS},
     "pydecode/evaluate/_running/ray_workers.py": ("ray",),
     "pydecode/evaluate/harness.py": ("torch", "transformers", "lm_eval"),
+    "pydecode/evaluate/inspect_provider.py": ("inspect_ai",),
+    "pydecode/evaluate/_inspect": ("torch", "transformers", "inspect_ai"),
 }
 collect_ignore = [path for path, extras in _NEEDS.items() if not all(map(find_spec, extras))]
 

@@ -1,0 +1,1 @@
+"""The provider for Inspect: its calls become those of an engine, and the results its outputs."""

@@ -130,7 +130,7 @@ def _read_marked(
 
 def _json_body(text: str, position: int, _tools: Parameters) -> tuple[list[WrittenCall], int]:
     value, end = _json_at(text, position)
-    values = value if isinstance(value, list) else [value]
+    values = value if isinstance(value, list) and value else [value]
     return [call_of(item) for item in values], end
 
 

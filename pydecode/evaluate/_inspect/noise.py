@@ -23,13 +23,13 @@ class CallStreams:
     """Gives each call a stream that does not depend on when the other samples' calls come."""
 
     def __init__(self) -> None:
-        # For each sample that is running, how often it has made each call.
+        # For each sample that is running, how often it has sent each prompt.
         self._counts: weakref.WeakKeyDictionary[object, collections.Counter[str]] = (
             weakref.WeakKeyDictionary()
         )
 
-    def next(self, call: object) -> int:
-        """Return the stream of a call, which is known by its text. A repeat gets a new one."""
+    def next(self, prompt: list[int]) -> int:
+        """Return the stream of a call with these tokens. A repeat gets a new one."""
         caller: object = self
         identity: tuple[object, ...] = ()
         if (sample := sample_active()) is not None:
@@ -39,6 +39,6 @@ class CallStreams:
             caller = state
             identity = (state.sample_id, state.epoch, 0)
         counts = self._counts.setdefault(caller, collections.Counter())
-        key = digest(call)
+        key = digest(prompt)
         counts[key] += 1
         return int(digest((identity, key, counts[key])), 16)

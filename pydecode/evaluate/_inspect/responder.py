@@ -74,10 +74,11 @@ class Responder:
         template_options = keywords.pop("chat_template_kwargs")
         writer = self._writer(template_options.get("chat_template"))
         if config.reasoning_effort is not None:
-            effort = config.reasoning_effort
-            template_options = template_options | settings.effort_options(
-                effort, writer.takes_option, self.warn
+            effort = settings.effort_options(
+                config.reasoning_effort, writer.takes_option, self.warn
             )
+            of_extra_body = (config.extra_body or {}).get("chat_template_kwargs") or {}
+            template_options = template_options | effort | of_extra_body
         tools = _tools_on_offer(tool_infos, tool_choice)
         prompt = writer.write(messages, tools, template_options)
         if tools:
@@ -161,9 +162,7 @@ class Responder:
         if prompt.stop:
             of_prompt["stop"] = [*self.text_model.stops(keywords.get("stop")), *prompt.stop]
         if "seed" in keywords:
-            # Of two calls that differ only in their settings, it must not matter which is first.
-            draws = [keywords.get(name) for name in ("seed", "temperature", "top_p", "top_k")]
-            of_prompt["stream"] = self._streams.next((prompt.encoded.ids, draws))
+            of_prompt["stream"] = self._streams.next(prompt.encoded.ids)
         return of_prompt
 
     def _thinking_keywords(

@@ -6,7 +6,6 @@ that call back is the model's.
 
 import functools
 import json
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -143,7 +142,9 @@ class ToolUse:
         whole = self._ids(_trial_chat(1), tools=_TRIAL_TOOLS)
         if self._encoder is None or prompt is None or whole is None:
             return None
-        start = len(os.path.commonprefix([prompt, whole]))
+        start = 0
+        while start < min(len(prompt), len(whole)) and prompt[start] == whole[start]:
+            start += 1
         end = start
         while end < len(whole) and whole[end] not in self._eos:
             end += 1

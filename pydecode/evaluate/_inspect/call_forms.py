@@ -4,6 +4,7 @@ A reader takes a reply with its special tokens written out. It never raises: a c
 read carries its error, which the model is then told.
 """
 
+import ast
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +25,20 @@ _XML_FUNCTION = re.compile(r"\s*<function=([^>\s]+)>")
 _XML_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _XML_END = re.compile(r"\s*</function>")
 _MISTRAL_NAME = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")
+_GLM_NAME = re.compile(r"\s*([\w.-]+)")
+_GLM_ARGUMENT = re.compile(
+    r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL
+)
+_GEMMA_NAME = re.compile(r"\s*call:([\w.-]+)")
+_GEMMA_PIECE = re.compile(
+    r'<\|"\|>(?P<text>.*?)<\|"\|>|(?P<word>[^\s{}\[\],:<]+)(?P<colon>:)?|[\s{}\[\],:]', re.DOTALL
+)
+# The recipient stands before or after the channel, and a format may follow.
+_HARMONY_HEADER = re.compile(
+    r"to=functions\.([\w.-]+)(?:<\|channel\|>|<\|constrain\|>|[\w ]){0,40}<\|message\|>"
+)
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
+_JSON_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 class WrittenCall(NamedTuple):
@@ -76,7 +90,41 @@ def read_bare_json(reply: str, tools: Parameters) -> ReadReply:
     return ReadReply(rest if calls else reply, calls)
 
 
-READERS: Sequence[Reader] = (read_hermes, read_xml, read_mistral, read_bare_json)
+def read_glm(reply: str, tools: Parameters) -> ReadReply:
+    """Read ``<tool_call>NAME<arg_key>KEY</arg_key><arg_value>...``, as GLM writes."""
+    return _read_marked(reply, tools, "<tool_call>", "</tool_call>", _glm_body)
+
+
+def read_gemma(reply: str, tools: Parameters) -> ReadReply:
+    """Read ``<|tool_call>call:NAME{KEY:VALUE}<tool_call|>``, as Gemma 4 writes."""
+    return _read_marked(reply, tools, "<|tool_call>", "<tool_call|>", _gemma_body)
+
+
+def read_lfm(reply: str, tools: Parameters) -> ReadReply:
+    """Read ``<|tool_call_start|>[NAME(KEY=VALUE)]<|tool_call_end|>``, as LFM2 writes."""
+    return _read_marked(reply, tools, "<|tool_call_start|>", "<|tool_call_end|>", _python_body)
+
+
+def read_harmony(text: str, _tools: Parameters) -> ReadReply:
+    """Read ``to=functions.NAME<|channel|>commentary<|message|>{...}``, as gpt-oss writes.
+
+    A call is on a channel of its own, so this takes the whole text, and gives none of it back.
+    """
+    header = _HARMONY_HEADER.search(text)
+    if header is None:
+        return ReadReply(text, [])
+    try:
+        arguments, _ = _json_at(text, header.end())
+        call = call_of({"name": header[1], "arguments": arguments})
+    except ValueError as error:
+        call = malformed(text[header.end() :], error)._replace(name=header[1])
+    return ReadReply("", [call])
+
+
+READERS: Sequence[Reader] = (
+    *(read_hermes, read_xml, read_mistral, read_bare_json),
+    *(read_glm, read_gemma, read_lfm, read_harmony),
+)
 
 
 def call_of(value: object) -> WrittenCall:
@@ -97,7 +145,8 @@ def call_of(value: object) -> WrittenCall:
 
 def malformed(text: str, cause: object) -> WrittenCall:
     """Return a call that could not be read, under its name if that shows."""
-    name = _XML_FUNCTION.search(text) or _MISTRAL_NAME.match(text) or _NAME_KEY.search(text)
+    name = _XML_FUNCTION.search(text) or _MISTRAL_NAME.match(text) or _GEMMA_NAME.match(text)
+    name = name or _NAME_KEY.search(text)
     quoted = text.strip()[:_MAX_QUOTED]
     message = f"This tool call could not be read: {str(cause).rstrip('.')}.\n\n{quoted}"
     return WrittenCall(name[1] if name else UNKNOWN_NAME, {}, message)
@@ -146,18 +195,93 @@ def _xml_body(text: str, position: int, tools: Parameters) -> tuple[list[Written
     function = _XML_FUNCTION.match(text, position)
     if function is None:
         raise ValueError("it must begin with <function=NAME>")
-    name = function[1]
-    schemas = tools.get(name, {}).get("properties", {})
-    arguments = {}
-    position = function.end()
-    while parameter := _XML_PARAMETER.match(text, position):
-        key, value = parameter.groups()
-        arguments[key] = _typed(value, schemas.get(key, {}))
-        position = parameter.end()
+    call, position = _tagged_call(function, _XML_PARAMETER, tools)
     end = _XML_END.match(text, position)
     if end is None:
         raise ValueError("each argument needs </parameter>, and the call needs </function>")
-    return [call_of({"name": name, "arguments": arguments})], end.end()
+    return [call], end.end()
+
+
+def _glm_body(text: str, position: int, tools: Parameters) -> tuple[list[WrittenCall], int]:
+    name = _GLM_NAME.match(text, position)
+    if name is None:
+        raise ValueError("it must begin with the tool's name")
+    call, position = _tagged_call(name, _GLM_ARGUMENT, tools)
+    if not text.startswith("</tool_call>", _after_spaces(text, position)):
+        raise ValueError("each argument needs <arg_key> and <arg_value>, then comes </tool_call>")
+    return [call], position
+
+
+def _tagged_call(
+    name: re.Match[str], argument_pattern: re.Pattern[str], tools: Parameters
+) -> tuple[WrittenCall, int]:
+    """Read the keys and unquoted values that follow a tool's name, and say where they end."""
+    schemas = tools.get(name[1], {}).get("properties", {})
+    arguments = {}
+    position = name.end()
+    while argument := argument_pattern.match(name.string, position):
+        key, value = argument.groups()
+        arguments[key] = _typed(value, schemas.get(key, {}))
+        position = argument.end()
+    return call_of({"name": name[1], "arguments": arguments}), position
+
+
+def _gemma_body(text: str, position: int, _tools: Parameters) -> tuple[list[WrittenCall], int]:
+    """Gemma's arguments are JSON, but with bare keys and with a token for the quotation mark."""
+    name = _GEMMA_NAME.match(text, position)
+    if name is None:
+        raise ValueError("it must begin with call:NAME")
+    as_json = []
+    position = name.end()
+    while piece := _GEMMA_PIECE.match(text, position):
+        if piece["text"] is not None:
+            as_json.append(json.dumps(piece["text"]))
+        elif piece["colon"]:
+            as_json.append(json.dumps(piece["word"].strip('"')) + ":")
+        elif piece["word"] in _PYTHON_CONSTANTS:
+            as_json.append(json.dumps(_PYTHON_CONSTANTS[piece["word"]]))
+        else:
+            as_json.append(piece[0])
+        position = piece.end()
+    arguments, _ = _json_at("".join(as_json), 0)
+    return [call_of({"name": name[1], "arguments": arguments})], position
+
+
+def _python_body(text: str, position: int, _tools: Parameters) -> tuple[list[WrittenCall], int]:
+    """Read a list of calls in the syntax of Python. Nothing in it is run."""
+    end = text.find("<|tool_call_end|>", position)
+    end = len(text) if end < 0 else end
+    try:
+        tree = ast.parse(text[position:end].strip(), mode="eval").body
+        nodes = tree.elts if isinstance(tree, ast.List) and tree.elts else [tree]
+        return [_python_call(node) for node in nodes], end
+    except (SyntaxError, RecursionError, MemoryError):
+        raise ValueError("it is no list of calls in the syntax of Python") from None
+
+
+def _python_call(node: ast.expr) -> WrittenCall:
+    if not isinstance(node, ast.Call) or node.args or any(not key.arg for key in node.keywords):
+        raise ValueError("it must be NAME(KEY=VALUE, ...)")
+    arguments = {keyword.arg: _python_value(keyword.value) for keyword in node.keywords}
+    return call_of({"name": ast.unparse(node.func), "arguments": arguments})
+
+
+def _python_value(node: ast.expr | None) -> object:
+    """Return the JSON data that an expression spells, with the constants of Python or of JSON."""
+    if isinstance(node, ast.List | ast.Tuple):
+        return [_python_value(item) for item in node.elts]
+    if isinstance(node, ast.Dict):
+        pairs = zip(node.keys, node.values, strict=True)
+        return {str(_python_value(key)): _python_value(value) for key, value in pairs}
+    if isinstance(node, ast.Name) and node.id in _JSON_CONSTANTS:
+        return _JSON_CONSTANTS[node.id]
+    if isinstance(node, ast.Constant) and isinstance(node.value, str | int | float | None):
+        return node.value
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        number = _python_value(node.operand)
+        if isinstance(number, int | float):
+            return -number
+    raise ValueError("each argument must be a plain value")
 
 
 def _typed(text: str, schema: Schema) -> object:

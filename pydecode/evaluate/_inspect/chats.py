@@ -77,6 +77,8 @@ class ChatWriter:
                 options["tools"] = list(tools) or None
                 if not tool_use.shows_parallel_calls:
                     turns = _with_one_call_a_turn(turns)
+                if tool_use.calls_on_a_channel:
+                    turns = [_with_no_reply_beside_calls(turn) for turn in turns]
 
         if self._has_template:
             encoded = self._encoder.encode(turns, "the conversation", **options)
@@ -167,6 +169,13 @@ def _with_one_call_a_turn(turns: _Turns) -> _Turns:
         is_parallel = len(turn.get("tool_calls", ())) > 1
         split.append({**turn, "tool_calls": turn["tool_calls"][:1]} if is_parallel else turn)
     return split + [_turn_of_call(call) for call in waiting.values()]
+
+
+def _with_no_reply_beside_calls(turn: dict[str, Any]) -> dict[str, Any]:
+    """Join the words beside a call to its thinking, for a template that has one place for both."""
+    if "tool_calls" not in turn or "thinking" not in turn or not turn["content"]:
+        return turn
+    return {**turn, "thinking": f"{turn['thinking']}\n\n{turn['content']}", "content": ""}
 
 
 def _turn_of_call(call: Mapping[str, Any]) -> dict[str, Any]:

@@ -76,6 +76,11 @@ class ToolUse:
         """Whether the template shows tools, calls and results, in a form that can be read."""
         return self._tokenizer_reads or self._native_reader is not None
 
+    @property
+    def calls_on_a_channel(self) -> bool:
+        """Whether a call is a message of its own, after the thinking and with no reply."""
+        return self._native_reader is call_forms.read_harmony
+
     @functools.cached_property
     def shows_tools(self) -> bool:
         """Whether the template has a place for tools, whatever it does with calls."""
@@ -100,10 +105,17 @@ class ToolUse:
     def read(self, generation: Generation, prompt: list[int], tools: ToolSpecs) -> ReadReply:
         """Read the calls in a generation whose text has its special tokens."""
         reply = generation.reply or ""
-        if not self._tokenizer_reads:
-            reader = self._native_reader or call_forms.read_hermes
-            return reader(reply, _parameters(tools))
+        if self._tokenizer_reads:
+            return self._read_by_tokenizer(generation, prompt, tools)
+        reader = self._native_reader or call_forms.read_hermes
+        if self.calls_on_a_channel:
+            return ReadReply(reply, reader(generation.text or "", _parameters(tools)).calls)
+        return reader(reply, _parameters(tools))
 
+    def _read_by_tokenizer(
+        self, generation: Generation, prompt: list[int], tools: ToolSpecs
+    ) -> ReadReply:
+        reply = generation.reply or ""
         try:
             text, calls = self._parsed_by_tokenizer(generation.text or "", prompt, tools)
         except Exception as error:  # each of its parsers has errors of its own
@@ -145,10 +157,17 @@ class ToolUse:
         start = 0
         while start < min(len(prompt), len(whole)) and prompt[start] == whole[start]:
             start += 1
+        # The prompt may end in <think> where the call has <tool_call>, and share a token of it.
+        tokenizer = self._encoder.tokenizer
+        while 0 < start < len(prompt):
+            last = decode_verbatim(tokenizer, [prompt[start - 1]])
+            if last.isspace() or last.endswith((">", "]")):
+                break
+            start -= 1
         end = start
         while end < len(whole) and whole[end] not in self._eos:
             end += 1
-        return whole[:start], decode_verbatim(self._encoder.tokenizer, whole[start:end])
+        return whole[:start], decode_verbatim(tokenizer, whole[start:end])
 
     @functools.cached_property
     def _native_reader(self) -> Reader | None:

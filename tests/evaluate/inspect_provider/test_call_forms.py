@@ -7,7 +7,11 @@ from hypothesis import strategies as st
 from pydecode.evaluate._inspect.call_forms import (
     READERS,
     read_bare_json,
+    read_gemma,
+    read_glm,
+    read_harmony,
     read_hermes,
+    read_lfm,
     read_mistral,
     read_xml,
 )
@@ -53,6 +57,15 @@ def xml(**values):
         (read_bare_json, '{"name": "Ann", "age": 3}', '{"name": "Ann", "age": 3}', []),
         (read_bare_json, '{"all": [{"name": "f"}]}', '{"all": [{"name": "f"}]}', []),
         (read_bare_json, f"Like {F}", f"Like {F}", []),
+        (read_glm, "So<tool_call>g\n</tool_call>", "So", [CALL_G]),
+        (
+            read_gemma,
+            "<|tool_call>call:f{n:1}<tool_call|><|tool_call>call:g{}",
+            "",
+            [CALL_F, CALL_G],
+        ),
+        (read_lfm, "<|tool_call_start|>[f(n=1), g()]<|tool_call_end|>So", "So", [CALL_F, CALL_G]),
+        (read_harmony, " to=functions.g<|channel|>commentary json<|message|>{}", "", [CALL_G]),
     ],
 )
 def test_calls_are_told_from_the_text_beside_them(reader, reply, text, calls):
@@ -64,6 +77,14 @@ def test_a_marker_or_a_line_break_in_an_argument_is_part_of_it():
     as_json = f'<tool_call>{{"name": "f", "arguments": {{"s": "{value}"}}}}</tool_call>'
     assert read_hermes(as_json, TOOLS) == ("", [("f", {"s": value}, None)])
     assert read_xml(xml(s=value), TOOLS) == ("", [("f", {"s": value}, None)])
+
+
+def test_nested_arguments_in_the_syntax_of_gemma_and_of_python_become_json_data():
+    expected = [("f", {"l": [-1.5, True, None, {"k": 'a: "b",\n}'}]}, None)]
+    gemma = '<|tool_call>call:f{l:[-1.5,true,None,{k:<|"|>a: "b",\n}<|"|>}]}<tool_call|>'
+    assert read_gemma(gemma, TOOLS).calls == expected
+    python = r"""<|tool_call_start|>[f(l=(-1.5, true, None, {"k": 'a: "b",\n}'}))]"""
+    assert read_lfm(python, TOOLS).calls == expected
 
 
 def test_an_xml_argument_gets_the_type_of_its_schema_and_a_text_keeps_its_spaces():
@@ -86,6 +107,12 @@ def test_an_xml_argument_gets_the_type_of_its_schema_and_a_text_keeps_its_spaces
         (read_xml, f"<tool_call>{F}</tool_call>", "f", "<function=NAME>"),
         (read_mistral, '[TOOL_CALLS]f[ARGS]{"n": ', "f", "not valid JSON"),
         (read_bare_json, '{"name": "f", "parameters": {"n": 1', "f", "not valid JSON"),
+        (read_glm, "<tool_call>f<arg_key>s</arg_key><arg_value>rm -r", "unknown", "<arg_value>"),
+        (read_gemma, '<|tool_call>call:f{s:<|"|>rm -r /tm', "f", "not valid JSON"),
+        (read_lfm, "<|tool_call_start|>[f(n=exit())]", "unknown", "plain value"),
+        (read_lfm, "<|tool_call_start|>[f(1)]", "unknown", "KEY=VALUE"),
+        (read_lfm, "<|tool_call_start|>[f(s='rm", "unknown", "syntax of Python"),
+        (read_harmony, 'to=functions.f<|message|>{"n"', "f", "not valid JSON"),
     ],
 )
 def test_a_malformed_call_has_an_error_and_no_arguments(reader, reply, name, cause):
@@ -101,6 +128,7 @@ def test_a_malformed_call_leaves_the_next_one_whole():
 
 
 PIECES = [
+    *("<|tool_call>call:f", '<|"|>', "<|tool_call_start|>", "f(n=", ")", "<arg_key>", "n:"),
     *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<function=f>", "</function>", F, G),
     *("<parameter=n>", "</parameter>", '"name": ', '"f"', '"arguments": ', *'{}[],;" \n1f'),
 ]

@@ -24,6 +24,7 @@ from inspect_ai.model import (
     ChatMessageTool,
     ChatMessageUser,
     ContentReasoning,
+    ContentText,
     ResponseSchema,
 )
 from inspect_ai.tool import ToolCall, ToolCallError, ToolFunction, ToolInfo, ToolParams
@@ -42,6 +43,17 @@ QWEN = {"special": ["<|im_start|>", "<|im_end|>"], "added": ["<tool_call>", "</t
 THINKING_QWEN = {**QWEN, "added": [*QWEN["added"], "<think>", "</think>"]}
 LLAMA = {"special": ["<|eot_id|>", "<|python_tag|>", "<|start_header_id|>", "<|end_header_id|>"]}
 MISTRAL = {"special": ["[TOOL_CALLS]", "[ARGS]", "[INST]", "[/INST]", "</s>"]}
+GEMMA = {"special": ["<|tool_call>", "<tool_call|>", '<|"|>', "<|turn>", "<turn|>"]}
+LFM = {"special": ["<|tool_call_start|>", "<|tool_call_end|>", *QWEN["special"]]}
+HARMONY = {"special": ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"]}
+GLM_CALL = (
+    "<tool_call>add<arg_key>x</arg_key><arg_value>2</arg_value><arg_key>note</arg_key>"
+    "<arg_value>7</arg_value></tool_call>"
+)
+HARMONY_CALL = (
+    "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary "
+    'to=functions.add <|constrain|>json<|message|>{"x": 2, "note": "7"}'
+)
 # A family's published template, its tokens, and how its model writes the call.
 FAMILIES = {
     "qwen2_5": (QWEN, HERMES),
@@ -49,6 +61,11 @@ FAMILIES = {
     "qwen3_5_think": (THINKING_QWEN, f"Hm.\n</think>\n\n{XML}"),
     "llama3_1": (LLAMA, '<|python_tag|>{"name": "add", "parameters": {"x": 2, "note": "7"}}'),
     "mistral_medium_3_5": (MISTRAL, '[TOOL_CALLS]add[ARGS]{"x": 2, "note": "7"}'),
+    "qwen3_thinking_2507": ({}, f"Hm.\n</think>\n\n{HERMES}"),
+    "glm4_7": (THINKING_QWEN, f"Hm.</think>{GLM_CALL}"),
+    "gemma4": (GEMMA, '<|tool_call>call:add{note:<|"|>7<|"|>,x:2}<tool_call|>'),
+    "lfm2_2_5": (LFM, '<|tool_call_start|>[add(x=2, note="7")]<|tool_call_end|>'),
+    "gptoss": (HARMONY, HARMONY_CALL),
 }
 QUESTION = ChatMessageUser(content="Sum?")
 
@@ -81,11 +98,11 @@ def test_a_familys_call_is_read_and_goes_back_as_transformers_would_write_it(fam
     result = ChatMessageTool(content="9", tool_call_id=output.message.tool_calls[0].id)
     model([QUESTION, output.message, result], [ADD], max_tokens=1)
     call = {"type": "function", "function": {"name": "add", "arguments": ARGUMENTS}}
-    thinking = {"reasoning_content": "Hm."} if "Hm." in script else {}
+    thinking = {"reasoning_content": "Hm.", "thinking": "Hm."} if "Hm." in script else {}
     chat = [
         {"role": "user", "content": "Sum?"},
         {"role": "assistant", "content": "", "tool_calls": [call], **thinking},
-        {"role": "tool", "content": "9"},
+        {"role": "tool", "content": "9", "name": "add"},
     ]
     tools = [{"type": "function", "function": ADD.model_dump(exclude_none=True)}]
     assert model.prompt == model.tokenizer.apply_chat_template(
@@ -106,6 +123,14 @@ def test_a_template_of_one_call_a_message_gets_each_call_before_its_result():
     pieces = ['"add", "parameters": {"x": 1}', "got a", '"clock", "parameters": {}', "got b"]
     places = [model.prompt.rindex(piece) for piece in pieces]
     assert places == sorted(places)
+
+
+def test_words_beside_a_call_join_its_thinking_where_a_template_has_one_place_for_both():
+    model = Scripted("", published("gptoss", **HARMONY))
+    chat = after_calls(ToolCall("a", "clock", {}))
+    chat[1].content = [ContentReasoning(reasoning="Hm."), ContentText(text="Wait.")]
+    model(chat, [CLOCK])
+    assert "analysis<|message|>Hm.\n\nWait.<|end|>" in model.prompt
 
 
 OWN_FORM = (

@@ -110,7 +110,7 @@ class Responder:
                 choice.logprobs = self._logprobs(prompt, generation)
             choices.append(choice)
         if config.prompt_logprobs:
-            prompt_logprobs = await self._prompt_logprobs(ids)
+            prompt_logprobs = await self.score_prompt(ids)
             for choice in choices:
                 choice.prompt_logprobs = prompt_logprobs
 
@@ -202,7 +202,7 @@ class Responder:
         logprobs = generation.logprobs or []
         return self._outputs.logprobs(before, generation.tokens, logprobs, generation.top_logprobs)
 
-    async def _prompt_logprobs(self, ids: list[int]) -> Logprobs:
+    async def score_prompt(self, ids: list[int]) -> Logprobs:
         """Return the logprob of each of the prompt's tokens but the first, which has none."""
         if self._is_encoder_decoder():
             raise ValueError("an encoder-decoder model has no prompt_logprobs. Leave them out.")

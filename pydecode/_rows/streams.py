@@ -154,6 +154,11 @@ def of_item(name: str | int | None, copy: int | None, ids: ArrayLike) -> int:
     return (_hash(ids) + copy) & UINT64_MAX
 
 
+def of_call(row_name: str, ids: ArrayLike, repeats: int) -> int:
+    """Return the stream of a program's call, whose sample has drawn from these `ids` so often."""
+    return _hash([_hash(list(row_name.encode())), _hash(ids), repeats])
+
+
 def of_sample(stream: int, sample: int) -> int:
     """Return the stream of one of a prompt's samples."""
     return (stream + (sample << 32)) & UINT64_MAX

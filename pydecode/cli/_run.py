@@ -13,7 +13,7 @@ from pydecode._inputs.fields import read_word
 from pydecode._inputs.limits import MAX_CONFIGS
 from pydecode._inputs.option_kinds import Topic
 from pydecode._rows.settings import FIELDS
-from pydecode.cli import _arguments, _flags
+from pydecode.cli import _arguments, _flags, _stages
 from pydecode.cli._parser import UsageError, usage
 from pydecode.evaluate._prompts.fields import field_name
 from pydecode.evaluate._prompts.files import FORMATS, FileLayout
@@ -51,6 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_work(parser.add_argument_group("work"))
 
     generation = parser.add_argument_group("generation")
+    generation.add_argument(
+        "--program",
+        type=_stages.load,
+        metavar="FILE:NAME",
+        help="run this Python function, f(row, lm), for each sample; it calls the model",
+    )
     generation.add_argument(
         "--sweep",
         action="append",
@@ -113,14 +119,15 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.workers is not None and arguments.ray_address is None:
         raise UsageError("--workers needs --ray-address too. For this machine, that is 'local'.")
     sweep = _sweep(arguments)
+    program = {} if arguments.program is None else {"program": arguments.program}
     # The run checks these too, but then they would not count as a wrong command line.
     with usage():
-        named_configs(configs, {}, sweep)
+        named_configs(configs, program, sweep)
         PromptFinder(arguments.prompt_field, arguments.template)
         FileLayout.checked(arguments.prompt_format, arguments.columns, arguments.prompt_array)
 
     options = {name: getattr(arguments, name) for name in _PASSED_ON}
-    options |= {"sweep": sweep, "seed": arguments.seed, "verbose": True}
+    options |= {"sweep": sweep, "seed": arguments.seed, "verbose": True, **program}
     if arguments.template is not None:
         options["template"] = _template(arguments.template)
     options["draft"] = _flags.draft_given(arguments)
@@ -186,12 +193,24 @@ def _split_values(listed: str) -> list[object]:
 
 
 def _swept_value(name: str, value: object) -> object:
+    if name == "program":
+        return _swept_program(str(value))
     if name in FIELDS:
         return FIELDS[name].parse(value if isinstance(value, str) else json.dumps(value))
     stays_text = name in OPTIONS and OPTIONS[name].is_text
     if stays_text or not isinstance(value, str):
         return value
     return None if value.lower() == "none" else read_word(value)
+
+
+def _swept_program(text: str) -> object:
+    """Load ``FILE:NAME``. With "none", the config answers each row's prompt."""
+    if text.lower() == "none":
+        return None
+    try:
+        return _stages.load(text)
+    except argparse.ArgumentTypeError as error:
+        raise ValueError(str(error)) from error
 
 
 class _ConfigSource(NamedTuple):

@@ -1,4 +1,4 @@
-"""``--stage FILE:NAME``: a user's function, loaded from the file that the command line names."""
+"""``--stage`` and ``--program``: a user's function, loaded from the ``FILE:NAME`` that is given."""
 
 import argparse
 import functools

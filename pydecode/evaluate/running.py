@@ -6,7 +6,7 @@ import datetime
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ class RunSummary:
     first_error : str or None
         The id and the message of the first such record.
     cut_off : int
-        How many of them hit the length limit, or the end of the context.
+        How many of them hit the length limit or the end of the context: a program's, in any call.
     tokens_per_second : float or None
         Of the records that this call wrote, once the model was loaded.
     """
@@ -66,6 +66,7 @@ def run(
     config: SamplingConfig | Sequence[Any] | Mapping[str, Any] | None = None,
     *,
     tokenizer: Any = None,
+    program: Callable[[dict[str, Any], Any], object] | None = None,
     batch_size: int = 32,
     runner: str | None = None,
     cache_mib: float | None = None,
@@ -105,6 +106,11 @@ def run(
     config : SamplingConfig, or a list or a dict by name of several, optional
         By default the model's own settings. One of several may also be a dict of `options`.
     tokenizer : transformers.PreTrainedTokenizerBase, optional
+    program : function, optional
+        ``program(row, lm)``, a ``def`` or an ``async def``, runs once for each sample and config.
+        It gets the row's fields, which need hold no prompt, and calls ``lm.complete(prompt,
+        **settings)`` and ``lm.score`` as often as it likes. It returns the record's text, or a
+        dict with ``text`` and fields of its own. A config may have its own, and it can be swept.
     batch_size : int
         The most rows that run at once. Each sample or beam is a row.
     runner, cache_mib : optional
@@ -146,7 +152,7 @@ def run(
         Print to stderr what acts in each config, and how the run went. By default, unless
         `progress` is False.
     **options
-        Any setting; ``max_new_tokens``, ``num_return_sequences``, ``stop``, ``seed``,
+        Any setting; ``max_new_tokens``, ``num_return_sequences``, ``stop``, ``stop_fn``, ``seed``,
         ``do_sample``, ``decoder_start_token_id`` and the other options of `pydecode.hf.complete`;
         and for loading, ``revision``, ``device``, ``dtype`` and ``trust_remote_code``. They
         override each config, and a prompt's own settings override them. With ``amateur``, the name
@@ -173,8 +179,11 @@ def run(
     """
     loading = _pop_loading_options(options)
     chat_template_kwargs = dict(chat_template_kwargs or {})
+    if program is not None:
+        options["program"] = program
     configs = named_configs(config, options, sweep)
-    shape = PromptFinder(prompt_field, template)
+    are_programs = ["program" in keywords for keywords in configs.values()]
+    shape = PromptFinder(prompt_field, template, only_programs=all(are_programs))
     verbose = progress is not False if verbose is None else boolean("verbose", verbose)
     say = _say if verbose else _say_nothing
     workers = _read_workers(workers, ray_address)
@@ -203,7 +212,7 @@ def run(
         )
 
         # All that can be refused without a model is refused before one is loaded.
-        ledger = stack.enter_context(contextlib.closing(Ledger()))
+        ledger = stack.enter_context(contextlib.closing(Ledger(has_programs=any(are_programs))))
         ledger.load(prompts, prompt_format, shape, columns=columns, prompt_array=prompt_array)
         file = stack.enter_context(contextlib.closing(Output(Path(output), ledger)))
         file.lock()
@@ -312,7 +321,7 @@ def _start_workers(
     if ray_address is None:
         from pydecode.evaluate._running.worker import Worker
 
-        return contextlib.nullcontext(Worker(spec, seed))
+        return contextlib.closing(Worker(spec, seed))
     from pydecode.evaluate._running.ray_workers import cluster
 
     return cluster(spec, seed, ray_address, workers)

@@ -63,7 +63,9 @@ def test_the_includes_of_the_c_files_have_no_circle():
 def test_the_private_names_of_transformers_are_in_one_file():
     transformers = pytest.importorskip("transformers")
     elsewhere = {"leave_out": ["hf/_internals.py"]}
-    functions = {node.name for _, node in nodes(ast.FunctionDef, **elsewhere)}
+    functions = {
+        node.name for _, node in nodes(ast.FunctionDef | ast.AsyncFunctionDef, **elsewhere)
+    }
     theirs = {name for name in vars(transformers.GenerationMixin) if re.match("_[a-z]", name)}
     assert not functions & theirs
 

@@ -2,7 +2,8 @@
 
 The delimiter is not guessed from how often it occurs, as `csv.Sniffer` does: prompts are prose,
 full of commas and quotes. It is the one under which the file has the columns that a run needs:
-a header with the field of prompts, or as many cells as the user named.
+a header with the field of prompts, or as many cells as the user named. A program's rows may have
+any columns, so there it is the one under which a line reads as the names of the rows below it.
 """
 
 import contextlib
@@ -26,6 +27,7 @@ _DELIMITERS = ",;\t|"
 _LINES_LOOKED_AT = 10  # for a header, or for rows that have the named columns
 _EXCELS_SEP_LINE = re.compile(r'"?sep=.')
 _JSON_IN_A_CELL = re.compile(r'[\[{]"')
+_COLUMN_NAME = re.compile(r"[^\W\d][\w .#/()-]{0,63}")
 _NAME_THE_COLUMNS = "name the columns (columns, or --columns)"
 # The csv module has one limit on cells for the whole process.
 _CELL_LIMIT_LOCK = threading.Lock()
@@ -81,6 +83,8 @@ def find_header(
 
     Return its number, the header that it holds, and the lines below it.
     """
+    if row_keys.are_optional:
+        return _find_any_header(lines, is_tsv=is_tsv)
     columns = row_keys.columns
     if set(row_keys.fields) < set(columns):
         # A title such as "Conversations", or a part of a name, may read as the column of a
@@ -101,6 +105,60 @@ def find_header(
         f"{listed(names)}. If that is the header, {NAME_THE_PROMPT_FIELD}. If there is none, "
         f"{_NAME_THE_COLUMNS}."
     )
+
+
+def _find_any_header(lines: NumberedLines, *, is_tsv: bool) -> tuple[int, CsvHeader, NumberedLines]:
+    """Do `find_header` for a file whose columns may have any names."""
+    first_lines, lines = peek_at_first_lines(lines)
+    if not first_lines:
+        raise ValueError("there are no prompts in it.")
+    titles, header = _header_among(first_lines, is_tsv=is_tsv)
+    [(number, _)] = itertools.islice(_first_lines_with_content(lines), titles, titles + 1)
+    if titles and _may_head_one_column(first_lines[0], header):
+        raise ValueError(
+            f"line {number} may be the header, below a title, or a row of the one column "
+            f"{first_lines[0].strip()!r}. Remove the title, or put each such row in double quotes."
+        )
+    return number, header, lines
+
+
+def _header_among(first_lines: list[str], *, is_tsv: bool) -> tuple[int, CsvHeader]:
+    """Return how many lines are a title, and the header below them."""
+    for titles, line in enumerate(first_lines):
+        lines_below = first_lines[titles + 1 :]
+        header = _as_header(line, lines_below, is_tsv=is_tsv)
+        names = [name for name in header.names if name]
+        cells_below = header.cells(lines_below[0]) if lines_below else []
+        names_all_cells = _filled_width(header.names) >= _filled_width(cells_below)
+        if len(names) > 1 and names_all_cells:
+            if titles == 0 or all(map(_COLUMN_NAME.fullmatch, names)):
+                return titles, header
+            break
+    return 0, _as_header(first_lines[0], first_lines[1:], is_tsv=is_tsv)
+
+
+def _as_header(line: str, lines_below: list[str], *, is_tsv: bool) -> CsvHeader:
+    """Split a line at the delimiter that gives it several cells, and most rows as many."""
+    headers = []
+    for delimiter in _delimiters(is_tsv=is_tsv):
+        header = CsvHeader([], delimiter, is_spaced=f"{delimiter} " in line)
+        headers.append(header._replace(names=header.cells(line)))
+
+    def fit(header: CsvHeader) -> tuple[int, int]:
+        width = len(header.names)
+        return (_count_fitting_rows(header, lines_below), width) if width > 1 else (0, 0)
+
+    return max(headers, key=fit)
+
+
+def _filled_width(cells: list[str]) -> int:
+    """Count the cells up to the last that is filled."""
+    return max((place for place, cell in enumerate(cells, 1) if cell), default=0)
+
+
+def _may_head_one_column(line: str, header: CsvHeader) -> bool:
+    """Say whether what seems a title is one word, and has no empty cells beside it."""
+    return header.delimiter not in line and line.strip().isidentifier()
 
 
 def _has_header_with(fields: Sequence[str], first_lines: list[str]) -> bool:

@@ -43,7 +43,7 @@ def under_columns(
     lines: NumberedLines, names: list[str], row_keys: RowKeys, *, is_tsv: bool
 ) -> NumberedRows:
     """Yield the rows of a file that has no header, whose columns have these names."""
-    if not names_any_field(names, row_keys.columns):
+    if not row_keys.are_optional and not names_any_field(names, row_keys.columns):
         raise ValueError(
             f"columns (--columns) must name {' or '.join(map(repr, row_keys.columns))}, got "
             f"{listed(names)}. Rename one, or {NAME_THE_PROMPT_FIELD}."

@@ -32,11 +32,14 @@ class RowKeys(NamedTuple):
         Those that hold a prompt as it is, and not in a published shape.
     settings : collection of str
         These act in a row, and would be lost outside one.
+    are_optional : bool
+        A row may also have none of `columns`.
     """
 
     columns: Sequence[str]
     fields: Sequence[str]
     settings: Collection[str] = ()
+    are_optional: bool = False
 
 
 class TableRow(dict[str, Any]):

@@ -23,7 +23,7 @@ from pydecode.evaluate._prompts.json_values import EXACT_INTEGERS, is_whole
 from pydecode.evaluate._prompts.messages import checked_content, with_system_message
 from pydecode.evaluate._prompts.openai_batch import Message
 from pydecode.evaluate._prompts.row_options import SETTINGS, options_in_metadata, options_of_row
-from pydecode.evaluate._prompts.shapes import PromptFinder
+from pydecode.evaluate._prompts.shapes import PlainRow, PromptFinder
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,6 +32,8 @@ class RunPrompt:
 
     Attributes
     ----------
+    content : str, list of messages, or None
+        None only in a row that a program reads, and that has no prompt.
     digest : str
         A hash of the content and the options, by which a resumed run sees that they changed.
     template_kwargs : dict
@@ -44,11 +46,17 @@ class RunPrompt:
         Which of a row's several turns this is, from 1.
     is_raw : bool
         It is a request to complete a text, so takes no chat template unless the run asks for one.
+    system : str or None
+        The row's own system message, which `content` holds too.
+    fields : dict or None
+        The row as a program gets it, in a run that has any.
+    noise_name : str
+        What stands for the row in the noise of a program's calls.
     """
 
     id: str | int | None
     index: int
-    content: str | list[Message]
+    content: str | list[Message] | None
     options: dict[str, Any]
     metadata: dict[str, Any]
     digest: str
@@ -57,6 +65,9 @@ class RunPrompt:
     later_turns: Sequence[str] = ()
     turn: int | None = None
     is_raw: bool = False
+    system: str | None = None
+    fields: dict[Any, Any] | None = None
+    noise_name: str = ""
 
     @property
     def is_reply(self) -> bool:
@@ -71,7 +82,7 @@ class RunPrompt:
     def answered(self, answer: str) -> "RunPrompt":
         """Return its next turn, for one sample that gave this answer."""
         assert self.turn is not None
-        assert not isinstance(self.content, str)
+        assert isinstance(self.content, list)
         exchange = [
             {"role": "assistant", "content": answer},
             {"role": "user", "content": self.later_turns[0]},
@@ -94,22 +105,40 @@ def first_turn(identifier: object, turn: int | None) -> str:
 
 def read_prompt(row: object, index: int, finder: PromptFinder) -> RunPrompt:
     """Return the prompt of a text, a conversation, or a mapping that holds one."""
+    _check_field_count(row)
+    return _read_plain_row(finder.plain_row(row), index, finder.fields)
+
+
+def read_fields_alone(row: RowFields, index: int) -> RunPrompt:
+    """Return the id, the settings and the metadata of a row that has no prompt."""
+    _check_field_count(row)
+    return _read_plain_row(PlainRow(row), index, prompt_fields=())
+
+
+def _check_field_count(row: object) -> None:
     if isinstance(row, Mapping) and len(row) > MAX_FIELDS:
         raise ValueError(f"it has more than {MAX_FIELDS} fields. Put them in 'metadata'.")
-    fields, later_turns, is_raw = finder.plain_row(row)
-    # Fields are taken out of `acting` as they are read, until only settings are left.
-    acting, metadata = _split_off_metadata(fields, finder.fields)
 
-    prompt_field, *spare_prompt_fields = _filled_prompt_fields(acting, finder.fields, fields)
-    content = checked_content(prompt_field, acting.pop(prompt_field))
-    if system := acting.pop("system", None):
+
+def _read_plain_row(row: PlainRow, index: int, prompt_fields: Sequence[str]) -> RunPrompt:
+    fields, later_turns, is_raw = row
+    # Fields are taken out of `acting` as they are read, until only settings are left.
+    acting, metadata = _split_off_metadata(fields, prompt_fields)
+
+    content = None
+    spare_prompt_fields: list[str] = []
+    if prompt_fields:
+        prompt_field, *spare_prompt_fields = _filled_prompt_fields(acting, prompt_fields, fields)
+        content = checked_content(prompt_field, acting.pop(prompt_field))
+    system = _checked_system(acting.pop("system", None))
+    if system and content is not None:
         content = with_system_message(content, system)
     identifier = _checked_id(acting.pop("id", None))
     nested_settings = acting.pop("settings", {})
 
     metadata_options = options_in_metadata(metadata)
     extra_body = metadata.get("extra_body")
-    check_text("it", [content, later_turns])
+    check_text("it", [content, later_turns] if content is not None else system)
     if len(later_turns) >= MAX_TURNS:
         raise ValueError(f"it has more than {MAX_TURNS} turns. Split it.")
     if isinstance(metadata.get("metadata"), Mapping):
@@ -120,7 +149,10 @@ def read_prompt(row: object, index: int, finder: PromptFinder) -> RunPrompt:
 
     options = options_of_row(acting, nested_settings, extra_body)
     _check_fit_for_record(identifier, metadata)
-    digest = _digest(content, options, later_turns)
+    if content is None:  # any of its fields may go into the program's prompts
+        digest = _digest([system, digest_of_fields(metadata)], options, later_turns)
+    else:
+        digest = _digest(content, options, later_turns)
     template_kwargs = metadata_options.pop("chat_template_kwargs", {})
     _refuse_differing(template_kwargs, options.get("chat_template_kwargs", {}))
     _refuse_differing(metadata_options, options)
@@ -135,6 +167,7 @@ def read_prompt(row: object, index: int, finder: PromptFinder) -> RunPrompt:
         later_turns=later_turns,
         turn=1 if later_turns else None,
         is_raw=is_raw,
+        system=system,
     )
 
 
@@ -177,6 +210,14 @@ def _filled_prompt_fields(
     return filled
 
 
+def _checked_system(system: object) -> str | None:
+    if not system:
+        return None
+    if not isinstance(system, str):
+        raise TypeError(f"system must be text, got {show(system)}.")
+    return system
+
+
 def _checked_id(value: object) -> str | int | None:
     if isinstance(value, float) and is_whole(value):
         return int(value)  # pandas makes floats of a column of integers with a gap
@@ -193,9 +234,14 @@ def _refuse_differing(options: Mapping[str, object], others: Mapping[str, object
             raise json_files.given_twice(name)
 
 
-def _digest(
-    content: str | list[Message], options: Mapping[str, object], later_turns: Sequence[str]
-) -> str:
+def digest_of_fields(fields: RowFields) -> str:
+    """Hash a row's fields that are not empty, in any order. Stored runs depend on this hash."""
+    filled = {key: value for key, value in fields.items() if value is not None and value != ""}
+    with_text_keys = json.loads(_json_bytes(filled))  # which can be sorted
+    return hashlib.sha256(_json_bytes(with_text_keys, sort_keys=True)).hexdigest()[:16]
+
+
+def _digest(content: object, options: Mapping[str, object], later_turns: Sequence[str]) -> str:
     """Hash what decides a prompt's output. Stored runs hold this hash, so it may never change."""
     hashed_options = {
         name: FIELDS[name].to_json(value) if name in FIELDS else value

@@ -82,10 +82,8 @@ def _checked_role(role: object) -> str:
     return spelling if spelling in _USUAL_ROLES else role
 
 
-def with_system_message(content: str | list[Message], system: object) -> list[Message]:
+def with_system_message(content: str | list[Message], system: str) -> list[Message]:
     """Return a text or a conversation as a conversation that starts with this system message."""
-    if not isinstance(system, str):
-        raise TypeError(f"system must be text, got {show(system)}.")
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
     system_message = {"role": "system", "content": system}
     if messages[0] == system_message:

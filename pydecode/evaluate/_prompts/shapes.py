@@ -44,13 +44,21 @@ class PromptFinder:
         Where a plain row may hold its prompt, the preferred field first.
     columns : tuple of str
         A row as it is given, or a table's header, must have one of these.
+    is_given : bool
+        The user has said what the prompt is, by a field or a template.
+    is_optional : bool
+        A row may lack one, since only programs read the rows.
     """
 
-    def __init__(self, field: str | None = None, template: str | None = None) -> None:
+    def __init__(
+        self, field: str | None = None, template: str | None = None, *, only_programs: bool = False
+    ) -> None:
         if field is not None and template is not None:
             raise ValueError("prompt_field and template both say what the prompt is. Keep one.")
         if not isinstance(field, str | None):
             raise TypeError(f"prompt_field must be a field's name, as text, got {show(field)}.")
+        self.is_given = field is not None or template is not None
+        self.is_optional = only_programs and not self.is_given
         self._named_field = field
         self._template = None if template is None else Template(template)
         self.fields = PROMPT_FIELDS if field is None else (field_name(field),)

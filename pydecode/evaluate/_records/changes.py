@@ -11,6 +11,7 @@ from typing import Any
 from pydecode._rows.settings import STAGE_FIELDS
 from pydecode.config import SamplingConfig
 from pydecode.evaluate._records.schema import (
+    FUNCTION_KEYS,
     Environment,
     RunHistory,
     RunSettings,
@@ -86,7 +87,7 @@ def _in_config(name: str, old: StoredConfig, new: StoredConfig, run_seed: int) -
         has_more_samples = key == "num_return_sequences" and old.get(key) in range(new[key])
         if not has_more_samples:
             yield from (f"{name}.{change}" for change in in_setting(key, old, new))
-    if edited := in_stages(old, new):
+    if edited := in_functions(old, new):
         yield edited
 
 
@@ -96,24 +97,35 @@ def in_setting(key: str, old: StoredConfig, new: StoredConfig) -> list[str]:
     before = canonical(key, old.get(key, default))
     now = canonical(key, new.get(key, default))
     if key == "order" and _stage_names(before) == _stage_names(now):
-        return []  # `in_stages` compares their code
+        return []  # `in_functions` compares their code
+    if key in FUNCTION_KEYS:
+        before, now = _function_name(before), _function_name(now)
     return list(_differences(before, now, key))
 
 
-def in_stages(old: StoredConfig, new: StoredConfig) -> str:
+def in_functions(old: StoredConfig, new: StoredConfig) -> str:
     """Say which of the user's functions were edited, where two configs name the same ones."""
-    if not new.get("order") or _stage_names(old.get("order")) != _stage_names(new["order"]):
-        return ""
+    pairs: list[tuple[str, Any, Any]] = [
+        (key, old.get(key), new.get(key))
+        for key in FUNCTION_KEYS
+        if _function_name(old.get(key)) == _function_name(new.get(key))
+    ]
+    if new.get("order") and _stage_names(old.get("order")) == _stage_names(new["order"]):
+        pairs += [("stage", *stages) for stages in zip(old["order"], new["order"], strict=True)]
     changes = []
-    for before, now in zip(old["order"], new["order"], strict=True):
-        is_users = isinstance(now, dict)
+    for role, before, now in pairs:
+        are_users = isinstance(before, dict) and isinstance(now, dict)
         # Only the hashes that were stored count, and 0.1 stored one of the two.
-        if is_users and not before.items() <= now.items():
+        if are_users and not before.items() <= now.items():
             changes.append(
-                f"the source of the stage {now['function']!r} has changed, or something that it "
+                f"the source of the {role} {now['function']!r} has changed, or something that it "
                 "reads"
             )
     return _joined(changes)
+
+
+def _function_name(stored: object) -> object:
+    return stored.get("function") if isinstance(stored, dict) else stored
 
 
 def canonical(key: str, value: object) -> object:

@@ -14,7 +14,8 @@ from pydecode._inputs.digests import digest
 from pydecode._rows.user_stages import Function, name_of
 from pydecode.evaluate._records.hashing.user_code import UserCode, home_file
 from pydecode.evaluate._records.hashing.walk import TooManyPathsError, ValueWalk
-from pydecode.evaluate._records.schema import StoredModel, StoredStage
+from pydecode.evaluate._records.schema import StoredFunction, StoredModel
+from pydecode.evaluate._records.sweeps import function_label
 
 _Hash = TypeVar("_Hash", bound=Hashable)
 
@@ -26,14 +27,16 @@ class Fingerprint(NamedTuple):
     rest: str
 
 
-def of_code(value: Any, models: list[Any] | None = None) -> Fingerprint:
+def of_code(
+    value: Any, models: list[Any] | None = None, *, with_async: bool = False
+) -> Fingerprint:
     """Hash a function or an object: its source, and the data and the user's code that it names.
 
     With a list of `models`, the transformers models in it go there, to be described by themselves.
     """
 
     def compute() -> Fingerprint:
-        walk = ValueWalk(UserCode(home_file(value)), models)
+        walk = ValueWalk(UserCode(home_file(value)), models, with_async=with_async)
         with _refusing_unhashable_data(repr(name_of(value))):
             source = digest(walk.describe(value))
             return Fingerprint(source, digest(walk.describe_rest()))
@@ -41,10 +44,16 @@ def of_code(value: Any, models: list[Any] | None = None) -> Fingerprint:
     return _as_before_any_run(compute)
 
 
-def of_stage(function: Function) -> StoredStage:
+def of_stage(function: Function) -> StoredFunction:
     """Return what stands for a user's function in a stored `order`."""
     source, rest = of_code(function)
     return {"function": name_of(function), "source": source, "rest": rest}
+
+
+def of_function(function: Function) -> StoredFunction:
+    """Return what stands for a config's program or `stop_fn`."""
+    source, rest = of_code(function, with_async=True)
+    return {"function": function_label(function), "source": source, "rest": rest}
 
 
 def of_modules(model: Any) -> StoredModel:

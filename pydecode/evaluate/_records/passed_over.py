@@ -70,7 +70,7 @@ def in_messages(record: Record, item: RunPrompt | None) -> bool:
         return False
     if any(role_name(message["role"]) in _SHAREGPT_TOOL_ROLES for message in old_messages):
         return True
-    if item is None or isinstance(item.content, str) or item.content == old_messages:
+    if item is None or not isinstance(item.content, list) or item.content == old_messages:
         return False
     without_other_keys = [
         {"role": message.get("role"), "content": message.get("content")} for message in item.content

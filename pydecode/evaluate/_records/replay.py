@@ -82,6 +82,11 @@ def replay(
     run, record = _find_record(output_path, str(record_id), sample, config)
     if record["error"] is not None:
         raise ValueError(f"the prompt {record['id']!r} failed, so has no steps: {record['error']}")
+    if "calls" in record:
+        raise ValueError(
+            f"a program made the record of {record['id']!r}, so its text is no single generation "
+            "to step through. Explain one of its prompts, which evaluate.call_prompts gives."
+        )
     assert record["stream"] is not None  # only a record that failed has none
     settings = run["configs"][record["config"]] | record["settings"]
     model = run["model"]

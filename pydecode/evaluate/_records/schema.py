@@ -4,10 +4,12 @@ docs/evaluations.md says what each key means. These types say what a run writes 
 back is checked only in the keys that name it, and an earlier release wrote fewer keys.
 """
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 FORMAT_VERSION = 1
 CUT_OFF = ("length", "context")  # the finish reasons of a text that hit a limit
+# The keys of a config that hold a function of the user's, besides the stages in its ``order``.
+FUNCTION_KEYS = ("program", "stop_fn")
 
 PromptId = str | int
 # Every resolved setting of a config, as JSON. Its keys follow from the settings and call options.
@@ -16,8 +18,8 @@ StoredConfig = dict[str, Any]
 StoredModel = dict[str, Any]
 
 
-class StoredStage(TypedDict):
-    """What stands for a user's function in a stored ``order``: its name and its fingerprint."""
+class StoredFunction(TypedDict):
+    """What stands for a user's function in a stored config: its name and its fingerprint."""
 
     function: str
     source: str
@@ -35,10 +37,36 @@ class OptionalFields(TypedDict, total=False):
     healed: bool
 
 
+class PromptPiece(TypedDict, total=False):
+    """A part of a call's prompt: new `ids`, or a stretch of an earlier call's prompt and tokens."""
+
+    ids: list[int]
+    call: int
+    start: int
+    stop: int
+
+
+class StoredCall(OptionalFields, total=False):
+    """One generation of a program, or one continuation that it had scored."""
+
+    kind: Literal["complete", "score"]
+    text: str | None
+    finish_reason: str | None
+    error: str | None
+    logprob: float | None
+    tokens: list[int]
+    logprobs: list[float] | None
+    is_greedy: bool | None
+    settings: StoredConfig  # only those in which the call differs from its config
+    stream: str | None
+    prompt_pieces: list[PromptPiece]
+
+
 class Record(OptionalFields):
     """One line of the output: a sample of a prompt under a config, or why there is none.
 
-    In the file, the `OptionalFields` stand between `logprobs` and `index`.
+    In the file, the `OptionalFields` stand between `logprobs` and `index`. A program's record has
+    its own fields there.
     """
 
     id: PromptId
@@ -54,12 +82,13 @@ class Record(OptionalFields):
     logprobs: list[float] | None
     index: int
     turn: NotRequired[int]
-    prompt: str | list[dict[str, Any]]
+    prompt: str | list[dict[str, Any]] | None  # a program's row may have none
     prompt_tokens: list[int]
     metadata: dict[str, Any]
     settings: StoredConfig  # only those in which the prompt differs from its config
     stream: str | None
     digest: str
+    calls: NotRequired[list[StoredCall]]  # only a program's record has them
 
 
 class Environment(TypedDict):

@@ -1,5 +1,6 @@
 """A sweep: a grid of configs, each named by its values."""
 
+import functools
 import itertools
 import json
 import math
@@ -8,9 +9,11 @@ from typing import Any
 
 from pydecode._inputs.limits import MAX_CONFIGS, check_depth
 from pydecode._inputs.scalars import plain, show
-from pydecode._rows.user_stages import name_of
+from pydecode._rows.user_stages import Function, name_of
+from pydecode.evaluate._records.schema import FUNCTION_KEYS
 
 DEFAULT_CONFIG = "default"
+_MAX_WORD_CHARACTERS = 16
 
 
 def points(sweep: object, fixed: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -50,13 +53,34 @@ def _by_label(keyword: str, values: list[object]) -> dict[str, object]:
         raise ValueError(f"the sweep of {keyword} has no values. Give each one once.")
     axis = {f"{keyword}={_spelling(value)}": value for value in values}
     if len(axis) < len(values):
-        hint = " A function goes by its __name__." if keyword == "order" else ""
+        holds_functions = keyword in ("order", *FUNCTION_KEYS)
+        hint = " A function goes by its __name__." if holds_functions else ""
         raise ValueError(f"the sweep of {keyword} has a value twice. Give each one once.{hint}")
     return axis
 
 
+def function_label(function: Function) -> str:
+    """Return a function's name. That of a partial has its plain arguments, like ``vote(k=3)``."""
+    name = name_of(function)
+    if not isinstance(function, functools.partial) or hasattr(function, "__name__"):
+        return name
+    arguments = [("", value) for value in function.args]
+    arguments += [(f"{key}=", value) for key, value in sorted(function.keywords.items())]
+    shown = [f"{key}{plain(value)!r}" for key, value in arguments if _is_short(plain(value))]
+    return f"{name}({','.join(shown)})" if shown else name
+
+
+def _is_short(value: object) -> bool:
+    """Say whether a value is a number or a word. A longer text would swamp a config's name."""
+    if isinstance(value, str):
+        return len(value) <= _MAX_WORD_CHARACTERS
+    return isinstance(value, int | float | None)
+
+
 def _spelling(value: object) -> str:
     """Give equal values one spelling, so that a later call finds its configs again."""
+    if callable(value):
+        value = function_label(value)
     if isinstance(value, float):
         return repr(value + 0.0).removesuffix(".0")  # the sum turns -0.0 into 0.0
     if isinstance(value, str) and value.isidentifier():

@@ -5,7 +5,13 @@ from collections.abc import Iterator
 
 from pydecode.evaluate._records import changes, config_names
 from pydecode.evaluate._records.files import write_run
-from pydecode.evaluate._records.schema import Environment, Record, RunSettings, StoredModel
+from pydecode.evaluate._records.schema import (
+    Environment,
+    Record,
+    RunSettings,
+    StoredConfig,
+    StoredModel,
+)
 from pydecode.evaluate._running import plan
 from pydecode.evaluate._running.ledger import Ledger
 from pydecode.evaluate._running.output import Output
@@ -41,7 +47,7 @@ class Driver:
         self._window_size = spec.batch_size * _WINDOW_BATCHES
         self._stored_names: dict[str, str] = {}  # by the call's name
         self._call_names: dict[str, str] = {}  # by stored name
-        self._sample_counts: dict[str, int] = {}  # by stored name
+        self._configs: dict[str, StoredConfig] = {}  # by stored name
 
     def begin(self, loaded_model: StoredModel | None) -> list[str]:
         """Refuse the call or store its run's record, and return the lines that announce it.
@@ -52,9 +58,7 @@ class Driver:
         if loaded_model is not None:
             settings = settings | {"model": loaded_model}
         settings = self._with_stored_names(changes.as_stored(settings))
-        self._sample_counts = {
-            name: config["num_return_sequences"] for name, config in settings["configs"].items()
-        }
+        self._configs = settings["configs"]
         left_out = []
         if self._stored_run is not None:
             self._check_resume(self._stored_run, settings)
@@ -99,11 +103,11 @@ class Driver:
 
     def records_written(self) -> int:
         """Return how many records the call's configs have."""
-        return self._ledger.records_written(self._sample_counts)
+        return self._ledger.records_written(self._configs)
 
     def records_needed(self) -> int:
         """Return how many records the call's configs have when they are finished."""
-        return sum(map(self._ledger.records_needed, self._sample_counts.values()))
+        return sum(map(self._ledger.records_needed, self._configs.values()))
 
     def missing_records(self) -> Iterator[list[Record]]:
         """Make the records that the output lacks, and yield them as they end."""
@@ -111,5 +115,5 @@ class Driver:
             yield [record | {"config": self._stored_names[record["config"]]} for record in records]
 
     def _pending_tasks(self) -> Iterator[list[Task]]:
-        for tasks in self._ledger.pending(self._sample_counts, self._window_size):
+        for tasks in self._ledger.pending(self._configs, self._window_size):
             yield [task._replace(config=self._call_names[task.config]) for task in tasks]

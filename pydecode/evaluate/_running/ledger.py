@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 from pydecode.evaluate._prompts.containers import is_table, rows_of
 from pydecode.evaluate._prompts.fields import RowKeys
 from pydecode.evaluate._prompts.files import FileLayout, open_rows
-from pydecode.evaluate._prompts.items import RunPrompt, read_prompt
+from pydecode.evaluate._prompts.items import RunPrompt, digest_of_fields, read_prompt
+from pydecode.evaluate._prompts.program_rows import read_program_row
 from pydecode.evaluate._prompts.row_options import SETTINGS
 from pydecode.evaluate._prompts.shapes import PromptFinder
-from pydecode.evaluate._records.schema import PromptId, Record
+from pydecode.evaluate._records.schema import PromptId, Record, StoredConfig
 from pydecode.evaluate._running.bad_rows import BadRows
 from pydecode.evaluate._running.tasks import EarlierPrompt, Task, hash_tokens
 
@@ -31,7 +32,7 @@ _SCHEMA = """
     CREATE TABLE prompts (id TEXT UNIQUE, sort_key BLOB, pickled BLOB);
     -- The id of each turn's records, that of its prompt, and its line or row in the source.
     CREATE TABLE turns (turn_id TEXT PRIMARY KEY, id TEXT, position INTEGER) WITHOUT ROWID;
-    -- How many equal prompts have come without an id.
+    -- How many equal prompts, and how many equal rows of programs, have come without an id.
     CREATE TABLE copies (digest TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID;
     -- The records that the output holds.
     CREATE TABLE written (id TEXT, config TEXT, sample INTEGER, PRIMARY KEY (id, config, sample))
@@ -45,6 +46,8 @@ _SCHEMA = """
 class Ledger:
     """A temporary database. It holds a copy of the prompts, so their source is read just once.
 
+    In a run that `has_programs`, it holds each row's fields too.
+
     Attributes
     ----------
     row_settings : collections.Counter
@@ -53,14 +56,14 @@ class Ledger:
         Whether the prompts came from a Parquet file, a `Dataset`, a data frame or the like.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_programs: bool = False) -> None:
+        self._read_row = read_program_row if has_programs else read_prompt
         self._database = sqlite3.connect("")  # a file that is gone when the process is
         self._database.executescript(_SCHEMA)
         self._prompt_count = 0
-        # Under each config, the prompts that give their own number of samples need so many
-        # records. The others need one for each turn and each of the config's samples.
-        self._records_of_own_counts = 0
-        self._records_per_config_sample = 0
+        # By the number of samples that they give themselves, or None.
+        self._rows_by_samples: collections.Counter[int | None] = collections.Counter()
+        self._turns_by_samples: collections.Counter[int | None] = collections.Counter()
         self.row_settings: collections.Counter[str] = collections.Counter()
         self.is_from_table = False
 
@@ -82,7 +85,8 @@ class Ledger:
         """Read all prompts of a file or an iterable, and report the bad ones together."""
         layout = FileLayout.checked(file_format, columns, prompt_array)
         if isinstance(source, str | os.PathLike):
-            sought = RowKeys(shape.columns, shape.fields, {*SETTINGS, "settings", "system"})
+            settings = {*SETTINGS, "settings", "system"}
+            sought = RowKeys(shape.columns, shape.fields, settings, shape.is_optional)
             with open_rows(Path(source), layout, sought) as (unit, rows):
                 self.is_from_table = unit == "row"
                 self._load_rows(rows, unit, shape)
@@ -104,7 +108,7 @@ class Ledger:
             try:
                 if isinstance(row, ValueError):  # the reader could not parse it
                     raise row
-                self._add(read_prompt(row, self._prompt_count, shape), position, unit)
+                self._add(self._read_row(row, self._prompt_count, shape), position, unit)
             except (TypeError, ValueError) as error:
                 bad_rows.add(position, error)
                 if bad_rows.are_too_many:
@@ -115,6 +119,8 @@ class Ledger:
             raise ValueError(f"{error_prefix}there are no prompts in it.")
 
     def _add(self, prompt: RunPrompt, position: int, unit: str) -> None:
+        if prompt.fields is not None:
+            prompt.noise_name = self._noise_name(prompt.id, prompt.fields)
         if prompt.id is None:
             self._give_an_id(prompt)
         turn_ids = prompt.ids()
@@ -125,24 +131,33 @@ class Ledger:
                     f"the id {turn_id!r} is also on {unit} {taken_at}. Give each its own."
                 )
             self._execute("INSERT INTO turns VALUES (?, ?, ?)", turn_id, turn_ids[0], position)
-        sort_key = str(prompt.content)[:_SORT_KEY_CHARACTERS].encode(errors="replace")
-        pickled = pickle.dumps(prompt)
-        self._execute("INSERT INTO prompts VALUES (?, ?, ?)", turn_ids[0], sort_key, pickled)
+        values = turn_ids[0], _sort_key(prompt), pickle.dumps(prompt)
+        self._execute("INSERT INTO prompts VALUES (?, ?, ?)", *values)
 
         own_count = prompt.options.get("num_return_sequences")
-        if own_count:
-            self._records_of_own_counts += len(turn_ids) * own_count
-        else:
-            self._records_per_config_sample += len(turn_ids)
+        self._rows_by_samples[own_count] += 1
+        self._turns_by_samples[own_count] += len(turn_ids)
         self.row_settings.update(prompt.options.keys())
         self._prompt_count += 1
 
     def _give_an_id(self, prompt: RunPrompt) -> None:
         """Name a prompt by its digest, and number its copies from 2."""
-        copies = self._value("SELECT count FROM copies WHERE digest = ?", prompt.digest) or 0
-        self._execute("REPLACE INTO copies VALUES (?, ?)", prompt.digest, copies + 1)
+        copies = self._count_copy(prompt.digest)
         prompt.copy = copies
         prompt.id = f"p-{prompt.digest}-{copies + 1}" if copies else f"p-{prompt.digest}"
+
+    def _noise_name(self, given_id: PromptId | None, fields: Mapping[Any, Any]) -> str:
+        """Name a program's row by its id, or else by all its fields, not just by its prompt."""
+        if given_id is not None:
+            return str(given_id)
+        name = f"row-{digest_of_fields(fields)}"
+        return f"{name}-{self._count_copy(name)}"
+
+    def _count_copy(self, digest: str) -> int:
+        """Note one more of something, and return how many came before it."""
+        copies: int = self._value("SELECT count FROM copies WHERE digest = ?", digest) or 0
+        self._execute("REPLACE INTO copies VALUES (?, ?)", digest, copies + 1)
+        return copies
 
     def prompt(self, record_id: PromptId) -> RunPrompt | None:
         """Return the prompt of the records with this id, if there is one."""
@@ -208,12 +223,15 @@ class Ledger:
         counts = dict(self._execute("SELECT config, COUNT(*) FROM written GROUP BY config"))
         return sum(counts.get(config, 0) for config in configs)
 
-    def records_needed(self, samples: int) -> int:
-        """Return how many records a config needs that has this number of samples."""
-        return self._records_of_own_counts + self._records_per_config_sample * samples
+    def records_needed(self, config: StoredConfig) -> int:
+        """Return how many records a config needs: for each sample, a program's or one a turn."""
+        counts = self._rows_by_samples if "program" in config else self._turns_by_samples
+        return sum(count * (own or _sample_count(config)) for own, count in counts.items())
 
-    def pending(self, sample_counts: Mapping[str, int], window_size: int) -> Iterator[list[Task]]:
-        """Yield the tasks that lack records, given each config's number of samples.
+    def pending(
+        self, configs: Mapping[str, StoredConfig], window_size: int
+    ) -> Iterator[list[Task]]:
+        """Yield the tasks that lack records under these configs.
 
         They come for `window_size` prompts at a time, and sorted by their text, so that those with
         a common prefix run together.
@@ -228,18 +246,19 @@ class Ledger:
             for prompt, index in window:
                 if index is not None:
                     prompt.index = index
-                for config, count in sample_counts.items():
-                    if missing := self._missing_samples(prompt, config, count):
-                        tasks.append(Task(prompt, config, missing))
+                for name, config in configs.items():
+                    if missing := self._missing_samples(prompt, name, config):
+                        tasks.append(Task(prompt, name, missing))
             yield tasks
 
-    def _missing_samples(self, prompt: RunPrompt, config: str, config_count: int) -> Sequence[int]:
+    def _missing_samples(self, prompt: RunPrompt, name: str, config: StoredConfig) -> Sequence[int]:
         """Return the samples of a prompt that lack the record of any turn."""
-        samples = range(prompt.options.get("num_return_sequences", config_count))
+        samples = range(prompt.options.get("num_return_sequences", _sample_count(config)))
+        record_ids = [str(prompt.id)] if "program" in config else prompt.ids()
         query = "SELECT sample FROM written WHERE id = ? AND config = ?"
         written_by_turn = [
-            {sample for (sample,) in self._execute(query, turn_id, config)}
-            for turn_id in prompt.ids()
+            {sample for (sample,) in self._execute(query, record_id, name)}
+            for record_id in record_ids
         ]
         complete = set.intersection(*written_by_turn)
         if not complete:
@@ -268,6 +287,17 @@ class Ledger:
 
     def _has_row(self, query: str, *parameters: object) -> bool:
         return self._execute(query, *parameters).fetchone() is not None
+
+
+def _sort_key(prompt: RunPrompt) -> bytes:
+    """Rows of several turns come last, so that a worker changes its way of running only once."""
+    text = str(prompt.fields if prompt.content is None else prompt.content)
+    group = b"1" if prompt.later_turns else b"0"
+    return group + text[:_SORT_KEY_CHARACTERS].encode(errors="replace")
+
+
+def _sample_count(config: StoredConfig) -> int:
+    return config.get("num_return_sequences") or 1
 
 
 def _windows(

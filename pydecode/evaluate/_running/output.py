@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pydecode._inputs import json_files
+from pydecode.evaluate._records.calls import tokens_spent, was_cut_off
 from pydecode.evaluate._records.files import as_json_line, read_records, read_run, run_path
-from pydecode.evaluate._records.schema import CUT_OFF, Record
+from pydecode.evaluate._records.schema import Record
 from pydecode.evaluate._running.ledger import Ledger
 from pydecode.evaluate._running.stored_run import StoredRun
 
@@ -108,7 +109,7 @@ class Output:
             if self._ledger.mark_written(record):
                 lines.append(as_json_line(record))
                 self._count(record)
-                self.new_tokens += len(record["tokens"])
+                self.new_tokens += tokens_spent(record)
         self.new_records += len(lines)
         self.check_untouched()
         self._append(b"".join(lines))
@@ -140,7 +141,7 @@ class Output:
 
     def _count(self, record: Record) -> None:
         self.records += 1
-        if record.get("finish_reason") in CUT_OFF:
+        if record["error"] is None and was_cut_off(record):
             self.cut_off += 1
         if record["error"] is not None:
             self.failed += 1

@@ -63,6 +63,8 @@ def of_config(
 ) -> Plan:
     """List a config's search, edits and stages in their order, each with its source."""
     acting = []
+    if "program" in stored:
+        acting.append(_function("program", stored, sources))
     if isinstance(model, Contrastive):
         acting.append(f"contrastive ({describe('', {'alpha': model.alpha, 'beta': model.beta})})")
     acting += [sources.with_source(name, stored[name]) for name in _search_options(stored)]
@@ -76,8 +78,14 @@ def of_config(
         acting.append("the plain softmax")
     if stored["stop"]:
         acting.append(sources.with_source("stop", stored["stop"]))
+    if "stop_fn" in stored:
+        acting.append(_function("stop_fn", stored, sources))
     acting.append(_length_limit(stored["max_new_tokens"], sources))
     return Plan(acting, steps.idle)
+
+
+def _function(key: str, stored: StoredConfig, sources: SettingSources) -> str:
+    return f"{key}={stored[key]['function']} ({sources.source_of(key)})"
 
 
 def _search_options(stored: StoredConfig) -> list[str]:

@@ -47,7 +47,7 @@ class ResumeCheck:
         self.stored_run.refuse_changes(changes.in_run(old, new, self.ledger.row_settings))
         # An edited function must not join a sweep by a new value either.
         for name, sibling in config_names.siblings(old["configs"], new["configs"]):
-            edited = changes.in_stages(old["configs"][sibling], new["configs"][name])
+            edited = changes.in_functions(old["configs"][sibling], new["configs"][name])
             self.stored_run.refuse_changes(edited)
 
     def _all_prompts(self) -> Iterator[RunPrompt]:
@@ -55,11 +55,7 @@ class ResumeCheck:
         for window in self.ledger.earlier_prompts(self.window_size):
             for earlier in window:
                 yield earlier.prompt
-        sample_counts = {
-            name: config["num_return_sequences"]
-            for name, config in self.settings["configs"].items()
-        }
-        for tasks in self.ledger.pending(sample_counts, self.window_size):
+        for tasks in self.ledger.pending(self.settings["configs"], self.window_size):
             yield from dict.fromkeys(task.prompt for task in tasks)
 
     def _retokenized_prompts(self) -> list[PromptId]:

@@ -40,10 +40,7 @@ def updated_run_record(
         environments = list(earlier["environments"])
     if environment not in environments:
         environments.append(environment)
-    totals = {
-        name: ledger.records_needed(config.get("num_return_sequences") or 1)
-        for name, config in configs.items()
-    }
+    totals = {name: ledger.records_needed(config) for name, config in configs.items()}
     run: RunRecord = {
         **settings,
         "model": model,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from pydecode.evaluate._records.schema import StoredConfig
-from pydecode.evaluate._running.tasks import Task
+from pydecode.evaluate._running.tasks import Task, is_one_search
 
 # A packed runner refills its rows within a share, so that holds up to this many batches.
 _MAX_BATCHES_IN_A_SHARE = 8
@@ -32,7 +32,7 @@ def cut_into_shares(
     rows_in_share = 0
     for task in tasks:
         settings = configs[task.config] | task.prompt.options
-        for part in _parts(task, settings, max_rows):
+        for part in _parts(task, configs[task.config], max_rows):
             rows = max(settings["num_beams"], len(part.samples))
             if share and rows_in_share + rows > max_rows:
                 yield share
@@ -44,9 +44,9 @@ def cut_into_shares(
         yield share
 
 
-def _parts(task: Task, settings: StoredConfig, max_rows: int) -> Iterator[Task]:
+def _parts(task: Task, config: StoredConfig, max_rows: int) -> Iterator[Task]:
     """Split a task that has more samples than a share holds, unless one search gives them all."""
-    if settings["num_beams"] > 1 or settings.get("replacement") is False:
+    if is_one_search(task, config):
         yield task
         return
     for start in range(0, len(task.samples), max_rows):

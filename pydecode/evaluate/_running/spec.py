@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import enum
+import inspect
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,19 +13,22 @@ from pydecode._inputs.call_options import OPTIONS, laid_over, options_taken_by
 from pydecode._inputs.limits import MAX_CONFIGS, check_text
 from pydecode._inputs.option_kinds import TakenBy
 from pydecode._inputs.runner_options import read_cache_mib, read_runner
-from pydecode._inputs.scalars import integer, plain, show
+from pydecode._inputs.scalars import check_callable, integer, plain, show
 from pydecode._rows.reporting import Reporting
 from pydecode._rows.settings import FIELDS
 from pydecode._rows.streams import read_seed
+from pydecode._rows.user_stages import name_of
 from pydecode.config import SamplingConfig
 from pydecode.contrastive import Contrastive
 from pydecode.dialects._libraries import TRANSFORMERS
 from pydecode.errors import unknown_setting
 from pydecode.evaluate._records import fingerprints, sweeps
+from pydecode.evaluate._records.schema import FUNCTION_KEYS, StoredFunction
 
 LOADING = ("revision", "device", "dtype", "trust_remote_code")
 CONTRASTIVE = ("amateur", "contrastive_alpha", "contrastive_beta")  # these are for loading too
 _ACCEPTED = options_taken_by(TakenBy.RUN)
+_OTHER_KEYWORDS = ("config", *FUNCTION_KEYS, *TRANSFORMERS.lacking)  # which no file can give
 # The options that `run` has as parameters, at its defaults. Its record holds them once.
 _RUN_WIDE_DEFAULTS: Mapping[str, object] = {
     "chat": None,
@@ -44,7 +48,10 @@ class CommandDraft(enum.Enum):
 
 @dataclasses.dataclass
 class RunSpec:
-    """All that a worker needs. Each of `configs` holds keywords of `pydecode.hf.complete`."""
+    """All that a worker needs. Each of `configs` holds keywords of `pydecode.hf.complete`.
+
+    It may hold a `program` too.
+    """
 
     model: Any  # a name or a folder, or any model that `complete` takes
     tokenizer: Any
@@ -82,6 +89,9 @@ class RunSpec:
             self._check_loaded_model()
         # The fingerprints of users' stages are made here, since a worker may not have the source.
         self.stages = {stage: fingerprints.of_stage(stage) for stage in self._user_stages()}
+        # By identity, as a callable object need not be hashable.
+        functions = {id(function): function for function in self._user_functions()}.values()
+        self._functions = [(function, fingerprints.of_function(function)) for function in functions]
 
     def _check_run_wide_options(self) -> None:
         reporting = Reporting.checked(self.logprobs, self.top_logprobs, self.kept_tokens)
@@ -112,6 +122,18 @@ class RunSpec:
             stages += [stage for stage in order if callable(stage)]
         return list(dict.fromkeys(stages))
 
+    def _user_functions(self) -> Iterator[Any]:
+        """Yield each config's program and `stop_fn`."""
+        for options in self.configs.values():
+            yield from (options[key] for key in FUNCTION_KEYS if key in options)
+
+    def stored_function(self, function: Any) -> StoredFunction | str:
+        """Return what stands for a program or a `stop_fn`. One of a single call has only a name."""
+        for known, stored in self._functions:
+            if known is function:
+                return stored
+        return name_of(function)
+
     def run_wide_values(self) -> dict[str, Any]:
         """Return the options of the chat template and of reporting, as the run has them."""
         return {name: getattr(self, name) for name in _RUN_WIDE_DEFAULTS}
@@ -141,10 +163,10 @@ def named_configs(
 ) -> dict[str, dict[str, Any]]:
     """Return each config's name and its keywords, with the call's and a sweep's laid over them."""
     by_name = _by_name(config)
-    shared = _checked(keywords)
+    shared = checked_keywords(keywords)
     grid = list(sweeps.points({} if sweep is None else sweep, shared))
     _check_sweep(sweep or {}, num_configs=len(by_name) * len(grid))
-    overrides = {label: shared | _checked(point) for label, point in grid}
+    overrides = {label: shared | checked_keywords(point) for label, point in grid}
 
     is_unnamed = list(by_name) == [sweeps.DEFAULT_CONFIG]
     named = {}
@@ -190,7 +212,7 @@ def _keywords_of_each(by_name: Mapping[Any, object]) -> Iterator[tuple[str, dict
                 "config must be a SamplingConfig, or a list or a dict by name of those or of "
                 f"dicts of keywords, got {show(item)} for {name!r}."
             )
-        yield name, _checked(item if isinstance(item, Mapping) else {"config": item})
+        yield name, checked_keywords(item if isinstance(item, Mapping) else {"config": item})
 
 
 def _name_in_sweep(name: str, label: str, *, is_unnamed: bool) -> str:
@@ -205,6 +227,8 @@ def _name_in_sweep(name: str, label: str, *, is_unnamed: bool) -> str:
 def _check_together(options: Mapping[str, Any], config_name: str) -> None:
     """Refuse a config whose keywords are each valid, and yet cannot run."""
     check_grammar(options)
+    if "program" in options:
+        check_program_samples(options)
     if "max_length" in options and "max_new_tokens" in options:
         raise ValueError("max_length and max_new_tokens both limit the length. Keep one.")
     base = options.get("config") or SamplingConfig()
@@ -213,17 +237,50 @@ def _check_together(options: Mapping[str, Any], config_name: str) -> None:
     base.replace(**{name: value for name, value in options.items() if name in FIELDS})
 
 
-def _checked(keywords: Mapping[str, object]) -> dict[str, Any]:
+def check_program_samples(options: Mapping[str, Any]) -> None:
+    """Refuse samples that come from one search, since each run of a program is on its own."""
+    if options.get("replacement") is False:
+        raise ValueError(
+            "replacement=False draws a prompt's samples together, but a program runs once for each "
+            "sample. Leave it out."
+        )
+    if options.get("num_beams", 1) > 1 and options.get("num_return_sequences", 1) > 1:
+        raise ValueError(
+            "with a program, num_return_sequences is how often it runs, and each of its calls gets "
+            "only the best beam. Leave that out, or pass num_beams=1 and give the beams to "
+            "lm.complete."
+        )
+
+
+def _checked_program(program: Any) -> object:
+    check_callable("program", program)
+    try:
+        inspect.signature(program, follow_wrapped=False).bind("row", "lm")
+    except ValueError:  # a function in C has no signature
+        pass
+    except TypeError as error:
+        raise TypeError(
+            f"a program is called as f(row, lm), but {name_of(program)} cannot be: {error}. Give "
+            "any other arguments with functools.partial."
+        ) from None
+    return program
+
+
+def checked_keywords(keywords: Mapping[str, object]) -> dict[str, Any]:
     """Return a config's keywords, each checked by itself. An option that is None is left out."""
     checked: dict[str, Any] = {}
     for name, value in keywords.items():
         if name in FIELDS:
             checked[name] = FIELDS[name].clean(value)
-        elif name not in _ACCEPTED and name not in ("config", *TRANSFORMERS.lacking):
-            raise unknown_setting(name, [*FIELDS, *_ACCEPTED, "config", *TRANSFORMERS.lacking])
+        elif name not in _ACCEPTED and name not in _OTHER_KEYWORDS:
+            raise unknown_setting(name, [*FIELDS, *_ACCEPTED, *_OTHER_KEYWORDS])
         elif value is None:
             if name in TRANSFORMERS.lacking:  # here, None switches off what the model has
                 checked[name] = None
+        elif name == "program":
+            checked[name] = _checked_program(value)
+        elif name == "stop_fn":
+            checked[name] = OPTIONS[name].check(value)
         elif name == "seed":
             checked[name] = _one_seed(value)
         elif name in _ACCEPTED and not _ACCEPTED[name].checked_at_use:

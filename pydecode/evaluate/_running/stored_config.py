@@ -12,7 +12,7 @@ from pydecode._engine.request import Request
 from pydecode._inputs.call_options import options_taken_by
 from pydecode._inputs.option_kinds import TakenBy
 from pydecode._rows.settings import without_stages
-from pydecode.evaluate._records.schema import StoredConfig
+from pydecode.evaluate._records.schema import FUNCTION_KEYS, StoredConfig
 from pydecode.evaluate._running.spec import RunSpec
 
 if TYPE_CHECKING:
@@ -73,6 +73,7 @@ def stored_config(
     stored |= config.to_dict()
     if stored["order"]:  # a user's function is stored as its fingerprint
         stored["order"] = [spec.stages.get(stage, stage) for stage in stored["order"]]
+    stored |= {key: spec.stored_function(options[key]) for key in FUNCTION_KEYS if key in options}
     return stored
 
 

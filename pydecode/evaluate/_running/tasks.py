@@ -5,7 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from pydecode.evaluate._prompts.items import RunPrompt
-from pydecode.evaluate._records.schema import Environment, PromptId, Record, RunSettings
+from pydecode.evaluate._records.schema import (
+    Environment,
+    PromptId,
+    Record,
+    RunSettings,
+    StoredConfig,
+)
 from pydecode.evaluate._running.plan import Plan
 
 # What release 0.1 treated otherwise: tool calls, a grammar's hold on thinking, or a turn's tokens.
@@ -18,6 +24,12 @@ class Task(NamedTuple):
     prompt: RunPrompt
     config: str
     samples: Sequence[int]
+
+
+def is_one_search(task: Task, config: StoredConfig) -> bool:
+    """Say whether one search gives all of a task's samples, so that they cannot run apart."""
+    settings = config | task.prompt.options
+    return settings["num_beams"] > 1 or settings.get("replacement") is False
 
 
 class RunDescription(NamedTuple):

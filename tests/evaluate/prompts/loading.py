@@ -23,5 +23,5 @@ SAVED = {
 def load(source, file_format=None, field=None, template=None, **layout):
     with contextlib.closing(Ledger()) as ledger:
         ledger.load(source, file_format, PromptFinder(field, template), **layout)
-        prompts = [task.prompt for tasks in ledger.pending({"any": 1}, 2) for task in tasks]
+        prompts = [task.prompt for tasks in ledger.pending({"any": {}}, 2) for task in tasks]
     return [(p.id, p.content, p.options, p.metadata) for p in prompts]

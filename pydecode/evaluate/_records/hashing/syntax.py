@@ -17,6 +17,9 @@ _MUTATING_METHODS = (
 )
 
 
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
 class ImportStatement(NamedTuple):
     """``import module``, or ``from module import names``, whose `level` counts leading dots."""
 
@@ -77,7 +80,8 @@ def imports_in(function: FunctionType) -> Iterator[ImportStatement]:
             yield ImportStatement(instruction.argval, load_names.argval or (), load_level.argval)
 
 
-# From the source file
+# From the source file. An ``async def`` counts as having a source only `with_async`: the stored
+# hashes of stages and models have taken it by its bytecode.
 
 
 def _file_text(function: FunctionType) -> str:
@@ -95,9 +99,9 @@ def _parsed(text: str) -> ast.Module:
 
 
 @functools.lru_cache(maxsize=32)
-def _functions_in(text: str) -> list[ast.FunctionDef | ast.Lambda]:
+def _functions_in(text: str) -> list[_Definition]:
     nodes = ast.walk(_parsed(text))
-    return [node for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)]
+    return [node for node in nodes if isinstance(node, _Definition)]
 
 
 @functools.lru_cache(maxsize=32)
@@ -112,23 +116,24 @@ def _compiled(text: str) -> set[CodeType]:
     return codes
 
 
-def _definitions(function: FunctionType) -> list[ast.FunctionDef | ast.Lambda]:
+def _definitions(function: FunctionType, *, with_async: bool) -> list[_Definition]:
     """Return the nodes that may define a function: one, unless several lambdas share its line."""
     code = function.__code__
-    return [node for node in _functions_in(_file_text(function)) if _may_define(node, code)]
+    nodes = [node for node in _functions_in(_file_text(function)) if _may_define(node, code)]
+    return [node for node in nodes if with_async or not isinstance(node, ast.AsyncFunctionDef)]
 
 
-def _may_define(node: ast.FunctionDef | ast.Lambda, code: CodeType) -> bool:
+def _may_define(node: _Definition, code: CodeType) -> bool:
     if isinstance(node, ast.Lambda):
         return code.co_name == "<lambda>" and code.co_firstlineno == node.lineno
     first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
     return code.co_name == node.name and code.co_firstlineno == first_line
 
 
-def _nodes_in(function: FunctionType) -> list[ast.AST]:
+def _nodes_in(function: FunctionType, *, with_async: bool) -> list[ast.AST]:
     """Return the nodes of a function's definition, each before those inside it."""
     nodes: list[ast.AST] = []
-    for definition in _definitions(function):
+    for definition in _definitions(function, with_async=with_async):
         nodes += ast.walk(definition)
     return nodes
 
@@ -141,9 +146,9 @@ def _last_name(node: ast.AST) -> str:
     return ""
 
 
-def source_of(function: FunctionType) -> str:
+def source_of(function: FunctionType, *, with_async: bool) -> str:
     """Return a function's own text, which for a lambda is less than its line, or "" if unknown."""
-    definitions = _definitions(function)
+    definitions = _definitions(function, with_async=with_async)
     if len(definitions) != 1:  # of several lambdas on a line, only the bytecode tells them apart
         return ""
     return ast.get_source_segment(_file_text(function), definitions[0]) or ""
@@ -154,10 +159,10 @@ def is_as_in_its_file(function: FunctionType) -> bool:
     return function.__code__ in _compiled(_file_text(function))
 
 
-def may_write(function: FunctionType) -> set[str]:
+def may_write(function: FunctionType, *, with_async: bool = False) -> set[str]:
     """Return the names of the outer variables and the attributes that a function may change."""
     names = _operands(function, "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
-    for node in _nodes_in(function):
+    for node in _nodes_in(function, with_async=with_async):
         match node:
             case ast.Subscript(container, ctx=ast.Store()):  # container[key] = ...
                 names.add(_last_name(container))
@@ -168,9 +173,9 @@ def may_write(function: FunctionType) -> set[str]:
     return names
 
 
-def may_read(function: FunctionType) -> set[str]:
+def may_read(function: FunctionType, *, with_async: bool) -> set[str]:
     """Return all names in a function, but those of what it only writes to, as to a log."""
-    nodes = _nodes_in(function)
+    nodes = _nodes_in(function, with_async=with_async)
     if not nodes:
         return {*names_in(function), *function.__code__.co_freevars}
     names = {name for name in names_in(function) if "__" in name}  # as Python has mangled them
@@ -195,7 +200,7 @@ def may_read(function: FunctionType) -> set[str]:
 def set_anew_by(function: FunctionType) -> set[str]:
     """Return the attributes that a function always assigns, without a look at their old value."""
     names: set[str] = set()
-    for definition in _definitions(function):
+    for definition in _definitions(function, with_async=False):
         if isinstance(definition, ast.FunctionDef):
             for statement in definition.body:  # not those inside an `if` or a loop
                 if isinstance(statement, ast.Assign | ast.AnnAssign):

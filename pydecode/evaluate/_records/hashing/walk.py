@@ -69,9 +69,13 @@ class ValueWalk:
     """One walk, from one value through all the user's code and data that it leads to.
 
     With a list of `models`, the transformers models that it meets go there, and are not described.
+    `with_async` reads an ``async def`` by its source, as any other function.
     """
 
-    def __init__(self, user_code: UserCode, models: list[Any] | None) -> None:
+    def __init__(
+        self, user_code: UserCode, models: list[Any] | None, *, with_async: bool = False
+    ) -> None:
+        self._with_async = with_async
         self._user_code = user_code
         self._models = models
         self._backlog = Backlog(self.describe)
@@ -199,7 +203,7 @@ class ValueWalk:
     def _describe_function(self, function: types.FunctionType) -> object:
         """Describe a user's function: its text, its defaults, and the outer variables it reads."""
         names = syntax.names_in(function)
-        written = syntax.may_write(function)
+        written = syntax.may_write(function, with_async=self._with_async)
         is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
         if not is_method:
             self._called_names.update(names)
@@ -208,9 +212,9 @@ class ValueWalk:
             self._defer_indirect_reads(function)
 
         # A function that was typed at Python's prompt has no source.
-        text = syntax.source_of(function) or self._describe_bytecode(function)
+        source = syntax.source_of(function, with_async=self._with_async)
         description = [
-            text,
+            source or self._describe_bytecode(function),
             self.describe(function.__defaults__),
             self.describe(function.__kwdefaults__),
         ]
@@ -236,7 +240,7 @@ class ValueWalk:
 
     def _defer_indirect_reads(self, function: types.FunctionType) -> None:
         """Defer what a function reaches in other ways than through its variables."""
-        names_read = syntax.may_read(function)
+        names_read = syntax.may_read(function, with_async=self._with_async)
         self._backlog.note_reads(names_read)
         for name, attribute in sorted(vars(function).items()):
             self._backlog.add_if_read(name, attribute)
@@ -311,7 +315,7 @@ class ValueWalk:
             unreached = [method for method in unreached if method not in reached]
             for method in reached:
                 called_names.update(syntax.names_in(method))
-                state |= syntax.may_write(method)
+                state |= syntax.may_write(method, with_async=self._with_async)
         return state
 
     def _describe_object(self, value: object) -> object:

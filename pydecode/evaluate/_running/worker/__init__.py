@@ -1,11 +1,16 @@
 """One loaded model: it turns tasks into requests, and their outcomes into records."""
 
 import contextlib
+import itertools
 import math
+import threading
 from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from pydecode import _core
+from pydecode._engine.drafts import Drafting
 from pydecode._engine.isolation import decode_isolated
+from pydecode._engine.runner import Runner
 from pydecode._inputs.call_options import laid_over
 from pydecode._inputs.json_files import blame
 from pydecode._models import open_drafting, open_runner
@@ -19,15 +24,27 @@ from pydecode.evaluate._running.tasks import (
     OutdatedCause,
     RunDescription,
     Task,
+    is_one_search,
 )
 from pydecode.evaluate._running.worker import rereading
 from pydecode.evaluate._running.worker.configs import TriedConfig, try_config
 from pydecode.evaluate._running.worker.encoding import EncoderCache
+from pydecode.evaluate._running.worker.programs.pool import PooledProgram, ProgramPool
+from pydecode.evaluate._running.worker.programs.threads import EventLoopThread
+from pydecode.evaluate._running.worker.programs.turns import Conversation
+from pydecode.evaluate._running.worker.programs.user_program import UserProgram
 from pydecode.evaluate._running.worker.resolving import TaskResolver
 from pydecode.evaluate._running.worker.sample_records import records_of_failure, records_of_outcome
-from pydecode.evaluate._running.worker.turns import Conversations
 from pydecode.hf._model.loading import load_draft
+from pydecode.hf._open.shared_model import SharedModel
 from pydecode.hf._text.calls import TextModel
+
+
+class _Decoder(NamedTuple):
+    """What decodes single turns. It lasts, and keeps what it has made and measured."""
+
+    runner: Runner[Any]
+    drafting: Drafting | None
 
 
 class Worker:
@@ -37,32 +54,47 @@ class Worker:
         self._spec = spec
         self._seed = seed
         self._text_model = _load(spec, seed)
-        has_draft = self._text_model.draft is not None
-        self._runner = open_runner(self._text_model.model, for_drafts=has_draft)
+        self._has_draft = self._text_model.draft is not None
+        runner = open_runner(self._text_model.model, for_drafts=self._has_draft)
         self._encoders = EncoderCache(self._text_model, spec.clock)
         self._is_chat = self._encoders.encoder_for(spec.run_wide_options()).chat
-        self._configs = {name: self._try_config(name) for name in spec.configs}
+        self._configs = {name: self._try_config(name, runner) for name in spec.configs}
         self._resolver = TaskResolver(spec, self._text_model, self._encoders, self._configs)
+        self._environment = provenance.describe_environment(self._text_model.lead)
+        self._is_packed = self._environment["runner"] == "packed"
 
         self._draft_notice = None
         can_draft = any(config.can_draft for config in self._configs.values())
         if spec.draft is CommandDraft.WHERE_IT_PAYS and can_draft:
             self._draft_notice = self._text_model.draft_where_it_pays(most_steps=math.inf)
-        # One for the whole run, which keeps what it has made and measured.
-        self._drafting = open_drafting(self._text_model.draft, self._runner, is_asked_for=has_draft)
 
-    def _try_config(self, name: str) -> TriedConfig:
+        # Each has a KV cache, so at most one of the two is open.
+        self._decoder: _Decoder | None = None
+        if not all("program" in options for options in spec.configs.values()):
+            self._decoder = self._decoder_on(runner)
+        self._pool: ProgramPool | None = None
+        self._resolving = threading.Lock()  # programs make their requests on their own threads
+        self._event_loop = EventLoopThread()
+
+    def close(self) -> None:
+        """Stop any programs, and their calls."""
+        self._close_pool()
+        self._event_loop.close()
+        with self._resolving:  # Python aborts if it exits while a thread is in the tokenizer
+            pass
+
+    def _try_config(self, name: str, runner: Runner[Any]) -> TriedConfig:
         options = laid_over(self._spec.configs[name], self._spec.run_wide_options())
         is_one_of_several = len(self._spec.configs) > 1
         with blame(f"config {name!r}") if is_one_of_several else contextlib.nullcontext():
             self._encoders.encoder_for(options)  # which refuses what the tokenizer cannot do
-            return try_config(options, self._text_model, self._runner, self._spec)
+            return try_config(options, self._text_model, runner, self._spec)
 
     def describe(self) -> RunDescription:
         """Return what goes into the run's record, and what the run announces."""
         return RunDescription(
             settings=self._run_settings(),
-            environment=provenance.describe_environment(self._text_model.lead),
+            environment=self._environment,
             plans={name: config.plan for name, config in self._configs.items()},
             draft_notice=self._draft_notice,
         )
@@ -115,35 +147,89 @@ class Worker:
 
     def run(self, windows: Iterable[list[Task]]) -> Iterator[list[Record]]:
         """Yield the records of all tasks as they end. A prompt that cannot run fails alone."""
-        for window in windows:
-            conversations = Conversations(self._configs)
-            tasks = window
-            while tasks:
-                yield from self._run_one_turn(tasks, conversations)
-                tasks = conversations.take_next_turns()
+        for are_programs, parts in itertools.groupby(self._parts(windows), self._are_programs):
+            if are_programs:  # which follow each other from one window into the next
+                tasks = itertools.chain.from_iterable(parts)
+                yield from self._open_pool().run(self._programs_of(tasks))
+            else:
+                for part in parts:
+                    yield from self._run_single_turns(part)
 
-    def _run_one_turn(
-        self, tasks: list[Task], conversations: Conversations
-    ) -> Iterator[list[Record]]:
-        """Decode some tasks, and after each step yield the records that can be written, if any."""
+    def _parts(self, windows: Iterable[list[Task]]) -> Iterator[list[Task]]:
+        """Split each window into its single turns and its programs."""
+        for window in windows:
+            single_turns = [task for task in window if not self._is_program(task)]
+            programs = [task for task in window if self._is_program(task)]
+            if not self._is_packed:  # the runner pads, so like lengths go together
+                programs.sort(key=lambda task: -len(str(task.prompt.content)))
+            yield from filter(None, (single_turns, programs))
+
+    def _is_program(self, task: Task) -> bool:
+        return "program" in self._configs[task.config].options or task.prompt.turn is not None
+
+    def _are_programs(self, part: list[Task]) -> bool:
+        return self._is_program(part[0])
+
+    def _programs_of(self, tasks: Iterable[Task]) -> Iterator[PooledProgram]:
+        """Yield a program for each sample, or for all that come from one search."""
+        for task in tasks:
+            config = self._configs[task.config]
+            if "program" in config.options:
+                for sample in task.samples:
+                    yield UserProgram(task, sample, self._resolver, self._resolving)
+            elif is_one_search(task, config.stored):
+                yield Conversation(task, self._resolver, self._resolving)
+            else:
+                for sample in task.samples:
+                    of_sample = task._replace(samples=[sample])
+                    yield Conversation(of_sample, self._resolver, self._resolving)
+
+    def _run_single_turns(self, tasks: list[Task]) -> Iterator[list[Record]]:
+        """Decode some tasks, and after each step yield the records that have ended, if any."""
+        runner, drafting = self._open_decoder()
         resolved, failed = self._resolver.resolve(tasks)
         finished = []
         for task, error in failed:
-            records = records_of_failure(task, error, self._configs[task.config])
-            finished += conversations.add(task.prompt, records)
+            finished += records_of_failure(task, error, self._configs[task.config])
         yield finished
 
+        # An outcome's request may be a copy, but it has the very same prompt.
+        by_prompt = {resolved_task.request.prompt: resolved_task for resolved_task in resolved}
         requests = [resolved_task.request for resolved_task in resolved]
-        for outcomes in decode_isolated(
-            self._runner, requests, self._spec.batch_size, self._drafting
-        ):
+        for outcomes in decode_isolated(runner, requests, self._spec.batch_size, drafting):
             finished = []
             for outcome in outcomes:
-                ended = resolved[outcome.request.index]
-                records = records_of_outcome(ended, outcome, self._configs[ended.task.config])
-                finished += conversations.add(ended.task.prompt, records)
+                ended = by_prompt[outcome.request.prompt]
+                finished += records_of_outcome(ended, outcome, self._configs[ended.task.config])
             if outcomes:
                 yield finished
+
+    def _decoder_on(self, runner: Runner[Any]) -> _Decoder:
+        drafting = open_drafting(self._text_model.draft, runner, is_asked_for=self._has_draft)
+        return _Decoder(runner, drafting)
+
+    def _open_decoder(self) -> _Decoder:
+        self._close_pool()
+        if self._decoder is None:
+            runner = open_runner(self._text_model.model, for_drafts=self._has_draft)
+            self._decoder = self._decoder_on(runner)
+        return self._decoder
+
+    def _open_pool(self) -> ProgramPool:
+        self._decoder = None
+        if self._pool is None:
+            batch_size = self._spec.batch_size
+            model, draft = self._text_model.model, self._text_model.draft
+            shared_model = SharedModel(model, batch_size, draft, is_draft_asked_for=self._has_draft)
+            self._pool = ProgramPool(
+                shared_model, self._event_loop, batch_size, is_packed=self._is_packed
+            )
+        return self._pool
+
+    def _close_pool(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+            self._pool = None
 
 
 def _load(spec: RunSpec, seed: int) -> TextModel:

@@ -14,7 +14,7 @@ from pydecode._inputs.call_options import CHAT
 from pydecode.errors import LogitsError
 from pydecode.evaluate._records.schema import StoredConfig
 from pydecode.evaluate._running import plan
-from pydecode.evaluate._running.spec import RunSpec
+from pydecode.evaluate._running.spec import RunSpec, check_program_samples
 from pydecode.evaluate._running.stored_config import stored_config
 from pydecode.hf._text.calls import TextModel
 from pydecode.hf._text.prompts import EncodedPrompt
@@ -33,10 +33,11 @@ def try_config(
     options: Mapping[str, Any], text_model: TextModel, runner: Runner[Any], spec: RunSpec
 ) -> TriedConfig:
     """Resolve a config for a trial prompt and decode one step, which raises if no prompt could."""
-    trial_prompt = text_model.encoder(False, None).encode("a")
-    [request] = make_requests(text_model, [trial_prompt], options)
+    [request] = make_requests(text_model, [trial_prompt(text_model)], options)
     _decode_one_step(request, runner)
     stored = stored_config(request, options, text_model, spec)
+    if "program" in options:
+        check_program_samples(stored)  # the beams may be the model's own
     if _limit_depends_on_the_prompt(options, text_model):
         stored["max_new_tokens"] = None  # each record's settings have its own
     sources = plan.SettingSources(options, spec.swept, text_model.defaults.stored or {})
@@ -44,21 +45,28 @@ def try_config(
     return TriedConfig(options, stored, config_plan, can_draft(request))
 
 
+def trial_prompt(text_model: TextModel) -> EncodedPrompt:
+    """Return a prompt that any model can read."""
+    return text_model.encoder(False, None).encode("a")
+
+
 def make_requests(
     text_model: TextModel, prompts: Sequence[EncodedPrompt], options: Mapping[str, Any]
 ) -> list[Request]:
     """Resolve some prompts. With `max_length`, their limits are still to be cut to size."""
     keywords = {name: value for name, value in options.items() if name not in CHAT}
+    keywords.pop("program", None)
     keywords.setdefault("logprobs", "raw")
     return text_model.requests(prompts, **without_max_length(keywords))
 
 
 def _decode_one_step(request: Request, runner: Runner[Any]) -> None:
-    """Leave out what may fail on this prompt alone: the user's stages, and errors in the logits."""
+    """Leave out what may fail on this prompt alone: the user's code, and errors in the logits."""
     order = request.config.order
     if order:
         order = tuple(stage for stage in order if not callable(stage))
-    trial = dataclasses.replace(request, samples=[0], config=request.config.replace(order=order))
+    config = request.config.replace(order=order)
+    trial = dataclasses.replace(request, samples=[0], config=config, stop_fn=None)
     steps = Scheduler(runner).run([trial])
     with contextlib.closing(steps), contextlib.suppress(LogitsError):
         next(steps).raise_any_error()

@@ -40,7 +40,7 @@ class FailedTask(NamedTuple):
 
 
 class Resolution(NamedTuple):
-    """What became of some tasks. A request's `index` is its place in `resolved`."""
+    """What became of some tasks."""
 
     resolved: list[ResolvedTask]
     failed: list[FailedTask]
@@ -99,7 +99,7 @@ class TaskResolver:
             except ValueError as error:
                 resolution.failed.append(FailedTask(task, str(error)))
                 continue
-            request = _for_task(request, task, index=len(resolution.resolved))
+            request = _for_task(request, task)
             settings = _settings_of_request(request, group_settings, config.stored)
             resolution.resolved.append(ResolvedTask(task, request, settings))
 
@@ -115,39 +115,51 @@ def _group_key(task: Task) -> Hashable:
 def _options_of_group(tasks: list[Task], config: TriedConfig) -> dict[str, Any]:
     """Return the keywords of the call that resolves a group of tasks."""
     row = tasks[0].prompt
-    options = laid_over(config.options, row.options)
+    options = options_over(config.options, row.options, config)
     if row.is_reply:  # a later turn goes on from one sample
         options["num_return_sequences"] = 1
-    stop_token_ids = options.pop("stop_token_ids", None)
-    if stop_token_ids:  # they end a text as the EOS ids do
-        eos_ids = as_ids(options.get("eos_token_id", config.stored["eos_token_id"]))
-        options["eos_token_id"] = list(dict.fromkeys([*eos_ids, *stop_token_ids]))
-    if options.get("stop") == [] and "stop_after" not in row.options:
-        options.pop("stop_after", None)  # it goes with the stop strings that the row switched off
     for name in _PER_PROMPT:
         if name in row.options:
             options[name] = [task.prompt.options[name] for task in tasks]
     return options
 
 
-def _for_task(request: Request, task: Task, index: int) -> Request:
+def options_over(
+    base: Mapping[str, Any], overrides: Mapping[str, Any], config: TriedConfig
+) -> dict[str, Any]:
+    """Lay the options of a row, or of a program's call, over those that come from a config."""
+    options = laid_over(base, overrides)
+    stop_token_ids = options.pop("stop_token_ids", None)
+    if stop_token_ids:  # they end a text as the EOS ids do
+        eos_ids = as_ids(options.get("eos_token_id", config.stored["eos_token_id"]))
+        options["eos_token_id"] = list(dict.fromkeys([*eos_ids, *stop_token_ids]))
+    if options.get("stop") == [] and "stop_after" not in overrides:
+        options.pop("stop_after", None)  # it goes with the stop strings that were switched off
+    return options
+
+
+def _for_task(request: Request, task: Task) -> Request:
     """Give a request the task's samples, and noise that depends on no other prompt of the run."""
     prompt = task.prompt
     stream = streams.of_item(prompt.id, prompt.copy, request.prompt.identity)
     samples = task.samples
     if request.beams and not prompt.is_reply:
         samples = request.samples  # one search gives them all, and the output drops those it has
-    return dataclasses.replace(request, index=index, stream=stream, samples=samples)
+    return dataclasses.replace(request, index=prompt.index, stream=stream, samples=samples)
+
+
+def differing_settings(stored: StoredConfig, of_config: StoredConfig) -> StoredConfig:
+    """Return the stored settings that differ from a config's. One that is switched off is None."""
+    switched_off = {name: None for name in of_config if name not in stored}
+    settings = stored | switched_off
+    return {name: value for name, value in settings.items() if value != of_config.get(name)}
 
 
 def _settings_of_group(stored: StoredConfig, of_config: StoredConfig, task: Task) -> StoredConfig:
     """Return the stored settings of a group that differ from its config's, and `_PER_PROMPT`."""
-    switched_off = {name: None for name in of_config if name not in stored}
-    settings = {
-        name: value
-        for name, value in (stored | switched_off).items()
-        if name in _PER_PROMPT or value != of_config.get(name)
-    }
+    per_prompt = {name: stored[name] for name in _PER_PROMPT if name in stored}
+    settings = differing_settings(stored, of_config) | per_prompt
+    settings = {name: settings[name] for name in stored | settings if name in settings}  # in order
     if task.prompt.is_reply:  # its record has the row's number of samples, as the first turn's has
         settings.pop("num_return_sequences", None)
         row_samples = task.prompt.options.get("num_return_sequences")

@@ -26,18 +26,12 @@ def records_of_outcome(
 ) -> list[Record]:
     """Return the records of the samples that have ended. A search may find too few of them."""
     task, request, settings = resolved
-    if outcome.failure is not None:
-        error = outcome.failure.message
-    elif request.beams and request.beams.replacement:
-        error = _TOO_FEW_BEAMS
-    else:
-        error = _TOO_FEW_DISTINCT
+    error = why_no_result(outcome)
     options = laid_over(config.options, task.prompt.options)
     records = []
     for sample, result in itertools.zip_longest(outcome.samples, outcome.results()):
-        optional = _fields_of_result(result, options, has_score=request.beams is not None)
-        optional |= _fields_of_request(request)
-        record = _blank_record(task, sample, error, optional)
+        optional = optional_fields(request, result, options)
+        record = blank_record(task, sample, error, optional)
         _add_request(record, request, settings)
         if result is not None:
             _add_result(record, result)
@@ -45,12 +39,34 @@ def records_of_outcome(
     return records
 
 
+def why_no_result(outcome: Outcome) -> str:
+    """Return the error of the samples for which an outcome has no result."""
+    if outcome.failure is not None:
+        return outcome.failure.message
+    beams = outcome.request.beams
+    return _TOO_FEW_BEAMS if beams and beams.replacement else _TOO_FEW_DISTINCT
+
+
+def optional_fields(
+    request: Request, result: Generation | None, options: Mapping[str, Any]
+) -> OptionalFields:
+    """Return the keys that a request and its options add to a record, or to a program's call."""
+    fields = _fields_of_result(result, options, has_score=request.beams is not None)
+    return fields | _fields_of_request(request)
+
+
+def stored_stream(request: Request, sample: int) -> str:
+    """Return a sample's stream as text, since many JSON readers round 64 bits."""
+    # All the results of one search come from the noise of its first sample.
+    return f"{streams.of_sample(request.stream, 0 if request.beams else sample):#018x}"
+
+
 def records_of_failure(task: Task, error: str, config: TriedConfig) -> list[Record]:
     """Return the records of a task that never reached the model."""
     options = laid_over(config.options, task.prompt.options)
     has_beams = (config.stored | options)["num_beams"] > 1
     optional = _fields_of_result(None, options, has_score=has_beams)
-    records = [_blank_record(task, sample, error, optional) for sample in task.samples]
+    records = [blank_record(task, sample, error, optional) for sample in task.samples]
     prompt_text = str(task.prompt.content)
     if len(prompt_text) > _LONG_PROMPT_CHARACTERS:
         for record in records:
@@ -58,7 +74,7 @@ def records_of_failure(task: Task, error: str, config: TriedConfig) -> list[Reco
     return records
 
 
-def _blank_record(task: Task, sample: int, error: str, optional: OptionalFields) -> Record:
+def blank_record(task: Task, sample: int, error: str, optional: OptionalFields) -> Record:
     """Return a record with no request and no result yet. Its keys stand in their stored order."""
     prompt = task.prompt
     assert prompt.id is not None  # the ledger gave it one
@@ -92,9 +108,7 @@ def _blank_record(task: Task, sample: int, error: str, optional: OptionalFields)
 def _add_request(record: Record, request: Request, settings: StoredConfig) -> None:
     record["prompt_tokens"] = request.prompt.whole.tolist()
     record["settings"] = settings
-    # All the results of one search come from the noise of its first sample.
-    stream = streams.of_sample(request.stream, 0 if request.beams else record["sample"])
-    record["stream"] = f"{stream:#018x}"  # as text, since many JSON readers round 64 bits
+    record["stream"] = stored_stream(request, record["sample"])
 
 
 def _add_result(record: Record, result: Generation) -> None:

@@ -1,0 +1,79 @@
+"""Where programs run. These threads are daemons, so a tool that sleeps never holds up Ctrl-C."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+_SECONDS_TO_END = 1  # for tasks that are cancelled. One that blocks its loop is left behind.
+
+
+def on_new_thread(function: Callable[[], _Result]) -> Future[_Result]:
+    """Call a function on a thread of its own, in a copy of the caller's context."""
+    future: Future[_Result] = Future()
+
+    def call() -> None:
+        if not future.set_running_or_notify_cancel():
+            return
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=[call], name="pydecode program", daemon=True).start()
+    return future
+
+
+class _ThreadForEachCall(ThreadPoolExecutor):
+    """The executor of `asyncio.to_thread`. Python's own has few threads, and waits for them."""
+
+    def submit(
+        self, function: Callable[..., _Result], /, *args: Any, **kwargs: Any
+    ) -> Future[_Result]:
+        return on_new_thread(functools.partial(function, *args, **kwargs))
+
+
+class EventLoopThread:
+    """The one event loop of a run's async programs, which may so share a client or a semaphore.
+
+    It starts with the first of them.
+    """
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._ended: Future[None] | None = None
+        self._is_closed = False
+
+    def submit(self, coroutine: Coroutine[Any, Any, _Result]) -> Future[_Result]:
+        """Run a coroutine as a task."""
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            self._loop.set_default_executor(_ThreadForEachCall())
+            self._ended = on_new_thread(functools.partial(self._serve, self._loop))
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
+        with asyncio.Runner(loop_factory=lambda: loop):  # which at the end cancels all tasks
+            while not self._is_closed:
+                # A task that raises these breaks out of the loop. Whoever awaits it gets them too.
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                    loop.run_forever()
+
+    def close(self) -> None:
+        """Cancel the tasks that are left, and end the thread."""
+        if self._loop is None or self._ended is None:
+            return
+        self._loop.call_soon_threadsafe(self._stop, self._loop)
+        self._loop = None
+        with contextlib.suppress(TimeoutError):
+            self._ended.exception(_SECONDS_TO_END)
+
+    def _stop(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._is_closed = True
+        loop.stop()

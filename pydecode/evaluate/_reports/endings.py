@@ -1,10 +1,10 @@
-"""How a record's generation ended, and the tokens that it spent. A program's are its calls'."""
+"""What made and ended a record: a program, or a `stop_fn` that dropped the sample."""
 
-from collections.abc import Collection, Mapping
-from typing import Any, get_args
+from collections.abc import Collection
+from typing import get_args
 
 from pydecode._inputs.scalars import show
-from pydecode.evaluate._records.schema import CUT_OFF, Record
+from pydecode.evaluate._records.schema import Record
 from pydecode.results import FinishReason
 
 _BUILT_IN_REASONS = get_args(FinishReason)
@@ -30,31 +30,16 @@ def drop_reason(record: Record, finished: Collection[str]) -> str | None:
 
 
 def is_of_a_program(record: Record) -> bool:
-    """Say whether a user's program made a record."""
-    return record.get("calls") is not None
-
-
-def tokens_spent(record: Record) -> int:
-    """Count the tokens that the model generated for a record, whether or not it failed."""
-    return sum(len(generation["tokens"]) for generation in _generations(record))
-
-
-def was_cut_off(record: Record) -> bool:
-    """Say whether a record's text, or any that its program asked for, hit a limit."""
-    return any(generation.get("finish_reason") in CUT_OFF for generation in _generations(record))
-
-
-def _generations(record: Record) -> list[Mapping[str, Any]]:
-    """Return a program's calls of `complete`, or else the record itself."""
+    """Say whether a user's program made a record. Calls that are damaged are refused."""
     calls = record.get("calls")
     if calls is None:
-        return [record]
+        return False
     if not (isinstance(calls, list) and all(map(_is_a_call, calls))):
         raise ValueError(
             f"sample {record['sample']} of {record['id']!r} has {show(calls)} for its calls. Keep "
             "that key as the run wrote it."
         )
-    return [call for call in calls if call["kind"] == "complete"]
+    return True
 
 
 def _is_a_call(call: object) -> bool:

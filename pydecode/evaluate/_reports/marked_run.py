@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.scalars import show
 from pydecode.evaluate._prompts.items import first_turn
+from pydecode.evaluate._records.calls import tokens_spent, was_cut_off
 from pydecode.evaluate._records.config_names import config_named
 from pydecode.evaluate._records.files import read_ranges, read_run, run_path
 from pydecode.evaluate._records.replies import reply_of
@@ -113,13 +114,16 @@ class MarkedRun:
             )
         text = record["text"] if record["error"] is None else None
         reply = None if text is None else reply_of(record, self._run)
+        is_of_a_program = endings.is_of_a_program(record)
+        if not is_of_a_program:
+            record.pop("calls", None)  # a table has null for a key that only other records have
         drop_reason = endings.drop_reason(record, self._finished)
         samples[number] = MarkedSample(
             text=text,
             reply=reply,
-            length=None if endings.is_of_a_program(record) else len(record["tokens"]),
-            tokens_spent=endings.tokens_spent(record),
-            is_cut_off=endings.was_cut_off(record),
+            length=None if is_of_a_program else len(record["tokens"]),
+            tokens_spent=tokens_spent(record),
+            is_cut_off=was_cut_off(record),
             drop_reason=drop_reason,
             group=self.grouping.values_of(record, self.stored_configs),
             mark=self.marker.mark(record, reply if drop_reason is None else None),

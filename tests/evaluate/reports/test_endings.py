@@ -81,3 +81,38 @@ def test_a_dropped_sample_spends_its_tokens_and_has_no_vote(out, printed):
     output, errors = printed("report", out, *flags)
     kept = json.loads(output)
     assert (kept["accuracy"], kept["majority"], "dropped" in kept, errors) == (0.5, 0.5, False, "")
+
+
+def drop_the_second_sample(prompt, tokens, row):
+    return "unsure" if row.sample == 1 and len(tokens) == 2 else None
+
+
+def draft_and_answer(row, lm):
+    lm.complete("Think:", max_new_tokens=row["effort"], min_new_tokens=row["effort"])
+    lm.score("Think:", " about it")
+    if row["effort"] == 5:
+        raise RuntimeError("the tool is down")
+    return {"text": "It is 4.", "style": "long" if row["effort"] > 1 else "short"}
+
+
+def one_call(row, lm):
+    return lm.complete(row["prompt"]).text
+
+
+def test_the_run_of_a_program_is_reported(parts, out):
+    rows = [{"effort": effort, "answer": 4} for effort in (1, 2, 4, 5)]
+    evaluate.run(rows, parts[0], out, tokenizer=parts[1], program=draft_and_answer)
+    table = evaluate.report(out, **MARKING, by="style")
+    figures = table[["style", "failed", "accuracy", "tokens"]].to_numpy().tolist()
+    assert figures == [["long", 0, 1, 3], ["short", 0, 1, 1], [None, 1, 0, 5]]
+
+
+@pytest.mark.parametrize("program", [None, one_call])
+def test_what_a_stop_fn_drops_in_a_run_is_reported(parts, out, program):
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "num_return_sequences": 2, "seed": 0}
+    options |= {"tokenizer": parts[1], "program": program, "stop_fn": drop_the_second_sample}
+    evaluate.run(["1, 2,", "a, b,"], parts[0], out, **options)
+    with pytest.warns(UserWarning, match="2 of 4 samples were dropped"):
+        row = evaluate.report(out, judge=lambda record: True, extract="exact").iloc[0]
+    assert (row.dropped, row.accuracy, row.cut_off) == (2, 0.5, 0.5)
+    assert (row.tokens, row.majority_tokens) == (4, 8)

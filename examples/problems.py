@@ -12,10 +12,10 @@ NAMES = ["Ada", "Ben", "Chen", "Dara", "Emil", "Femi"]
 THINGS = ["apples", "books", "coins", "marbles", "pencils", "stamps"]
 
 
-def problem(rng: random.Random) -> dict[str, str]:
+def problem(rng: random.Random, largest: int = 9) -> dict[str, str]:
     """Return a question that takes one sum, difference or product."""
     name, things = rng.choice(NAMES), rng.choice(THINGS)
-    a, b = rng.randint(2, 9), rng.randint(2, 9)
+    a, b = rng.randint(2, largest), rng.randint(2, largest)
     story, working, result = rng.choice(
         [
             (f"has {a} {things} and buys {b} more", f"{a} + {b}", a + b),
@@ -32,9 +32,11 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path")
     parser.add_argument("--count", type=int, default=50)
+    parser.add_argument("--largest", type=int, default=9, help="of a problem's two terms")
     arguments, rng = parser.parse_args(argv), random.Random(0)
     with gzip.open(arguments.path, "wt", encoding="utf-8") as file:
-        file.writelines(json.dumps(problem(rng)) + "\n" for _ in range(arguments.count))
+        for _ in range(arguments.count):
+            file.write(json.dumps(problem(rng, arguments.largest)) + "\n")
 
 
 if __name__ == "__main__":

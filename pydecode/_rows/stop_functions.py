@@ -11,8 +11,9 @@ from pydecode._rows.user_stages import with_row
 from pydecode.results import FinishReason, StopFn, StopRow
 
 StopFnOfRow = Callable[[int, list[int], StopRow], object]
-# Code acts on these: it cuts an EOS from the text, counts what was cut off, and retries an error.
-_RESERVED_REASONS = {*typing.get_args(FinishReason), "error"} - {"stop"}
+# Code acts on these: it cuts an EOS from the text, and counts what was cut off. In a run's records,
+# the last two stand for a call that has no result.
+_RESERVED_REASONS = {*typing.get_args(FinishReason), "error", "cancelled"} - {"stop"}
 
 
 class StopRows:

@@ -151,7 +151,7 @@ def test_a_named_reason_goes_before_the_limit_and_after_an_eos():
     assert only_result(always, eos_token_id=result.tokens[0]).finish_reason == "eos"
 
 
-@pytest.mark.parametrize("reason", ["eos", "length", "context", "repetition", "error"])
+@pytest.mark.parametrize("reason", ["eos", "length", "context", "repetition", "error", "cancelled"])
 def test_pydecodes_own_reasons_are_refused(reason):
     with pytest.raises(ValueError, match=f"stop_fn returned '{reason}'.*a name of your own"):
         only_result(lambda prompt, tokens, row: reason)

@@ -35,21 +35,16 @@ def assistant(content):
 
 # A small model learns the tool from examples. Its results come as the user's messages, which every
 # chat template takes.
-INSTRUCTIONS = [
-    {"role": "system", "content": "Write calc(...) to use a calculator. Then give the answer."},
-    user("Joe has 847 cards and gives away 269. How many cards does Joe have?"),
-    assistant("calc(847 - 269)"),
-    user("578"),
-    assistant("The answer is 578."),
-    user("Mia has 36 bags with 58 nuts in each. How many nuts does Mia have?"),
-    assistant("calc(36 * 58)"),
-    user("2088"),
-    assistant("The answer is 2088."),
-    user("Sam has 415 shells and buys 97 more. How many shells does Sam have?"),
-    assistant("calc(415 + 97)"),
-    user("512"),
-    assistant("The answer is 512."),
-]
+INSTRUCTIONS = [{"role": "system", "content": "Write calc(...) to use a calculator. Then answer."}]
+WITHOUT_TOOL = []
+for question, working, total in [
+    ("Joe has 847 cards and gives away 269. How many cards does Joe have?", "847 - 269", "578"),
+    ("Mia has 36 bags with 58 nuts in each. How many nuts does Mia have?", "36 * 58", "2088"),
+    ("Sam has 415 shells and buys 97 more. How many shells does Sam have?", "415 + 97", "512"),
+]:
+    answer = f"The answer is {total}."
+    INSTRUCTIONS += [user(question), assistant(f"calc({working})"), user(total), assistant(answer)]
+    WITHOUT_TOOL += [user(question), assistant(f"{working} = {total}. {answer}")]
 
 
 def value_of(node):
@@ -97,5 +92,6 @@ def solve(row, lm):
 
 
 def unaided(row, lm):
-    """Answer a row's question in one call."""
-    return {"text": lm.complete([user(row["question"])]).text, "tool_calls": 0}
+    """Answer a row's question in one call, after the same examples."""
+    reply = lm.complete([*WITHOUT_TOOL, user(row["question"])])
+    return {"text": reply.text, "tool_calls": 0}

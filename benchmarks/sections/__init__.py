@@ -7,6 +7,7 @@ A module's docstring is the table's title and caption. Its ``rows(options)`` yie
 from benchmarks.sections import (
     beam,
     busy_core,
+    conversations,
     device,
     drafts,
     dtypes,
@@ -41,6 +42,7 @@ SECTIONS = {
     "end_to_end": end_to_end,
     "evaluation": evaluation,
     "rollouts": rollouts,
+    "conversations": conversations,
     "drafts": drafts,
     "engines": engines,
     "hybrids": hybrids,

@@ -21,7 +21,11 @@
 typedef void team_runner(void (*function)(void *), void *argument, unsigned threads,
                          unsigned flags);
 
+/* omp_pause_resource_all. */
+typedef int team_ender(int kind);
+
 static _Atomic(team_runner *) shared_runtime;
+static _Atomic(team_ender *) gnu_team_ender;
 static atomic_int thread_count = 1;
 static _Thread_local int team_size;
 static bool dynamic_teams;
@@ -159,7 +163,22 @@ bool pd_share_threads(void)
     if (symbol) {
         shared_runtime = (team_runner *)symbol;
     }
+    /* The runtimes of LLVM and Intel, which have this function, would pause every thread's team. */
+    if (symbol && !dlsym(process, "__kmpc_fork_call")) {
+        gnu_team_ender = (team_ender *)dlsym(process, "omp_pause_resource_all");
+    }
     return symbol || pd_has_openmp();
+}
+
+void pd_end_team(void)
+{
+    enum {
+        SOFT_PAUSE = 1
+    };
+    team_ender *const end_team = gnu_team_ender;
+    if (end_team && !forked) {
+        (void)end_team(SOFT_PAUSE);
+    }
 }
 
 typedef struct {

@@ -26,6 +26,11 @@ int pd_working_threads(int threads);
  * wheel brings its own, whose idle threads would spin on the cores that the other's need. Returns
  * whether there is any runtime. */
 bool pd_share_threads(void);
+/* Ends the idle threads of the calling thread's team, which its next job starts again. While GNU
+ * OpenMP has more threads than cores, idle or not, all teams sleep between jobs in place of
+ * spinning.
+ */
+void pd_end_team(void);
 
 /* Call once, before anything else here. */
 void pd_threads_init(void);

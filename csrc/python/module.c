@@ -70,6 +70,12 @@ static PyObject *keep_whole_team(PyObject *Py_UNUSED(module), PyObject *argument
     return keep < 0 ? NULL : PyBool_FromLong(pd_keep_whole_team(keep));
 }
 
+static PyObject *end_team(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing))
+{
+    pd_end_team();
+    Py_RETURN_NONE;
+}
+
 static PyObject *open_blas(PyObject *Py_UNUSED(module), PyObject *path)
 {
     const char *bytes = PyBytes_AsString(path);
@@ -103,6 +109,7 @@ static PyMethodDef functions[] = {
     {"get_threads", get_threads, METH_NOARGS, NULL},
     {"set_team", set_team, METH_O, NULL},
     {"keep_whole_team", keep_whole_team, METH_O, NULL},
+    {"end_team", end_team, METH_NOARGS, NULL},
     {"open_blas", open_blas, METH_O, NULL},
     {"head_logprobs", py_head_logprobs, METH_VARARGS, NULL},
     {"product", py_product, METH_VARARGS, NULL},

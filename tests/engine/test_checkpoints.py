@@ -41,6 +41,7 @@ class Checker:
         self.layout = layout
         self.tokens_read = 0
         self.peak = PoolSizes()
+        self.most_bytes = 0
         self.clear()
 
     def clear(self):
@@ -48,9 +49,11 @@ class Checker:
 
     def read(self, packed):
         self.tokens_read += len(packed.tokens)
-        self.peak = PoolSizes(*map(max, self.peak, packed.in_use))
+        in_use = packed.in_use or PoolSizes(max(*packed.slots, *self.slots, 0) + 1)
+        self.peak = PoolSizes(*map(max, self.peak, in_use))
+        self.most_bytes = max(self.most_bytes, self.layout.bytes_of(in_use))
         pools = self.slots, self.window_slots, self.states
-        for pool, count in zip(pools, packed.in_use, strict=True):  # the rest may be given back
+        for pool, count in zip(pools, in_use, strict=True):  # the rest may be given back
             for index in [index for index in pool if index >= count]:
                 del pool[index]
         places = (packed.starts + packed.positions).tolist()

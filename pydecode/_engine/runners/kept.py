@@ -13,7 +13,8 @@ _MOST_CHECKPOINTS = 512
 # its last token, and a chat template may leave the opening of the thinking out of earlier turns.
 _BEFORE_PROMPTS_END = (12, 4, 1)
 # Or it may be shortly before the row's end, where a stop string or white space is cut from the
-# text. So a row has a checkpoint at each of the last two multiples of this length.
+# text. So a row has a checkpoint at each of the last two multiples of this length. And it may be
+# anywhere before, where the text is tokenised otherwise than it was drawn. So a few of those stay.
 _STRIDE = 4
 
 
@@ -73,12 +74,17 @@ class KeptPrefixes:
 
     def follow(self, row: Slots, prompt_length: int) -> None:
         """Move a row's checkpoints along, after it has grown by a token."""
-        if not self._needs_checkpoints or len(row) % _STRIDE:
+        strides, rest = divmod(len(row) - prompt_length, _STRIDE)
+        if not (self.is_on and self._needs_checkpoints) or rest:
             return
         self.keep(row)
-        passed = len(row) - 2 * _STRIDE
-        if passed > prompt_length and last_slot(row[:passed]) in self._held:
-            self._tree.release(self._held.pop(last_slot(row[:passed])))
+        for distance in _BEFORE_PROMPTS_END:  # however long the reply, its next turn may need these
+            slot = last_slot(row[: max(prompt_length - distance, 0)])
+            if slot in self._held:
+                self._held.move_to_end(slot)
+        passed = last_slot(row[: -2 * _STRIDE])
+        if strides > 2 and not _stays(strides - 2) and passed in self._held:
+            self._tree.release(self._held.pop(passed))
 
     def free_oldest(self) -> None:
         """Let go of one prefix."""
@@ -93,3 +99,9 @@ class KeptPrefixes:
     def forget(self) -> None:
         """Take note that the tree has been cleared."""
         self._held.clear()
+
+
+def _stays(strides: int) -> bool:
+    """Say whether a checkpoint stays so far into a reply: at 2, 4, 6, 8, 12, 16, 24, 32..."""
+    spacing = 2 ** max(strides.bit_length() - 2, 1)
+    return strides % spacing == 0

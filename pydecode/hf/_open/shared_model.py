@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from pydecode import _core
 from pydecode._engine.outcomes import Outcome
 from pydecode._engine.request import Request
 from pydecode._engine.runner import Tally
@@ -24,7 +25,7 @@ from pydecode.hf._open.setup import Setup
 from pydecode.hf._text.scoring_calls import ScoringCall
 
 # All in seconds.
-_IDLE_BEFORE_ENDING = 1.0
+_IDLE_BEFORE_ENDING = 0.25
 # A batch that no row can join later starts once no call has come for a moment, or after a while.
 _QUIET_BEFORE_BATCH = 0.005
 _MOST_WAIT_FOR_BATCH = 0.05
@@ -79,6 +80,7 @@ class SharedModel:
         self.tally = Tally(between_chunks=self._interruptions.give_up_if_unwanted)
         self._start_empty()
         _ALL.add(self)
+        _core.end_team()  # a second OpenMP team, even an idle one, costs the steps a tenth
 
     def _start_empty(self) -> None:
         """Also for a forked child, which has neither the thread nor anyone to free the locks."""
@@ -114,6 +116,7 @@ class SharedModel:
                 "a callback cannot call the engine that calls it, since that waits for it. Use "
                 "another Engine, or pydecode.hf.complete."
             )
+        _core.end_team()
         for call in calls:
             call.future.add_done_callback(self._interruptions.note_done)
         with self._lock:

@@ -103,5 +103,5 @@ class KeptPrefixes:
 
 def _stays(strides: int) -> bool:
     """Say whether a checkpoint stays so far into a reply: at 2, 4, 6, 8, 12, 16, 24, 32..."""
-    spacing = 2 ** max(strides.bit_length() - 2, 1)
+    spacing = 1 << max(strides.bit_length() - 2, 1)
     return strides % spacing == 0

@@ -19,7 +19,8 @@ from pydecode.hf._model.identity.weights import hash_tensor
 from pydecode.hf._model.snapshot import Snapshot
 from pydecode.hf._model.towers import text_modules
 
-# Off the CPU, memory is summed as a table with so many columns of 4 bytes.
+# Off the CPU, memory is summed as a table with so many columns of 4 bytes. As that is a prime,
+# changes at a weight's own strides do not fall together and cancel out.
 _COLUMNS = 4093
 
 
@@ -44,7 +45,10 @@ class ModelWatch:
         memory = [_bytes_of(storage) for storage in self._storages if storage.nbytes()]
         # Tensor.numpy would forbid for good that a storage is resized.
         self._on_host = tuple(np.from_dlpack(part) for part in memory if part.is_cpu)
-        self._on_devices = [part for part in memory if not part.is_cpu]
+        self._on_devices: dict[torch.device, list[Tensor]] = {}
+        for part in memory:
+            if not part.is_cpu:
+                self._on_devices.setdefault(part.device, []).append(part)
         self._checksums = self._current_checksums()
 
     def _parts_of(self, tensor: Any) -> Iterator[Tensor]:
@@ -70,11 +74,8 @@ class ModelWatch:
         checksums: list[object] = [hash_tensor(tensor) for tensor in self._sparse]
         if self._on_host:
             checksums.append(_core.checksum(self._on_host, torch.get_num_threads()))
-        if self._on_devices:
-            sums = [
-                device_checksum(part).to(self._on_devices[0].device) for part in self._on_devices
-            ]
-            checksums.append(torch.stack(sums).tolist())
+        for memory in self._on_devices.values():
+            checksums.append(device_checksum(memory))
         return checksums
 
 
@@ -86,10 +87,13 @@ def _bytes_of(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def device_checksum(memory: Tensor) -> Tensor:
-    """Return one number for some bytes, on their device: from the sums of a table's lines."""
-    in_table = len(memory) - len(memory) % (4 * _COLUMNS)
-    table = memory[:in_table].view(torch.int32).view(in_table // (4 * _COLUMNS), _COLUMNS)
-    sums = torch.cat([table.sum(dim=0), table.sum(dim=1), memory[in_table:].long()])
-    keys = torch.arange(1, len(sums) + 1, device=memory.device) * 0x2545F4914F6CDD1D
-    return (sums * (keys ^ (keys >> 29) | 1)).sum()
+def device_checksum(memory: list[Tensor]) -> bytes:
+    """Return the sums of the rows and columns of tensors of bytes, with one copy to the host."""
+    sums = []
+    for part in memory:
+        rows = len(part) // (4 * _COLUMNS)
+        table = part[: 4 * _COLUMNS * rows].view(torch.int32).view(rows, _COLUMNS)
+        # A wider dtype would have torch make a wider copy.
+        sums += [table.sum(dim, dtype=torch.int32).view(torch.uint8) for dim in (0, 1) if rows]
+        sums.append(part[4 * _COLUMNS * rows :])
+    return torch.cat(sums).cpu().numpy().tobytes()

@@ -149,7 +149,7 @@ def on_the_host(memory):
 
 
 def as_on_a_device(memory):
-    return watch.device_checksum(torch.from_numpy(memory)).item()
+    return watch.device_checksum([torch.from_numpy(memory)])
 
 
 @pytest.mark.parametrize("checksum", [on_the_host, as_on_a_device])
@@ -167,6 +167,15 @@ def test_the_checksum_tells_every_bit_from_every_other(checksum, size, fill, rng
             memory[place] ^= bit
     assert len(set(sums)) == len(sums)
     assert checksum(memory.copy()) == sums[0]
+
+
+@pytest.mark.parametrize("checksum", [on_the_host, as_on_a_device])
+def test_nor_does_it_miss_signs_or_an_order(checksum, rng):
+    weight = rng.normal(size=(256, 256)).astype(np.float32)
+    one_column = weight * np.where(np.arange(256) == 7, -1, 1).astype(np.float32)
+    variants = weight, -weight, one_column, weight.T, weight[::-1], np.roll(weight, 2, axis=1)
+    sums = {checksum(np.ascontiguousarray(one).view(np.uint8).ravel()) for one in variants}
+    assert len(sums) == len(variants)
 
 
 def test_the_checksum_is_the_same_on_any_number_of_threads(rng):

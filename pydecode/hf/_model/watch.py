@@ -74,8 +74,7 @@ class ModelWatch:
         checksums: list[object] = [hash_tensor(tensor) for tensor in self._sparse]
         if self._on_host:
             checksums.append(_core.checksum(self._on_host, torch.get_num_threads()))
-        for memory in self._on_devices.values():
-            checksums.append(device_checksum(memory))
+        checksums.extend(map(device_checksum, self._on_devices.values()))
         return checksums
 
 

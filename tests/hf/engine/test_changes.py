@@ -78,6 +78,18 @@ def test_a_change_between_calls(change):
     assert_follows(wide(max_position_embeddings=512), change)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("change", [fused_step, one_embedding])
+def test_a_change_on_a_gpu(change):
+    model = model_of().cuda()
+    with hf.Engine(model, TOKENIZER) as engine:
+        [before] = engine.score(PROMPT, " and its end")
+        applied(change, model)
+        [after] = engine.score(PROMPT, " and its end")
+    with hf.Engine(model, TOKENIZER) as new:
+        assert after == new.score(PROMPT, " and its end")[0] != before
+
+
 def rescale(model):
     for module in model.modules():
         if hasattr(module, "scale_layer"):

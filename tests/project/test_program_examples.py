@@ -26,15 +26,17 @@ TOKENIZER.chat_template = vocabularies.TEMPLATE
 
 def model_of(replies_to):
     """Return a model that writes one of the replies to the last message. A "?" is any of a to h."""
+    texts = TOKENIZER.batch_decode([[token] for token in range(len(TOKENIZER))])
+    token_of = {text: token for token, text in enumerate(texts)}
 
     def next_logits(row):
-        chat, _, written = TOKENIZER.decode(row).rpartition("<turn>assistant:")
-        logits = np.full(len(TOKENIZER), -np.inf)
+        chat, _, written = "".join(texts[token] for token in row).rpartition("<turn>assistant:")
+        logits = np.full(len(texts), -np.inf)
         for reply in replies_to(chat.rpartition("<turn>user:")[2]):
             if reply[:1] == written[:1] or not written:
                 following = reply[len(written) : len(written) + 1]
                 for text in "abcdefgh" if following == "?" else [following or "</s>"]:
-                    logits[TOKENIZER.encode(text, add_special_tokens=False)] = 0
+                    logits[token_of[text]] = 0
         return logits
 
     return lambda rows: np.array([next_logits(row) for row in rows])

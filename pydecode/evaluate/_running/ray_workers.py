@@ -7,7 +7,10 @@ import contextlib
 import dataclasses
 import logging
 import os
+import sys
+import sysconfig
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from unittest import mock
 
@@ -94,6 +97,20 @@ def _share_of_node() -> float:
     return float(context.get_assigned_resources()["CPU"] / node["Resources"]["CPU"])
 
 
+def _users_folders() -> list[str]:
+    """Return where this process imports from, but for Python's and pip's folders.
+
+    Ray sends a function's code, but only the names of the modules that it imports.
+    """
+    folders = [str(Path(entry).absolute()) for entry in sys.path]
+    standard_library = sysconfig.get_path("stdlib")
+    return [
+        folder
+        for folder in folders
+        if not folder.startswith(standard_library) and not folder.endswith(("-packages", ".zip"))
+    ]
+
+
 class _Actor:
     """A `Worker` in a process of Ray's.
 
@@ -107,13 +124,15 @@ class _Actor:
     ) -> object:
         """Call a method of the worker, if its settings are those that the run has accepted.
 
-        `setup` holds a reference to the run's spec and seed.
+        `setup` holds a reference to the run's spec and seed, and the folders of the user's modules.
         """
         if self._worker is None:
             from pydecode.evaluate._running.worker import Worker
 
             set_memory_share(_share_of_node())
-            spec, seed = ray.get(setup[0])
+            reference, folders = setup
+            sys.path += [folder for folder in folders if folder not in sys.path]
+            spec, seed = ray.get(reference)
             self._worker = Worker(spec, seed)
             self._settings = self._worker.describe().settings
         if expected is not None:
@@ -149,7 +168,7 @@ class RayWorkers:
             max_task_retries=_RETRIES,
         )
         # Any call may be the first after a restart. In a list, Ray fetches this only on demand.
-        self._setup = [ray.put((spec, seed))]
+        self._setup = [ray.put((spec, seed)), _users_folders()]
         self._batch_size = spec.batch_size
         self._description: RunDescription | None = None  # from the first worker to load
         self._actors = [actor_class.remote() for _ in range(placement.workers)]

@@ -343,6 +343,11 @@ def test_a_bad_call_or_row_fails_alone(tmp_path, row, message):
     assert (bad["calls"], good["error"]) == ([], None)
 
 
+def test_a_missing_field_is_told_with_those_that_the_row_has(tmp_path):
+    [record] = records(tmp_path, [{"Question": "Why?"}], refine)
+    assert record["error"].endswith("Its row has the fields ['Question'].")
+
+
 def test_a_stages_value_error_reaches_the_program_and_any_other_stops_the_run(tmp_path):
     def program(row, lm):
         def stage(ids, values):

@@ -2,12 +2,14 @@
 
 import ipaddress
 import os
+import sys
 import types
 
 import pytest
 
 from pydecode import evaluate
 from pydecode._inputs import resources
+from pydecode.cli import _stages
 from pydecode.evaluate._running.placement import place_workers
 from pydecode.evaluate._running.shares import cut_into_shares
 from pydecode.evaluate._running.tasks import Task
@@ -54,6 +56,36 @@ def test_a_killed_worker_loses_and_doubles_nothing_and_workers_share_memory(tmp_
     assert (more.written, more.failed) == (2 + 4, 2 + 4)
     of_two, [of_one] = memory
     assert of_one / 2 < sum(of_two) <= of_one == resources.usable_memory()
+
+
+PROGRAM = """
+import tool_beside_it
+def enough(prompt, tokens, row):
+    return len(tokens) > prompt % 3 + row.sample and "enough"
+async def solve(row, lm):
+    draft = await lm.complete(row["prompt"])
+    return await lm.complete(tool_beside_it.marked(draft.text))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
+def test_a_program_a_stop_fn_and_the_module_beside_them_reach_the_workers(
+    tmp_path, saved, folder, monkeypatch
+):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    saved("tool_beside_it.py", "def marked(text): return f'[{text}]'")
+    mine = saved("mine.py", PROGRAM)
+    configs = {"plain": {}, "program": {"program": _stages.load(f"{mine}:solve")}}
+    options = OPTIONS | {"stop_fn": _stages.load(f"{mine}:enough")}
+    evaluate.run(PROMPTS[-9:], folder, tmp_path / "local", configs, **options)
+    on_ray = {"ray_address": "auto", "workers": 1}
+    summary = evaluate.run(PROMPTS[-9:], folder, tmp_path / "ray", configs, **options, **on_ray)
+    assert (summary.written, summary.failed) == (36, 4)
+    local, of_ray = (
+        sorted((tmp_path / name).read_bytes().splitlines()) for name in ("local", "ray")
+    )
+    assert of_ray == local
 
 
 @pytest.mark.slow

@@ -90,7 +90,7 @@ def blank_record(task: Task, sample: int, error: str, optional: OptionalFields) 
         "logprob": None,
         "tokens": [],
         "logprobs": [],
-        **optional,
+        **optional,  # type: ignore[typeddict-item]  # mypy wants `calls` among them
         "index": prompt.index,
         "turn": prompt.turn or 0,
         "prompt": prompt.content,

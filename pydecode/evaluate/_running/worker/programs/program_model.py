@@ -153,6 +153,7 @@ def _each_score(results: list[Score | list[Score]]) -> Iterator[Score]:
 
 def _stored_completion(call: ResolvedCall, sample: int, result: Generation | None) -> StoredCall:
     """Return a call with its result, or as it stays if it gets none."""
+    optional = optional_fields(call.request, result, call.options)
     return {
         "kind": "complete",
         "text": None if result is None else result.text,
@@ -161,7 +162,7 @@ def _stored_completion(call: ResolvedCall, sample: int, result: Generation | Non
         "logprob": None if result is None else result.logprob,
         "tokens": [] if result is None else result.tokens,
         "logprobs": [] if result is None else result.logprobs,
-        **optional_fields(call.request, result, call.options),
+        **optional,  # type: ignore[typeddict-item]  # mypy wants the other keys among them
         "settings": call.settings,
         "stream": stored_stream(call.request, sample),
     }

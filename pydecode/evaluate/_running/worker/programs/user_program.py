@@ -13,6 +13,7 @@ from pydecode._imports import PACKAGE_FOLDER
 from pydecode._inputs.callables import underlying_callable
 from pydecode._inputs.scalars import show
 from pydecode._rows.user_stages import name_of
+from pydecode.evaluate._prompts.fields import listed, names_in
 from pydecode.evaluate._prompts.json_values import as_json
 from pydecode.evaluate._records.files import as_json_line
 from pydecode.evaluate._records.schema import OptionalFields, Record, StoredConfig
@@ -93,6 +94,10 @@ class UserProgram:
     def _fail(self, error: BaseException, line: ModelLine) -> None:
         line.end()
         self._error = _describe_failure(error, name_of(self._function))
+        if isinstance(error, KeyError):  # perhaps a header is spelt otherwise, or was misread
+            self._error += (
+                f" Its row has the fields {listed(names_in(self._task.prompt.fields or {}))}."
+            )
 
     def _succeed(self, value: object, line: ModelLine) -> None:
         line.end()
@@ -105,7 +110,7 @@ class UserProgram:
         """Return the sample's one record. That of a program that failed has its calls too."""
         returned = self._returned
         error = self._error.encode(errors="backslashreplace").decode()
-        fields = {} if returned is None else returned.fields
+        fields: Any = {} if returned is None else returned.fields
         record = blank_record(self._task, self._sample, error, fields)
         record.pop("turn", None)
         record["settings"] = self._settings

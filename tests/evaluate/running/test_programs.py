@@ -101,6 +101,7 @@ def test_each_call_is_what_generate_gives_for_its_prompt_and_stream(tmp_path):
         Refiner(2),
         Refiner(2).method,
         lambda row, lm: refine_async(row, lm, rounds=2),
+        lambda row, lm: asyncio.to_thread(refine, row, lm),
     ],
 )
 def test_any_kind_of_callable_gives_the_same_records(tmp_path, program):
@@ -126,6 +127,37 @@ def test_a_retry_a_sample_and_a_row_each_draw_anew_and_configs_share_their_noise
     assert len(set(long)) == 8
     assert [text[:6] for text in long] == short
     assert all(record["k"] == record["sample"] for record in made)
+
+
+def test_a_calls_stream_is_the_one_that_the_docs_define(tmp_path):
+    def hash_ids(ids):
+        h = 0
+        for item in ids:
+            h = (h + item + 0x9E3779B97F4A7C15) % 2**64
+            h = (h ^ h >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+            h = (h ^ h >> 27) * 0x94D049BB133111EB % 2**64
+            h ^= h >> 31
+        return h
+
+    def program(row, lm):
+        for settings in ({}, {"temperature": 0}, {"seed": 9}, {}):
+            lm.complete("Hi", **settings)
+        return ""
+
+    _, second = records(tmp_path, [{"id": 81}], program, num_return_sequences=2)
+    prompt = evaluate.call_prompts(second)[0]
+    assert [int(call["stream"], 16) for call in second["calls"]] == [
+        (hash_ids([hash_ids(b"81"), hash_ids(prompt), repeats]) + (1 << 32)) % 2**64
+        for repeats in (0, 0, 0, 1)
+    ]
+
+
+def test_a_row_with_no_id_keeps_the_noise_that_stored_runs_have(tmp_path):
+    [record] = records(tmp_path, [{"q": "x", "gap": None}], ask)
+    assert (record["id"], record["calls"][0]["stream"]) == (
+        "p-bcc2c547debb870c",
+        "0x106885ca7d29d1a6",
+    )
 
 
 def test_the_samples_of_beams_that_are_drawn_differ(tmp_path):
@@ -232,6 +264,13 @@ def test_a_rows_settings_go_over_the_config_and_a_calls_over_both(tmp_path):
     assert [prompts_of(record)[0] for record in (first, second, third)] == [
         chat("Hi", system=system) for system in ("Be brief.", "Mine.", "Of the run.")
     ]
+
+
+def test_a_batch_request_gives_its_id_and_settings_to_the_program(tmp_path):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    rows = [{"custom_id": "first", "url": "/v1/chat/completions", "body": body}]
+    [record] = records(tmp_path, rows, lambda row, lm: lm.complete(row["body"]["messages"]))
+    assert (record["id"], len(record["calls"][0]["tokens"])) == ("first", 2)
 
 
 def test_a_rows_tools_reach_the_template_unless_the_call_has_its_own(tmp_path):
@@ -450,6 +489,19 @@ def test_score_reads_a_prompt_as_complete_does_and_spends_no_tokens(out):
     assert "lm.score needs one transformers model" in refused["error"]
 
 
+def test_a_resumed_program_is_told_the_date_on_which_its_run_began(out):
+    def program(row, lm):
+        lm.score("Hi", "yes")
+        return lm.complete("Hi")
+
+    model = tiny.tiny_model("llama", vocab_size=len(TOKENIZER))
+    tokenizer = chats.tokenizer_with("{{ strftime_now('%Y') }}" + chats.PLAIN)
+    run(ROWS[:1], out, program, model=model, tokenizer=tokenizer)
+    runs.run_path(out).write_text(json.dumps(runs.read_run(out) | {"began": "1999-01-01"}))
+    run(ROWS, out, program, model=model, tokenizer=tokenizer)
+    assert prompts_of(in_order(out)[1]) == ["1999" + chat("Hi")] * 2
+
+
 def test_the_report_marks_the_reply_and_replay_refuses(out):
     pandas = pytest.importorskip("pandas")
 
@@ -544,6 +596,18 @@ def test_a_stop_fn_acts_in_turns_and_in_a_programs_calls(tmp_path):
         [generation] = record.get("calls", [record])
         assert len(generation["tokens"]) == record["index"] + record["sample"] + 1
         assert record["finish_reason"] == "enough"
+
+
+def test_none_switches_off_a_configs_stop_fn_and_grammar_for_one_call(tmp_path):
+    pytest.importorskip("llguidance")
+
+    def both(row, lm):
+        free = lm.complete("Hi", stop_fn=None, regex=None, max_new_tokens=None)
+        return {"text": lm.complete("Hi").text, "free": free.text}
+
+    [record] = records(tmp_path, [{}], both, stop_fn=at_its_index, regex="!+")
+    assert (record["text"], len(record["free"]), record["free"].isalnum()) == ("!", 4, True)
+    assert record["calls"][0]["settings"] == {"regex": None, "stop_fn": None}
 
 
 def test_a_resume_refuses_a_stop_fn_that_is_edited_or_gone(out):

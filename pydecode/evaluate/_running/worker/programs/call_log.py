@@ -17,6 +17,7 @@ from typing import NamedTuple
 from pydecode._inputs.arrays import Array
 from pydecode.evaluate._records.calls import PromptDiffer
 from pydecode.evaluate._records.schema import StoredCall
+from pydecode.evaluate._running.worker.programs.threads import is_on_event_loop
 from pydecode.results import Generation
 
 
@@ -84,10 +85,7 @@ class CallLog:
 
 
 def _current_flow() -> object:
-    try:
-        task = asyncio.current_task()
-    except RuntimeError:  # this thread runs no event loop
-        task = None
+    task = asyncio.current_task() if is_on_event_loop() else None
     return task or threading.current_thread()
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pydecode._engine.request import Request
 from pydecode._engine.total_length import within_max_length
-from pydecode._inputs.call_options import CHAT, OPTIONS, laid_over
+from pydecode._inputs.call_options import CHAT, GRAMMARS, OPTIONS, laid_over
 from pydecode._inputs.scalars import suggest
 from pydecode._rows import streams
 from pydecode._rows.settings import FIELDS, STAGE_FIELDS, stage_keyword
@@ -33,6 +33,8 @@ _SAMPLES = "num_return_sequences"
 _TEMPLATE_KWARGS = "chat_template_kwargs"
 _DECODER_STARTS = ("decoder_start_token_id", "forced_bos_token_id")
 _OF_SCORE = (*CHAT, *_DECODER_STARTS, "temperature")
+# These have no other value at which they are off. For other options, None leaves the config's.
+_SWITCHED_OFF_BY_NONE = ("stop_fn", *GRAMMARS)
 
 
 class ResolvedCall(NamedTuple):
@@ -75,7 +77,10 @@ class CallResolver:
     def completion(self, prompt: object, keywords: Mapping[str, object]) -> ResolvedCall:
         """Resolve a call of `complete`, and give it its noise."""
         settings = _checked_settings(keywords)
-        options = options_over(_inherited(self._options, settings), settings, self._config)
+        inherited = _inherited(self._options, settings)
+        for name in keywords.keys() & _SWITCHED_OFF_BY_NONE:
+            inherited.pop(name, None)
+        options = options_over(inherited, settings, self._config)
         options[_SAMPLES] = 1
         text_model = self._resolver.text_model
         [request] = make_requests(text_model, [self._encoded(prompt, options, settings)], options)
@@ -140,17 +145,7 @@ class CallResolver:
         given = {name: value for name, value in keywords.items() if value is not None}
         settings = _checked_settings({name: given[name] for name in CHAT if name in given})
         options = laid_over(_inherited(self._options, settings), settings)
-        batch = as_batch(prompts)
-        for_chat: dict[str, Any]
-        if any(map(_is_text_or_chat, batch)):
-            encoder = self._resolver.encoders.encoder_for(options, is_raw=self._row.is_raw)
-            batch = [_with_system(prompt, encoder) for prompt in batch]
-            template_kwargs = {**(encoder.options or {}), **self._template_kwargs_of_row(settings)}
-            for_chat = {"chat": encoder.chat, _TEMPLATE_KWARGS: template_kwargs or None}
-        elif settings and settings != {"chat": False}:
-            raise ValueError(f"{next(iter(settings))} has no effect on token ids. Leave it out.")
-        else:
-            for_chat = {}
+        batch, for_chat = self._as_complete_reads(as_batch(prompts), options, settings)
         architecture = text_model.lead._architecture
         others = {name: value for name, value in given.items() if name not in CHAT}
         if architecture.is_encoder_decoder:
@@ -165,6 +160,24 @@ class CallResolver:
             **others,
         )
         return call, _as_stored(as_json(given))
+
+    def _as_complete_reads(
+        self, prompts: list[object], options: Mapping[str, Any], settings: Mapping[str, Any]
+    ) -> tuple[list[object], dict[str, Any]]:
+        """Return prompts and keywords with which `score` reads what `complete` would."""
+        if not any(map(_is_text_or_chat, prompts)):
+            if settings and settings != {"chat": False}:
+                raise ValueError(f"{next(iter(settings))} has no effect on token ids. Drop it.")
+            return prompts, {}
+        encoder = self._resolver.encoders.encoder_for(options, is_raw=self._row.is_raw)
+        of_row = self._template_kwargs_of_row(settings)
+        template_kwargs = {**(encoder.options or {}), **of_row}
+        if encoder.is_chat(prompts[0]) and "strftime_now" in encoder.template.code:
+            # The encoder writes the date on which the run began into the template.
+            as_applied = encoder.conversation(prompts[0], "a prompt", of_row).options
+            template_kwargs["chat_template"] = as_applied.get("chat_template")
+        for_chat = {"chat": encoder.chat, _TEMPLATE_KWARGS: template_kwargs or None}
+        return [_with_system(prompt, encoder) for prompt in prompts], for_chat
 
 
 def _is_text_or_chat(prompt: object) -> bool:

@@ -16,6 +16,7 @@ from pydecode.evaluate._records.schema import StoredCall, StoredConfig
 from pydecode.evaluate._running.worker.programs.call_log import CallLog, CallPlace, LoggedCall
 from pydecode.evaluate._running.worker.programs.call_resolving import CallResolver, ResolvedCall
 from pydecode.evaluate._running.worker.programs.line import ModelLine
+from pydecode.evaluate._running.worker.programs.threads import is_on_event_loop
 from pydecode.evaluate._running.worker.sample_records import (
     optional_fields,
     stored_stream,
@@ -57,7 +58,7 @@ class ProgramModel:
 
     def complete(self, prompt: object, **settings: Any) -> Any:
         """Return one `Generation` for a text or a conversation. `settings` go over the config's."""
-        if self._is_async:
+        if self._is_awaited():
             return self.acomplete(prompt, **settings)
         return self._completion(prompt, settings)().result()
 
@@ -68,7 +69,11 @@ class ProgramModel:
     def score(self, prompts: object, continuations: object, **options: Any) -> Any:
         """Return what `pydecode.evaluate.score` does, for prompts as `complete` reads them."""
         resolve = functools.partial(self._scoring, prompts, continuations, options)
-        return self._awaitable(resolve) if self._is_async else resolve()().result()
+        return self._awaitable(resolve) if self._is_awaited() else resolve()().result()
+
+    def _is_awaited(self) -> bool:
+        """Say no on a thread too, to which an async program may hand plain code."""
+        return self._is_async and is_on_event_loop()
 
     def _awaitable(self, resolve: Callable[[], _Send]) -> Coroutine[Any, Any, Any]:
         """Resolve a call now, so that its noise and its place follow the program's text.

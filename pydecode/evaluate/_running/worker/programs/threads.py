@@ -30,6 +30,15 @@ def on_new_thread(function: Callable[[], _Result]) -> Future[_Result]:
     return future
 
 
+def is_on_event_loop() -> bool:
+    """Say whether the calling thread runs an event loop."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
 class _ThreadForEachCall(ThreadPoolExecutor):
     """The executor of `asyncio.to_thread`. Python's own has few threads, and waits for them."""
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pydecode._rows.beam_options import BeamOptions
-from pydecode._rows.user_stages import with_row
+from pydecode._rows.user_stages import signature_of, with_row
 from pydecode.results import FinishReason, StopFn, StopRow
 
 StopFnOfRow = Callable[[int, list[int], StopRow], object]
@@ -69,7 +69,7 @@ def check_for_beams(stop_fn: StopFn | None, beams: BeamOptions) -> None:
     if stop_fn is None or taking_row(stop_fn) is None:
         return
     try:
-        inspect.signature(stop_fn).bind(0, [])
+        signature_of(stop_fn).bind(0, [])
     except TypeError:
         search = "beam search" if beams.replacement else "replacement=False"
         raise ValueError(

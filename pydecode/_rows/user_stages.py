@@ -18,6 +18,7 @@ from pydecode._inputs.scalars import integer
 Function = Callable[..., Any]
 # How the note starts that tells, on an exception, which stage raised it.
 _NOTE_PREFIX = "This is from "
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 class Memory(NamedTuple):
@@ -96,11 +97,11 @@ def with_row(function: Function) -> Callable[[Array, Array, Row], ArrayLike] | N
     other than None, or stands for the ids or the values, as in ``lambda ids, row: ...``.
     """
     try:
-        parameters = inspect.signature(function).parameters
+        parameters = signature_of(function).parameters
     except (TypeError, ValueError):  # as of a function in C
         return None
     parameter = parameters.get("row")
-    if parameter is None or parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+    if parameter is None or parameter.kind in _VARIADIC:
         return None
     if parameter.default is not Parameter.empty and parameter.default is not None:
         return None
@@ -114,6 +115,26 @@ def with_row(function: Function) -> Callable[[Array, Array, Row], ArrayLike] | N
     if position == 1:
         return lambda ids, values, row: function(ids, row, values)
     return lambda ids, values, row: function(row, ids, values)
+
+
+def signature_of(function: Function) -> inspect.Signature:
+    """Return a function's signature, or that of the function to which it passes its arguments on.
+
+    `inspect.signature` looks through every wrapper of `functools.wraps`. But one that names its
+    parameters may ask for the row itself, or take none and give the wrapped function its own.
+    """
+    try:
+        outermost = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # a wrapper in C
+        return inspect.signature(function)
+    parameters = outermost.parameters.values()
+    takes_any = any(parameter.kind in _VARIADIC for parameter in parameters)
+    passes_on = takes_any or _count_required_positional(parameters) >= 3
+    if "row" in outermost.parameters or not passes_on:
+        return outermost
+    if inspect.isfunction(function) and hasattr(function, "__wrapped__"):
+        return signature_of(function.__wrapped__)
+    return inspect.signature(function)
 
 
 def _count_required_positional(parameters: Iterable[Parameter]) -> int:

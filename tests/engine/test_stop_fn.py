@@ -181,6 +181,14 @@ def passing_on(function):
     return wrapper
 
 
+def adding_a_row(function):
+    return functools.wraps(function)(lambda prompt, tokens, row: function(prompt, row))
+
+
+def giving_its_own_row(function):
+    return functools.wraps(function)(lambda prompt, tokens: function(prompt, tokens, 7))
+
+
 class Methods:
     def __call__(self, prompt, tokens, *, row):
         return named(row)
@@ -199,6 +207,7 @@ ASKING = {
     "partial by keyword": functools.partial(lambda prompt, tokens, k, row: named(row), k=3),
     "object": Methods(),
     "decorated method": Methods().decorated,
+    "a wrapper's own": adding_a_row(lambda prompt, anything: named(anything)),
 }
 NOT_ASKING = {
     "plain": lambda prompt, tokens: "eos",
@@ -208,6 +217,7 @@ NOT_ASKING = {
     "another default": lambda prompt, tokens, limit=None: limit is None and "eos",
     "a loop's variable": lambda prompt, tokens, row=7: row == 7 and "eos",
     "partial": functools.partial(lambda prompt, tokens, row: row == 7 and "eos", row=7),
+    "a wrapper gives it": giving_its_own_row(lambda prompt, tokens, row: row == 7 and "eos"),
     "any arguments": lambda *row, **keywords: len(row) == 2 and not keywords and "eos",
 }
 

@@ -35,9 +35,10 @@ def complete(
         A causal or encoder-decoder model. One of your own may have a ``generation_config``.
     tokenizer : transformers.PreTrainedTokenizerBase
         Its tokenizer.
-    prompts : str, list of dict, or a list of those
+    prompts : str, list of dict, list of int, or a list of those
         Texts, or conversations of ``{"role": ..., "content": ...}`` messages. A conversation
         goes through the chat template; if it ends with the assistant, that message is continued.
+        Token ids are continued as they are.
     config : SamplingConfig, or one per prompt, optional
         Replaces the model's generation config. Without it, a model that is greedy by default
         stays greedy unless the call has `seed`, a stage's setting or ``do_sample=True``.

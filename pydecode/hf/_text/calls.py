@@ -35,6 +35,8 @@ from pydecode.hf._model.architecture import output_layer
 from pydecode.hf._model.auto_draft import self_draft_notice
 from pydecode.hf._text.detokenize import Detokenizer, TextStream, stop_strings
 from pydecode.hf._text.generation_config import named_settings
+from pydecode.hf._text.joining import Ids
+from pydecode.hf._text.pairs import as_batch_with_ids
 from pydecode.hf._text.prompts import Content, EncodedPrompt, PromptEncoder, as_batch
 from pydecode.hf._text.settings import MARKERS, encode_words, resolve_breakers, with_markers
 from pydecode.hf.model import Model, _is_plain
@@ -194,8 +196,10 @@ class TextModel:
     ) -> list[Request]:
         """Return the requests of a call of `complete`."""
         encoder = self.encoder(chat, chat_template_kwargs)
-        batch = as_batch(prompts)
-        encoded = [encoder.encode(prompt, f"prompt {index}") for index, prompt in enumerate(batch)]
+        encoded = [
+            _encoded(encoder, prompt, f"prompt {index}")
+            for index, prompt in enumerate(as_batch_with_ids(prompts))
+        ]
         return self.requests(encoded, config, **keywords)
 
     def request_to_stream(
@@ -208,7 +212,7 @@ class TextModel:
         **keywords: Any,
     ) -> Request:
         """Return the request of a call of `stream_text`."""
-        prompts = as_batch(prompt)
+        prompts = as_batch_with_ids(prompt)
         if len(prompts) != 1:
             raise ValueError(f"stream_text takes one prompt, got {len(prompts)}. Use complete.")
         num_samples = keywords.get("num_return_sequences", 1)
@@ -216,7 +220,7 @@ class TextModel:
             raise ValueError(
                 f"num_return_sequences must be 1 in a stream, got {num_samples}. Use complete."
             )
-        encoded = self.encoder(chat, chat_template_kwargs).encode(prompts[0])
+        encoded = _encoded(self.encoder(chat, chat_template_kwargs), prompts[0], "the prompt")
         [request] = self.requests([encoded], config, **keywords)
         if request.beams:
             raise cannot_stream("stream_text", "Use complete", request.beams)
@@ -351,6 +355,19 @@ def text_pieces(request: Request, events: Iterable[Token]) -> Iterator[str]:
     last_piece = stream.finish()
     if last_piece:
         yield last_piece
+
+
+def _encoded(encoder: PromptEncoder, prompt: object, name: str) -> EncodedPrompt:
+    """Tokenise a text or a conversation. Token ids are continued as they are."""
+    if not isinstance(prompt, Ids):
+        return encoder.encode(prompt, name)
+    if encoder.chat or encoder.options:
+        raise ValueError(
+            f"{name} is token ids, which take no chat template. Leave out chat and "
+            "chat_template_kwargs."
+        )
+    encode_negative = functools.partial(encoder.encode, name="negative_prompt")
+    return EncodedPrompt(prompt.tokens, continues=True, encode_negative=encode_negative)
 
 
 def _num_logits(model: AnyModel) -> int | None:

@@ -29,7 +29,7 @@ def check_messages(prompt: object) -> Messages:
     if not isinstance(prompt, Sequence) or not all(isinstance(item, Mapping) for item in prompt):
         raise TypeError(
             f"a prompt must be text or a list of chat messages, got {show(prompt)}. "
-            "For token ids, use pydecode.generate."
+            "For token ids, use pydecode.generate or pydecode.hf.complete."
         )
     if not prompt:
         raise ValueError("a conversation needs at least one message.")

@@ -20,7 +20,7 @@ class MatchedPairs(NamedTuple):
 
 def match_pairs(prompts: Any, continuations: object) -> MatchedPairs:
     """Pair each prompt with its continuation, or with each of its choices."""
-    prompt_list = _read_prompts(prompts)
+    prompt_list = as_batch_with_ids(prompts)
     items = _read_continuations(continuations, len(prompt_list))
     if len(prompt_list) == 1:
         prompt_list *= len(items)
@@ -44,7 +44,7 @@ def match_pairs(prompts: Any, continuations: object) -> MatchedPairs:
     return MatchedPairs(pairs, places)
 
 
-def _read_prompts(prompts: Any) -> list[object]:
+def as_batch_with_ids(prompts: Any) -> list[object]:
     """Return a list of prompts, in which token ids have become `Ids`."""
     batch: list[object] = as_batch(prompts)
     if _are_ids(batch):  # of a single prompt

@@ -11,7 +11,7 @@ from pydecode._inputs.tokenizer import Tokenizer
 from pydecode.hf._text.chat_template import Chat, ChatTemplate, TemplateOptions, asks_nothing
 from pydecode.hf._text.messages import Message, check_messages
 
-Content = str | Sequence[Message]  # a prompt as users give it
+Content = str | Sequence[Message] | Sequence[int]  # a prompt as users give it
 
 # A plain text is continued as it is, whatever these say.
 _TURN_OPTIONS = ("add_generation_prompt", "continue_final_message")

@@ -204,6 +204,20 @@ def test_each_prompt_of_a_batch_gets_the_samples_that_it_gets_alone(tokenizer, m
     assert len({result.text for result in results[0]}) > 1
 
 
+def test_token_ids_are_continued_as_they_are(tokenizer):
+    model = random_model(tokenizer)
+    options = {"max_new_tokens": 8, "seed": 0, "eos_token_id": None, "logprobs": "raw"}
+    ids = tokenizer.encode("Hello")
+    assert run_both(model, tokenizer, ids, **options) == run_both(model, tokenizer, **options)
+
+    by_letter = [ids[0], *tokenizer.convert_tokens_to_ids(list("Hello"))]
+    [[expected]] = pydecode.generate(hf.Model(model), [by_letter], **options)
+    with hf.Engine(model, tokenizer) as engine:
+        [[of_text], [of_ids]] = engine.complete(["Hello", by_letter], **options)
+        assert engine.complete(torch.tensor([by_letter]), **options) == [[of_ids]]
+    assert of_ids.tokens == expected.tokens != of_text.tokens
+
+
 def test_no_prompts_give_no_results(tokenizer):
     assert hf.complete(random_model(tokenizer), tokenizer, []) == []
 
@@ -212,7 +226,10 @@ def test_no_prompts_give_no_results(tokenizer):
     ("prompt", "options", "error", "message"),
     [
         (5, {}, TypeError, "prompts must be text"),
-        ([[5, 6]], {}, TypeError, "For token ids, use pydecode.generate"),
+        ([[5.5, 6]], {}, TypeError, "a prompt must be text or a list of chat messages"),
+        ([5, 6], {"chat": True}, ValueError, "is token ids, which take no chat template"),
+        ([5, 10**6], {}, ValueError, "outside the model's vocabulary"),
+        ([5, -1, 6], {}, ValueError, "negative id between its tokens"),
         ([{"content": "Hello"}], {}, ValueError, "needs 'role' and 'content'"),
         (HELLO, {}, ValueError, "no chat template"),
         ("Hello", {"chat_template_kwargs": {"tools": []}}, ValueError, "no effect on plain text"),

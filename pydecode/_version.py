@@ -1,3 +1,3 @@
 """The package's version. The build reads it from here."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"

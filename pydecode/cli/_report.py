@@ -92,10 +92,10 @@ def _add_answers(group: argparse._ArgumentGroup) -> None:
         help="estimate pass@k for these",
     )
     group.add_argument(
-        "--finished",
+        "--dropped",
         action="append",
         metavar="REASON",
-        help="a stop_fn's finish reason that does not drop the sample; may repeat",
+        help="a finish reason with which a sample has no answer and no vote; may repeat",
     )
 
 
@@ -164,7 +164,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     # All that can be refused is made before anything is printed.
     estimates = reporting._estimates(
-        arguments.output, marker, pass_at, arguments.by, arguments.finished
+        arguments.output, marker, pass_at, arguments.by, arguments.dropped
     )
     table = estimates.table()
     texts = None if arguments.texts is None else estimates.run.texts(arguments.config_name)

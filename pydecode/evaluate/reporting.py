@@ -7,7 +7,7 @@ from pydecode._inputs.json_files import FilePath
 from pydecode._inputs.limits import MAX_SAMPLES
 from pydecode._inputs.scalars import integer
 from pydecode.evaluate._reports.answers import NEEDS_ANSWERS, Marker
-from pydecode.evaluate._reports.endings import checked_finished
+from pydecode.evaluate._reports.endings import checked_dropped
 from pydecode.evaluate._reports.extraction import Extract
 from pydecode.evaluate._reports.grouping import Grouping
 from pydecode.evaluate._reports.judges import Judge
@@ -33,7 +33,7 @@ def report(
     tokenize: str | None = None,
     by: str | Sequence[str] | None = None,
     failed_score: float | None = None,
-    finished: str | Sequence[str] | None = None,
+    dropped: str | Sequence[str] | None = None,
 ) -> "pd.DataFrame":
     """Return each config's figures, with their standard errors over prompts.
 
@@ -70,9 +70,9 @@ def report(
         of its values, and the table a column of that name.
     failed_score : float, optional
         The score of a sample that has no reply to judge. The default is 0.
-    finished : str or list of str, optional
-        The finish reasons of a `stop_fn` with which a sample has given its answer. With any other
-        of its own it is `dropped`: it counts as wrong, and has no vote.
+    dropped : str or list of str, optional
+        Finish reasons, such as a `stop_fn` names, with which a sample has given no answer. It
+        counts as wrong, has no vote, and is counted in a column of this name.
 
     Returns
     -------
@@ -100,7 +100,7 @@ def report(
     0  default       0.5          0.5
     """
     marker = Marker(answer, extract, judge, choices, first_index, metric, tokenize, failed_score)
-    return _estimates(output, marker, _checked_pass_at(pass_at, marker), by, finished).table()
+    return _estimates(output, marker, _checked_pass_at(pass_at, marker), by, dropped).table()
 
 
 def compare(
@@ -118,7 +118,7 @@ def compare(
     tokenize: str | None = None,
     by: str | Sequence[str] | None = None,
     failed_score: float | None = None,
-    finished: str | Sequence[str] | None = None,
+    dropped: str | Sequence[str] | None = None,
 ) -> "pd.DataFrame":
     """Return the paired difference of the configs named `a` and `b`, in each figure of `report`.
 
@@ -144,7 +144,7 @@ def compare(
     2.0
     """
     marker = Marker(answer, extract, judge, choices, first_index, metric, tokenize, failed_score)
-    return _estimates(output, marker, _checked_pass_at(pass_at, marker), by, finished).difference(
+    return _estimates(output, marker, _checked_pass_at(pass_at, marker), by, dropped).difference(
         a, b
     )
 
@@ -211,9 +211,9 @@ def _estimates(
     marker: Marker,
     pass_at: list[int],
     by: str | Sequence[str] | None = None,
-    finished: str | Sequence[str] | None = None,
+    dropped: str | Sequence[str] | None = None,
 ) -> "Estimates":
     """Read and mark a run. Only from here on are pandas and SciPy needed."""
     from pydecode.evaluate._reports.estimates import Estimates
 
-    return Estimates(MarkedRun(output, marker, Grouping(by), checked_finished(finished)), pass_at)
+    return Estimates(MarkedRun(output, marker, Grouping(by), checked_dropped(dropped)), pass_at)

@@ -1,32 +1,25 @@
-"""What made and ended a record: a program, or a `stop_fn` that dropped the sample."""
+"""What made and ended a record: a program, or a finish reason that drops the sample."""
 
 from collections.abc import Collection
-from typing import get_args
 
 from pydecode._inputs.scalars import show
 from pydecode.evaluate._records.schema import Record
-from pydecode.results import FinishReason
-
-_BUILT_IN_REASONS = get_args(FinishReason)
 
 
-def checked_finished(finished: object) -> list[str]:
-    """Return the finish reasons of a `stop_fn` that the user counts as finished."""
-    reasons = [] if finished is None else [finished] if isinstance(finished, str) else finished
+def checked_dropped(dropped: object) -> list[str]:
+    """Return the finish reasons with which, the user says, a sample has given no answer."""
+    reasons = [] if dropped is None else [dropped] if isinstance(dropped, str) else dropped
     if not (isinstance(reasons, Collection) and all(isinstance(name, str) for name in reasons)):
-        raise TypeError(f"finished must name a finish reason, or several, got {show(finished)}.")
+        raise TypeError(f"dropped must name a finish reason, or several, got {show(dropped)}.")
     return list(reasons)
 
 
-def drop_reason(record: Record, finished: Collection[str]) -> str | None:
-    """Return the finish reason with which a `stop_fn` dropped a sample, if it did.
-
-    A program's record has the reason of the call whose text it returned, if there is one.
-    """
-    reason = record.get("finish_reason")
-    if record["error"] is not None or not isinstance(reason, str):
-        return None
-    return None if reason in _BUILT_IN_REASONS or reason in finished else reason
+def notes_on_dropped(dropped: Collection[str], reasons: Collection[str]) -> list[str]:
+    """Point out those that none of a run's finish `reasons` is, as they may be misspelt."""
+    unused = [reason for reason in dropped if reason not in reasons]
+    if not unused:
+        return []
+    return [f"no sample ended as {show(unused)}, but only as {show(sorted(reasons))}."]
 
 
 def is_of_a_program(record: Record) -> bool:

@@ -45,8 +45,7 @@ class Estimates:
         self.run = run
         self._rows = run.rows()
         samples = [sample for prompts in self._rows.values() for sample in samples_of(prompts)]
-        self._has_dropped = any(sample.drop_reason is not None for sample in samples)
-        notes = _notes_on_endings(samples, are_marked=run.marker.reads_replies)
+        notes = _notes_on_failures(samples)
         if pass_at:
             notes += _check_pass_at(run, self._rows, max(pass_at))
         marks = [sample.mark for sample in samples]
@@ -81,8 +80,8 @@ class Estimates:
             "samples": len(samples),
             "failed": sum(sample.text is None for sample in samples),
         }
-        if self._has_dropped:
-            counts["dropped"] = sum(sample.drop_reason is not None for sample in samples)
+        if self.run.dropped:
+            counts["dropped"] = sum(sample.is_dropped for sample in samples)
         if self.run.marker.has_time_limit:
             counts["timed_out"] = sum(sample.mark.is_timed_out for sample in samples)
         return counts
@@ -191,23 +190,16 @@ def _is_a_search(settings: StoredConfig) -> bool:
     return settings.get("num_beams", 1) > 1 or settings.get("replacement") is False
 
 
-def _notes_on_endings(samples: Sequence[MarkedSample], *, are_marked: bool) -> list[str]:
-    """Say how the samples that failed or were dropped are counted."""
-    notes = []
+def _notes_on_failures(samples: Sequence[MarkedSample]) -> list[str]:
+    """Say how the samples that failed are counted."""
     failed = sum(sample.text is None for sample in samples)
-    if failed:
-        notes.append(
-            f"{failed} of {len(samples)} samples failed. They count as wrong answers, and have no "
-            "part in the figures of texts."
-        )
-    reasons = [sample.drop_reason for sample in samples if sample.drop_reason is not None]
-    if reasons and are_marked:
-        notes.append(
-            f"{len(reasons)} of {len(samples)} samples were dropped as {show(sorted(set(reasons)))}"
-            ". They count as wrong answers, and have no vote. If such a sample has given its "
-            "answer, name the reason (finished, or --finished)."
-        )
-    return notes
+    if not failed:
+        return []
+    note = (
+        f"{failed} of {len(samples)} samples failed. They count as wrong answers, and have no part "
+        "in the figures of texts."
+    )
+    return [note]
 
 
 def _notes_on_marks(marks: Sequence[Mark], *, are_right_or_wrong: bool) -> list[str]:

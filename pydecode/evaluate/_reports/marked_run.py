@@ -54,17 +54,18 @@ class MarkedRun:
     """All samples of a run, with their marks.
 
     `configs` holds the prompts of each config that has any records. `stored_configs` holds the
-    configs' settings, if the run's own record lies beside the output. `finished` names the finish
-    reasons of a `stop_fn` that do not drop a sample.
+    configs' settings, if the run's own record lies beside the output. A sample with one of the
+    finish reasons in `dropped` has no answer.
     """
 
     def __init__(
-        self, output: FilePath, marker: Marker, grouping: Grouping, finished: Collection[str] = ()
+        self, output: FilePath, marker: Marker, grouping: Grouping, dropped: Collection[str] = ()
     ) -> None:
         self.path = Path(output)
         self.marker = marker
         self.grouping = grouping
-        self._finished = finished
+        self.dropped = dropped
+        self._finish_reasons: set[str] = set()
         if self.path.is_dir() or not self.path.exists():
             raise FileNotFoundError(f"there is no file {self.path}. Name the output of a run.")
         # The records are often passed on without the file beside them.
@@ -92,7 +93,7 @@ class MarkedRun:
         self.has_programs = any(are_of_programs)
         self.has_only_programs = all(are_of_programs)
         self._warn_if_unfinished(all_configs, totals)
-        for note in notes:
+        for note in notes + endings.notes_on_dropped(dropped, self._finish_reasons):
             warnings.warn(note, stacklevel=4)
 
     def _add(self, record: Record, prompts: PromptsById) -> None:
@@ -117,16 +118,18 @@ class MarkedRun:
         is_of_a_program = endings.is_of_a_program(record)
         if not is_of_a_program:
             record.pop("calls", None)  # a table has null for a key that only other records have
-        drop_reason = endings.drop_reason(record, self._finished)
+        finish_reason = str(record.get("finish_reason"))
+        self._finish_reasons.add(finish_reason)
+        is_dropped = text is not None and finish_reason in self.dropped
         samples[number] = MarkedSample(
             text=text,
             reply=reply,
             length=None if is_of_a_program else len(record["tokens"]),
             tokens_spent=tokens_spent(record),
             is_cut_off=was_cut_off(record),
-            drop_reason=drop_reason,
+            is_dropped=is_dropped,
             group=self.grouping.values_of(record, self.stored_configs),
-            mark=self.marker.mark(record, reply if drop_reason is None else None),
+            mark=self.marker.mark(record, None if is_dropped else reply),
         )
 
     def rows(self) -> dict[RowKey, list[MarkedPrompt]]:

@@ -24,7 +24,7 @@ class MarkedSample(NamedTuple):
     length: int | None  # a program's text need not be made of the tokens that it generated
     tokens_spent: int
     is_cut_off: bool
-    drop_reason: str | None
+    is_dropped: bool
     group: GroupValues
     mark: Mark
 

@@ -71,13 +71,14 @@ def test_a_dropped_sample_spends_its_tokens_and_has_no_vote(out, printed):
         for sample, (text, reason) in enumerate(endings)
     ]
     runs.write_jsonl(out, records)
-    with pytest.warns(UserWarning, match=r"3 of 4 samples were dropped as \['unsure'\]"):
-        row = evaluate.report(out, **MARKING).iloc[0]
+    row = evaluate.report(out, **MARKING, dropped="unsure").iloc[0]
     assert (row.dropped, row.failed, row.accuracy, row.majority) == (3, 0, 1 / 4, 1)
     assert (row.majority_tokens, row.cut_off) == (8, 0)
-    with pytest.warns(UserWarning, match="dropped"):
-        assert evaluate.report(out, judge=lambda record: True).accuracy[0] == 1 / 4
-    flags = "--answer", "answer", "--extract", "number", "--finished", "unsure", "--json"
+    assert evaluate.report(out, judge=lambda record: True, dropped=["unsure"]).accuracy[0] == 1 / 4
+    flags = "--answer", "answer", "--extract", "number", "--json"
+    assert json.loads(printed("report", out, *flags, "--dropped", "unsure").out)["dropped"] == 3
+    with pytest.warns(UserWarning, match=r"no sample ended as \['unsur'\], but only as .*unsure"):
+        evaluate.report(out, **MARKING, dropped="unsur")
     output, errors = printed("report", out, *flags)
     kept = json.loads(output)
     assert (kept["accuracy"], kept["majority"], "dropped" in kept, errors) == (0.5, 0.5, False, "")
@@ -112,7 +113,6 @@ def test_what_a_stop_fn_drops_in_a_run_is_reported(parts, out, program):
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "num_return_sequences": 2, "seed": 0}
     options |= {"tokenizer": parts[1], "program": program, "stop_fn": drop_the_second_sample}
     evaluate.run(["1, 2,", "a, b,"], parts[0], out, **options)
-    with pytest.warns(UserWarning, match="2 of 4 samples were dropped"):
-        row = evaluate.report(out, judge=lambda record: True, extract="exact").iloc[0]
+    row = evaluate.report(out, judge=lambda record: True, extract="exact", dropped="unsure").iloc[0]
     assert (row.dropped, row.accuracy, row.cut_off) == (2, 0.5, 0.5)
     assert (row.tokens, row.majority_tokens) == (4, 8)

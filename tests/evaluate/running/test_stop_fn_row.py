@@ -50,8 +50,8 @@ def test_such_a_record_is_reported_as_dropped_and_can_be_explained(model, tmp_pa
     pytest.importorskip("pandas")
     output = tmp_path / "out.jsonl"
     evaluate.run(ROWS, model, output, stop_fn=falling, **CALL)
-    with pytest.warns(UserWarning, match="fell in sample"):
-        assert list(evaluate.report(output, answer="answer").dropped) == [9]
+    table = evaluate.report(output, answer="answer", dropped="fell in sample 1")
+    assert list(table.dropped) == [3]
 
     last_step = len(by_key(output)["bc", 1]["tokens"]) - 1
     command = ["explain", "--record", str(output), "--id", "bc", "--sample", "1", "--step"]

@@ -283,6 +283,21 @@ def test_a_rows_tools_reach_the_template_unless_the_call_has_its_own(tmp_path):
     assert [prompts_of(record) for record in made] == [["add " + chat("Hi")], ["mul " + chat("Hi")]]
 
 
+def test_a_call_may_have_a_mask_fn_and_an_on_token(tmp_path):
+    def only_z(prompts, generated):
+        return np.tile(np.arange(len(TOKENIZER)) == TOKENIZER.encode("z")[0], (len(prompts), 1))
+
+    def program(row, lm):
+        events = []
+        text = lm.complete("Hi", mask_fn=only_z, on_token=events.append).text
+        return {"text": text, "heard": [event.token for event in events]}
+
+    [record] = records(tmp_path, [{}], program)
+    [call] = record["calls"]
+    assert (record["text"], record["heard"]) == ("zzzz", call["tokens"])
+    assert call["settings"] == {"mask_fn": "only_z", "on_token": "append"}
+
+
 def test_a_call_sets_aside_what_its_own_settings_rule_out(tmp_path):
     def judge(row, lm):
         cold = pydecode.SamplingConfig(temperature=0)
@@ -372,6 +387,7 @@ def test_a_program_that_raises_fails_only_its_own_record(out, error, kind):
     [
         ({"metadata": {"temprature": 1}}, "Did you mean 'temperature'"),
         ({"metadata": {"num_return_sequences": 2}}, "lm.complete gives one generation"),
+        ({"metadata": {"tools": []}}, "Pass chat_template_kwargs="),
         ({"metadata": {"max_length": 3}}, "max_length=3 leaves no room"),
         ({"num_beams": 2, "n": 2}, "gets only the best beam"),
     ],

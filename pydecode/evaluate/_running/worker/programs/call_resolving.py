@@ -33,6 +33,7 @@ _SAMPLES = "num_return_sequences"
 _TEMPLATE_KWARGS = "chat_template_kwargs"
 _DECODER_STARTS = ("decoder_start_token_id", "forced_bos_token_id")
 _OF_SCORE = (*CHAT, *_DECODER_STARTS, "temperature")
+_CALLBACKS = ("mask_fn", "on_token")  # which a call may have, and no config
 # These have no other value at which they are off. For other options, None leaves the config's.
 _SWITCHED_OFF_BY_NONE = ("stop_fn", *GRAMMARS)
 
@@ -88,6 +89,7 @@ class CallResolver:
 
         stored = stored_config(request, options, text_model, self._resolver.spec)
         stored[_SAMPLES] = self._config.stored[_SAMPLES]
+        stored |= {name: settings[name] for name in _CALLBACKS if name in settings}
         own_settings = _as_stored(differing_settings(stored, self._config.stored))
         repeats = self._count_draw(request)
         stream = streams.of_call(self._row.noise_name, request.prompt.identity, repeats)
@@ -200,7 +202,16 @@ def _with_system(prompt: object, encoder: PromptEncoder) -> object:
 def _checked_settings(keywords: Mapping[str, object]) -> dict[str, Any]:
     if "program" in keywords:
         raise TypeError("program is no setting of a call. To run another, call it with this lm.")
-    settings = checked_keywords(keywords)
+    if "tools" in keywords:
+        raise TypeError(
+            "tools are for the chat template. Pass chat_template_kwargs={'tools': ...}."
+        )
+    settings = checked_keywords(
+        {name: value for name, value in keywords.items() if name not in _CALLBACKS}
+    )
+    for name in _CALLBACKS:
+        if keywords.get(name) is not None:
+            settings[name] = OPTIONS[name].check(keywords[name])
     if settings.get(_SAMPLES, 1) != 1 or OPTIONS["replacement"].is_on(settings.get("replacement")):
         raise ValueError(
             f"lm.complete gives one generation, so it takes neither {_SAMPLES} nor "

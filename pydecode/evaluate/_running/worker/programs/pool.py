@@ -108,7 +108,7 @@ class ProgramPool:
     def _post_call(self, call: ModelCall) -> None:
         if threading.current_thread() is self._model._thread:
             raise RuntimeError(
-                "a stage or a stop_fn cannot call lm: it runs between two tokens, and the model "
+                "a stage or a callback cannot call lm: it runs between two tokens, and the model "
                 "waits for it. End the generation, and make that call from the program."
             )
         self._post(self._on_call, call)

@@ -137,7 +137,8 @@ def _describe_failure(error: BaseException, name: str) -> str:
     frames = [frame for frame in summary.stack if not frame.filename.startswith(PACKAGE_FOLDER)]
     in_its_file = [frame for frame in frames if frame.filename == frames[0].filename]
     place = f", {in_its_file[-1].filename}, line {in_its_file[-1].lineno}" if frames else ""
-    return f"{message.removesuffix('.')}. This is from the program {name}{place}."
+    full_stop = "" if message.endswith((".", "?", "!")) else "."
+    return f"{message}{full_stop} This is from the program {name}{place}."
 
 
 def _checked_return(value: object) -> _Returned:

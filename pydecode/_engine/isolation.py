@@ -57,7 +57,8 @@ def _find_cause(
         yield from decode_isolated(runner, suspects, batch_size, drafting=None)
     else:
         [request] = suspects
-        yield [as_recorded(Outcome(request, request.samples, failure=Failure.of(failed.error)))]
+        failure = Failure.of(failed.error)._replace(names_rows=False)
+        yield [as_recorded(Outcome(request, request.samples, failure=failure))]
 
 
 def _halves(requests: list[Request]) -> list[list[Request]]:
@@ -79,11 +80,12 @@ def as_recorded(outcome: Outcome) -> Outcome:
     """Return an outcome for a record, unless its error must stop the whole run."""
     if outcome.failure is None:
         return outcome
-    error, message = outcome.failure
+    error = outcome.failure.error
     _raise_unless_a_requests_fault(error)
     if isinstance(error, ValueError):
         return outcome
-    return outcome._replace(failure=Failure(error, f"out of memory: {message}"))
+    message = f"out of memory: {outcome.failure.message}"
+    return outcome._replace(failure=outcome.failure._replace(message=message))
 
 
 def _raise_unless_a_requests_fault(error: Exception) -> None:

@@ -18,6 +18,8 @@ class Failure(NamedTuple):
     error: Exception
     # What it would have said had the request run alone. So this is the same in any batch.
     message: str
+    # Whether it came from the samples' own callbacks or logits, and not from a whole step.
+    names_rows: bool = True
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":

@@ -91,6 +91,8 @@ class StoredRun:
             raise self.outdated_error({record_id: "calls"})
         fate = "is no longer among the prompts" if item is None else "has changed since"
         why = f"{show(record.get('prompt'))}, which {fate}"
+        if record.get("prompt") is None:  # a program's row may have none
+            why = f"whose row {fate}"
         raise self._stale_record_error(record_id, why, _RESTORE_THE_PROMPT)
 
     def _check_metadata(self, record: Record, item: RunPrompt) -> None:

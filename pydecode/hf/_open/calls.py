@@ -30,6 +30,7 @@ class OpenCall:
         self.future: Future[Any] = Future()
         # While the cause of an error is sought, it runs only with the calls of the same trial.
         self.trial: object = None
+        self.exits: list[type] = []  # what its callbacks have raised that is no `Exception`
 
     def can_run_with(self, other: "OpenCall") -> bool:
         """Say whether the two may share a batch."""
@@ -58,7 +59,7 @@ class OpenCall:
         with contextlib.suppress(InvalidStateError):
             self.future.set_exception(error)
 
-    def blame(self, error: BaseException) -> None:
+    def blame(self, error: Exception) -> None:
         """End it with an error that it has caused while it ran alone."""
         self.fail(error)
 
@@ -98,19 +99,37 @@ class DecodingCall(OpenCall):
         super().__init__(setup)
         self.is_watched = listener is not None or any(r.calls_user_code for r in requests)
         self._listener = None if listener is None else _OncePerToken(listener)
-        # The scheduler calls a function once for all rows that have it, and fails them together.
-        # So each call has callbacks of its own.
-        on_token = next((request.on_token for request in requests), None)
-        mask_fn = next((request.mask_fn for request in requests), None)
-        self._on_token = None if on_token is None else _OncePerToken(on_token)
+        self._on_token: _OncePerToken | None = None
         self.requests = requests
-        if on_token is not None or mask_fn is not None:
-            own_mask_fn = None if mask_fn is None else functools.partial(mask_fn)
-            self.requests = [
-                dataclasses.replace(request, on_token=self._on_token, mask_fn=own_mask_fn)
-                for request in requests
-            ]
+        if requests and requests[0].calls_user_code:
+            callbacks = self._own_callbacks(requests[0])
+            self.requests = [dataclasses.replace(request, **callbacks) for request in requests]
         self.start_again()
+
+    def _own_callbacks(self, request: Request) -> dict[str, Any]:
+        """Return callbacks that no other call has, as the rows of one function fail together."""
+        callbacks: dict[str, Any] = {}
+        for name in ("on_token", "mask_fn", "stop_fn"):
+            if getattr(request, name) is not None:
+                callbacks[name] = self._noting_exits(getattr(request, name))
+        if "on_token" in callbacks:
+            self._on_token = callbacks["on_token"] = _OncePerToken(callbacks["on_token"])
+        return callbacks
+
+    def _noting_exits(self, callback: Callable[..., object]) -> Callable[..., object]:
+        """Wrap a callback, whose `SystemExit` or the like leaves the scheduler with no name."""
+        exits = self.exits  # and not the call itself, which would make a reference cycle
+
+        @functools.wraps(callback, updated=())
+        def noting(*arguments: object, **keywords: object) -> object:
+            try:
+                return callback(*arguments, **keywords)
+            except BaseException as error:
+                if not isinstance(error, Exception):
+                    exits.append(type(error))
+                raise
+
+        return noting
 
     def start_again(self) -> None:
         """Forget its outcomes."""
@@ -147,13 +166,11 @@ class DecodingCall(OpenCall):
         """Return its outcomes."""
         return self._outcomes
 
-    def blame(self, error: BaseException) -> None:
-        """End it with a failure, as if the error had named its rows."""
-        if not isinstance(error, Exception):
-            self.fail(error)
-            return
+    def blame(self, error: Exception) -> None:
+        """End it with a failure."""
         request = self.requests[0]
-        self._outcomes = [Outcome(request, request.samples, failure=Failure.of(error))]
+        failure = Failure.of(error)._replace(names_rows=False)
+        self._outcomes = [Outcome(request, request.samples, failure=failure)]
         self.answer()
 
 

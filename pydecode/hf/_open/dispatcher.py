@@ -197,6 +197,13 @@ class Dispatcher:
         # The runner is in no state to go on, and the model may have changed.
         self._opened = None
         traceback.clear_frames(error.__traceback__)  # which may hold the memory that ran out
+        if not isinstance(error, Exception):  # an interrupt, which might not come a second time
+            culprits = [call for call in suspects if call.exits] or suspects
+            self._remove(culprits)
+            for call in culprits:
+                call.fail(error)
+            self._start_again(list(self.running))
+            return
         if len(suspects) > 1:
             trials = object(), object()
             for place, call in enumerate(suspects):
@@ -214,8 +221,8 @@ class Dispatcher:
                 call.blame(error)
 
 
-def _may_be_from_a_guess(error: BaseException, call: OpenCall) -> bool:
+def _may_be_from_a_guess(error: Exception, call: OpenCall) -> bool:
     """Say whether a call might succeed without drafts, which take memory and guess any token."""
-    if call.setup.draft is None or not isinstance(error, Exception) or is_from_draft(error):
+    if call.setup.draft is None or is_from_draft(error):
         return False
     return isinstance(error, ValueError) or is_out_of_memory(error)

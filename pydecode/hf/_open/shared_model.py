@@ -109,13 +109,17 @@ class SharedModel:
         self.submit([call])
         return call.future
 
+    def refuse_in_a_callback(self, message: str) -> None:
+        """Raise on its own thread, where waiting for a call would never end."""
+        if threading.current_thread() is self._thread:
+            raise RuntimeError(message)
+
     def submit(self, calls: Sequence[OpenCall]) -> None:
         """Hand calls to the thread, which answers their futures."""
-        if threading.current_thread() is self._thread:
-            raise RuntimeError(
-                "a callback cannot call the engine that calls it, since that waits for it. Use "
-                "another Engine, or pydecode.hf.complete."
-            )
+        self.refuse_in_a_callback(
+            "a callback cannot call the engine that calls it, since that waits for it. Use another "
+            "Engine, or pydecode.hf.complete."
+        )
         _core.end_team()
         for call in calls:
             call.future.add_done_callback(self._interruptions.note_done)

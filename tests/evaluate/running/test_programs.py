@@ -403,7 +403,7 @@ def test_a_missing_field_is_told_with_those_that_the_row_has(tmp_path):
     assert record["error"].endswith("Its row has the fields ['Question'].")
 
 
-def test_a_stages_value_error_reaches_the_program_and_any_other_stops_the_run(tmp_path):
+def test_the_error_of_a_calls_own_stage_reaches_the_program(tmp_path):
     def program(row, lm):
         def stage(ids, values):
             raise {"value": ValueError, "other": KeyError}[row["kind"]]("refused")
@@ -418,9 +418,24 @@ def test_a_stages_value_error_reaches_the_program_and_any_other_stops_the_run(tm
     assert record["text"] == f"{failed['error']} Then length."
     assert failed["error"].startswith("refused. This is from the stage stage")
     assert (failed["finish_reason"], failed["settings"]) == ("error", {"order": ["stage"]})
-    with pytest.raises(KeyError, match="refused"):
-        run([{"kind": "other"}], tmp_path / "stopped", program)
-    assert runs.read(tmp_path / "stopped") == []
+    [record] = records(tmp_path, [{"kind": "other"}], program)
+    assert record["text"] == "'refused' Then length."
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, StopIteration])
+def test_a_programs_own_callback_fails_only_its_record_and_a_configs_stops_the_run(tmp_path, error):
+    def stop_fn(prompt, tokens):
+        if prompt == 1:
+            raise error
+
+    async def program(row, lm):
+        return await lm.complete("Hi", stop_fn=stop_fn)
+
+    made = records(tmp_path, [{"id": 0}, {"id": 1}], program)
+    assert made[0]["error"] is None
+    assert error.__name__ in made[1]["error"]
+    with pytest.raises((ZeroDivisionError, RuntimeError)):
+        run([{}, {}], tmp_path / "stopped", lambda row, lm: lm.complete("Hi"), stop_fn=stop_fn)
 
 
 def test_an_lm_raises_once_its_program_has_ended(tmp_path):
@@ -435,8 +450,8 @@ def test_a_callback_that_waits_for_the_model_fails_and_does_not_hang(tmp_path):
     def program(row, lm):
         return lm.complete("Hi", stop_fn=lambda prompt, tokens: lm.complete("Done?").text == "y")
 
-    with pytest.raises(RuntimeError, match="between two tokens"):
-        records(tmp_path, [{}], program)
+    [record] = records(tmp_path, [{}], program)
+    assert "between two tokens" in record["error"]
 
 
 def test_a_cancelled_call_is_listed_and_frees_its_row(tmp_path):

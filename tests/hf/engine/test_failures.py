@@ -76,6 +76,26 @@ def test_a_callback_that_raises_fails_its_own_call(model, engine, callback, erro
     assert at_one_step(engine, good, bad, good) == [expected, error, expected]
 
 
+def test_an_interrupt_that_comes_only_once_is_not_lost(model, engine):
+    interrupts = [KeyboardInterrupt(), KeyboardInterrupt()]
+
+    def once(*_):
+        if len(interrupts) == 2:
+            raise interrupts.pop()
+
+    def stage(ids, values):
+        if interrupts:
+            raise interrupts.pop()
+        return values
+
+    good = functools.partial(engine.complete, "Hello", **SAMPLED)
+    found, error = at_one_step(engine, good, lambda: engine.complete("a", on_token=once))
+    assert found == plain(model)("Hello", **SAMPLED)
+    assert isinstance(error, KeyboardInterrupt)
+    _, error = at_one_step(engine, good, lambda: engine.complete("a", order=[stage]))
+    assert isinstance(error, KeyboardInterrupt)
+
+
 def test_calls_that_share_a_callback_do_not_share_its_error(model, engine):
     def mask_fn(prompts, rows):
         if any(POISON in row for row in rows):

@@ -45,6 +45,7 @@ class ResolvedCall(NamedTuple):
     options: Mapping[str, Any]
     settings: StoredConfig
     repeats: int  # how often its sample had drawn from that prompt
+    has_own_callbacks: bool  # or stages
 
 
 class CallResolver:
@@ -98,7 +99,7 @@ class CallResolver:
         request = dataclasses.replace(
             request, index=self._row.index, stream=stream, samples=[self._sample]
         )
-        return ResolvedCall(request, options, own_settings, repeats)
+        return ResolvedCall(request, options, own_settings, repeats, _has_callbacks(settings))
 
     def _encoded(
         self, prompt: object, options: Mapping[str, Any], settings: Mapping[str, Any]
@@ -180,6 +181,12 @@ class CallResolver:
             template_kwargs["chat_template"] = as_applied.get("chat_template")
         for_chat = {"chat": encoder.chat, _TEMPLATE_KWARGS: template_kwargs or None}
         return [_with_system(prompt, encoder) for prompt in prompts], for_chat
+
+
+def _has_callbacks(settings: Mapping[str, Any]) -> bool:
+    """Say whether a call's own settings hold a function: a callback, or a stage."""
+    stages = settings.get("order") or getattr(settings.get("config"), "order", None) or ()
+    return any(map(callable, [*settings.values(), *stages]))
 
 
 def _is_text_or_chat(prompt: object) -> bool:

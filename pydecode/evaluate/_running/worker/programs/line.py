@@ -22,6 +22,7 @@ class ModelCall:
     line: "ModelLine"
     work: Request | ScoringCall
     read: Callable[[Any], object]
+    has_own_callbacks: bool = False  # or stages, which the program gave it, and not a config
     answer: Future[Any] = dataclasses.field(default_factory=Future)
     sent: Future[Any] | None = None  # the model's own future, once it has the work
 
@@ -58,9 +59,11 @@ class ModelLine:
         work: Request | ScoringCall,
         read: Callable[[Any], object],
         log: Callable[[], None] = lambda: None,
+        *,
+        has_own_callbacks: bool = False,
     ) -> Future[Any]:
         """Make a call, and return the future of its answer. It is logged only if it is made."""
-        call = ModelCall(self, work, read)
+        call = ModelCall(self, work, read, has_own_callbacks)
         with self._lock:
             self.check_open()
             self._post(call)

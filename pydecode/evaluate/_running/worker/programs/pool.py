@@ -8,13 +8,13 @@ it too, where no program can catch it.
 import contextlib
 import functools
 import queue
-import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Protocol
 
 from pydecode._engine.isolation import as_recorded
+from pydecode._engine.outcomes import Outcome
 from pydecode._engine.request import Request
 from pydecode.errors import is_out_of_memory
 from pydecode.evaluate._records.schema import Record
@@ -106,11 +106,10 @@ class ProgramPool:
         self._events.put(functools.partial(handler, *arguments))
 
     def _post_call(self, call: ModelCall) -> None:
-        if threading.current_thread() is self._model._thread:
-            raise RuntimeError(
-                "a stage or a callback cannot call lm: it runs between two tokens, and the model "
-                "waits for it. End the generation, and make that call from the program."
-            )
+        self._model.refuse_in_a_callback(
+            "a stage or a callback cannot call lm: it runs between two tokens, and the model waits "
+            "for it. End the generation, and make that call from the program."
+        )
         self._post(self._on_call, call)
 
     def _seconds_to_wait(self, now: float) -> float | None:
@@ -208,7 +207,7 @@ class ProgramPool:
         if call not in self._sent:  # it was cancelled
             return
         if isinstance(call.work, Request):
-            result: object = [as_recorded(outcome) for outcome in sent.result()]
+            result: object = [_checked(outcome, call) for outcome in sent.result()]
         else:
             result = _scores_or_failure(sent)
         if call.answer.set_running_or_notify_cancel():
@@ -238,6 +237,13 @@ async def _awaited(start: Callable[[], Awaitable[None] | None]) -> None:
     rest = start()
     if rest is not None:
         await rest
+
+
+def _checked(outcome: Outcome, call: ModelCall) -> Outcome:
+    """Raise an error that stops the run. One of a callback that a program gave is its own."""
+    if call.has_own_callbacks and outcome.failure is not None and outcome.failure.names_rows:
+        return outcome
+    return as_recorded(outcome)
 
 
 def _scores_or_failure(sent: Future[Any]) -> object:

@@ -12,6 +12,7 @@ import numpy as np
 
 from pydecode._engine.outcomes import Outcome
 from pydecode._engine.scoring import Score
+from pydecode.errors import is_out_of_memory
 from pydecode.evaluate._records.schema import StoredCall, StoredConfig
 from pydecode.evaluate._running.worker.programs.call_log import CallLog, CallPlace, LoggedCall
 from pydecode.evaluate._running.worker.programs.call_resolving import CallResolver, ResolvedCall
@@ -108,9 +109,14 @@ class ProgramModel:
             failure = outcome.failure
             if failure is None or isinstance(failure.error, ValueError):
                 return ValueError(message)
-            return MemoryError(message)
+            if is_out_of_memory(failure.error):
+                return MemoryError(message)
+            if isinstance(failure.error, StopIteration):  # which asyncio cannot hand on
+                return RuntimeError(f"a callback raised StopIteration. {message}")
+            return failure.error
 
-        return self._line.ask(request, read, lambda: self._log.add(place, [logged]))
+        log = functools.partial(self._log.add, place, [logged])
+        return self._line.ask(request, read, log, has_own_callbacks=resolved.has_own_callbacks)
 
     def _scoring(self, prompts: object, continuations: object, options: dict[str, Any]) -> _Send:
         with self._resolving:

@@ -220,14 +220,17 @@ def read_under_grammar(reply: str, tools: ToolSpecs, *, may_answer: bool) -> Rea
 
 
 def instructions(tools: ToolSpecs) -> str:
-    """Return what tells a model of its tools, where the template does not."""
+    """Return what tells a model of its tools, where the template does not.
+
+    Small models copy the example, so it has the names of a real tool and of its parameters.
+    """
     functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    first = tools[0]["function"]
+    blanks = ", ".join(f'"{name}": ...' for name in first["parameters"].get("required", ()))
     return (
-        f"You can call these tools:\n<tools>\n{functions}\n</tools>\n\n"
-        "To call a tool, write:\n"
-        '<tool_call>\n{"name": "the name of the tool", "arguments": {"a parameter": "its value"}}\n'
-        "</tool_call>\n"
-        "Its result then comes within <tool_response></tool_response>."
+        f"You have access to the following tools:\n<tools>\n{functions}\n</tools>\n\n"
+        "When a tool can help, reply with only a call in this format:\n"
+        f'<tool_call>\n{{"name": "{first["name"]}", "arguments": {{{blanks}}}}}\n</tool_call>'
     )
 
 
@@ -237,7 +240,7 @@ def call_as_text(call: Mapping[str, Any]) -> str:
 
 
 def result_as_text(result: str) -> str:
-    """Return a tool's result in the form that the `instructions` announce."""
+    """Return a tool's result as the user passes it on."""
     return f"<tool_response>\n{result}\n</tool_response>"
 
 

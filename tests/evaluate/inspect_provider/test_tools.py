@@ -174,7 +174,7 @@ def test_a_tokenizers_response_template_reads_a_form_of_its_own_but_no_call_that
 def test_a_form_that_cannot_be_read_gives_way_to_one_that_can_with_a_warning(caplog):
     model = Scripted(HERMES, tokenizer_with(OWN_FORM, special=["<|run|>", "<|ran|>"]))
     assert calls_of(model("Sum?", [ADD])) == [("add", ARGUMENTS)]
-    assert "To call a tool, write:\n<tool_call>" in model.prompt
+    assert '<tool_call>\n{"name": "add", "arguments": {"x": ...}}' in model.prompt
     assert "own form of tool calls cannot be read" in caplog.text
 
 
@@ -206,7 +206,7 @@ def test_a_template_with_no_system_role_gets_the_tools_from_the_user():
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No.') }}{% endif %}"
     model = Scripted("", tokenizer_with(refusal + PLAIN))
     model("Sum?", [ADD])
-    assert model.prompt.startswith("<|turn|>user\nYou can call these tools:")
+    assert model.prompt.startswith("<|turn|>user\nYou have access to the following tools:")
     assert model.prompt.endswith("\n\nSum?<|done|>\n<|turn|>assistant\n")
 
 

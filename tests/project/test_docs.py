@@ -36,7 +36,7 @@ def pages_with_code():
 
 @pytest.mark.parametrize("script", list(pages_with_code()))
 def test_the_python_blocks_of_a_page_run(script, tmp_path):
-    for extra in ("torch", "transformers", "trl"):
+    for extra in ("inspect_ai", "torch", "transformers", "trl"):
         if re.search(rf"^(import|from) {extra}\b", script, re.MULTILINE):
             pytest.importorskip(extra)
     (tmp_path / "page.py").write_text(script, encoding="utf-8")

@@ -41,10 +41,11 @@ class PydecodeAPI(ModelAPI):
     ) -> None:
         super().__init__(model_name, base_url, api_key, ["HF_TOKEN"], config or GenerateConfig())
         self._responder: Responder | None = None
+        self._batch_size: int | None = None
         if api_key == _LOOKUP_KEY:
             return
         args = ModelArgs.read(model_name, self.api_key, model_args)
-        self._batch_size: int | None = args.engine.get("batch_size")
+        self._batch_size = args.engine.get("batch_size")
         self._responder = Responder(model_name, args)
         if base_url is not None:
             self._responder.warn("base_url has no effect, as the model runs in this process.")

@@ -85,7 +85,7 @@ class Responder:
             keywords |= self._tool_keywords(keywords, writer.tool_use, tools, tool_choice)
         keywords |= self._prompt_keywords(keywords, prompt)
         keywords |= self._thinking_keywords(keywords, config)
-        self._warn_of_equal_epochs(keywords)
+        self._warn_of_equal_draws(keywords)
 
         ids = prompt.encoded.ids
         request = {"messages": prompt.content, **keywords}
@@ -179,14 +179,15 @@ class Responder:
         )
         return {}
 
-    def _warn_of_equal_epochs(self, keywords: dict[str, Any]) -> None:
+    def _warn_of_equal_draws(self, keywords: dict[str, Any]) -> None:
         is_left_to_the_model = keywords.keys().isdisjoint(("do_sample", "num_beams"))
-        if current_epoch() == 1 or not is_left_to_the_model:
+        has_several_draws = current_epoch() > 1 or keywords["num_return_sequences"] > 1
+        if not has_several_draws or not is_left_to_the_model:
             return
         if not self.text_model.defaults.should_sample(None, keywords):
             self.warn(
-                "this model's generation config does not sample, so every epoch gives the same "
-                "text. Pass a temperature."
+                "this model's generation config does not sample, so all epochs and choices have "
+                "the same text. Pass a temperature."
             )
 
     def _too_long(self, length: int, context: int) -> ModelOutput:

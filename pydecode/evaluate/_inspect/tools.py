@@ -226,7 +226,8 @@ def instructions(tools: ToolSpecs) -> str:
     """
     functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     first = tools[0]["function"]
-    blanks = ", ".join(f'"{name}": ...' for name in first["parameters"].get("required", ()))
+    required = first["parameters"].get("required", ())
+    blanks = ", ".join(f'"{name}": <value of {name}>' for name in required)
     return (
         f"You have access to the following tools:\n<tools>\n{functions}\n</tools>\n\n"
         "When a tool can help, reply with only a call in this format:\n"

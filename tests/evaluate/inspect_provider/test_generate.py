@@ -1,6 +1,7 @@
 """What a call gives, under each of Inspect's settings."""
 
 import asyncio
+import contextvars
 import json
 import threading
 
@@ -23,6 +24,7 @@ from inspect_ai.model import (
     get_model_info,
 )
 from inspect_ai.model._model_info import get_model_input_tokens
+from inspect_ai.solver._task_state import TaskState, set_sample_state
 
 from pydecode import hf
 from pydecode.evaluate._inspect import loading
@@ -221,6 +223,31 @@ def test_a_seed_repeats_a_providers_calls_and_a_repeated_call_gets_a_new_draw(pa
     assert first != second
     assert two_draws(seed=0) == [first, second] != two_draws(seed=1)
     assert len({*two_draws(temperature=1), *two_draws(temperature=1)}) == 4
+
+
+def test_a_sample_that_is_scored_later_has_its_own_noise_and_greedy_epochs_warn(parts, caplog):
+    provider = provider_of(*parts)
+
+    def draw(sample_id, epoch, **config):
+        state = TaskState("pydecode/made", sample_id, epoch, input="", messages=[])
+        context = contextvars.copy_context()
+        context.run(set_sample_state, state)
+        return context.run(generate, provider, max_tokens=12, **config).completion
+
+    first = draw("a", 1, seed=0)
+    assert len({first, draw("b", 1, seed=0), draw("a", 2, seed=0)}) == 3
+    assert draw("a", 1, seed=0) == first
+    assert draw("a", 1) == draw("a", 2, temperature=0)
+    assert not caplog.text
+    draw("a", 2)
+    assert "does not sample" in caplog.text
+
+
+def test_a_temperature_of_0_goes_with_do_sample_off_and_with_filters(parts, provider):
+    greedy = generate(provider, max_tokens=6).completion
+    assert generate(provider, max_tokens=6, temperature=0, top_p=0.9, seed=1).completion == greedy
+    without_sampling = provider_of(*parts, do_sample=False)
+    assert generate(without_sampling, max_tokens=6, temperature=0).completion == greedy
 
 
 def test_best_of_keeps_the_choices_with_the_highest_mean_logprob(parts):

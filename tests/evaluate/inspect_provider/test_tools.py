@@ -174,7 +174,7 @@ def test_a_tokenizers_response_template_reads_a_form_of_its_own_but_no_call_that
 def test_a_form_that_cannot_be_read_gives_way_to_one_that_can_with_a_warning(caplog):
     model = Scripted(HERMES, tokenizer_with(OWN_FORM, special=["<|run|>", "<|ran|>"]))
     assert calls_of(model("Sum?", [ADD])) == [("add", ARGUMENTS)]
-    assert '<tool_call>\n{"name": "add", "arguments": {"x": ...}}' in model.prompt
+    assert '<tool_call>\n{"name": "add", "arguments": {"x": <value of x>}}' in model.prompt
     assert "own form of tool calls cannot be read" in caplog.text
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import json
 import threading
+import time
 
 import pytest
 
@@ -373,6 +374,7 @@ class Endless(Reciter):
     def advance(self, tokens, parents):
         self.steps += 1
         self.has_begun.set()
+        time.sleep(0.001)  # as a real model leaves the GIL to other threads
         return super().advance(tokens, parents)
 
 

@@ -114,7 +114,13 @@ class ChatWriter:
 
     def _with_tools_as_text(self, turns: _Turns, tools: ToolSpecs) -> _Turns:
         """Write tools, calls and results into the text of the roles that every template has."""
-        plain_turns = [_with_calls_as_text(turn) for turn in turns]
+        plain_turns: _Turns = []
+        for role, group in itertools.groupby(turns, key=lambda turn: turn["role"]):
+            if role == "tool":
+                results = tool_text.results_as_text([turn["content"] for turn in group])
+                plain_turns.append({"role": "user", "content": results})
+            else:
+                plain_turns += map(_with_calls_as_text, group)
         if tools:
             role = "system" if self.tool_use.shows_system else "user"
             after_system = 1 if plain_turns and plain_turns[0]["role"] == "system" else 0
@@ -148,8 +154,6 @@ def _text_and_thinking(message: ChatMessage) -> tuple[str, str]:
 
 
 def _with_calls_as_text(turn: Mapping[str, Any]) -> dict[str, Any]:
-    if turn["role"] == "tool":
-        return {"role": "user", "content": tool_text.result_as_text(turn["content"])}
     plain_turn = dict(turn)
     calls = [tool_text.call_as_text(call) for call in plain_turn.pop("tool_calls", ())]
     plain_turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))

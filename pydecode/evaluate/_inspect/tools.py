@@ -240,9 +240,13 @@ def call_as_text(call: Mapping[str, Any]) -> str:
     return f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
 
 
-def result_as_text(result: str) -> str:
-    """Return a tool's result as the user passes it on."""
-    return f"<tool_response>\n{result}\n</tool_response>"
+def results_as_text(results: Sequence[str]) -> str:
+    """Return the results of a message's calls, as the user passes them on.
+
+    Small models copy any tags around a result, and without the last sentence they call again.
+    """
+    told = "".join(f"The tool's result is:\n{result}\n\n" for result in results)
+    return f"{told}Unless you need more, tell me the answer in words."
 
 
 def _parameters(tools: ToolSpecs) -> Parameters:

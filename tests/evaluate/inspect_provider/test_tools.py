@@ -194,8 +194,8 @@ def test_a_template_with_no_place_for_tools_gets_them_as_text(caplog):
             "</tool_call>"
         ),
         (
-            "<|turn|>user\n<tool_response>\ngot a\n</tool_response>\n\n"
-            "<tool_response>\nError: Late.\n</tool_response>"
+            "<|turn|>user\nThe tool's result is:\ngot a\n\nThe tool's result is:\nError: Late.\n\n"
+            "Unless you need more, tell me the answer in words."
         ),
         "<|turn|>assistant\n",
     ]

@@ -279,3 +279,10 @@ def refuse_gradient(function: str, name: str, value: Any) -> None:
             f"{function} has no gradient, but {name} requires one. Pass {name}.detach(), call it "
             "under torch.no_grad(), or use torch's own function for training."
         )
+
+
+def common_length(first: Array, second: Array) -> int:
+    """Count the items with which two vectors both begin."""
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length

@@ -11,7 +11,7 @@ import numpy as np
 
 from pydecode._engine.runner import NO_TOKENS
 from pydecode._engine.runners.tree import NO_SLOTS, PrefixTree, Slots
-from pydecode._inputs.arrays import Array
+from pydecode._inputs.arrays import Array, common_length
 from pydecode._inputs.logits import ModelOutput
 
 # The most checkpoints that are kept for later prompts. One of Qwen3.5-0.8B takes 20 MB.
@@ -45,13 +45,13 @@ class LastPrompt:
 
     def move_to_cached_start(self, prompt: Array) -> None:
         """Hold instead as much of this prompt, which comes next, as has slots in the tree."""
-        self._cut(_common_length(self._tokens, prompt))
+        self._cut(common_length(self._tokens, prompt))
         rest = prompt[len(self.slots) :].tolist()
         self._lengthen(prompt[: len(self.slots) + self._tree.cached_length(self.slots, rest)])
 
     def replace(self, prompt: Array, branches: Sequence[int] = ()) -> None:
         """Hold this prompt instead, with its `branches_ahead` if those are known."""
-        self._cut(_common_length(self._tokens, prompt))
+        self._cut(common_length(self._tokens, prompt))
         self._branches.update(branches)
         self._lengthen(prompt)
 
@@ -84,12 +84,6 @@ def branches_ahead(prompts: Sequence[Array]) -> list[list[int]]:
     """Return for each prompt the rising lengths of its starts, from which later prompts go on."""
     of_each: list[list[int]] = [[]]
     for later, prompt in itertools.pairwise(reversed(prompts)):
-        length = _common_length(prompt, later)
+        length = common_length(prompt, later)
         of_each.append([*(branch for branch in of_each[-1] if branch < length), length])
     return of_each[::-1][: len(prompts)]
-
-
-def _common_length(first: Array, second: Array) -> int:
-    length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length

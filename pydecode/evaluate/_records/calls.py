@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pydecode._inputs.arrays import Array
+from pydecode._inputs.arrays import Array, common_length
 from pydecode.evaluate._records.schema import CUT_OFF, PromptPiece, Record
 
 # Earlier calls are indexed in blocks of so many tokens. A stretch of twice that is always found.
@@ -44,8 +44,8 @@ class PromptDiffer:
                 continue
             call, start = place
             earlier = self._sequences[call]
-            before = _common_length(prompt[covered:position][::-1], earlier[:start][::-1])
-            after = _common_length(prompt[position:], earlier[start:])
+            before = common_length(prompt[covered:position][::-1], earlier[:start][::-1])
+            after = common_length(prompt[position:], earlier[start:])
             if covered < position - before:
                 pieces.append({"ids": prompt[covered : position - before].tolist()})
             pieces.append({"call": call, "start": start - before, "stop": start + after})
@@ -53,13 +53,6 @@ class PromptDiffer:
         if covered < len(prompt):
             pieces.append({"ids": prompt[covered:].tolist()})
         return pieces
-
-
-def _common_length(first: Array, second: Array) -> int:
-    """Count the tokens with which two sequences both begin."""
-    length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length
 
 
 def call_prompts(record: Mapping[str, Any]) -> list[list[int]]:

@@ -29,19 +29,6 @@ HYBRIDS = ["qwen3_5_text", "gemma4_text", "lfm2", "mamba2"] if VERSION >= (5, 27
 OPENS_THINKING = chats.TURNS + "{% if add_generation_prompt %}<|turn|>assistant\n<t/>{% endif %}"
 
 
-@pytest.fixture(scope="module")
-def model():
-    model = model_of()
-    needs_same_bits(model)
-    return model
-
-
-@pytest.fixture
-def engine(model):
-    with hf.Engine(model, TOKENIZER) as engine:
-        yield engine
-
-
 def converse(complete, number, template):
     turns, messages = [], []
     for turn in range(5):

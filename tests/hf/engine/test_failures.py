@@ -27,25 +27,11 @@ from tests.hf.engine.parts import (
     at_one_step,
     busy,
     model_of,
-    needs_same_bits,
     plain,
 )
 from tests.hf.work import reads
 
 [POISON] = TOKENIZER.encode("$")
-
-
-@pytest.fixture(scope="module")
-def model():
-    model = model_of()
-    needs_same_bits(model)
-    return model
-
-
-@pytest.fixture
-def engine(model):
-    with hf.Engine(model, TOKENIZER) as engine:
-        yield engine
 
 
 def raising(error):

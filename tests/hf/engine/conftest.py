@@ -1,11 +1,10 @@
 import pytest
 
-from pydecode import hf
-from tests.hf.engine.parts import TOKENIZER, model_of, needs_same_bits
-
 
 @pytest.fixture(scope="module")
 def model():
+    from tests.hf.engine.parts import model_of, needs_same_bits
+
     model = model_of()
     needs_same_bits(model)
     return model
@@ -13,5 +12,8 @@ def model():
 
 @pytest.fixture
 def engine(model):
+    from pydecode import hf
+    from tests.hf.engine.parts import TOKENIZER
+
     with hf.Engine(model, TOKENIZER) as engine:
         yield engine

@@ -12,8 +12,9 @@ import numpy as np
 from pydecode import _core
 from pydecode._inputs.array_like import ArrayLike
 from pydecode._inputs.arrays import Array, like, read_logits, untraced
+from pydecode._inputs.callables import check_callback
 from pydecode._inputs.logits import Logits
-from pydecode._inputs.scalars import check_callable, show
+from pydecode._inputs.scalars import show
 from pydecode._inputs.stored import damaged, without_version
 from pydecode._rows import core, user_stages
 from pydecode._rows.beam_options import BeamOptions
@@ -164,7 +165,7 @@ class BeamSearch:
         stop_fn: StopFn | None,
     ) -> None:
         """Start a search from each of these rows, which hold a prompt and its settings."""
-        check_callable("stop_fn", stop_fn)
+        check_callback("stop_fn", stop_fn)
         check_for_beams(stop_fn, options)
         config_for_beams = functools.cache(options.applied)  # most prompts share their config
         configs = [config_for_beams(config) for config in origins.each_config()]

@@ -1,7 +1,10 @@
 """Looking through the wrappers that Python puts around a function."""
 
 import functools
+import inspect
 import types
+
+from pydecode._inputs.scalars import check_callable
 
 
 def underlying_callable(value: object, *, through_descriptors: bool = False) -> object:
@@ -19,3 +22,16 @@ def underlying_callable(value: object, *, through_descriptors: bool = False) -> 
                 value = value.__func__
             case _:
                 return value
+
+
+def is_async(function: object) -> bool:
+    """Say whether a function, a partial, a method or a callable object is an ``async def``."""
+    inner = underlying_callable(function)
+    return inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
+
+
+def check_callback(name: str, value: object) -> None:
+    """Refuse anything but None, or a function that needs no awaiting."""
+    check_callable(name, value)
+    if value is not None and is_async(value):
+        raise TypeError(f"{name} is called between two tokens, and is not awaited. Make it a def.")

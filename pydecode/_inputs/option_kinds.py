@@ -7,9 +7,10 @@ from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydecode._inputs import json_files
+from pydecode._inputs.callables import check_callback
 from pydecode._inputs.fields import read_word, unquote
 from pydecode._inputs.limits import check_text
-from pydecode._inputs.scalars import boolean, check_callable, choice, integer, plain, real, show
+from pydecode._inputs.scalars import boolean, choice, integer, plain, real, show
 
 
 class Topic(enum.Enum):
@@ -191,7 +192,7 @@ class CallbackOption(CallOption):
     """A function of the user's. No file can hold one."""
 
     def check(self, value: object) -> object:
-        check_callable(self.name, value)
+        check_callback(self.name, value)
         return value
 
 

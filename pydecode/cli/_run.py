@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     generation = parser.add_argument_group("generation")
     generation.add_argument(
         "--program",
-        type=_stages.load,
+        type=_stages.load_program,
         metavar="FILE:NAME",
         help="run this Python function, f(row, lm), for each sample; it calls the model",
     )
@@ -208,7 +208,7 @@ def _swept_program(text: str) -> object:
     if text.lower() == "none":
         return None
     try:
-        return _stages.load(text)
+        return _stages.load_program(text)
     except argparse.ArgumentTypeError as error:
         raise ValueError(str(error)) from error
 

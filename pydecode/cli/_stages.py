@@ -2,10 +2,12 @@
 
 import argparse
 import functools
+import importlib.util
 import runpy
 import sys
 import traceback
-from collections.abc import Sequence
+import types
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +15,46 @@ from pydecode._inputs.scalars import show, suggest
 from pydecode._rows.user_stages import Function, name_of
 from pydecode.config import STAGES
 
+_Run = Callable[[Path], dict[str, Any]]  # runs a file, and returns its globals
+
 
 def load(text: str) -> Function:
-    """Return the function that ``FILE:NAME`` names."""
+    """Return the function that ``FILE:NAME`` names, with globals of its own."""
+    return _load(text, lambda path: runpy.run_path(str(path)))
+
+
+def load_program(text: str) -> Function:
+    """Return a function of a file that runs once, as a module, which a process pool can find."""
+    return _load(text, lambda path: vars(_module_of(path, path.read_bytes())))
+
+
+@functools.cache
+def _module_of(path: Path, source: bytes) -> types.ModuleType:
+    name = path.stem.replace(".", "_")
+    while name in sys.modules or _names_another_file(name, path):
+        name += "_"
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = str(path)
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _names_another_file(name: str, path: Path) -> bool:
+    spec = importlib.util.find_spec(name)
+    return spec is not None and spec.origin != str(path)
+
+
+def _load(text: str, run: _Run) -> Function:
     file, _, name = text.rpartition(":")
     if not file or not name.isidentifier():
         raise argparse.ArgumentTypeError(
             f"must name a file and a function in it, like mine.py:top_a, got {text!r}"
         )
-    defined = _run_file(file)
+    defined = _run_file(file, run)
     function = defined.get(name)
     if not callable(function):
         known = [key for key, value in defined.items() if callable(value)]
@@ -36,7 +69,7 @@ def load(text: str) -> Function:
     return function
 
 
-def _run_file(file: str) -> dict[str, Any]:
+def _run_file(file: str, run: _Run) -> dict[str, Any]:
     """Run a file as Python runs a script, but not as ``__main__``, and return its globals."""
     path = Path(file).expanduser().resolve()
     if not path.is_file():
@@ -44,7 +77,7 @@ def _run_file(file: str) -> dict[str, Any]:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for the modules beside it
     try:
-        return runpy.run_path(str(path))
+        return run(path)
     except (Exception, SystemExit) as error:
         raise argparse.ArgumentTypeError(_describe_failure(error, file, path)) from error
 

@@ -29,6 +29,7 @@ _TAKES_NEXT_LENGTH = (
 # What Gemma 4 calls before the first layer that shares an earlier one's keys. It takes the layers'
 # inputs and `logits_to_keep`, and returns those inputs.
 NARROWING_METHOD = "_maybe_slice_kv_shared_inputs"
+TOKENIZER_BACKEND = "_tokenizer"  # the attribute behind a fast tokenizer's `backend_tokenizer`
 
 
 def hub_commit(model: PreTrainedModel) -> str | None:

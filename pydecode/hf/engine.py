@@ -15,6 +15,7 @@ from pydecode.hf._open.calls import DecodingCall, OpenCall, TextsCall
 from pydecode.hf._open.setup import Setup
 from pydecode.hf._open.shared_model import SharedModel
 from pydecode.hf._text.calls import TextModel, text_pieces
+from pydecode.hf._text.own_tokenizer import own_tokenizer
 from pydecode.hf._text.prompts import Content, as_batch
 from pydecode.hf._text.scoring_calls import ScoringCall
 from pydecode.hf.model import _is_plain
@@ -138,7 +139,8 @@ class Engine:
         if _is_plain(model):
             model = model._architecture.model
         with self._shared.preparing:
-            scoring = ScoringCall(model, self._tokenizer, prompts, continuations, **options)
+            tokenizer = own_tokenizer(self._tokenizer)
+            scoring = ScoringCall(model, tokenizer, prompts, continuations, **options)
         scores: list[Any] = self._wait_for(TextsCall(setup, scoring))
         return scores
 
@@ -155,7 +157,8 @@ class Engine:
 
     def _text_model(self, setup: Setup) -> TextModel:
         """Return the model with its generation config as that is now."""
-        return TextModel(self._model, self._tokenizer, setup.runner, setup.cache_mib, setup.draft)
+        tokenizer = own_tokenizer(self._tokenizer)
+        return TextModel(self._model, tokenizer, setup.runner, setup.cache_mib, setup.draft)
 
     def _completion(
         self, prompts: Content | Iterable[Content], config: Any, options: dict[str, Any]

@@ -265,3 +265,14 @@ def test_a_search_and_its_pickle_take_a_function_that_can_do_without_its_row():
         search = pickle.loads(pickle.dumps(search))
         search.step(FORMULA(search.sequences()))
     assert search.results() == [[expected]]
+
+
+@pytest.mark.parametrize("name", ["stop_fn", "mask_fn", "on_token"])
+def test_a_callback_that_would_have_to_be_awaited_is_refused(name):
+    async def callback(*_):
+        pass
+
+    with pytest.raises(TypeError, match=f"{name} .* is not awaited"):
+        pydecode.generate(
+            lambda rows: np.zeros((len(rows), 2)), [[0]], max_new_tokens=1, **{name: callback}
+        )

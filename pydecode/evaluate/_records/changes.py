@@ -119,7 +119,7 @@ def in_functions(old: StoredConfig, new: StoredConfig) -> str:
         if are_users and not before.items() <= now.items():
             changes.append(
                 f"the source of the {role} {now['function']!r} has changed, or something that it "
-                "reads"
+                "reads, such as a global that holds the time or a temporary folder"
             )
     return _joined(changes)
 

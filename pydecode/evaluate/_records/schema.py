@@ -82,6 +82,7 @@ class Record(OptionalFields):
     logprobs: list[float] | None
     index: int
     turn: NotRequired[int]
+    last_turn: NotRequired[int]  # in a program's record, if its row has several turns
     prompt: str | list[dict[str, Any]] | None  # a program's row may have none
     prompt_tokens: list[int]
     metadata: dict[str, Any]

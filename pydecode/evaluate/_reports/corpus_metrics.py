@@ -24,6 +24,7 @@ _UNSPACED_SCRIPT = re.compile(
     "\u3040-\u30ff"  # hiragana and katakana
     "\u3400-\u9fff\U00020000-\U0003ffff]"  # Chinese characters
 )
+_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["'].*["']\s*\]\s*""", re.DOTALL)
 _MAX_UNSPACED_SHARE = 0.1  # of the references: a test set in English may quote some Chinese
 
 
@@ -51,16 +52,22 @@ def metrics_named(metric: object, tokenize: object) -> list["CorpusMetric"]:
 
 
 def notes_on_references(segments: Iterable[Segment]) -> list[str]:
-    """Point out references whose accents are spelt in a way that replies seldom match."""
+    """Point out references that replies are unlikely to match as they are written."""
     references = {reference for segment in segments for reference in segment.references}
+    notes = []
     decomposed = [text for text in references if not unicodedata.is_normalized("NFC", text)]
-    if not decomposed:
-        return []
-    note = (
-        f"{len(decomposed)} references, like {show(min(decomposed))}, are not in Unicode's form "
-        "NFC. To sacreBLEU, a letter followed by an accent differs from the accented letter."
-    )
-    return [note]
+    if decomposed:
+        notes.append(
+            f"{len(decomposed)} references, like {show(min(decomposed))}, are not in Unicode's "
+            "form NFC. To sacreBLEU, a letter followed by an accent differs from the accented one."
+        )
+    like_lists = list(filter(_LIST_OF_TEXTS.fullmatch, references))
+    if like_lists:
+        notes.append(
+            f"{len(like_lists)} references, like {show(min(like_lists))}, are one text each, with "
+            "its brackets. For several references, give a list in JSON or Parquet, not a CSV cell."
+        )
+    return notes
 
 
 class CorpusMetric:

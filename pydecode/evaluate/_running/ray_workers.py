@@ -5,6 +5,7 @@ Every private name of Ray is in `_connect`, so the ``ray`` extra admits only the
 
 import contextlib
 import dataclasses
+import inspect
 import logging
 import os
 import sys
@@ -15,6 +16,7 @@ from typing import Any, Literal, NamedTuple
 from unittest import mock
 
 from pydecode._imports import needs_extra
+from pydecode._inputs.callables import underlying_callable
 from pydecode._inputs.resources import set_memory_share, usable_cpus
 from pydecode.evaluate._records.changes import between_workers
 from pydecode.evaluate._records.schema import PromptId, Record, RunSettings
@@ -111,6 +113,14 @@ def _users_folders() -> list[str]:
     ]
 
 
+def _send_scripts_whole(spec: RunSpec) -> None:
+    """Have Ray send the code of a file that ``--program`` ran, which a node may not have."""
+    for options in spec.configs.values():
+        module = inspect.getmodule(underlying_callable(options.get("program")))
+        if module is not None and module.__spec__ is None:
+            _untyped_ray.cloudpickle.register_pickle_by_value(module)
+
+
 class _Actor:
     """A `Worker` in a process of Ray's.
 
@@ -167,6 +177,7 @@ class RayWorkers:
             max_restarts=_RETRIES,
             max_task_retries=_RETRIES,
         )
+        _send_scripts_whole(spec)
         # Any call may be the first after a restart. In a list, Ray fetches this only on demand.
         self._setup = [ray.put((spec, seed)), _users_folders()]
         self._batch_size = spec.batch_size

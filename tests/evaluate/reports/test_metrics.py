@@ -117,7 +117,7 @@ def test_text_without_spaces_needs_a_tokenizer_for_bleu(out):
     assert evaluate.report(out, answer="answer", metric="bleu").bleu[0] == pytest.approx(100)
 
 
-def test_references_may_be_by_turn_or_a_list_in_a_cell(out):
+def test_references_may_be_by_turn_and_a_text_stays_a_text(out):
     def chrf(*records):
         runs.write_jsonl(out, records)
         return evaluate.report(out, answer="is", metric="chrf").chrf[0]
@@ -125,10 +125,12 @@ def test_references_may_be_by_turn_or_a_list_in_a_cell(out):
     by_turn = {"metadata": {"is": ["cat", ["hound", "dog"]]}}
     first = record("a", 0, 0, "cat", turn=1, **by_turn)
     assert chrf(first, record("a", 0, 0, "dog", id="p0/2", turn=2, **by_turn)) == 100
-    assert chrf(record("a", 0, 0, "dog", metadata={"is": '["hound", "dog"]'})) == 100
+    assert chrf(record("a", 0, 0, "dog", last_turn=2, **by_turn)) == 100
+    assert chrf(record("a", 0, 0, "cat", last_turn=2, **by_turn)) == 0
     assert chrf(record("a", 0, 0, "[Applause]", metadata={"is": "[Applause]"})) == 100
-    with pytest.raises(ValueError, match="looks like a list, but is not JSON"):
-        chrf(record("a", 0, 0, "dog", metadata={"is": "['hound', 'dog']"}))
+    for text in ('["hound", "dog"]', "['hound', 'dog']"):
+        with pytest.warns(UserWarning, match="are one text each"):
+            assert chrf(record("a", 0, 0, text, metadata={"is": text})) == 100
 
 
 def test_references_with_decomposed_accents_are_pointed_out(out):

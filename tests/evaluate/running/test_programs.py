@@ -6,6 +6,8 @@ import functools
 import json
 import sys
 import threading
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -594,6 +596,107 @@ def test_an_edited_row_or_another_program_is_refused(out):
         run([ROWS[0] | {"question": "Who?"}, ROWS[1]], out, refine)
     with pytest.raises(ValueError, match="program was 'refine' and is now 'echo'"):
         run(ROWS, out, echo)
+
+
+def test_a_programs_file_runs_once_and_may_use_a_process_pool(out, saved, printed, folder):
+    source = """
+import concurrent.futures, pathlib
+with pathlib.Path(__file__).with_name("runs.txt").open("a") as log:
+    log.write("x")
+def square(n): return n * n
+def one(row, lm):
+    with concurrent.futures.ProcessPoolExecutor(1) as pool:
+        return str(pool.submit(square, row["x"]).result())
+def two(row, lm): return "two"
+"""
+    mine = saved("pooled.py", source)
+    command = ["run", saved("x.jsonl", '{"x": 7}'), "--model", folder, "--output", out]
+    printed(*command, "--sweep", f"program={mine}:one,{mine}:two")
+    assert [record["text"] for record in in_order(out)] == ["49", "two"]
+    assert Path(mine).with_name("runs.txt").read_text() == "x"
+
+
+@pytest.mark.parametrize(
+    ("script", "edit"),
+    [
+        ("Maybe 7 </think> No. ", str.strip),
+        ("Maybe 7 ", str.strip),
+        ("Maybe 7</think>No", str.lower),
+    ],
+)
+def test_thinking_that_the_template_opened_is_no_reply_in_a_changed_text(tmp_path, script, edit):
+    tokenizer = chats.tokenizer_with(chats.PLAIN + "<think>", added=["<think>", "</think>"])
+    options = {"model": chats.Reciter(tokenizer, script), "tokenizer": tokenizer}
+    [record] = records(
+        tmp_path, [{}], lambda row, lm: edit(lm.complete("?").text), max_new_tokens=50, **options
+    )
+    assert record["thinking"].lower() == "maybe 7"
+    assert (record["reply"] or "").strip().lower() == script.partition("</think>")[
+        2
+    ].strip().lower()
+
+
+@pytest.mark.parametrize("returned", ["generation", "text", "stripped", "reply"])
+def test_a_record_ends_as_the_call_whose_text_it_has(tmp_path, returned):
+    def program(row, lm):
+        first = lm.complete("?", stop_fn=lambda prompt, tokens, row: len(tokens) == 4 and "unsure")
+        if returned in ("generation", "text"):
+            assert lm.complete("?").text == first.text
+        return {
+            "generation": first,
+            "text": first.text,
+            "stripped": first.text.strip(),
+            "reply": first.reply.strip(),
+        }[returned]
+
+    [record] = records(tmp_path, [{}], program, model=chats.Reciter(TOKENIZER, " ab cd"))
+    assert record["finish_reason"] == "unsure"
+
+
+def test_a_semaphore_serves_one_run_after_another(tmp_path):
+    semaphore = asyncio.Semaphore(1)
+
+    async def program(row, lm):
+        async with semaphore:
+            return await lm.complete("Hi")
+
+    for _ in range(2):
+        assert [r["error"] for r in records(tmp_path, [{}, {}, {}], program)] == [None] * 3
+
+
+def test_a_tool_that_truncates_with_the_runs_tokenizer_cuts_no_prompt(tmp_path):
+    tokenizer = chats.tokenizer_with()
+
+    def program(row, lm):
+        tokenizer("a long document", truncation=True, max_length=2)
+        lm.complete("a long question")
+        return str(tokenizer.backend_tokenizer.truncation["max_length"])  # it is still the tool's
+
+    [record] = records(tmp_path, [{}], program, tokenizer=tokenizer)
+    assert (record["text"], prompts_of(record)) == ("2", [chat("a long question")])
+
+
+def test_branches_that_race_for_a_prompts_draws_are_pointed_out(tmp_path):
+    async def attempt(lm, prompts):
+        for prompt in prompts:
+            await lm.complete(prompt)
+
+    async def program(row, lm):
+        await asyncio.gather(*(attempt(lm, prompts) for prompts in row["attempts"]))
+        return ""
+
+    with warnings.catch_warnings(action="error"):
+        [record] = records(tmp_path, [{"attempts": ["ab", "ac"]}], program)
+    assert record["error"] is None
+    with pytest.warns(UserWarning, match="timing decides"):
+        records(tmp_path, [{"attempts": ["ac", "bc"]}], program)
+
+
+def test_a_program_on_a_row_of_turns_is_marked_against_the_last(out):
+    pytest.importorskip("pandas")
+    rows = [{"turns": ["a", "b"], "answer": ["1", "2"], "says": says} for says in "12"]
+    run(rows, out, lambda row, lm: row["says"])
+    assert list(evaluate.report(out, answer="answer", by="says").accuracy) == [0, 1]
 
 
 # stop_fn

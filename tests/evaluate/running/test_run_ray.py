@@ -76,7 +76,7 @@ def test_a_program_a_stop_fn_and_the_module_beside_them_reach_the_workers(
     monkeypatch.setattr(sys, "path", list(sys.path))
     saved("tool_beside_it.py", "def marked(text): return f'[{text}]'")
     mine = saved("mine.py", PROGRAM)
-    configs = {"plain": {}, "program": {"program": _stages.load(f"{mine}:solve")}}
+    configs = {"plain": {}, "program": {"program": _stages.load_program(f"{mine}:solve")}}
     options = OPTIONS | {"stop_fn": _stages.load(f"{mine}:enough")}
     evaluate.run(PROMPTS[-9:], folder, tmp_path / "local", configs, **options)
     on_ray = {"ray_address": "auto", "workers": 1}

@@ -222,3 +222,20 @@ def test_bad_arguments_are_refused_at_once(model, engine):
         engine.complete("Hello", top_q=0.5)
     with pytest.raises(TypeError, match="max_new_tokens"):
         engine.score("Hello", "a", max_new_tokens=3)
+
+
+def test_the_tokenizer_is_followed_but_its_state_is_left_to_the_users_threads(model):
+    tokenizer = chats.tokenizer_with()
+    with hf.Engine(model, tokenizer) as engine:
+        tokenizer("a long document", truncation=True, max_length=2)
+        [[before]] = engine.complete("Hello", chat=True, **SAMPLED)
+        assert tokenizer.backend_tokenizer.truncation["max_length"] == 2
+        assert [[before]] == plain(model)("Hello", chat=True, **SAMPLED)
+        tokenizer.chat_template = OPENS_THINKING
+        [[after]] = engine.complete("Hello", chat=True, **SAMPLED)
+        assert (
+            [[after]] == hf.complete(model, tokenizer, "Hello", chat=True, **SAMPLED) != [[before]]
+        )
+        tokenizer.add_tokens(["Hello"])
+        with pytest.raises(ValueError, match="outside the model's vocabulary"):
+            engine.complete("Hello")

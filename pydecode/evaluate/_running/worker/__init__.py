@@ -38,6 +38,7 @@ from pydecode.evaluate._running.worker.sample_records import records_of_failure,
 from pydecode.hf._model.loading import load_draft
 from pydecode.hf._open.shared_model import SharedModel
 from pydecode.hf._text.calls import TextModel
+from pydecode.hf._text.own_tokenizer import own_tokenizer
 
 
 class _Decoder(NamedTuple):
@@ -239,6 +240,8 @@ def _load(spec: RunSpec, seed: int) -> TextModel:
         model, models_tokenizer = load_named_model(model, **spec.loading)
         if tokenizer is None:
             tokenizer = models_tokenizer
+    if any("program" in options for options in spec.configs.values()):
+        tokenizer = own_tokenizer(tokenizer)
     draft = None
     if spec.draft is not CommandDraft.WHERE_IT_PAYS:
         draft = load_draft(spec.draft, tokenizer, spec.loading)

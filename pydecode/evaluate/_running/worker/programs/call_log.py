@@ -14,6 +14,8 @@ import math
 import threading
 from typing import NamedTuple
 
+from pydecode._engine.request import Request
+from pydecode._engine.thinking import Markers
 from pydecode._inputs.arrays import Array
 from pydecode.evaluate._records.calls import PromptDiffer
 from pydecode.evaluate._records.schema import StoredCall
@@ -36,6 +38,7 @@ class LoggedCall:
     stored: StoredCall
     repeats: int = 0  # how often its sample had drawn from that prompt
     result: Generation | None = None
+    markers: tuple[Markers, ...] = ()  # of the model's thinking
 
 
 class _Branching(NamedTuple):
@@ -56,11 +59,28 @@ class CallLog:
         self._own_flow: object = None
         self._own_calls = 0
         self._entries: list[tuple[CallPlace, list[LoggedCall]]] = []
+        self._has_called: set[object] = set()  # threads and tasks
+        # By seed and prompt: the branch that drew first, and whether its turn was certain.
+        self._first_draws: dict[tuple[int, int], tuple[object, bool]] = {}
 
     def enter(self) -> None:
         """Take the calling task, or else the calling thread, for the program's own."""
         self._own_flow = _current_flow()
         _BRANCHING.set(_Branching(self._identity, self._own_calls))
+
+    def may_have_raced(self, request: Request) -> bool:
+        """Say whether another branch draws from this prompt too, at a time that may vary.
+
+        Tasks start in the order in which they were made, so their first calls keep that order.
+        """
+        flow = _current_flow()
+        if flow is self._own_flow:
+            return False
+        is_in_turn = isinstance(flow, asyncio.Task) and flow not in self._has_called
+        self._has_called.add(flow)
+        key = request.seed, hash(request.prompt.identity.tobytes())
+        first_flow, was_in_turn = self._first_draws.setdefault(key, (flow, is_in_turn))
+        return first_flow is not flow and not (is_in_turn and was_in_turn)
 
     def take_place(self) -> CallPlace:
         """Return the place of a call that is being made."""

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -28,6 +29,10 @@ from pydecode.results import Generation
 
 # Sends a call that is resolved, and returns the future of its answer.
 _Send = Callable[[], Future[Any]]
+_RACE = (
+    "two threads or tasks of one program draw from the same prompt, so timing decides which gets "
+    "which draw. For repeatable records, give each its own seed=, or gather the calls in one place."
+)
 
 
 class ProgramModel:
@@ -91,12 +96,15 @@ class ProgramModel:
         with self._resolving:
             self._line.check_open()
             resolved = self._resolver.completion(prompt, settings)
+            if resolved.request.draws and self._log.may_have_raced(resolved.request):
+                warnings.warn(_RACE, stacklevel=1)
         return functools.partial(self._send_completion, resolved, self._log.take_place())
 
     def _send_completion(self, resolved: ResolvedCall, place: CallPlace) -> Future[Any]:
         request = resolved.request
         stored = _stored_completion(resolved, self.sample, result=None)
         logged = LoggedCall(request.prompt.whole, stored, resolved.repeats)
+        logged.markers = request.thinking.model_markers
 
         def read(outcomes: list[Outcome]) -> Generation | Exception:
             [outcome] = outcomes

@@ -1,9 +1,11 @@
 """Where programs run. These threads are daemons, so a tool that sleeps never holds up Ctrl-C."""
 
 import asyncio
+import atexit
 import contextlib
 import contextvars
 import functools
+import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +13,9 @@ from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 _SECONDS_TO_END = 1  # for tasks that are cancelled. One that blocks its loop is left behind.
+# A semaphore or a client works only on the loop that first used it, so the next run gets that one.
+_IDLE_LOOPS: list[asyncio.AbstractEventLoop] = []
+_PARENTS_LOOPS: list[asyncio.AbstractEventLoop] = []
 
 
 def on_new_thread(function: Callable[[], _Result]) -> Future[_Result]:
@@ -51,7 +56,7 @@ class _ThreadForEachCall(ThreadPoolExecutor):
 class EventLoopThread:
     """The one event loop of a run's async programs, which may so share a client or a semaphore.
 
-    It starts with the first of them.
+    Its thread starts with the first of them.
     """
 
     def __init__(self) -> None:
@@ -62,17 +67,19 @@ class EventLoopThread:
     def submit(self, coroutine: Coroutine[Any, Any, _Result]) -> Future[_Result]:
         """Run a coroutine as a task."""
         if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            self._loop.set_default_executor(_ThreadForEachCall())
+            self._loop = _take_loop()
             self._ended = on_new_thread(functools.partial(self._serve, self._loop))
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
-        with asyncio.Runner(loop_factory=lambda: loop):  # which at the end cancels all tasks
-            while not self._is_closed:
-                # A task that raises these breaks out of the loop. Whoever awaits it gets them too.
-                with contextlib.suppress(SystemExit, KeyboardInterrupt):
+        while not self._is_closed or asyncio.all_tasks(loop):
+            # A task that raises these breaks out of the loop. Whoever awaits it gets them too.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                if self._is_closed:
+                    loop.run_until_complete(_cancel_other_tasks())
+                else:
                     loop.run_forever()
+        _IDLE_LOOPS.append(loop)
 
     def close(self) -> None:
         """Cancel the tasks that are left, and end the thread."""
@@ -86,3 +93,33 @@ class EventLoopThread:
     def _stop(self, loop: asyncio.AbstractEventLoop) -> None:
         self._is_closed = True
         loop.stop()
+
+
+def _take_loop() -> asyncio.AbstractEventLoop:
+    with contextlib.suppress(IndexError):
+        return _IDLE_LOOPS.pop()
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(_ThreadForEachCall())
+    return loop
+
+
+async def _cancel_other_tasks() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
+@atexit.register
+def _close_idle_loops() -> None:
+    while _IDLE_LOOPS:
+        _IDLE_LOOPS.pop().close()
+
+
+def _set_loops_aside() -> None:
+    """Have a forked child neither use nor close them, as their selectors are its parent's too."""
+    _PARENTS_LOOPS.extend(_IDLE_LOOPS)
+    _IDLE_LOOPS.clear()
+
+
+os.register_at_fork(after_in_child=_set_loops_aside)

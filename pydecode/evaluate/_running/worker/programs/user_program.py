@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pydecode._engine.thinking import Thinking
 from pydecode._imports import PACKAGE_FOLDER
-from pydecode._inputs.callables import underlying_callable
+from pydecode._inputs.callables import is_async
 from pydecode._inputs.scalars import show
 from pydecode._rows.user_stages import name_of
 from pydecode.evaluate._prompts.fields import listed, names_in
@@ -30,6 +30,7 @@ from pydecode.results import Generation
 _FAILURES = (Exception, SystemExit, asyncio.CancelledError, BaseExceptionGroup)
 # The optional keys are in a program's calls, so it may use such a name, like "score", itself.
 _TAKEN_KEYS = Record.__annotations__.keys() - OptionalFields.__annotations__.keys() - {"text"}
+_NO_REPLY = " A `reply` is None if its text ends while thinking, so return the Generation itself."
 
 
 class _Returned(NamedTuple):
@@ -37,6 +38,7 @@ class _Returned(NamedTuple):
 
     text: str
     fields: Any  # a dict of JSON values
+    generation: Generation | None  # if it stood for the text
 
 
 class UserProgram:
@@ -53,7 +55,7 @@ class UserProgram:
         self._resolver = CallResolver(task, sample, resolver)
         self._resolving = resolving
         self._log = CallLog()
-        self.needs_thread = not _is_async(self._function)
+        self.needs_thread = not is_async(self._function)
 
         self._settings: StoredConfig = {}
         self._returned: _Returned | None = None
@@ -112,19 +114,14 @@ class UserProgram:
         error = self._error.encode(errors="backslashreplace").decode()
         fields: Any = {} if returned is None else returned.fields
         record = blank_record(self._task, self._sample, error, fields)
-        record.pop("turn", None)
+        if record.pop("turn", None):
+            record["last_turn"] = 1 + len(self._task.prompt.later_turns)
         record["settings"] = self._settings
         calls = self._log.in_order()
         if returned is not None:
-            _add_text(record, returned.text, calls)
+            _add_text(record, returned, calls)
         record["calls"] = stored_calls(calls)
         return [record]
-
-
-def _is_async(program: object) -> bool:
-    """Say whether a function, a partial, a method or a callable object is an ``async def``."""
-    inner = underlying_callable(program)
-    return inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
 
 
 def _describe_failure(error: BaseException, name: str) -> str:
@@ -147,13 +144,18 @@ def _checked_return(value: object) -> _Returned:
         value = {"text": value}
     if not isinstance(value, Mapping):
         hint = " Await the call." if inspect.isawaitable(value) else ""
+        if value is None:
+            hint = _NO_REPLY
         raise TypeError(f"must return text, or a dict with 'text', got {_shown(value)}.{hint}")
     fields = dict(value)
     if "text" not in fields:
         raise ValueError(f"returned a dict with no 'text', but {show(list(fields))}. Add one.")
     text = fields.pop("text")
-    if isinstance(text, Generation):
-        text = text.text
+    generation = text if isinstance(text, Generation) else None
+    if generation is not None:
+        text = generation.text
+    if text is None:
+        raise TypeError(f"returned None for 'text', which must be text.{_NO_REPLY}")
     if not isinstance(text, str):
         raise TypeError(f"returned {_shown(text)} for 'text', which must be text. Use str().")
     for key in fields:
@@ -162,7 +164,9 @@ def _checked_return(value: object) -> _Returned:
         if key in _TAKEN_KEYS:
             raise ValueError(f"returned the field {key!r}, which a record has already. Rename it.")
     own_fields = {key: _as_field(key, item) for key, item in fields.items()}
-    return _Returned(_as_field("text", str.__str__(text)), own_fields)
+    text = str.__str__(text)
+    _as_field("text", text)
+    return _Returned(text, own_fields, generation)
 
 
 def _as_field(key: str, value: object) -> Any:
@@ -184,15 +188,29 @@ def _shown(value: object) -> str:
     return f"a {type(value).__name__}"
 
 
-def _add_text(record: Record, text: str, calls: list[LoggedCall]) -> None:
+def _add_text(record: Record, returned: _Returned, calls: list[LoggedCall]) -> None:
     """Give a record its text. One that a call has written is split, and ended, as it was there."""
-    record["text"] = text
+    text = record["text"] = returned.text
     record["error"] = None
-    for call in reversed(calls):
-        if call.result is not None and call.result.text == text:
-            record["thinking"] = call.result.thinking
-            record["reply"] = call.result.reply
-            record["finish_reason"] = call.result.finish_reason
-            return
-    record["thinking"], record["reply"] = Thinking().parts(text.encode())
-    record["finish_reason"] = "stop"
+    results = [call.result for call in reversed(calls) if call.result is not None]
+    source = returned.generation or _source_of(text, results)
+    if source is not None and (source.text or "").strip() == text.strip():
+        record["thinking"] = source.thinking
+        record["reply"] = source.reply
+        if source.reply is not None and source.text != text:
+            record["reply"] = source.reply.strip()
+    else:
+        markers = next((call.markers for call in calls if call.markers), ())
+        record["thinking"], record["reply"] = Thinking(markers).parts(text.encode())
+    record["finish_reason"] = "stop" if source is None else source.finish_reason
+
+
+def _source_of(text: str, results: list[Generation]) -> Generation | None:
+    """Return the first result that has this very text, or else one with a like text or reply."""
+    for result in results:
+        if result.text is text:  # which tells two equal texts apart
+            return result
+    for result in results:
+        if text.strip() in (part.strip() for part in (result.text, result.reply) if part):
+            return result
+    return None

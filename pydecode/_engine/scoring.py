@@ -100,7 +100,8 @@ def read_in_tree(
                 new = NewSequences(prompts[text])
                 if sequences and reader.tree.unwritten_count >= most_unwritten:
                     break
-                if held.sequences and not held.make_room_for(new, len(held.sequences) + 1):
+                rows, scored = len(held.sequences) + 1, len(sequences) + 1
+                if held.sequences and not held.make_room_for(new, rows, scored=scored):
                     break
                 sequences += held.add(new, scored_tokens=len(text.continuation) - 1)
             texts = batch[first : first + len(sequences)]

@@ -16,6 +16,7 @@ from pydecode.hf._open.setup import Setup
 from pydecode.hf._open.shared_model import SharedModel
 from pydecode.hf._text.calls import TextModel, text_pieces
 from pydecode.hf._text.own_tokenizer import own_tokenizer
+from pydecode.hf._text.pairs import consumed
 from pydecode.hf._text.prompts import Content, as_batch
 from pydecode.hf._text.scoring_calls import ScoringCall
 from pydecode.hf.model import _is_plain
@@ -109,7 +110,7 @@ class Engine:
         config: SamplingConfig | Sequence[SamplingConfig] | None = None,
         **options: Any,
     ) -> list[list[Generation]]:
-        """Do `complete` without holding up the event loop. Cancelling its task frees its rows."""
+        """Do `complete`. Other tasks go on once it is tokenised, and cancelling frees its rows."""
         call = self._completion(prompts, config, options)
         self._shared.submit([call])
         try:
@@ -135,6 +136,7 @@ class Engine:
         # Its `batch_size` counts its own texts.
         of_runner = {name: options.pop(name, None) for name in ("runner", "cache_mib")}
         setup = self._take_setup(of_runner)
+        prompts, continuations = consumed(prompts), consumed(continuations)
         model: Any = self._model
         if _is_plain(model):
             model = model._architecture.model

@@ -133,6 +133,22 @@ def test_a_start_that_two_calls_have_shared_is_not_read_a_third_time(layout):
     assert model.cost_of([0] * 100 + [3] * 30) == 30
 
 
+def test_many_conversations_at_once_all_keep_their_checkpoints():
+    model = Open(LAYOUTS["state"])
+    prompts = np.random.default_rng(0).integers(VOCAB, size=(150, 20))
+    requests = resolve([Prompt(prompt) for prompt in prompts], max_new_tokens=20, seed=0)
+    ended = [outcome for step in model.scheduler.run(requests) for outcome in step.ended]
+    for outcome in ended[::30]:
+        assert model.cost_of([*outcome.request.prompt.ids[:-4], *[0] * 10]) <= 10
+
+
+def test_a_kept_prefix_takes_no_table_of_its_whole_length():
+    model = Open(LAYOUTS["window"])
+    model.reply([1] * 300)
+    tables = model.runner.held.kept.newest_first()
+    assert {(len(table), table.base) for table in tables} == {(5, None)}
+
+
 def test_the_least_recently_used_go_first():
     model = Open(LAYOUTS["slots alone"], budget=200)
     first, second, third, fourth = ([token] * 50 for token in range(4))

@@ -55,7 +55,9 @@ class HeldSequences:
         self._budget = reader.budget
         # Of the prompts in the queue, if the model needs checkpoints.
         self._branches_ahead = weakref.WeakKeyDictionary[Prompt, list[int]]()
-        self.kept = KeptPrefixes(self._tree, needs_checkpoints=reader.needs_checkpoints)
+        self.kept = KeptPrefixes(
+            self._tree, self._budget.layout.window, needs_checkpoints=reader.needs_checkpoints
+        )
         self._start_empty()
 
     def _start_empty(self) -> None:
@@ -78,9 +80,10 @@ class HeldSequences:
         slots = self._slots_needed() + prompt_tokens + _HEADROOM * rows
         return self._budget.holds(slots, len(self.sequences) + rows)
 
-    def make_room_for(self, new: NewSequences, rows: int) -> bool:
+    def make_room_for(self, new: NewSequences, rows: int, *, scored: int = 0) -> bool:
         """Say whether these fit in the budget. A prefix that is in the cache costs nothing.
 
+        There will then be so many `rows`, of which so many are only `scored`, and do not grow.
         Whatever the answer, this frees the part of the last prompt that they do not share, and any
         kept prefixes that are in their way.
         """
@@ -94,7 +97,7 @@ class HeldSequences:
         new_slots = len(tokens) - len(self.last_prompt.slots) + sum(map(len, others))
         new_slots += new.extra_tokens  # of a negative prompt, which is added with them
         # With one checkpoint more, which the rows must leave to the prefix that they share.
-        return self._free_kept_for(new_slots + _HEADROOM * rows, checkpoints=rows + 1)
+        return self._free_kept_for(new_slots + _HEADROOM * (rows - scored), checkpoints=rows + 1)
 
     def make_room(self, spare_tokens: int) -> bool:
         """Say whether so many more tokens fit in the budget, once what is only cached has gone."""
@@ -151,6 +154,7 @@ class HeldSequences:
         if self.kept:  # an empty batch takes sequences without asking for room
             self.make_room_for(new, len(self.sequences) + len(new.generated))
             cached_length = len(self.last_prompt.slots)
+        self.kept.note_rows(len(self.sequences) + len(new.generated))
         sequences = []
         branches = self._branches_ahead.get(new.prompt, ())
         for generated in new.generated:

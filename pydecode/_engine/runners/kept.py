@@ -5,9 +5,10 @@ from collections.abc import Iterable
 
 from pydecode._engine.runners.tree import PrefixTree, Slots, last_slot
 
-# Each takes a table of slots, and a checkpoint also takes time in every step.
-_MOST_PREFIXES = 4096
+# Each checkpoint takes time in every step. So there are at most so many, and so many more for each
+# of the most rows that have run at once.
 _MOST_CHECKPOINTS = 512
+_CHECKPOINTS_PER_ROW = 12
 # A model that needs checkpoints must guess where a later prompt will leave a row's tokens.
 # That may be so many tokens before its prompt's end: a prompt that comes again needs the logits of
 # its last token, and a chat template may leave the opening of the thinking out of earlier turns.
@@ -24,18 +25,20 @@ class KeptPrefixes:
     If the model `needs_checkpoints`, each prefix is one. Until `is_on`, it holds nothing.
     """
 
-    def __init__(self, tree: PrefixTree, *, needs_checkpoints: bool) -> None:
+    def __init__(self, tree: PrefixTree, window: int, *, needs_checkpoints: bool) -> None:
         self.is_on = False
         self._tree = tree
         self._needs_checkpoints = needs_checkpoints
-        self._most = _MOST_CHECKPOINTS if needs_checkpoints else _MOST_PREFIXES
+        # A prefix is known by its last slot, and its checkpoint needs those in its window.
+        self._tail_length = max(window, 1)
+        self._most_rows = 0
         self._held = collections.OrderedDict[int, Slots]()  # by their last slots, oldest first
 
     def __len__(self) -> int:
         return len(self._held)
 
     def newest_first(self) -> list[Slots]:
-        """Return all prefixes."""
+        """Return the last slots of all prefixes, as far back as a window reaches."""
         return list(reversed(self._held.values()))
 
     def keep(self, prefix: Slots) -> None:
@@ -44,10 +47,15 @@ class KeptPrefixes:
             return
         slot = last_slot(prefix)
         if slot not in self._held:
-            self._held[slot] = self._tree.hold(prefix)
+            self._held[slot] = self._tree.hold(prefix[-self._tail_length :].copy())
         self._held.move_to_end(slot)
-        if len(self._held) > self._most:
+        most_checkpoints = _MOST_CHECKPOINTS + _CHECKPOINTS_PER_ROW * self._most_rows
+        if self._needs_checkpoints and len(self._held) > most_checkpoints:
             self.free_oldest()
+
+    def note_rows(self, count: int) -> None:
+        """Take note that so many rows run."""
+        self._most_rows = max(self._most_rows, count)
 
     def note_use(self, cached: Slots) -> None:
         """Take note that a prompt begins with these slots, and so may need the last checkpoint."""

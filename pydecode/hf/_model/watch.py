@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Module
+from transformers import PretrainedConfig
 
 from pydecode import _core
 from pydecode.hf._model.identity.weights import hash_tensor
@@ -32,6 +33,10 @@ class ModelWatch:
         values = [value for module in text_modules(model) for value in vars(module).values()]
         # A dict among a module's attributes holds its weights, or settings such as a LoRA's scale.
         self._dicts = [value for value in values if isinstance(value, dict) and value]
+        # Lists of settings, and what configs hold, such as the types of the layers.
+        configs = {id(value): value for value in values if isinstance(value, PretrainedConfig)}
+        self._settings = [*map(vars, configs.values()), *filter(_is_list_of_scalars, values)]
+        self._settings_as_text = repr(self._settings)
         values += itertools.chain.from_iterable(map(dict.values, self._dicts))
         tensors = [
             part for value in values if isinstance(value, Tensor) for part in self._parts_of(value)
@@ -66,6 +71,7 @@ class ModelWatch:
         return (
             self._snapshot.differs()
             or not _core.holds(tuple(self._dicts), self._dict_values)
+            or repr(self._settings) != self._settings_as_text
             or list(map(_place_of, self._storages)) != self._places  # before the memory is read
             or self._current_checksums() != self._checksums
         )
@@ -76,6 +82,10 @@ class ModelWatch:
             checksums.append(_core.checksum(self._on_host, torch.get_num_threads()))
         checksums.extend(map(device_checksum, self._on_devices.values()))
         return checksums
+
+
+def _is_list_of_scalars(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, int | float | str) for item in value)
 
 
 def _place_of(storage: UntypedStorage) -> tuple[torch.device, int, int]:

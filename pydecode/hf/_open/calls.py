@@ -24,6 +24,7 @@ class OpenCall:
 
     # Whether the user's code sees its tokens before it has ended.
     is_watched = False
+    has_stages = False  # of the user's
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -98,6 +99,7 @@ class DecodingCall(OpenCall):
     ) -> None:
         super().__init__(setup)
         self.is_watched = listener is not None or any(r.calls_user_code for r in requests)
+        self.has_stages = any(callable(stage) for r in requests for stage in r.config.order or ())
         self._listener = None if listener is None else _OncePerToken(listener)
         self._on_token: _OncePerToken | None = None
         self.requests = requests
@@ -134,7 +136,8 @@ class DecodingCall(OpenCall):
     def start_again(self) -> None:
         """Forget its outcomes."""
         self._outcomes: list[Outcome] = []
-        self._samples_left = sum(len(request.samples) for request in self.requests)
+        self._has_failed = False
+        self.samples_left = sum(len(request.samples) for request in self.requests)
         for listener in (self._listener, self._on_token):
             if listener is not None:
                 listener.counts.clear()
@@ -153,14 +156,14 @@ class DecodingCall(OpenCall):
         if self.has_ended:
             return
         self._outcomes.append(outcome)
-        self._samples_left -= len(outcome.samples)
-        if outcome.failure is not None:
-            self._samples_left = 0
+        self._has_failed = outcome.failure is not None
+        if not self._has_failed:
+            self.samples_left -= len(outcome.samples)
 
     @property
     def has_ended(self) -> bool:
         """Whether each sample has its outcome, or one has failed."""
-        return not self._samples_left
+        return self._has_failed or not self.samples_left
 
     def result(self) -> list[Outcome]:
         """Return its outcomes."""

@@ -42,6 +42,7 @@ class Dispatcher:
         self._queued: collections.deque[OpenCall] = collections.deque()
         self.running: dict[OpenCall, None] = {}
         self._unchecked: dict[OpenCall, None] = {}  # of those that run
+        self._ended: dict[OpenCall, None] = {}  # likewise
         self._call_of: dict[Request, DecodingCall] = {}  # of those in the scheduler
         self._scoring = ScoringQueue()
 
@@ -62,7 +63,11 @@ class Dispatcher:
     def drop_cancelled(self) -> None:
         """Forget the calls whose futures have been cancelled, and free their rows."""
         self._queued = collections.deque(c for c in self._queued if not c.future.cancelled())
-        self._remove([call for call in self.running if call.future.cancelled()])
+        cancelled = [call for call in self.running if call.future.cancelled()]
+        self._remove(cancelled)
+        if cancelled and self.is_idle:  # as before the last answer
+            with cancelled[0].setup.modes(), torchs_team():
+                self._check_weights()
 
     def close(self, message: str) -> None:
         """Fail all calls, and give back the memory."""
@@ -105,7 +110,7 @@ class Dispatcher:
             self._unchecked |= dict.fromkeys(calls)
             if any(call.is_watched for call in calls):
                 self._check_weights()
-        self._submit([call for call in calls if call in self.running and not call.has_ended])
+        self._submit([call for call in calls if call in self.running])
 
     def _resume(self, call: OpenCall) -> None:
         if self._is_outdated or self._opened is None or not self._opened.resume(call.setup):
@@ -117,7 +122,9 @@ class Dispatcher:
         assert self._opened is not None
         requests: list[Request] = []
         for call in calls:
-            if isinstance(call, TextsCall):
+            if call.has_ended:
+                self._ended[call] = None
+            elif isinstance(call, TextsCall):
                 self._scoring.add(call)
             elif isinstance(call, DecodingCall):
                 self._call_of |= dict.fromkeys(call.requests, call)
@@ -132,11 +139,15 @@ class Dispatcher:
         for call in calls:
             self.running.pop(call, None)
             self._unchecked.pop(call, None)
-            if isinstance(call, DecodingCall):
-                requests += [r for r in call.requests if self._call_of.pop(r, None) is not None]
+            self._ended.pop(call, None)
+            if isinstance(call, TextsCall):
+                self._scoring.cancel(call)
+            elif isinstance(call, DecodingCall):
+                submitted = [r for r in call.requests if self._call_of.pop(r, None) is not None]
+                if call.samples_left:
+                    requests += submitted
         if requests and self._opened is not None:
             self._opened.scheduler.cancel(requests)
-        self._scoring.cancel(set(calls))
 
     def _start_again(self, calls: list[OpenCall]) -> None:
         """Put running calls back at the front of the queue."""
@@ -159,24 +170,29 @@ class Dispatcher:
 
     def _hand_on(self, progress: Progress) -> None:
         for request, token in progress.events:
-            self._call_of[request].hear(request, token)
+            call = self._call_of[request]
+            call.hear(request, token)
+            if call.has_ended:
+                self._ended[call] = None
         for outcome in progress.ended:
-            self._call_of[outcome.request].add(outcome)
+            call = self._call_of[outcome.request]
+            call.add(outcome)
+            if call.has_ended:
+                self._ended[call] = None
 
     def _score(self) -> None:
         assert self._opened is not None
         if not self._scoring.is_idle:
-            self._scoring.step(self._opened.scorer)
+            self._ended |= dict.fromkeys(self._scoring.step(self._opened.scorer))
 
     def _answer(self) -> None:
-        ended = [call for call in self.running if call.has_ended]
-        if not ended:
+        if not self._ended:
             return
         # The last answer also waits for a check, as the user may then undo a change in mid-call.
-        is_last = len(ended) == len(self.running) and not self._queued
-        if is_last or any(call in self._unchecked for call in ended):
+        is_last = len(self._ended) == len(self.running) and not self._queued
+        if is_last or any(call in self._unchecked for call in self._ended):
             self._check_weights()
-            ended = [call for call in ended if call in self.running]
+        ended = list(self._ended)
         for call in ended:
             call.answer()
         self._remove(ended)
@@ -198,7 +214,11 @@ class Dispatcher:
         self._opened = None
         traceback.clear_frames(error.__traceback__)  # which may hold the memory that ran out
         if not isinstance(error, Exception):  # an interrupt, which might not come a second time
-            culprits = [call for call in suspects if call.exits] or suspects
+            culprits = (
+                [call for call in suspects if call.exits]
+                or [call for call in suspects if call.has_stages]
+                or suspects
+            )
             self._remove(culprits)
             for call in culprits:
                 call.fail(error)

@@ -1,11 +1,11 @@
 """The scoring of calls in flight, a few texts at a time, so that rows can step in between."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 from pydecode._engine.scoring import ScoredText
 from pydecode.hf._model.scorer import Scorer
 from pydecode.hf._model.text_scores import ScoredBatch
-from pydecode.hf._open.calls import OpenCall, TextsCall
+from pydecode.hf._open.calls import TextsCall
 
 
 class ScoringQueue:
@@ -18,7 +18,7 @@ class ScoringQueue:
     """
 
     def __init__(self) -> None:
-        self._calls: list[TextsCall] = []
+        self._calls: dict[TextsCall, None] = {}
         self._call_of: dict[ScoredText, TextsCall] = {}  # of the texts that `_batches` will give
         self._batches: Iterator[ScoredBatch] = iter(())
         self.lacks_room = False
@@ -30,30 +30,35 @@ class ScoringQueue:
 
     def add(self, call: TextsCall) -> None:
         """Queue a call that has not ended."""
-        self._calls.append(call)
+        self._calls[call] = None
 
-    def cancel(self, calls: Collection[OpenCall]) -> None:
-        """Forget some calls. The others keep the scores that they have."""
-        self._calls = [call for call in self._calls if call not in calls]
-        if any(call in calls for call in self._call_of.values()):
+    def cancel(self, call: TextsCall) -> None:
+        """Forget a call. The others keep the scores that they have."""
+        self._calls.pop(call, None)
+        if any(text in self._call_of for text in call.scoring.texts):
             self._call_of = {}
             self._batches = iter(())
             self.lacks_room = False
 
-    def step(self, scorer_for: Callable[[float], Scorer]) -> None:
-        """Score a few texts, with the scorer for their temperature."""
+    def step(self, scorer_for: Callable[[float], Scorer]) -> list[TextsCall]:
+        """Score a few texts, with the scorer for their temperature. Return the calls that end."""
         if not self._call_of:
             self._start(scorer_for)
         batch = next(self._batches)
         self.lacks_room = not batch
+        ended = []
         for text, score in batch:
-            self._call_of.pop(text).scores[text] = score
+            call = self._call_of.pop(text)
+            call.scores[text] = score
+            if call.has_ended:
+                del self._calls[call]
+                ended.append(call)
         if not self._call_of:
             self._batches = iter(())
-        self._calls = [call for call in self._calls if not call.has_ended]
+        return ended
 
     def _start(self, scorer_for: Callable[[float], Scorer]) -> None:
-        first = self._calls[0].scoring
+        first = next(iter(self._calls)).scoring
         for call in self._calls:
             scoring = call.scoring
             if (scoring.temperature, scoring.batch_size) == (first.temperature, first.batch_size):

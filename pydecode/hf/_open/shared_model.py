@@ -86,7 +86,9 @@ class SharedModel:
         """Also for a forked child, which has neither the thread nor anyone to free the locks."""
         self.preparing = threading.RLock()
         self._lock = threading.Lock()  # for starting and ending the thread
+        # Only the thread itself sets these. Ctrl-C can make `Thread.is_alive` wrong either way.
         self._thread: threading.Thread | None = None
+        self._has_no_thread = threading.Event()
         self._inbox: queue.SimpleQueue[Sequence[OpenCall]] = queue.SimpleQueue()
         self._dispatcher = Dispatcher(self._model, self.tally)
         self._interruptions.running = self._dispatcher.running
@@ -126,40 +128,56 @@ class SharedModel:
         with self._lock:
             if self._interruptions.is_closed:
                 raise RuntimeError(_CLOSED)
-            if self._thread is None or not self._thread.is_alive():
-                self._thread = threading.Thread(target=self._serve, name="pydecode", daemon=True)
-                self._thread.start()
+            if self._thread is None:
+                threading.Thread(target=self._serve, name="pydecode", daemon=True).start()
             self._inbox.put(calls)
 
     def close(self, timeout: float | None = None) -> None:
         """Fail the calls in flight, and give back the memory, once the present step has ended."""
         with self._lock:
             self._interruptions.is_closed = True
-            thread = self._thread
-            if thread is None or not thread.is_alive():
-                self._dispatcher.close(_CLOSED)
+            if self._thread is None:
+                self._fail_all_calls()
                 return
             self._inbox.put(())
-        if thread is not threading.current_thread():
-            thread.join(timeout)
+        if self._thread is not threading.current_thread():
+            self._has_no_thread.wait(timeout)
+
+    def _fail_all_calls(self) -> None:
+        self._take_calls(0)
+        self._dispatcher.close(_CLOSED)
 
     # For its own thread
 
     def _serve(self) -> None:
+        with self._lock:
+            if self._thread is not None:  # several calls came before the first thread was here
+                return
+            self._thread = threading.current_thread()
+            self._has_no_thread.clear()
         try:
-            while self._wait_for_work():
-                self._dispatcher.step()
+            while True:
+                if self._wait_for_work():
+                    self._dispatcher.step()
+                elif self._leave_unless_needed():
+                    return
         except BaseException:
             self._interruptions.is_closed = True
+            self._leave_unless_needed()
             raise
-        finally:
-            with self._lock:
-                if self._interruptions.is_closed:
-                    self._take_calls(0)
-                    self._dispatcher.close(_CLOSED)
+
+    def _leave_unless_needed(self) -> bool:
+        with self._lock:
+            if self._interruptions.is_closed:
+                self._fail_all_calls()
+            if not self._inbox.empty():
+                return False
+            self._thread = None
+            self._has_no_thread.set()
+            return True
 
     def _wait_for_work(self) -> bool:
-        """Bring the dispatcher up to date. Return True once it has work, or False to end."""
+        """Bring the dispatcher up to date. Return True once it has work, or False if none came."""
         dispatcher = self._dispatcher
         while True:
             self._take_calls(0)
@@ -172,10 +190,7 @@ class SharedModel:
             if not dispatcher.is_idle:
                 break
             if not self._take_calls(_IDLE_BEFORE_ENDING):
-                with self._lock:
-                    if self._inbox.empty():
-                        self._thread = None
-                        return False
+                return False
         if not (dispatcher.running or dispatcher.takes_rows_at_any_step):
             deadline = time.monotonic() + _MOST_WAIT_FOR_BATCH
             while self._take_calls(_QUIET_BEFORE_BATCH) and time.monotonic() < deadline:

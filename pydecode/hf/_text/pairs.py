@@ -1,6 +1,6 @@
 """The forms in which `score` takes prompts and continuations, brought to a list of pairs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Number
 from typing import Any, NamedTuple
 
@@ -16,6 +16,13 @@ class MatchedPairs(NamedTuple):
     pairs: list[TextPair]
     # For each item of the result, the place of its pair, or the places of its choices.
     places: list[int | range]
+
+
+def consumed(argument: object) -> object:
+    """Return an argument with lists in place of iterators, which may wait for the model."""
+    if isinstance(argument, Iterator | list | tuple):
+        return [list(item) if isinstance(item, Iterator) else item for item in argument]
+    return argument
 
 
 def match_pairs(prompts: Any, continuations: object) -> MatchedPairs:

@@ -7,7 +7,7 @@ import torch
 from pydecode import _core, hf
 from pydecode.hf._model import watch
 from tests.hf import changes, tiny
-from tests.hf.engine.parts import SAMPLED, TOKENIZER, busy, model_of, needs_same_bits
+from tests.hf.engine.parts import SAMPLED, SECONDS, TOKENIZER, busy, model_of, needs_same_bits
 from tests.hf.model.test_changing_models import adapted, applied, wide
 
 PROMPT = "The start of a text, which is in the cache"
@@ -90,6 +90,13 @@ def test_a_change_on_a_gpu(change):
         assert after == new.score(PROMPT, " and its end")[0] != before
 
 
+def test_a_change_of_a_list_in_the_config():
+    def change(model):
+        model.config.layer_types[0] = "full_attention"
+
+    assert_follows(model_of("gemma3_text"), change)
+
+
 def rescale(model):
     for module in model.modules():
         if hasattr(module, "scale_layer"):
@@ -144,6 +151,19 @@ def test_a_change_in_mid_call_that_is_undone_after_it():
         after = engine.score(PROMPT + reply.text, " end")
     with hf.Engine(model, TOKENIZER) as new:
         assert after == new.score(PROMPT + reply.text, " end")
+
+
+def test_a_change_during_a_call_that_is_cancelled():
+    model = model_of()
+    weight = model.model.layers[0].self_attn.v_proj.weight.data
+    original = weight.clone()
+    with hf.Engine(model, TOKENIZER) as engine:
+        with busy(engine):
+            weight.add_(0.1)
+        assert engine._shared._has_no_thread.wait(SECONDS)
+        weight.copy_(original)
+        engine.complete("Wait on", max_new_tokens=1)
+    assert engine.tokens_reused == 0
 
 
 def test_a_forward_and_backward_pass_cost_no_cache():

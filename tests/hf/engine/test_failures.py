@@ -78,7 +78,8 @@ def test_an_interrupt_that_comes_only_once_is_not_lost(model, engine):
     found, error = at_one_step(engine, good, lambda: engine.complete("a", on_token=once))
     assert found == plain(model)("Hello", **SAMPLED)
     assert isinstance(error, KeyboardInterrupt)
-    _, error = at_one_step(engine, good, lambda: engine.complete("a", order=[stage]))
+    found, error = at_one_step(engine, good, lambda: engine.complete("a", order=[stage]))
+    assert found == plain(model)("Hello", **SAMPLED)
     assert isinstance(error, KeyboardInterrupt)
 
 
@@ -137,6 +138,33 @@ def test_an_error_reaches_a_stream_and_a_task(engine):
 def test_a_callback_cannot_call_its_engine(engine):
     with pytest.raises(RuntimeError, match="a callback cannot call the engine"):
         engine.complete("a", on_token=lambda _: engine.complete("b"))
+
+
+def test_texts_to_score_may_come_from_the_engine_as_they_are_read(engine):
+    def answer(prompt):
+        return engine.complete(prompt, **SAMPLED)[0][0].text
+
+    with ThreadPoolExecutor(1) as pool:
+        lazily = (pool.submit(answer, prompt).result(SECONDS) for prompt in "ab")
+        assert engine.score(["a", "b"], lazily) == engine.score(["a", "b"], map(answer, "ab"))
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+def test_ctrl_c_while_its_thread_starts_leaves_it_one(model, engine, has_started):
+    start, late = threading.Thread.start, []
+
+    def interrupted(thread):
+        late.append(thread)
+        raise KeyboardInterrupt
+
+    with replaced(threading.Thread, "start", interrupted), pytest.raises(KeyboardInterrupt):
+        engine.complete("a")
+    with busy(engine):
+        if has_started:
+            start(late[0])
+            late[0].join(SECONDS)
+            assert not late[0].is_alive()
+        assert engine.complete("Hello", **SAMPLED) == plain(model)("Hello", **SAMPLED)
 
 
 def test_closing_fails_the_calls_in_flight_and_later_ones(engine):

@@ -24,6 +24,7 @@ from pydecode.evaluate._running.worker.sample_records import (
     stored_stream,
     why_no_result,
 )
+from pydecode.hf._text.pairs import consumed
 from pydecode.hf._text.scoring_calls import ScoringCall
 from pydecode.results import Generation
 
@@ -127,6 +128,7 @@ class ProgramModel:
         return self._line.ask(request, read, log, has_own_callbacks=resolved.has_own_callbacks)
 
     def _scoring(self, prompts: object, continuations: object, options: dict[str, Any]) -> _Send:
+        prompts, continuations = consumed(prompts), consumed(continuations)
         with self._resolving:
             self._line.check_open()
             call, settings = self._resolver.scoring(prompts, continuations, options)

@@ -10,6 +10,7 @@ import pytest
 from pydecode import SamplingConfig, evaluate
 from pydecode.evaluate._records.replay import replay
 from tests.evaluate import calls_of_0_1, runs
+from tests.evaluate.records import stored_program
 from tests.fresh_process import mostly_torch
 
 pytestmark = [mostly_torch, pytest.mark.filterwarnings("ignore:the model may round differently")]
@@ -39,6 +40,19 @@ def test_a_stored_run_resumes_to_its_own_tokens(tmp_path):
         evaluate.run(PROMPTS, MODEL, output, **OPTIONS)
     assert evaluate.run(PROMPTS, MODEL, output, top_k=50, **OPTIONS).written == 2
     assert runs.tokens(output) == runs.tokens(STORED)
+
+
+@pytest.mark.models
+def test_a_stored_run_of_a_program_resumes_to_its_own_records(tmp_path):
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(MODEL)
+    stored = STORED.with_name("run_v1_program.jsonl")
+    output = tmp_path / stored.name
+    shutil.copy(runs.run_path(stored), tmp_path)
+    output.write_bytes(b"".join(stored.read_bytes().splitlines(keepends=True)[::2]))
+    assert stored_program.run(output, tokenizer).written == 2
+    assert sorted(output.read_bytes().splitlines()) == sorted(stored.read_bytes().splitlines())
+    [record] = [r for r in runs.read(stored) if (r["id"], r["sample"]) == ("a", 0)]
+    assert tokenizer.decode(evaluate.call_prompts(record)[0]) == "Why?" * 8
 
 
 OF_0_1 = json.loads(calls_of_0_1.STORED.read_text())

@@ -201,7 +201,7 @@ def test_the_command_prints_a_table_for_every_section(capsys, monkeypatch):
     main(["--vocab", "200", "--rounds", "1", "--cases", "zipf"])
     heading, *tables = capsys.readouterr().out.split("\n### ")
     without_zipf = {"end_to_end", "evaluation", "engines", "hidden", "drafts", "busy_core"}
-    without_zipf |= {"hybrids", "device", "inspect", "rollouts"}
+    without_zipf |= {"hybrids", "device", "inspect", "rollouts", "conversations"}
     assert len(tables) == len(SECTIONS.keys() - without_zipf)
     assert all("| zipf, " in table and "gpt2" not in table for table in tables)
     assert tables[0].count("| zipf, ") == 2 * len(WORKLOADS)

@@ -95,12 +95,8 @@ class SharedModel:
 
     # For any thread
 
-    def decode(self, requests: Sequence[Request]) -> Future[list[Outcome]]:
-        """Start a `DecodingCall`."""
-        return self.decode_all([requests])[0]
-
     def decode_all(self, of_each: Sequence[Sequence[Request]]) -> list[Future[list[Outcome]]]:
-        """Start several at the same step."""
+        """Start a `DecodingCall` for each of some lists of requests, at the same step."""
         calls = [DecodingCall(self.setup, requests) for requests in of_each]
         self.submit(calls)
         return [call.future for call in calls]

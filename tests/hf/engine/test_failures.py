@@ -53,9 +53,10 @@ def refusing_poison():
     return replaced(torch, "embedding", checked)
 
 
-@pytest.mark.parametrize("error", [ValueError("no"), StopIteration(), SystemExit(3)], ids=repr)
+@pytest.mark.parametrize("kind", [ValueError, StopIteration, SystemExit])
 @pytest.mark.parametrize("callback", ["stop_fn", "on_token", "mask_fn"])
-def test_a_callback_that_raises_fails_its_own_call(model, engine, callback, error):
+def test_a_callback_that_raises_fails_its_own_call(model, engine, callback, kind):
+    error = kind()
     bad = functools.partial(engine.complete, ["x", "y"], **SAMPLED, **{callback: raising(error)})
     good = functools.partial(engine.complete, "Hello", **SAMPLED)
     expected = plain(model)("Hello", **SAMPLED)

@@ -364,8 +364,9 @@ static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *args)
     }
     bool ok = true;
     for (size_t i = 0; ok && i < job.count; i++) {
-        PyArrayObject *array = (PyArrayObject *)PyTuple_GetItem(arrays, (Py_ssize_t)i);
-        ok = (PyArray_Check(array) && PyArray_IS_C_CONTIGUOUS(array)) ||
+        PyObject *item = PyTuple_GetItem(arrays, (Py_ssize_t)i);
+        PyArrayObject *array = (PyArrayObject *)item;
+        ok = (PyArray_Check(item) && PyArray_IS_C_CONTIGUOUS(array)) ||
              py_fail(PyExc_TypeError, "expected contiguous arrays");
         if (ok) {
             job.ranges[i].bytes = PyArray_BYTES(array);

@@ -15,7 +15,9 @@ from pydecode._engine.scoring import ScoredText, read_in_tree
 from pydecode._models import open_drafting
 from tests.engine import test_checkpoints
 from tests.engine.test_checkpoints import VOCAB, Checker, check_logits, tokens, whole_rows
+from tests.fresh_process import not_in_c
 
+pytestmark = not_in_c
 LAYOUTS = {"slots alone": CacheLayout(PoolSizes(slots=1)), **test_checkpoints.LAYOUTS}
 every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 

@@ -227,6 +227,7 @@ def test_an_engine_that_nobody_closes_lets_go_of_its_thread_and_its_model():
     assert reference() is None
 
 
+@pytest.mark.slow
 def test_python_exits_cleanly_while_an_engine_works():
     script = """
 from tests.hf.engine.parts import TOKENIZER, hf, model_of

@@ -88,6 +88,13 @@ def as_recorded(outcome: Outcome) -> Outcome:
     return outcome._replace(failure=outcome.failure._replace(message=message))
 
 
+def may_be_a_requests_fault(error: Exception) -> bool:
+    """Say whether one request can be the cause of an error, so that others may go on."""
+    if is_from_draft(error):
+        return False
+    return isinstance(error, ValueError) or is_out_of_memory(error)
+
+
 def _raise_unless_a_requests_fault(error: Exception) -> None:
-    if is_from_draft(error) or not (isinstance(error, ValueError) or is_out_of_memory(error)):
+    if not may_be_a_requests_fault(error):
         raise error

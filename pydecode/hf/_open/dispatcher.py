@@ -14,12 +14,11 @@ import dataclasses
 import traceback
 from collections.abc import Collection, Iterable
 
-from pydecode._engine.drafts import is_from_draft
+from pydecode._engine.isolation import may_be_a_requests_fault
 from pydecode._engine.outcomes import Progress
 from pydecode._engine.request import Request
 from pydecode._engine.runner import Tally
 from pydecode._engine.team import torchs_team
-from pydecode.errors import is_out_of_memory
 from pydecode.hf._open.calls import DecodingCall, OpenCall, TextsCall
 from pydecode.hf._open.opened import OpenedModel, follow_threads
 from pydecode.hf._open.scoring_queue import ScoringQueue
@@ -243,6 +242,4 @@ class Dispatcher:
 
 def _may_be_from_a_guess(error: Exception, call: OpenCall) -> bool:
     """Say whether a call might succeed without drafts, which take memory and guess any token."""
-    if call.setup.draft is None or is_from_draft(error):
-        return False
-    return isinstance(error, ValueError) or is_out_of_memory(error)
+    return call.setup.draft is not None and may_be_a_requests_fault(error)

@@ -13,9 +13,9 @@ from pydecode.hf import _internals
 
 def own_tokenizer(tokenizer: object) -> Tokenizer:
     """Return a tokenizer as it is now, with a backend of its own if it has any."""
-    given: Any = check_tokenizer(tokenizer)
+    given = check_tokenizer(tokenizer)
     if _internals.TOKENIZER_BACKEND not in getattr(given, "__dict__", ()):
-        return check_tokenizer(given)
+        return given
     twin = _TWINS.get(given)
     backend = vars(twin)[_internals.TOKENIZER_BACKEND]
     vars(twin).update(vars(given) | {_internals.TOKENIZER_BACKEND: backend})
